@@ -1,0 +1,148 @@
+"""What a store does. The values that it takes and returns are in `treadle.model.records`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, runtime_checkable
+
+from treadle.model.records import (
+    Change,
+    Demand,
+    Enqueued,
+    Exchanged,
+    Gate,
+    Held,
+    Holder,
+    Micros,
+    NewJob,
+    Outcome,
+    Progress,
+    Selection,
+    Snapshot,
+    StoredJob,
+    Swept,
+    WorkerRecord,
+)
+
+DEADLINE = 10.0  # seconds that one call may try to reach the store before it raises StoreUnavailable
+
+
+class Listener(Protocol):
+    """One worker's wake-ups. One thread waits on it, and the same thread closes it."""
+
+    def wait(self, timeout: float) -> bool:
+        """Blocks for up to `timeout` seconds. True if another exchange may find something new.
+
+        That is so if, since `listen` or the last True, any process stored a job, applied a change, or settled an
+        outcome that left its job unfinished or opened a gate. A needless True is harmless. It never raises for
+        an outage: it waits, and reconnects.
+        """
+
+    def close(self) -> None: ...
+
+
+@runtime_checkable
+class Store(Protocol):
+    """Keeps one namespace's jobs.
+
+    Each method is blocking and atomic, safe across threads and forks, and connects at first use. It raises
+    StoreUnavailable for an outage, and IncompatibleStore for what waiting cannot mend. A store that resends a write
+    after a lost reply makes it take effect once, and returns what the first would have.
+
+    Every change of a job's state, by an outcome or by a patch, has these effects:
+
+    - Leaving "running" clears `holder`, and releases the permits that the claim took.
+    - Finishing sets `finished_at`, adds to the totals, frees the dedupe key and leaves lines as `Dedupe` and
+      `Line` say, and marks a `watched` job as needing attention. Moving from one finished state to another is
+      finishing again. Becoming unfinished clears `finished_at`.
+    """
+
+    description: str  # for people to read, with no password
+    shared: bool  # whether another process can open the same jobs
+    clock: Callable[[], Micros] | None  # a test sets it, to replace the store's own clock
+
+    @property
+    def client(self) -> Any:
+        """The driver's own client or pool."""
+
+    def now(self) -> Micros: ...
+
+    def enqueue(self, jobs: Sequence[NewJob]) -> list[Enqueued]:
+        """Stores the jobs as if one by one, all or none.
+
+        A stored job with the same id absorbs a new one, in any state, and JobIdTaken is raised if its task
+        differs. Next, the holder of its dedupe key absorbs it. Only a job that is not absorbed can raise QueueFull.
+
+        A job with `needs` is stored waiting and needing attention. An id in `needs` that was absorbed earlier in
+        the batch is replaced by that of the job that absorbed it, and one that names no job raises JobNotFound.
+        Any other job is ready if it is due, and scheduled if not.
+        """
+
+    def exchange(
+        self, holder: Holder, number: int, outcomes: Sequence[Outcome], demands: Sequence[Demand]
+    ) -> Exchanged:
+        """Settles the outcomes, then makes due scheduled and retrying jobs ready, then claims for each demand.
+
+        A holder numbers its exchanges from 1. One that repeats a number that claimed jobs claims nothing more,
+        and returns those jobs that still run under it. Claiming renews the holder's lease.
+
+        A demand's limit is shared evenly among the queues that have work for it and are not paused, starting
+        with the one whose turn it is. What one cannot use goes to the others. Within a queue, jobs go by
+        priority and then seq, whatever their task. A job whose `expires_at` has come is never claimed.
+
+        A job starts only at the front of all its lines, and with all of the permits that the LIMITS records of
+        its task and its queue ask for. Otherwise it takes none, and is parked on a gate that is shut, where claims
+        do not read it. No job stays parked on an open gate for the sake of one that is paused, has no worker, or
+        waits on another gate. A new LIMITS record governs parked jobs too.
+        """
+
+    def heartbeat(self, holder: Holder, progress: Sequence[Progress] = ()) -> list[Held]:
+        """Sets the lease to end `holder.lease` from now, writes the progress of jobs that run under their
+        token, and returns every job that the holder has. A lease of 0 says that it has left."""
+
+    def apply(self, change: Change) -> list[Enqueued] | None:
+        """Writes all of the change, and returns what `enqueue` would for its jobs. Patches land first, in order.
+
+        If a patch's job is gone or has another version, or a record is not as expected, it writes nothing and
+        returns None.
+        """
+
+    def sweep(self, limit: int, *, recover: bool = True, prune: bool = True) -> Swept:
+        """Returns up to `limit` jobs of each kind that needs the caller's work, without payloads. It looks for
+        lost jobs only if `recover`.
+
+        With `prune`, it first deletes a bounded batch of what is over: jobs past their retention (to within a
+        second) with their records, spent keys, idle gates, old pulses, and holders with no lease and no jobs.
+        It keeps a job that holds a key or needs attention. It also keeps one whose retention ended after the
+        oldest standing mark of attention was made, since the marked job may be about to read its result.
+        """
+
+    def get(self, ids: Sequence[str], *, payloads: bool = True) -> dict[str, StoredJob]:
+        """Those of the jobs that exist, by id."""
+
+    def page(self, selection: Selection, before: int | None, limit: int, *, payloads: bool = True) -> list[StoredJob]:
+        """The matching jobs with a seq below `before`, highest first. It may stop short of `limit` to bound the
+        size of its reply, so only an empty page is the end."""
+
+    def lookup(self, keys: Sequence[tuple[str, str]]) -> list[str | None]:
+        """The value of the record at each (scope, name)."""
+
+    def records(self, scope: str, prefix: str = "", after: str = "", limit: int = 1000) -> dict[str, str]:
+        """The first records of a scope whose names start with `prefix` and follow `after`, in code point order."""
+
+    def stats(self, span: Micros = 0, step: Micros = 1_000_000) -> Snapshot:
+        """Every lane as of one moment. Its cost does not grow with the number of jobs.
+
+        Pulses are each queue's totals in the whole seconds that began after now - span, added up in steps of
+        whole seconds that are counted from the epoch. Empty ones are left out.
+        """
+
+    def workers(self) -> list[WorkerRecord]:
+        """The holders that have an `about` and a lease that has not run out."""
+
+    def gates(self, names: Sequence[str] | None = None, limit: int = 100) -> list[Gate]:
+        """The named gates, in order, an idle one as zeros. With no names, the `limit` that have most jobs parked,
+        leaving out those with none."""
+
+    def listen(self) -> Listener: ...
+
+    def close(self) -> None:
+        """Closes its connections. A later call connects again, and finds the same jobs."""
