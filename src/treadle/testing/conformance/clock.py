@@ -1,0 +1,19 @@
+"""A clock for `Store.clock` that moves only when a test moves it."""
+
+import math
+import time
+
+from treadle.model.records import SECOND, Micros
+
+
+class Clock:
+    """Stands still at `now`, which starts at the next whole second unless it is given."""
+
+    def __init__(self, now: Micros | None = None) -> None:
+        self.now = math.ceil(time.time()) * SECOND if now is None else now
+
+    def __call__(self) -> Micros:
+        return self.now
+
+    def advance(self, seconds: float) -> None:
+        self.now += round(seconds * SECOND)

@@ -1,0 +1,101 @@
+"""The fixtures that run a test on every store."""
+
+import tempfile
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+import treadle
+from treadle.stores.protocol import Store
+from treadle.testing.conformance import Clock
+
+
+@dataclass(frozen=True)
+class Backend:
+    """Where one test keeps its jobs. It starts empty."""
+
+    name: str
+    url: str
+    namespace: str
+
+
+@contextmanager
+def sqlite_url(namespace: str) -> Iterator[str]:
+    with tempfile.TemporaryDirectory(prefix="treadle-", ignore_cleanup_errors=True) as folder:
+        yield f"sqlite:///{Path(folder, 'jobs.db')}"
+
+
+@contextmanager
+def memory_url(namespace: str) -> Iterator[str]:
+    yield "memory://"
+
+
+@contextmanager
+def broadcast_url(namespace: str) -> Iterator[str]:
+    yield f"broadcast://{namespace}"
+    for root in ("/dev/shm", tempfile.gettempdir()):
+        for path in Path(root).glob(f"treadle*/{namespace}*"):
+            path.unlink(missing_ok=True)
+
+
+class Kind(NamedTuple):
+    url: Callable[[str], AbstractContextManager[str]]  # takes the namespace, and cleans up on exit
+    shared: bool  # a second process can open it
+
+
+BACKENDS = {
+    "sqlite": Kind(sqlite_url, shared=True),
+    "memory": Kind(memory_url, shared=False),
+    "broadcast": Kind(broadcast_url, shared=True),
+}
+
+
+def fresh_backend(name: str) -> Iterator[Backend]:
+    namespace = f"test_{uuid.uuid4().hex[:12]}"
+    with BACKENDS[name].url(namespace) as url:
+        yield Backend(name, url, namespace)
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    """Narrows `backend` for a test that uses `shared_backend`, so that its `store` and `app` hold the same jobs."""
+    chosen = any("backend" in mark.args[0] for mark in metafunc.definition.iter_markers("parametrize") if mark.args)
+    if "backend" in metafunc.fixturenames and not chosen:
+        shared = "shared_backend" in metafunc.fixturenames
+        metafunc.parametrize("backend", [name for name, kind in BACKENDS.items() if kind.shared or not shared], True)
+
+
+@pytest.fixture
+def backend(request: pytest.FixtureRequest) -> Iterator[Backend]:
+    """Each backend in turn. To choose: `@pytest.mark.parametrize("backend", ["sqlite"], indirect=True)`."""
+    yield from fresh_backend(request.param)
+
+
+@pytest.fixture
+def shared_backend(backend: Backend) -> Backend:
+    """Each backend that a second process can open."""
+    return backend
+
+
+@pytest.fixture
+def store(backend: Backend) -> Iterator[Store]:
+    from treadle.stores.urls import open_store
+
+    with closing(open_store(backend.url, backend.namespace)) as store:
+        yield store
+
+
+@pytest.fixture
+def clock(store: Store) -> Clock:
+    store.clock = clock = Clock()
+    return clock
+
+
+@pytest.fixture
+def app(store: Store) -> Iterator["treadle.App"]:
+    with closing(treadle.App(store)) as app:
+        yield app
