@@ -1,0 +1,148 @@
+"""Dedupe keys: when one is freed, and what absorbing changes."""
+
+from typing import Literal
+
+import pytest
+
+from treadle.model.records import FINISHED, SECOND, STATES, Dedupe, Enqueued, Micros, State
+from treadle.testing.conformance.driver import START, Driver, ids, new, rule
+
+UNTIL_STARTED = Dedupe("key", "started")
+UNTIL_FINISHED = Dedupe("key", "finished")
+TIMED = Dedupe("key", 600 * SECOND)
+DEBOUNCE = Dedupe("key", "started", replace=True)
+
+each_kind = pytest.mark.parametrize("key", [UNTIL_STARTED, UNTIL_FINISHED, TIMED], ids=["started", "finished", "timed"])
+
+
+def taker(jobs: Driver, key: Dedupe, id: str = "new") -> str:
+    """The id of the job that a new one ends up as."""
+    [enqueued] = jobs.add(id, dedupe=key)
+    assert enqueued.created == (enqueued.id == id) == (id in jobs)
+    return enqueued.id
+
+
+class DedupeTests:
+    @each_kind
+    def test_a_keys_holder_absorbs_every_new_job(self, jobs: Driver, key: Dedupe) -> None:
+        batch = [new("a", dedupe=key), new("b", dedupe=key._replace(key="other")), new("c", dedupe=key), new("d")]
+        assert jobs.store.enqueue(batch) == [("a", True), ("b", True), ("a", False), ("d", True)]
+        assert jobs.add("e", queue="q", custom_id=True, dedupe=key) == [Enqueued("a", False)]
+        assert ids(jobs.listed()) == ["d", "b", "a"]
+
+    @each_kind
+    @pytest.mark.parametrize("state", STATES)
+    def test_which_outcomes_free_a_key(self, jobs: Driver, key: Dedupe, state: State) -> None:
+        jobs.add_as(state, "a", dedupe=key)
+        freed = key is UNTIL_STARTED or state == "cancelled" or (key is UNTIL_FINISHED and state in FINISHED)
+        assert taker(jobs, key) == ("new" if freed else "a")
+
+    @each_kind
+    @pytest.mark.parametrize("state", ["completed", "failed", "cancelled", None])
+    def test_which_patches_free_a_key(self, jobs: Driver, key: Dedupe, state: State | None) -> None:
+        jobs.add("a", dedupe=key)
+        if state:
+            jobs.patch("a", state=state)
+        else:
+            jobs.delete("a")
+        assert taker(jobs, key) == ("a" if key is TIMED and state in ("completed", "failed") else "new")
+
+    def test_a_timed_key_is_freed_on_time_however_much_it_absorbs(self, jobs: Driver) -> None:
+        jobs.add("a", dedupe=TIMED, delay=900 * SECOND)
+        jobs.clock.now += 600 * SECOND - 1
+        jobs.sweep()
+        assert taker(jobs, TIMED) == "a"
+        jobs.clock.now += 1
+        assert taker(jobs, TIMED, "b") == "b"
+        jobs.patch("a", state="cancelled")
+        jobs.sweep()
+        assert taker(jobs, TIMED) == "b"
+
+    @each_kind
+    def test_a_revived_job_does_not_take_its_key_again(self, jobs: Driver, key: Dedupe) -> None:
+        jobs.add_as("cancelled", "a", dedupe=key)
+        jobs.patch("a", state="ready", attempt=0)
+        assert taker(jobs, key, "b") == "b"
+        assert jobs.claim(1) == ["a"]
+        jobs.settle("a", "cancelled")
+        jobs.delete("a")
+        assert taker(jobs, key) == "b"
+
+    def test_a_retry_goes_on_beside_the_keys_next_holder(self, jobs: Driver) -> None:
+        jobs.add_as("running", "a", dedupe=UNTIL_STARTED)
+        assert taker(jobs, UNTIL_STARTED, "b") == "b"
+        jobs.settle("a", "retrying")
+        assert jobs.claim() == ["a", "b"]
+
+    @pytest.mark.parametrize("frees", ["started", "finished"])
+    @pytest.mark.parametrize(("delay", "run_in"), [(20, 10), (4, 4), (0, 0)])
+    def test_a_holder_takes_only_an_earlier_run_at(
+        self, jobs: Driver, frees: Literal["started", "finished"], delay: Micros, run_in: Micros
+    ) -> None:
+        key = Dedupe("key", frees)
+        jobs.add("a", args="old", delay=10, expires=100, dedupe=key)
+        before = jobs["a"]
+        jobs.add("b", args="new", delay=delay, priority=1, keys=(("gate", "new"),), dedupe=key)
+        job = jobs["a"]
+        assert job._replace(version=before.version) == before._replace(
+            run_at=START + run_in, expires_at=START + run_in + 100, state="scheduled" if run_in else "ready"
+        )
+        assert job.version > before.version or delay == 20
+        jobs.clock.now += run_in
+        assert jobs.claim() == ["a"]
+
+    @pytest.mark.parametrize(("first", "second"), [(10, 20), (20, 10), (0, 10), (10, 0), (0, 0)])
+    def test_replacing_takes_the_args_keys_and_run_at(self, jobs: Driver, first: Micros, second: Micros) -> None:
+        jobs.add("a", args="old", delay=first, expires=100, keys=(("gate", "old"),), dedupe=DEBOUNCE)
+        before, keys = jobs["a"], (("gate", "new"),)
+        jobs.clock.now += 1
+        jobs.add("b", args="new", delay=second, keys=keys, queue="q", priority=1, spec="new", dedupe=DEBOUNCE)
+        job, run_at, state = jobs["a"], jobs.now + second, "scheduled" if second else "ready"
+        assert job.version > before.version
+        changed = {"args": "new", "keys": keys, "run_at": run_at, "expires_at": run_at + 100, "state": state}
+        assert job._asdict() == {**before._asdict(), **changed, "version": job.version}
+        assert jobs.counts() == {state: 1}
+        assert jobs.claim() == ([] if second else ["a"])
+
+    def test_the_last_of_a_batch_replaces_the_rest(self, jobs: Driver) -> None:
+        jobs.store.enqueue([new(id, id, dedupe=DEBOUNCE) for id in "abc"])
+        assert [(job.id, job.args) for job in jobs.listed()] == [("a", "c")]
+
+    def test_max_wait_bounds_how_far_a_job_is_put_off(self, jobs: Driver) -> None:
+        key, seen = DEBOUNCE._replace(max_wait=25), []
+        for elapsed, id in [(0, "a"), (9, "b"), (18, "c"), (27, "d")]:
+            jobs.clock.now = START + elapsed
+            jobs.add(id, delay=10, dedupe=key)
+            seen.append((jobs["a"].run_at - START, jobs["a"].state))
+        assert seen == [(10, "scheduled"), (19, "scheduled"), (25, "scheduled"), (25, "ready")]
+
+    @pytest.mark.parametrize("replace", [False, True])
+    @pytest.mark.parametrize("why", ["timed", "running", "retrying", "refunded"])
+    def test_a_holder_that_has_started_or_is_timed_does_not_change(self, jobs: Driver, why: str, replace: bool) -> None:
+        key = (TIMED if why == "timed" else UNTIL_FINISHED)._replace(replace=replace)
+        jobs.add("a", delay=SECOND if why == "timed" else 0, dedupe=key)
+        jobs.claim()
+        if why in ("retrying", "refunded"):
+            jobs.settle("a", "retrying" if why == "retrying" else "scheduled", delay=SECOND, refund=why == "refunded")
+        before = jobs["a"]
+        jobs.add("b", args="new", at=START - 1, dedupe=key)
+        assert jobs.listed() == [before]
+
+    @pytest.mark.parametrize("key", [UNTIL_FINISHED, TIMED], ids=["finished", "timed"])
+    def test_a_running_job_hands_its_key_to_its_own_enqueue(self, jobs: Driver, key: Dedupe) -> None:
+        jobs.add("a", dedupe=key)
+        assert jobs.add("early", dedupe=key, parent="a") == [("a", False)]
+        jobs.claim()
+        assert jobs.add("strangers", dedupe=key, parent="stranger") == [("a", False)]
+        assert jobs.add("b", "c", dedupe=key, parent="a") == [("b", True), ("b", False)]
+        jobs.settle("a", "cancelled")
+        assert taker(jobs, key) == "b"
+
+    def test_a_parked_job_keeps_its_key_and_follows_its_new_gate(self, jobs: Driver) -> None:
+        jobs.limit(rule(1, keyed=True))
+        jobs.add_as("running", "busy", keys=(("gate", "x"),))
+        jobs.add("a", keys=(("gate", "x"),), dedupe=DEBOUNCE)
+        assert jobs.claim() == []
+        assert jobs.add("b", keys=(("gate", "y"),), dedupe=DEBOUNCE) == [("a", False)]
+        assert jobs.claim() == ["a"]
+        assert (jobs.gate("gate#x").parked, jobs.gate("gate#y").held) == (0, 1)
