@@ -1,0 +1,27 @@
+"""Why a job is not running, in words."""
+
+import json
+from collections.abc import Sequence
+
+from treadle.lifecycle.backlog import paused_among
+from treadle.model.records import StoredJob
+from treadle.stores.protocol import Store
+
+
+def explain(store: Store, jobs: Sequence[StoredJob]) -> dict[str, str]:
+    """By job id, for those that something holds back."""
+    ready = [job for job in jobs if job.state == "ready"]
+    if not ready:
+        return {}
+    paused = paused_among(store, {job.queue for job in ready})
+    workers = [json.loads(worker.about) for worker in store.workers()]
+    reasons = {}
+    for job in ready:
+        able = [worker for worker in workers if job.task in worker["tasks"]]
+        if job.queue in paused:
+            reasons[job.id] = f"queue {job.queue!r} is paused"
+        elif not able:
+            reasons[job.id] = f"no worker runs task {job.task!r}"
+        elif not any(worker["queues"] is None or job.queue in worker["queues"] for worker in able):
+            reasons[job.id] = f"no worker for task {job.task!r} serves queue {job.queue!r}"
+    return reasons

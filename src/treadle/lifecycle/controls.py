@@ -1,0 +1,67 @@
+"""What a person can do to a job. Each function gives the patch for one job, or None if it does not apply."""
+
+from treadle.model.outcomes import add_error
+from treadle.model.records import FINISHED, Fields, Micros, Patch, Request, StoredJob
+from treadle.model.spec import amend_spec, read_spec
+
+
+def cancel(job: StoredJob) -> Patch | None:
+    if job.state in ("completed", "cancelled") or job.request:
+        return None
+    return _request(job, "cancel", {})
+
+
+def fail(job: StoredJob, reason: str, now: Micros) -> Patch | None:
+    if job.state in FINISHED or job.request:
+        return None
+    return _request(job, "fail", {"errors": add_error(job.errors, job.attempt, now, "Fail", reason)})
+
+
+def remove(job: StoredJob) -> Patch | None:
+    if job.request == "remove":
+        return None
+    if job.state == "running" or job.attention or (job.watched and job.state not in FINISHED):
+        return _request(job, "remove", {})
+    return Patch(job.id, job.version, None)
+
+
+def retry(job: StoredJob, now: Micros, queue: str | None = None) -> Patch | None:
+    if job.state in ("running", "waiting") or job.request:
+        return None
+    fields: Fields = {"state": "ready", "run_at": now}
+    if queue is not None:
+        fields["queue"] = queue
+    if job.state in FINISHED:
+        fields |= {"attempt": 0, "result": None, "progress": None}
+        if read_spec(job.spec).archived:
+            fields |= _filed(job, archived=False)
+    return Patch(job.id, job.version, fields)
+
+
+def archive(job: StoredJob) -> Patch | None:
+    if job.state not in FINISHED or is_archived(job):
+        return None
+    return Patch(job.id, job.version, _filed(job, archived=True))
+
+
+def is_archived(job: StoredJob) -> bool:
+    spec = read_spec(job.spec)
+    return spec.archived or (spec.archive and job.state == "completed")
+
+
+def granted(job: StoredJob, request: Request) -> Fields:
+    """The request carried out, on a job that no handler is running."""
+    if request == "remove":
+        # Others may wait on it. It is deleted once they have been told.
+        return {"request": "remove", "attention": True} | ({} if job.state in FINISHED else {"state": "cancelled"})
+    return {"state": "failed" if request == "fail" else "cancelled", "request": None}
+
+
+def _request(job: StoredJob, request: Request, fields: Fields) -> Patch:
+    fields.update({"request": request} if job.state == "running" else granted(job, request))
+    return Patch(job.id, job.version, fields)
+
+
+def _filed(job: StoredJob, *, archived: bool) -> Fields:
+    spec = amend_spec(job.spec, archived=archived)
+    return {"spec": spec, "keep": read_spec(spec).retention}

@@ -1,0 +1,28 @@
+"""Changes jobs with no lock and no leader: decide from what was read, and decide again if that went stale."""
+
+from collections.abc import Callable, Sequence
+
+from treadle.lifecycle.site import Site
+from treadle.model.records import Change, Patch, StoredJob
+
+Rule = Callable[[StoredJob], Patch | None]
+
+
+def revise(site: Site, jobs: Sequence[StoredJob], rule: Rule) -> list[Patch]:
+    """Applies the rule's patch to each job that it gives one for, and returns the patches that landed."""
+    landed: list[Patch] = []
+    groups = [jobs]
+    while groups:
+        patches = [patch for job in groups.pop() if (patch := rule(job))]
+        if not patches:
+            continue
+        if site.store.apply(Change(patches)) is not None:
+            landed += patches
+            continue
+        found = site.store.get([patch.id for patch in patches], payloads=False)
+        fresh = [found[patch.id] for patch in patches if patch.id in found]
+        # In halves, or one busy job would keep all the others from landing.
+        groups += [fresh[len(fresh) // 2 :], fresh[: len(fresh) // 2]]
+    for state in "failed", "cancelled":
+        site.announce(state, [each.id for each in landed if each.fields and each.fields.get("state") == state])
+    return landed

@@ -1,0 +1,52 @@
+"""One round of the work that no single job's attempt does: recovery, expiry, attention and pruning."""
+
+from collections.abc import Callable
+from functools import partial
+
+from treadle.lifecycle.attention import attend
+from treadle.lifecycle.controls import granted
+from treadle.lifecycle.revise import revise
+from treadle.lifecycle.site import Site
+from treadle.model.outcomes import WORKER_LOST, add_error
+from treadle.model.records import Fields, Micros, Patch, StoredJob
+from treadle.model.spec import read_spec
+
+_BATCH = 500
+
+
+def keep_up(site: Site, *, prune: bool = True, trusts_leases: Callable[[], bool] = lambda: True) -> bool:
+    """Returns whether another round may find more to do."""
+    swept = site.store.sweep(_BATCH, recover=trusts_leases(), prune=prune)
+    # Asked again, since the sweep itself may have waited out an outage.
+    lost = swept.lost if trusts_leases() else []
+    _recover(site, lost, swept.now)
+    revise(site, swept.expired, partial(_expire, now=swept.now))
+    attend(site, swept.attention)
+    return swept.more or bool(lost or swept.expired or swept.attention)
+
+
+def _recover(site: Site, lost: list[StoredJob], now: Micros) -> None:
+    by_id = {job.id: job for job in lost}
+
+    def rerun(job: StoredJob) -> Patch | None:
+        if job.state != "running" or (job.holder, job.token) != (by_id[job.id].holder, by_id[job.id].token):
+            return None
+        if job.request:
+            return Patch(job.id, job.version, granted(job, job.request))
+        errors = add_error(job.errors, job.attempt, now, WORKER_LOST, "Its worker stopped renewing its lease.")
+        spent = job.attempt >= read_spec(job.spec).attempts
+        fields: Fields = {"state": "failed"} if spent else {"state": "ready", "run_at": now}
+        return Patch(job.id, job.version, fields | {"errors": errors})
+
+    recovered = [patch.id for patch in revise(site, lost, rerun)]
+    for job in map(by_id.__getitem__, recovered):
+        about = {"job_id": job.id, "task": job.task, "attempt": job.attempt}
+        site.logger.warning("Job %s of %s lost its worker in attempt %d", job.id, job.task, job.attempt, extra=about)
+    site.announce("stalled", recovered)
+
+
+def _expire(job: StoredJob, now: Micros) -> Patch | None:
+    if job.expires_at is None or job.expires_at > now:
+        return None
+    errors = add_error(job.errors, job.attempt, now, "Expired", "It did not start before it expired.")
+    return Patch(job.id, job.version, {"state": "cancelled", "errors": errors})

@@ -1,0 +1,42 @@
+"""Between the durations and datetimes that users give, and the microseconds that stores keep."""
+
+from datetime import UTC, datetime, timedelta
+
+from treadle.model.errors import InvalidOption
+from treadle.model.records import SECOND, Micros
+
+Duration = float | timedelta
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_MICROSECOND = timedelta(microseconds=1)
+# Both keep every stored time below 2**53, where Redis is exact.
+_LONGEST = 100 * 366 * 86_400
+_LATEST = datetime(2200, 1, 1, tzinfo=UTC)
+
+
+def to_micros(duration: object, what: str, *, positive: bool = False) -> Micros:
+    seconds = duration.total_seconds() if isinstance(duration, timedelta) else duration
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float):
+        raise InvalidOption(f"{what} must be a number of seconds or a timedelta, not {duration!r:.80}.")
+    if not 0 <= seconds <= _LONGEST or (positive and seconds * SECOND < 1):
+        least = "more than 0" if positive else "0 or more"
+        raise InvalidOption(f"{what} must be {least} and at most 100 years, not {duration!r:.80}.")
+    return round(seconds * SECOND)
+
+
+def to_seconds(duration: object, what: str, *, positive: bool = False) -> float:
+    return to_micros(duration, what, positive=positive) / SECOND
+
+
+def to_moment(moment: object, what: str) -> Micros:
+    if not isinstance(moment, datetime):
+        raise InvalidOption(f"{what} must be a datetime, not {moment!r:.80}.")
+    if moment.utcoffset() is None:
+        raise InvalidOption(f"{what} is a naive datetime, which is ambiguous. Give it a time zone, such as tzinfo=UTC.")
+    if moment >= _LATEST:
+        raise InvalidOption(f"{what} must be before the year {_LATEST.year}, not {moment}.")
+    return max(0, (moment - _EPOCH) // _MICROSECOND)
+
+
+def to_datetime(moment: Micros) -> datetime:
+    return _EPOCH + timedelta(microseconds=moment)

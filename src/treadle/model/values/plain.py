@@ -1,0 +1,21 @@
+"""Values with no declared type."""
+
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+from treadle.model.values.codec import Codec
+from treadle.model.values.shape import attributes
+
+
+@cache
+def plain_codec(subject: str) -> Codec:
+    return Codec(Any, subject)
+
+
+def contains(value: Any, wanted: Any) -> bool:
+    """Whether `value` equals `wanted`, or where that is a mapping, has at least its items."""
+    if not isinstance(wanted, Mapping):
+        return bool(value == wanted) and isinstance(value, bool) == isinstance(wanted, bool)
+    held = value if isinstance(value, Mapping) else attributes(value)
+    return held is not None and all(key in held and contains(held[key], part) for key, part in wanted.items())

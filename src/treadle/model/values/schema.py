@@ -1,0 +1,89 @@
+"""Rewrites a pydantic schema so that JSON carries what pydantic's defaults would lose."""
+
+from collections.abc import Callable, Sequence
+from datetime import datetime
+from typing import Any, get_origin
+from zoneinfo import ZoneInfo
+
+from pydantic_core import CoreConfig, core_schema
+
+CONFIG = CoreConfig(
+    ser_json_inf_nan="constants",
+    ser_json_bytes="base64",
+    val_json_bytes="base64",
+    validate_by_name=True,
+    validate_by_alias=True,
+    serialize_by_alias=False,
+)
+_CONFIGURED = {"model", "dataclass", "typed-dict"}
+_USER_DATA = {"default", "expected", "members", "metadata", "custom_error_context"}
+_EXACT = {"int", "float", "str", "bool", "none", "nullable", "list"}
+
+
+def for_the_wire(schema: Any) -> Any:
+    """A copy, since models share their schemas with the rest of the program."""
+    if type(schema) in (list, tuple):
+        return type(schema)(map(for_the_wire, schema))
+    if type(schema) is not dict:
+        return schema
+    kind = schema.get("type")
+    if not isinstance(kind, str):  # fields by name, or choices by tag
+        return {name: for_the_wire(part) for name, part in schema.items()}
+    node = {key: part if key in _USER_DATA else for_the_wire(part) for key, part in schema.items()}
+    if kind in _CONFIGURED:
+        node["config"] = {**node.get("config", {}), **CONFIG}
+    elif kind == "generator":
+        node["type"] = "list"
+    elif kind == "json-or-python" and _is_sequence(node["python_schema"]):
+        return {**node["json_schema"], **_reference(node)}
+    elif kind == "datetime" and "serialization" not in node:
+        reference = _reference(node)
+        writer = core_schema.wrap_serializer_function_ser_schema(_write_zone, schema=node, when_used="json")
+        return core_schema.json_or_python_schema(
+            core_schema.no_info_before_validator_function(_read_zone, {**node, "strict": False}),  # type: ignore[arg-type]
+            node,
+            serialization=writer,
+            **reference,
+        )
+    return node
+
+
+def is_exact(schema: Any) -> bool:
+    """Whether every valid value is one that JSON carries as it is, so that a round trip would prove nothing."""
+    inner = [schema[key] for key in ("schema", "items_schema") if key in schema]
+    return (
+        schema["type"] in _EXACT
+        and "serialization" not in schema
+        and (schema["type"] != "list" or bool(inner))
+        and all(map(is_exact, inner))
+    )
+
+
+def _reference(node: dict[str, Any]) -> dict[str, Any]:
+    return {"ref": node.pop("ref")} if "ref" in node else {}
+
+
+def _is_sequence(schema: dict[str, Any]) -> bool:
+    first = schema.get("steps", [schema])[0]
+    return first["type"] == "is-instance" and get_origin(first["cls"]) is Sequence
+
+
+def _write_zone(moment: Any, write: Callable[[Any], Any]) -> Any:
+    """RFC 9557: the zone's name follows the offset, in brackets."""
+    if isinstance(moment, datetime) and isinstance(moment.tzinfo, ZoneInfo) and moment.tzinfo.key:
+        return f"{moment.isoformat()}[{moment.tzinfo.key}]"
+    return write(moment)
+
+
+def _read_zone(text: Any) -> Any:
+    if not isinstance(text, str) or not text.endswith("]"):
+        return text
+    stamp, _, key = text[:-1].partition("[")
+    moment = datetime.fromisoformat(stamp)
+    try:
+        zone = ZoneInfo(key)
+    except (KeyError, OSError):
+        raise ValueError(f"the time zone {key!r} is unknown") from None
+    # By its wall clock where that fits, since converting would move a time that a clock change skips.
+    readings = (moment.replace(tzinfo=zone, fold=fold) for fold in (0, 1))
+    return next((each for each in readings if each.utcoffset() == moment.utcoffset()), None) or moment.astimezone(zone)
