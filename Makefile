@@ -1,0 +1,52 @@
+# Needs only Python 3.11 or newer. All else is installed under .tools/ and .venv/.
+PYTHON ?= python3
+UV_VERSION := 0.14.0
+# Many tests wait on other processes, so more workers than cores still pays.
+WORKERS ?= 4
+
+TOOLS := .tools/uv-$(UV_VERSION)
+UV := $(TOOLS)/bin/uv
+BIN := .venv/bin
+
+export UV_CACHE_DIR ?= $(CURDIR)/.tools/cache
+export UV_PYTHON_DOWNLOADS := never
+export UV_PROJECT_ENVIRONMENT := .venv
+
+.PHONY: demo test lint format bench lock runtime setup
+
+demo: runtime
+	@$(BIN)/python examples/find_duplicates.py $(ARGS)
+
+test: lint
+	$(BIN)/pytest -n $(WORKERS) --dist worksteal $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: setup
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+
+bench: setup
+	@$(BIN)/python benchmarks/run.py $(ARGS)
+
+lock: $(UV)
+	$(UV) lock
+
+runtime: $(UV) | .venv
+	@$(UV) sync --locked --inexact --no-dev --quiet
+
+setup: $(UV) | .venv
+	$(UV) sync --locked --inexact
+
+.venv: | $(UV)
+	@$(UV) venv --quiet --python $(TOOLS)/bin/python .venv
+
+$(UV):
+	@$(PYTHON) -c 'import sys; sys.exit("Treadle needs Python 3.11 or newer. Name one: make PYTHON=python3.12" if sys.version_info < (3, 11) else 0)'
+	@echo "Setting up .tools/ and .venv/ ..."
+	@$(PYTHON) -m venv $(TOOLS)
+	@$(TOOLS)/bin/python -m pip install --quiet --disable-pip-version-check uv==$(UV_VERSION)
