@@ -1,0 +1,80 @@
+"""Applying patches and records, all or none."""
+
+from collections.abc import Sequence
+
+from treadle.model.records import LIMITS, Change, Enqueued, Expect, Fields, Put
+from treadle.stores.sqlite.enqueue import enqueue
+from treadle.stores.sqlite.reads import lookup
+from treadle.stores.sqlite.transaction import Job, Transaction
+from treadle.stores.sqlite.transitions import delete, mark, move, retain, unpark
+
+
+class Stale(Exception):
+    """The change was made from an old read. The caller must roll back."""
+
+
+def apply(tx: Transaction, change: Change) -> list[Enqueued]:
+    for patch in change.patches:
+        job = tx.load(patch.id)  # only now, since an earlier patch may have unparked it
+        if job is None or job.version != patch.version:
+            raise Stale
+        if patch.fields is None:
+            delete(tx, job)
+        elif patch.fields:
+            _patch(tx, job, patch.fields)
+    if change.puts:
+        _put(tx, change.puts)
+    tx.signal = bool(change.patches or change.puts)
+    return enqueue(tx, change.jobs)
+
+
+def _patch(tx: Transaction, job: Job, fields: Fields) -> None:
+    job.run_at = fields.get("run_at", job.run_at)
+    job.attempt = fields.get("attempt", job.attempt)
+    job.request = fields.get("request", job.request)
+    job.watched = fields.get("watched", job.watched)
+    if "holder" in fields and job.state == "running":
+        job.holder = fields["holder"]
+    if "keep" in fields:
+        job.keep_completed, job.keep_cancelled, job.keep_failed = fields["keep"]
+        retain(tx, job)
+    if "queue" in fields:
+        _change_queue(tx, job, fields["queue"])
+    if fields.get("state", job.state) != job.state:
+        if job.state == "running":
+            job.token = None
+        move(tx, job, fields["state"])
+    if fields.get("attention"):
+        mark(tx, job)
+    elif "attention" in fields:
+        job.marked_at = None
+    payloads = {name: value for name, value in fields.items() if name in ("spec", "result", "errors", "progress")}
+    if "args" in fields:
+        payloads["args"] = tx.replace_args(job.seq, fields["args"])
+    tx.save(job, **payloads)
+
+
+def _change_queue(tx: Transaction, job: Job, queue: str) -> None:
+    lane = tx.lane(queue, tx.sql.value("lane_task", job.lane))
+    if lane != job.lane:
+        unpark(tx, job)
+        tx.tallies[job.lane][job.state] -= 1
+        tx.tallies[lane][job.state] += 1
+        job.lane = lane
+
+
+def _put(tx: Transaction, puts: Sequence[Put]) -> None:
+    limits_changed = False
+    for put, current in zip(puts, lookup(tx.sql, [(put.scope, put.name) for put in puts]), strict=True):
+        if put.expect is not Expect.ANYTHING and put.expect != current:
+            raise Stale
+        if put.value == current:
+            continue
+        limits_changed |= put.scope == LIMITS
+        if put.value is None:
+            tx.sql.run("delete_record", put.scope, put.name)
+        else:
+            tx.sql.run("put_record", put.scope, put.name, put.value)
+    if limits_changed:
+        tx.gates.flush()
+        tx.sql.run("reopen_gates", tx.now)

@@ -1,0 +1,173 @@
+"""Choosing the jobs that start."""
+
+from collections import defaultdict
+from heapq import heappop, heappush
+from typing import Any, NamedTuple
+
+from treadle.model.records import Claim, Demand, LimitRule, Micros
+from treadle.stores.sqlite.gates import EXPIRED, names
+from treadle.stores.sqlite.limits import Lane, Limits
+from treadle.stores.sqlite.statements import to_json
+from treadle.stores.sqlite.transaction import Transaction
+
+PARKING = 2000  # jobs that one exchange may park, which bounds how long it holds the write lock
+WINDOW = 1000  # candidates in one read
+
+_NO_FEATURES = [None] * 5
+
+
+class Candidate(NamedTuple):
+    """A ready job. It comes as a plain list, which sorts in the order of claims and is all that a plain job needs."""
+
+    priority: int
+    seq: int
+    lane: int
+    id: str
+    args: str | None
+    spec: str
+    attempt: int
+    errors: str | None
+    enqueued_at: Micros
+    run_at: Micros
+    expires_at: Micros | None
+    scouting: str | None
+    dedupe: str | None
+    keys: str | None
+    lines: str | None
+
+
+class Claimer:
+    """The claims of one exchange."""
+
+    def __init__(self, tx: Transaction, holder: str, token: str, *, limited: bool) -> None:
+        self.claims: list[Claim] = []
+        self.parked = 0
+        self.stopped = False  # at the bound on parking
+        self._tx = tx
+        self._holder = holder
+        self._token = token
+        self._limited = limited  # whether there is any LIMITS record
+        self._limits = Limits(tx)
+        self._lanes = {row[0]: Lane(*row) for row in tx.sql.json("busy_lanes")}
+        # Decisions that are yet to be written, grouped so that each group is one statement.
+        self._starts: defaultdict[str | None, list[int]] = defaultdict(list)  # by permits
+        self._parks: defaultdict[tuple[str, str | None], list[int]] = defaultdict(list)  # by gate and scouting
+        self._scouts: list[list[Any]] = []  # unparked just now
+
+    def meet(self, demand: Demand) -> bool:
+        """Shares the demand among its queues. False if it came short."""
+        lanes = self._lanes_by_queue(demand)
+        queues = sorted(lanes)
+        first = demand.turn % len(queues) if queues else 0
+        queues = queues[first:] + queues[:first]
+        goal = len(self.claims) + demand.limit
+        while queues and len(self.claims) < goal:
+            share, extra = divmod(goal - len(self.claims), len(queues))
+            dry = {queue for at, queue in enumerate(queues) if not self._take(lanes[queue], share + (at < extra))}
+            queues = [queue for queue in queues[extra:] + queues[:extra] if queue not in dry]
+        return len(self.claims) >= goal
+
+    def _lanes_by_queue(self, demand: Demand) -> dict[str, list[int]]:
+        lanes = defaultdict(list)
+        if self._lanes:
+            tasks, queues = set(demand.tasks), None if demand.queues is None else set(demand.queues)
+            for id, queue, task in self._lanes.values():
+                if task in tasks and (queues is None or queue in queues):
+                    lanes[queue].append(id)
+        return lanes
+
+    def _take(self, lanes: list[int], count: int) -> bool:
+        """Claims `count` jobs from the lanes of one queue. False if it came short."""
+        goal = len(self.claims) + count
+        size = min(count, WINDOW)
+        while len(self.claims) < goal:
+            window = sorted(self._tx.sql.json("candidates", to_json(lanes), size))
+            is_all = len(window) < size
+            self._work_through(window, goal, None if is_all else window[-1])
+            self._write()
+            if is_all or self.stopped:
+                break
+            size = min(size * 4, WINDOW)  # jobs are parking, so read further ahead
+        return len(self.claims) == goal
+
+    def _work_through(self, heap: list[list[Any]], goal: int, horizon: list[Any] | None) -> None:
+        """A scout past the `horizon` is left for the next read, since unread jobs may come before it."""
+        claims, now, plain = self.claims, self._tx.now, not self._limited
+        while heap and len(claims) < goal:
+            row = heappop(heap)
+            _, seq, lane, id, args, spec, attempt, errors, enqueued_at, run_at, *features = row
+            if plain and features == _NO_FEATURES:
+                self._starts[None].append(seq)
+            else:
+                started = self._start_or_park(Candidate._make(row))
+                while self._scouts:
+                    scout = self._scouts.pop()
+                    if horizon is None or scout < horizon:
+                        heappush(heap, scout)
+                if not started:
+                    if self.parked < PARKING:
+                        continue
+                    self.stopped = True
+                    return
+            if args is None:
+                args = self._tx.sql.value("large_args", seq)
+            _, queue, task = self._lanes[lane]
+            claims.append(Claim(id, self._token, task, queue, args, spec, attempt + 1, errors, enqueued_at, run_at))
+            tally = self._tx.tallies[lane]
+            tally["ready"] -= 1
+            tally["running"] += 1
+            tally["starts"] += 1
+            tally["wait_time"] += max(now - max(enqueued_at, run_at), 0)
+
+    def _start_or_park(self, job: Candidate) -> bool:
+        lane = self._lanes[job.lane]
+        gates = self._limits.gates(lane, job.keys) if self._limited else {}
+        shut = self._obstacle(job, lane, gates)
+        scouting = names(job.scouting)
+        if shut is None:
+            self._start(job, gates)
+        elif shut in gates and not gates[shut]["keyed"]:
+            # This gate stops the whole lane, so the job stays the scout of any other. Otherwise a backlog would
+            # cross from one gate to the other each time that they opened in turn.
+            self._park(job, shut, "\n".join({gate: None for gate in scouting if gate != shut}) or None)
+            return False
+        else:
+            self._park(job, shut, None)
+        for gate in scouting:
+            if gate == shut or (gate in gates and self._limits.is_shut(lane, gate, gates[gate])):
+                continue
+            if scout := self._tx.gates.send_scout(gate, job.lane):
+                self._scouts.append(scout)
+        return shut is None
+
+    def _obstacle(self, job: Candidate, lane: Lane, gates: dict[str, LimitRule]) -> str | None:
+        if job.expires_at is not None and job.expires_at <= self._tx.now:
+            return EXPIRED
+        if job.lines and (line := self._limits.line_ahead(job.seq, job.lines)):
+            return line
+        for gate, rule in gates.items():
+            if self._limits.is_shut(lane, gate, rule):
+                return gate
+        return None
+
+    def _start(self, job: Candidate, gates: dict[str, LimitRule]) -> None:
+        for gate, rule in gates.items():
+            self._tx.gates.take(gate, rule)
+        if job.dedupe is not None:
+            self._tx.sql.run("free_key_at_start", job.dedupe, job.seq)
+        permits = "\n".join(gate for gate, rule in gates.items() if rule["period"] is None)
+        self._starts[permits or None].append(job.seq)
+
+    def _park(self, job: Candidate, gate: str, scouting: str | None) -> None:
+        self.parked += 1
+        self._parks[gate, scouting].append(job.seq)
+        if gate != EXPIRED:
+            self._tx.gates[gate].parked += 1
+
+    def _write(self) -> None:
+        for permits, seqs in self._starts.items():
+            self._tx.sql.run("start", self._holder, self._token, self._tx.now, permits, to_json(seqs))
+        for (gate, scouting), seqs in self._parks.items():
+            self._tx.sql.run("park", gate, scouting, to_json(seqs))
+        self._starts.clear()
+        self._parks.clear()

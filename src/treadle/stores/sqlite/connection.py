@@ -1,0 +1,95 @@
+"""One connection: its lock, its transactions, and what its errors mean."""
+
+import random
+import sqlite3
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from treadle.model.errors import IncompatibleStore, StoreUnavailable
+from treadle.stores.sqlite.statements import Row, Sql
+
+T = TypeVar("T")
+
+_BUSY = {sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL}
+_OUTAGES = {sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN}
+_REMEDIES = {
+    sqlite3.SQLITE_NOTADB: "Choose another path.",
+    sqlite3.SQLITE_CORRUPT: "Restore it from a backup, or use a new file.",
+    sqlite3.SQLITE_READONLY: "Let this user write to the file and its folder.",
+    sqlite3.SQLITE_PERM: "Let this user write to the file and its folder.",
+}
+
+
+def transact(connection: sqlite3.Connection, begin: str, work: Callable[[], T]) -> T:
+    """Runs `work` in a transaction. One that is already open is not ours to end, so `begin` fails on it."""
+    ours = not connection.in_transaction
+    try:
+        connection.execute(begin)
+        result = work()
+        connection.execute("COMMIT")
+    except BaseException:
+        if ours and connection.in_transaction:
+            connection.execute("ROLLBACK")
+        raise
+    return result
+
+
+def bind(connection: sqlite3.Connection, namespace: str) -> Sql:
+    def execute(statement: str, params: Sequence[Any]) -> Sequence[Row]:
+        return connection.execute(statement, params).fetchall()
+
+    return Sql(execute, namespace)
+
+
+class Connection:
+    """Opens at first use, and serves one thread at a time."""
+
+    def __init__(self, connect: Callable[[], sqlite3.Connection], namespace: str, description: str) -> None:
+        self.lock = threading.Lock()
+        self._connect = connect
+        self._namespace = namespace
+        self._description = description
+        self._open: tuple[sqlite3.Connection, Sql] | None = None
+
+    def use(self, work: Callable[[sqlite3.Connection, Sql], T], patience: float) -> T:
+        """Runs `work`, and runs it again for as long as `patience` allows while the database is locked.
+
+        SQLite's own busy handler backs off to 100 ms, at which a waiter starves behind a busy writer.
+        """
+        deadline = time.monotonic() + patience
+        while True:
+            try:
+                return self._try(work, deadline)
+            except sqlite3.Error as error:
+                code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+                left = deadline - time.monotonic()
+                if code in _BUSY and left > 0:
+                    time.sleep(random.uniform(0.0001, 0.001 if patience - left < 0.2 else 0.005))
+                elif code in _BUSY or code in _OUTAGES:
+                    raise StoreUnavailable(f"{self._description} is unavailable: {error}.") from error
+                elif code in _REMEDIES:
+                    raise IncompatibleStore(f"{self._description} is unusable: {error}. {_REMEDIES[code]}") from error
+                else:
+                    raise
+
+    def _try(self, work: Callable[[sqlite3.Connection, Sql], T], deadline: float) -> T:
+        if not self.lock.acquire(timeout=max(deadline - time.monotonic(), 0)):
+            raise StoreUnavailable(f"{self._description} is unavailable: another thread is keeping it busy.")
+        try:
+            if self._open is None:
+                connection = self._connect()
+                self._open = connection, bind(connection, self._namespace)
+            return work(*self._open)
+        finally:
+            self.lock.release()
+
+    def disconnect(self) -> None:
+        """The caller holds `lock`."""
+        if self._open is not None:
+            self._open[0].close()
+            self._open = None
+
+    def __del__(self) -> None:
+        self.disconnect()

@@ -1,0 +1,254 @@
+"""Where the jobs are: a file or memory, and the connections to it."""
+
+import os
+import sqlite3
+import stat
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+from urllib.parse import quote
+
+from treadle.model.errors import IncompatibleStore, StoreUnavailable
+from treadle.stores.protocol import DEADLINE
+from treadle.stores.sqlite import schema
+from treadle.stores.sqlite.connection import Connection, bind, transact
+from treadle.stores.sqlite.statements import Sql
+
+T = TypeVar("T")
+
+WAL_LIMIT = 8 << 20  # bytes that the log may reach before a checkpoint
+
+# Closing any descriptor of a file drops all of the process's POSIX locks on it. So no thread may connect to a new
+# file until the one that made it has closed it.
+_creating = threading.Lock()
+
+
+class Database:
+    """Runs transactions. Reads have their own connection where they can, so they wait for no writer."""
+
+    description: str
+    shared: bool
+    _writer: Connection
+    _reader: Connection
+
+    def read(self, work: Callable[[Sql], T]) -> T:
+        return self._reader.use(lambda connection, sql: transact(connection, "BEGIN", partial(work, sql)), DEADLINE)
+
+    def write(self, work: Callable[[Sql], T]) -> T:
+        def attempt(connection: sqlite3.Connection, sql: Sql) -> T:
+            self._before_write(connection)
+            return transact(connection, "BEGIN IMMEDIATE", partial(work, sql))
+
+        return self._writer.use(attempt, DEADLINE)
+
+    def signal(self, patience: float) -> int:
+        return self._reader.use(lambda _, sql: int(sql.value("last_signal")), patience)
+
+    def client(self) -> sqlite3.Connection:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        pass
+
+    def _before_write(self, connection: sqlite3.Connection) -> None:
+        pass
+
+
+class MemoryDatabase(Database):
+    """Its one connection is the data, so it is never closed."""
+
+    description = "memory://"
+    shared = False
+
+    def __init__(self, namespace: str) -> None:
+        self._writer = self._reader = Connection(partial(self._connect, namespace), namespace, self.description)
+        _forks.watch(self)
+
+    @staticmethod
+    def _connect(namespace: str) -> sqlite3.Connection:
+        schema.check_library()
+        connection = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
+        connection.execute("PRAGMA temp_store = MEMORY")
+        schema.install(bind(connection, namespace))
+        return connection
+
+    def client(self) -> sqlite3.Connection:
+        return self._writer.use(lambda connection, _: connection, DEADLINE)
+
+    def disown(self) -> None:
+        """A forked child has only a copy of the jobs, which no other process would ever see."""
+
+        def refuse() -> sqlite3.Connection:
+            raise IncompatibleStore(
+                "memory:// belongs to the process that opened it, and this is a fork of it. "
+                "Use a SQLite file or broadcast:// to share jobs between processes."
+            )
+
+        self._inherited = self._writer  # kept, as closing it could wait on a mutex that another thread held
+        self._writer = self._reader = Connection(refuse, "", self.description)
+
+
+class FileDatabase(Database):
+    shared = True
+    _synchronous = "FULL"
+
+    def __init__(self, path: Path, namespace: str, description: str, *, migrate: bool) -> None:
+        self.description = description
+        self._path = path
+        self._log = f"{path}-wal"
+        self._namespace = namespace
+        self._migrate = migrate
+        self._writer = Connection(self._connect, namespace, description)
+        self._reader = Connection(self._connect, namespace, description)
+        self.connections = self._writer, self._reader  # in the order that their locks are taken
+        _forks.watch(self)
+
+    def client(self) -> sqlite3.Connection:
+        self.signal(DEADLINE)  # makes the file and the tables
+        connection = sqlite3.connect(self._path, timeout=DEADLINE)
+        self._configure(connection)
+        return connection
+
+    def close(self) -> None:
+        for connection in self.connections:
+            with connection.lock:
+                connection.disconnect()
+
+    def _before_write(self, connection: sqlite3.Connection) -> None:
+        """Checkpoints a long log, which the next write then cuts back to WAL_LIMIT.
+
+        Before SQLite 3.51.3, a checkpoint that races with a write can lose commits. Holding the write lock on one
+        connection while the other checkpoints rules that out. FULL and RESTART would take the lock themselves, but
+        they go on without it when it is busy.
+        """
+        try:
+            if os.stat(self._log).st_size <= WAL_LIMIT:
+                return
+        except OSError:
+            return
+        transact(connection, "BEGIN IMMEDIATE", self._checkpoint)
+
+    def _checkpoint(self) -> None:
+        with suppress(StoreUnavailable):  # a long read only puts it off
+            self._reader.use(lambda _, sql: sql.execute("PRAGMA wal_checkpoint(PASSIVE)", ()), 0.05)
+
+    def _connect(self) -> sqlite3.Connection:
+        schema.check_library()
+        with _creating:
+            path = self._ensure_file()
+        self._log = f"{path}-wal"
+        connection = sqlite3.connect(
+            f"{path.as_uri()}?mode=rw", uri=True, timeout=0, isolation_level=None, check_same_thread=False
+        )
+        try:
+            self._prepare(connection)
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    def _ensure_file(self) -> Path:
+        path = Path(os.path.realpath(self._path))  # SQLite keeps the log beside the target of a link
+        if not os.path.isdir(path.parent):
+            raise IncompatibleStore(f"There is no folder {path.parent} for {self.description}. Create it first.")
+        if not self._migrate and not os.path.exists(path):
+            raise schema.not_installed(self.description)
+        try:
+            os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
+        except OSError as error:
+            if not os.path.exists(path) and os.access(path.parent, os.W_OK):
+                raise StoreUnavailable(f"{self.description} is unavailable: {error.strerror}.") from error
+        if not os.path.isfile(path) or not os.access(path, os.R_OK | os.W_OK):
+            raise IncompatibleStore(f"{path} is not a file that this user can write. Allow it, or choose another path.")
+        return path
+
+    def _prepare(self, connection: sqlite3.Connection) -> None:
+        sql = bind(connection, self._namespace)
+        is_installed = partial(schema.is_installed, sql, self.description)
+        installed = transact(connection, "BEGIN", is_installed)  # first, so that a refused file is left as it was
+        if not installed and not self._migrate:
+            raise schema.not_installed(self.description)
+        self._configure(connection)
+        connection.execute("PRAGMA temp_store = MEMORY")
+        connection.execute("PRAGMA cache_size = -32768")
+        connection.execute("PRAGMA secure_delete = FAST")  # some builds zero every freed page, doubling the writes
+        if connection.execute("PRAGMA journal_mode = WAL").fetchall() != [("wal",)]:
+            raise IncompatibleStore(f"{self.description} cannot use write-ahead logging. Put it on a local disk.")
+        if not installed:
+            transact(connection, "BEGIN IMMEDIATE", lambda: None if is_installed() else schema.install(sql))
+
+    def _configure(self, connection: sqlite3.Connection) -> None:
+        connection.execute(f"PRAGMA synchronous = {self._synchronous}")
+        connection.execute("PRAGMA wal_autocheckpoint = 0")
+        connection.execute(f"PRAGMA journal_size_limit = {WAL_LIMIT}")
+
+
+class BroadcastDatabase(FileDatabase):
+    """A file that the processes of one user find by name. It need not outlast the machine, so it is never synced."""
+
+    _synchronous = "OFF"
+
+    def __init__(self, name: str, namespace: str) -> None:
+        root = Path("/dev/shm" if os.path.isdir("/dev/shm") else tempfile.gettempdir())
+        self._user = os.getuid() if hasattr(os, "getuid") else None  # Windows has a temporary folder for each user
+        folder = root / ("treadle" if self._user is None else f"treadle-{self._user}")
+        super().__init__(folder / f"{quote(name, safe='')}.db", namespace, f"broadcast://{name}", migrate=True)
+
+    def _ensure_file(self) -> Path:
+        folder = self._path.parent
+        try:
+            with suppress(FileExistsError):
+                folder.mkdir(mode=0o700)
+            found = folder.lstat()
+        except OSError as error:
+            raise IncompatibleStore(f"Cannot make {folder}: {error.strerror}. Use a SQLite file instead.") from error
+        private = self._user is None or (found.st_uid == self._user and not found.st_mode & 0o077)
+        if not stat.S_ISDIR(found.st_mode) or not private:
+            raise IncompatibleStore(f"{folder} is not a folder that only this user can open. Remove it and try again.")
+        return super()._ensure_file()
+
+
+class _Forks:
+    """Closes every connection to a file before a fork.
+
+    SQLite keeps a file's lock state for the whole process. A child that inherits it believes that it holds its
+    parent's locks, even on a new connection.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._databases: weakref.WeakSet[Database] = weakref.WeakSet()
+        self._locked: list[Connection] = []
+
+    def watch(self, database: Database) -> None:
+        with self._lock:
+            self._databases.add(database)
+
+    def before(self) -> None:
+        self._lock.acquire()
+        for database in self._databases:
+            for connection in database.connections if isinstance(database, FileDatabase) else ():
+                connection.lock.acquire()
+                self._locked.append(connection)
+                connection.disconnect()
+
+    def after(self) -> None:
+        while self._locked:
+            self._locked.pop().lock.release()
+        self._lock.release()
+
+    def in_child(self) -> None:
+        for database in self._databases:
+            if isinstance(database, MemoryDatabase):
+                database.disown()
+        self.after()
+
+
+_forks = _Forks()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_forks.before, after_in_parent=_forks.after, after_in_child=_forks.in_child)

@@ -1,0 +1,158 @@
+"""Storing new jobs."""
+
+from collections.abc import Sequence
+from itertools import groupby
+from operator import attrgetter
+
+from treadle.model.errors import JobIdTaken, JobNotFound, QueueFull
+from treadle.model.records import Dedupe, Enqueued, Micros, NewJob, Plan, State
+from treadle.stores.sqlite.gates import EXPIRED
+from treadle.stores.sqlite.statements import to_json
+from treadle.stores.sqlite.transaction import LARGE, Job, Transaction
+from treadle.stores.sqlite.transitions import move, unpark
+
+SET_SIZE = 2000  # jobs in one statement, which bounds its JSON parameter
+
+
+def enqueue(tx: Transaction, jobs: Sequence[NewJob]) -> list[Enqueued]:
+    """If it raises, the caller must roll back."""
+    if not jobs:
+        return []
+    tx.signal = True
+    first = tx.reserve(len(jobs))
+    results: list[Enqueued] = []
+    absorbed: dict[str, str] = {}
+    for plan, group in groupby(jobs, attrgetter("plan")):
+        run = list(group)
+        for start in range(0, len(run), SET_SIZE):
+            batch = run[start : start + SET_SIZE]
+            if args := _as_set(plan, batch):
+                results += _store_set(tx, plan, args, first + len(results))
+            else:
+                for job in batch:
+                    results.append(_store_one(tx, job, first + len(results), absorbed))
+    return results
+
+
+def _as_set(plan: Plan, jobs: Sequence[NewJob]) -> dict[str, str] | None:
+    """The arguments by id, if one statement can store these jobs."""
+    if plan.dedupe or plan.lines or plan.needs:
+        return None
+    args = {job.id: job.args for job in jobs}
+    return args if len(args) == len(jobs) and max(map(len, args.values())) <= LARGE else None
+
+
+def _store_set(tx: Transaction, plan: Plan, args: dict[str, str], seq: int) -> list[Enqueued]:
+    tx.sql.run("insert_jobs", seq, *_planned_columns(tx, plan), to_json(args))
+    stored = tx.sql.value("changes")
+    older = {} if stored == len(args) else _older(tx, plan, list(args), seq)
+    _count(tx, plan, stored)
+    return [Enqueued(id, id not in older) for id in args]
+
+
+def _store_one(tx: Transaction, job: NewJob, seq: int, absorbed: dict[str, str]) -> Enqueued:
+    plan = job.plan
+    if _older(tx, plan, [job.id], seq):
+        return Enqueued(job.id, False)
+    if plan.dedupe and (holder := _absorb(tx, job, plan.dedupe)):
+        absorbed[job.id] = holder
+        return Enqueued(holder, False)
+    absorbed.pop(job.id, None)
+    if plan.needs:
+        needs = to_json([absorbed.get(id, id) for id in plan.needs])
+        for missing in tx.sql.column("missing_job", needs):
+            raise JobNotFound.of(missing)
+        tx.sql.run("put_needs", seq, needs)
+    tx.sql.run("insert_job", seq, job.id, tx.place_args(seq, job.args), *_planned_columns(tx, plan))
+    if plan.dedupe:
+        frees = plan.dedupe.frees
+        tx.sql.run(
+            "take_key", plan.dedupe.key, seq, *((frees, None) if isinstance(frees, str) else (None, tx.now + frees))
+        )
+    for line in plan.lines:
+        tx.sql.run("join_line", line.gate, seq, seq)
+    _count(tx, plan, 1)
+    return Enqueued(job.id, True)
+
+
+def _older(tx: Transaction, plan: Plan, ids: list[str], seq: int) -> dict[str, str]:
+    """The tasks of the jobs from before `seq` that have these ids."""
+    tasks: dict[str, str] = tx.sql.json("older_jobs", to_json(ids), seq)
+    for id, task in tasks.items():
+        if task != plan.task:
+            raise JobIdTaken.of(id, task)
+    return tasks
+
+
+def _absorb(tx: Transaction, new: NewJob, dedupe: Dedupe) -> str | None:
+    """The id of the job that holds the key and absorbs the new one, if any does."""
+    for id, frees in tx.sql.run("key_holder", dedupe.key, tx.now):
+        holder = tx.load(id)
+        if holder is None or (holder.id == new.plan.parent and holder.state == "running"):
+            return None
+        if frees is not None and holder.started_at is None:
+            _merge(tx, holder, new, dedupe)
+        return holder.id
+    return None
+
+
+def _merge(tx: Transaction, holder: Job, new: NewJob, dedupe: Dedupe) -> None:
+    run_at = _run_at(tx, new.plan)
+    payloads = {}
+    if dedupe.replace:
+        if dedupe.max_wait is not None:
+            run_at = min(run_at, holder.enqueued_at + dedupe.max_wait)
+        payloads["args"] = tx.replace_args(holder.seq, new.args)
+    elif run_at >= holder.run_at:
+        return
+    keys = _json_or_null(new.plan.keys) if dedupe.replace else holder.keys
+    if keys != holder.keys or holder.parked_on == EXPIRED:
+        unpark(tx, holder)
+    if holder.expires_at is not None:
+        holder.expires_at += run_at - holder.run_at
+    holder.run_at, holder.keys = run_at, keys
+    state: State = "ready" if run_at <= tx.now else "scheduled"
+    if holder.state in ("ready", "scheduled") and holder.state != state:
+        move(tx, holder, state)
+    tx.save(holder, **payloads)
+
+
+def _count(tx: Transaction, plan: Plan, stored: int) -> None:
+    tx.tallies[tx.lane(plan.queue, plan.task)][_state(tx, plan)] += stored
+    if stored and plan.max_size is not None:
+        tx.flush_tallies()
+        if tx.sql.value("queue_size", plan.queue) > plan.max_size:
+            raise QueueFull.of(plan.queue, plan.max_size)
+
+
+def _run_at(tx: Transaction, plan: Plan) -> Micros:
+    return tx.now + plan.delay if plan.at is None else plan.at
+
+
+def _state(tx: Transaction, plan: Plan) -> State:
+    if plan.needs:
+        return "waiting"
+    return "ready" if _run_at(tx, plan) <= tx.now else "scheduled"
+
+
+def _planned_columns(tx: Transaction, plan: Plan) -> tuple[object, ...]:
+    run_at = _run_at(tx, plan)
+    return (
+        tx.lane(plan.queue, plan.task),
+        _state(tx, plan),
+        plan.priority,
+        tx.now,
+        run_at,
+        None if plan.expires is None else run_at + plan.expires,
+        tx.now if plan.needs else None,
+        int(plan.watched),
+        *plan.keep,
+        plan.dedupe.key if plan.dedupe else None,
+        _json_or_null(plan.keys),
+        _json_or_null(plan.lines),
+        plan.spec,
+    )
+
+
+def _json_or_null(items: Sequence[object]) -> str | None:
+    return to_json(items) if items else None

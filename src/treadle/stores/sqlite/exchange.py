@@ -1,0 +1,89 @@
+"""A holder's two calls: the exchange and the heartbeat."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from treadle.model.records import Claim, Demand, Exchanged, Held, Holder, Micros, Outcome, Progress
+from treadle.stores.sqlite.claim import Claimer
+from treadle.stores.sqlite.schema import check_format
+from treadle.stores.sqlite.settle import settle
+from treadle.stores.sqlite.statements import Sql, to_json
+from treadle.stores.sqlite.transaction import Transaction
+
+# Bounds on one exchange.
+PROMOTIONS = 2000
+OPENINGS = 200
+
+
+class Outlook(NamedTuple):
+    """One read that tells an exchange which of its steps have anything to do."""
+
+    format: int
+    last_number: int | None
+    job_due_at: Micros | None
+    gate_opens_at: Micros | None
+    limited: bool
+    attention: bool
+
+    @classmethod
+    def read(cls, sql: Sql, holder: str = "") -> "Outlook":
+        return cls._make(sql.run("outlook", holder)[0])
+
+
+def exchange(
+    tx: Transaction, holder: Holder, number: int, outcomes: Sequence[Outcome], demands: Sequence[Demand]
+) -> Exchanged:
+    overruled = settle(tx, outcomes)
+    outlook = Outlook.read(tx.sql, holder.id)
+    check_format(outlook.format)
+    if outlook.job_due_at is not None and outlook.job_due_at <= tx.now:
+        _promote(tx)
+    if outlook.gate_opens_at is not None and outlook.gate_opens_at <= tx.now:
+        tx.gates.wake_due(OPENINGS)
+    # The claim finds lanes by their counts, and jobs by the ready index.
+    tx.gates.flush()
+    if any(tally["ready"] > 0 for tally in tx.tallies.values()):
+        tx.flush_tallies()
+
+    token = f"{holder.id}:{number}"
+    claims: list[Claim] = []
+    next_at = None
+    if outlook.last_number is not None and number <= outlook.last_number:
+        claims = [Claim._make(row) for row in tx.sql.run("claimed_before", holder.id, token)]
+        if len(claims) < sum(demand.limit for demand in demands):
+            next_at = _next_at(tx, holder)
+    elif demands:
+        claimer = Claimer(tx, holder.id, token, limited=outlook.limited)
+        met = [claimer.meet(demand) for demand in demands]
+        claims = claimer.claims
+        if not all(met):
+            next_at = tx.now if claimer.stopped else _next_at(tx, holder)
+    if claims:
+        _renew(tx, holder, number)
+    return Exchanged(tx.now, claims, overruled, next_at, bool(outlook.attention))
+
+
+def heartbeat(tx: Transaction, holder: Holder, progress: Sequence[Progress]) -> list[Held]:
+    _renew(tx, holder, 0)
+    for each in progress:
+        tx.sql.run("write_progress", each.progress, each.id, each.token)
+    return [Held._make(row) for row in tx.sql.json("held_jobs", holder.id)]
+
+
+def _renew(tx: Transaction, holder: Holder, number: int) -> None:
+    tx.sql.run("renew", holder.id, number, tx.now, tx.now + holder.lease, holder.about)
+
+
+def _promote(tx: Transaction) -> None:
+    """Makes due jobs ready as one set. They hold nothing, so there is nothing to release."""
+    due = tx.sql.json("due_jobs", tx.now, PROMOTIONS)
+    tx.sql.run("promote", to_json([seq for seq, _, _ in due]))
+    for _, lane, state in due:
+        tx.tallies[lane][state] -= 1
+        tx.tallies[lane]["ready"] += 1
+
+
+def _next_at(tx: Transaction, holder: Holder) -> Micros | None:
+    tx.gates.flush()
+    outlook = Outlook.read(tx.sql, holder.id)
+    return min((at for at in (outlook.job_due_at, outlook.gate_opens_at) if at is not None), default=None)

@@ -1,0 +1,131 @@
+"""Gates: permits, rates and lines, and waking the jobs that are parked on them.
+
+Waking a gate does not free all of its jobs, as most would only park again. It sends the first of each lane back to
+the ready index as a scout. When a scout moves on and the gate is not shut, the next of its lane follows. So a lane
+that is paused or has no worker holds up only itself.
+"""
+
+import json
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from treadle.model.records import LimitRule, Micros
+from treadle.stores.sqlite.statements import Sql
+
+EXPIRED = ""  # the gate that keeps an expired job from claims until the sweep finds it; it has no row and never opens
+
+
+def names(column: str | None) -> list[str]:
+    """The gates in a job's `scouting` or `permits`."""
+    return column.split("\n") if column else []
+
+
+@dataclass
+class GateState:
+    held: int = 0
+    parked: int = 0
+    opens_at: Micros | None = None
+    idle_at: Micros = 0
+    starts: int = 0
+    drawn: float = 0.0
+    drawn_at: Micros = 0
+
+
+class Gates:
+    """The gates that one transaction has touched. Each is read once, and written by `flush`."""
+
+    def __init__(self, sql: Sql, now: Micros) -> None:
+        self.opened = False
+        self._sql = sql
+        self._now = now
+        self._states: dict[str, GateState] = {}
+        self._stored: dict[str, tuple[Any, ...]] = {}
+        self._to_wake: set[str] = set()
+
+    def __getitem__(self, name: str) -> GateState:
+        if name not in self._states:
+            rows = self._sql.run("load_gate", name)
+            self._states[name] = state = GateState(*rows[0]) if rows else GateState()
+            self._stored[name] = tuple(vars(state).values())
+        return self._states[name]
+
+    def is_shut(self, name: str, rule: LimitRule) -> bool:
+        """Whether the rule refuses a start now. A rate that does is noted to be woken when it opens."""
+        gate = self[name]
+        if rule["period"] is None:
+            return gate.held >= rule["max"]
+        if rule["burst"] is None:
+            oldest = self._sql.value("start_time", name, gate.starts - rule["max"] + 1)
+            opens_at = self._now if oldest is None else oldest + rule["period"]
+        else:
+            opens_at = _refilled_at(gate, rule["burst"] - 1, rule["period"] / rule["max"])
+        if opens_at <= self._now:
+            return False
+        gate.opens_at = opens_at if gate.opens_at is None else min(gate.opens_at, opens_at)
+        return True
+
+    def take(self, name: str, rule: LimitRule) -> None:
+        gate = self[name]
+        if rule["period"] is None:
+            gate.held += 1
+        elif rule["burst"] is None:
+            gate.starts += 1
+            gate.idle_at = max(gate.idle_at, self._now + rule["period"])
+            self._sql.run("add_start", name, gate.starts, self._now)
+            if gate.starts > rule["max"]:
+                self._sql.run("forget_starts", name, gate.starts - rule["max"])
+        else:
+            interval = rule["period"] / rule["max"]
+            gate.drawn = max(gate.drawn - max(self._now - gate.drawn_at, 0) / interval, 0) + 1
+            gate.drawn_at = self._now
+            gate.idle_at = _refilled_at(gate, 0, interval)
+
+    def give_back(self, name: str) -> None:
+        self[name].held -= 1
+        self.wake(name)
+
+    def wake(self, name: str) -> None:
+        """Has `flush` send the gate's scouts, so that many releases send one for each lane."""
+        self._to_wake.add(name)
+        self.opened = True
+
+    def wake_due(self, limit: int) -> None:
+        for name in self._sql.column("due_gates", self._now, limit):
+            self[name].opens_at = None
+            self.wake(name)
+
+    def send_scout(self, name: str, lane: int) -> list[Any] | None:
+        """Unparks the first of the lane's jobs on the gate, and returns it as a candidate for a claim."""
+        gate = self[name]
+        scout = self._sql.value("send_scout", name, lane) if gate.parked else None
+        if scout is None:
+            return None
+        gate.parked -= 1
+        return list(json.loads(scout))
+
+    def leave_line(self, name: str, seq: int) -> None:
+        self._sql.run("leave_line", name, seq)
+        self.opened = True
+        if self._sql.run("wake_front", name, name):
+            self[name].parked -= 1
+
+    def flush(self) -> None:
+        while self._to_wake:
+            name, lane = self._to_wake.pop(), 0
+            while self[name].parked and (lane := self._sql.value("next_parked_lane", name, lane)):
+                self.send_scout(name, lane)
+        for name, gate in self._states.items():
+            if not gate.parked:
+                gate.opens_at = None
+            row = tuple(vars(gate).values())
+            if row != self._stored[name]:
+                self._sql.run("save_gate", name, *row)
+        self._states.clear()
+
+
+def _refilled_at(bucket: GateState, lacking: int, interval: float) -> Micros:
+    """When the bucket lacks no more than so many tokens. A rounding error must not add a microsecond."""
+    if bucket.drawn <= lacking:
+        return 0
+    return bucket.drawn_at + math.ceil((bucket.drawn - lacking) * interval - 0.001)

@@ -1,0 +1,59 @@
+"""Deciding whether a ready job may start."""
+
+import json
+from typing import NamedTuple
+
+from treadle.model.records import LIMITS, LimitRule
+from treadle.stores.sqlite.reads import lookup
+from treadle.stores.sqlite.transaction import Transaction
+from treadle.stores.sqlite.transitions import lines_of
+
+
+class Lane(NamedTuple):
+    id: int
+    queue: str
+    task: str
+
+
+class Limits:
+    """The limits that one exchange applies. Claims only shut gates and move no line, so it can remember both."""
+
+    def __init__(self, tx: Transaction) -> None:
+        self._tx = tx
+        self._rules: dict[int, list[LimitRule]] = {}
+        self._gates: dict[tuple[int, str | None], dict[str, LimitRule]] = {}
+        self._shut: set[tuple[int, str]] = set()
+        self._fronts: dict[str, int] = {}
+
+    def gates(self, lane: Lane, keys: str | None) -> dict[str, LimitRule]:
+        """The gates that a job must pass, each with its rule. Those that the whole lane must pass come first."""
+        if (lane.id, keys) not in self._gates:
+            key_for = dict(json.loads(keys)) if keys else {}
+            gates = self._gates[lane.id, keys] = {}
+            for rule in self._rules_of(lane):
+                if not rule["keyed"]:
+                    gates.setdefault(rule["name"], rule)
+                elif rule["name"] in key_for:
+                    gates.setdefault(f"{rule['name']}#{key_for[rule['name']]}", rule)
+        return self._gates[lane.id, keys]
+
+    def is_shut(self, lane: Lane, gate: str, rule: LimitRule) -> bool:
+        if (lane.id, gate) not in self._shut and self._tx.gates.is_shut(gate, rule):
+            self._shut.add((lane.id, gate))
+        return (lane.id, gate) in self._shut
+
+    def line_ahead(self, seq: int, lines: str | None) -> str | None:
+        """A line in which the job is not at the front."""
+        for gate, _ in lines_of(lines):
+            if gate not in self._fronts:
+                self._fronts[gate] = self._tx.sql.value("line_front", gate)
+            if self._fronts[gate] != seq:
+                return gate
+        return None
+
+    def _rules_of(self, lane: Lane) -> list[LimitRule]:
+        if lane.id not in self._rules:
+            records = lookup(self._tx.sql, [(LIMITS, f"task:{lane.task}"), (LIMITS, f"queue:{lane.queue}")])
+            rules = [rule for record in records if record for rule in json.loads(record)]
+            self._rules[lane.id] = sorted(rules, key=lambda rule: rule["keyed"])
+        return self._rules[lane.id]

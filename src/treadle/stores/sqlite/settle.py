@@ -1,0 +1,63 @@
+"""Recording how attempts ended."""
+
+from collections.abc import Sequence
+
+from treadle.model.records import MIN_KEEP, Outcome, State
+from treadle.stores.sqlite.statements import to_json
+from treadle.stores.sqlite.transaction import LARGE, Transaction
+from treadle.stores.sqlite.transitions import mark, move
+
+
+def settle(tx: Transaction, outcomes: Sequence[Outcome]) -> dict[str, State | None]:
+    """Returns the outcomes that did not land as written, as `Exchanged.overruled` has them."""
+    overruled: dict[str, State | None] = {}
+    for outcome in _complete_plain(tx, outcomes) if outcomes else ():
+        job = tx.load(outcome.id)
+        if job is None or job.token != outcome.token:
+            overruled[outcome.id] = None
+        elif job.state != "running":
+            overruled[outcome.id] = job.outcome
+        elif job.request is not None:
+            overruled[outcome.id] = job.outcome = "failed" if job.request == "fail" else "cancelled"
+            move(tx, job, job.outcome)
+            if job.request == "remove":
+                mark(tx, job)
+            else:
+                job.request = None
+            tx.save(job)
+        else:
+            job.outcome = outcome.state
+            job.attempt -= outcome.refund
+            move(tx, job, outcome.state)
+            if outcome.state == "waiting":
+                mark(tx, job)
+            elif outcome.state in ("retrying", "scheduled"):
+                job.run_at = tx.now + outcome.delay
+            tx.save(job, result=outcome.result, **({} if outcome.errors is None else {"errors": outcome.errors}))
+    return overruled
+
+
+def _complete_plain(tx: Transaction, outcomes: Sequence[Outcome]) -> list[Outcome]:
+    """Completes as one set the jobs for which `move` would only count, and returns the other outcomes."""
+    running = tx.sql.json("plain_running", to_json([outcome.id for outcome in outcomes]))
+    now, tallies = tx.now, tx.tallies
+    results: dict[int, str | None] = {}
+    others = []
+    for outcome in outcomes:
+        id, token, state, result, errors, _, refund = outcome
+        seq, held_under, lane, started_at = running.pop(id, (0, None, 0, 0))
+        if held_under != token or state != "completed" or errors is not None or refund or len(result or "") > LARGE:
+            others.append(outcome)
+            continue
+        results[seq] = result
+        tally = tallies[lane]
+        tally["running"] -= 1
+        tally["completed"] += 1
+        tally["completions"] += 1
+        tally["run_time"] += now - started_at
+    distinct = set(results.values())
+    if len(distinct) == 1:  # most tasks return nothing, and this statement needs no join
+        tx.sql.run("complete_alike", now, now, MIN_KEEP, distinct.pop(), to_json(list(results)))
+    elif results:
+        tx.sql.run("complete_each", now, now, MIN_KEEP, to_json(results))
+    return others

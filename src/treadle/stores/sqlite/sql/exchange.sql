@@ -1,0 +1,81 @@
+-- The hot path. A batch goes in as one JSON parameter and comes out as one row, since each step gives up the GIL.
+
+-- name: plain_running
+SELECT json_group_object(job.id, json_array(seq, token, lane, started_at))
+FROM json_each(?) AS wanted CROSS JOIN ns_jobs AS job ON job.id = wanted.value
+WHERE state = 'running' AND NOT watched AND coalesce(request, permits, dedupe, lines) IS NULL
+
+-- name: completion
+state = 'completed', outcome = 'completed', version = version + 1, holder = NULL,
+finished_at = ?, prune_at = ? + max(keep_completed, ?)
+
+-- name: complete_alike
+UPDATE ns_jobs SET {completion}, result = ? WHERE seq IN (SELECT value FROM json_each(?))
+
+-- name: complete_each
+UPDATE ns_jobs SET {completion}, result = done.value FROM json_each(?) AS done WHERE seq = CAST(done.key AS INTEGER)
+
+-- name: outlook
+SELECT
+    treadle_format,
+    (SELECT number FROM ns_holders WHERE id = ?),
+    (SELECT min(run_at) FROM ns_jobs INDEXED BY ns_due WHERE state = 'scheduled' OR state = 'retrying'),
+    (SELECT min(opens_at) FROM ns_gates INDEXED BY ns_opening WHERE opens_at IS NOT NULL),
+    EXISTS (SELECT 1 FROM ns_records WHERE scope = 'limits'),
+    EXISTS (SELECT 1 FROM ns_jobs INDEXED BY ns_marked WHERE marked_at IS NOT NULL)
+FROM ns_meta
+
+-- name: due_jobs
+SELECT json_group_array(json_array(seq, lane, state)) FROM (
+    SELECT seq, lane, state FROM ns_jobs INDEXED BY ns_due
+    WHERE (state = 'scheduled' OR state = 'retrying') AND run_at <= ? ORDER BY run_at LIMIT ?
+)
+
+-- name: promote
+UPDATE ns_jobs SET state = 'ready', version = version + 1 WHERE seq IN (SELECT value FROM json_each(?))
+
+-- name: busy_lanes
+SELECT json_group_array(json_array(id, queue, task)) FROM ns_lanes AS busy INDEXED BY ns_busy
+WHERE ready > 0
+    AND NOT EXISTS (SELECT 1 FROM ns_records WHERE scope = 'paused' AND name = busy.queue)
+    AND EXISTS (SELECT 1 FROM ns_jobs INDEXED BY ns_ready WHERE lane = busy.id AND state = 'ready' AND parked_on IS NULL)
+
+-- name: candidate
+-- The fields of `Candidate`, in order.
+json_array(priority, seq, lane, id, args, spec, attempt, errors, enqueued_at, run_at,
+    expires_at, scouting, dedupe, keys, lines)
+
+-- name: candidates
+-- SQLite moves on to the next lane as soon as one's entries fall outside the limit.
+SELECT json_group_array({candidate}) FROM ns_jobs WHERE seq IN (
+    SELECT seq FROM ns_jobs INDEXED BY ns_ready
+    WHERE lane IN (SELECT value FROM json_each(?)) AND state = 'ready' AND parked_on IS NULL
+    ORDER BY priority, seq LIMIT ?
+)
+
+-- name: start
+UPDATE ns_jobs SET
+    state = 'running', version = version + 1, attempt = attempt + 1, holder = ?, token = ?, started_at = ?,
+    permits = ?, outcome = NULL, progress = NULL, expires_at = NULL, scouting = NULL
+WHERE seq IN (SELECT value FROM json_each(?))
+
+-- name: large_args
+SELECT args FROM ns_payloads WHERE seq = ?
+
+-- name: claimed_before
+SELECT job.id, token, task, queue, coalesce(job.args, payload.args), spec, attempt, errors, enqueued_at, run_at
+FROM ns_jobs AS job INDEXED BY ns_held
+CROSS JOIN ns_lanes AS lane ON lane.id = job.lane
+LEFT JOIN ns_payloads AS payload USING (seq)
+WHERE holder = ? AND token = ? ORDER BY priority, seq
+
+-- name: renew
+INSERT INTO ns_holders VALUES (?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET
+    number = max(number, excluded.number), seen_at = excluded.seen_at, expires_at = excluded.expires_at,
+    about = excluded.about
+
+-- name: write_progress
+UPDATE ns_jobs SET progress = ? WHERE id = ? AND token = ? AND state = 'running'
+
+-- name: held_jobs
+SELECT json_group_array(json_array(id, token, request)) FROM ns_jobs INDEXED BY ns_held WHERE holder = ?

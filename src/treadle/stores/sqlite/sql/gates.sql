@@ -1,0 +1,45 @@
+-- Gates, the jobs parked on them, and lines.
+
+-- name: load_gate
+SELECT held, parked, opens_at, idle_at, starts, drawn, drawn_at FROM ns_gates WHERE name = ?
+
+-- name: save_gate
+INSERT OR REPLACE INTO ns_gates VALUES (?, ?, ?, ?, ?, ?, ?, ?)
+
+-- name: due_gates
+SELECT name FROM ns_gates INDEXED BY ns_opening WHERE opens_at <= ? ORDER BY opens_at LIMIT ?
+
+-- name: reopen_gates
+UPDATE ns_gates SET opens_at = ? WHERE parked > 0
+
+-- name: park
+UPDATE ns_jobs SET parked_on = ?, scouting = ? WHERE seq IN (SELECT value FROM json_each(?))
+
+-- name: next_parked_lane
+SELECT min(lane) FROM ns_jobs INDEXED BY ns_parked WHERE parked_on = ? AND lane > ?
+
+-- name: send_scout
+UPDATE ns_jobs SET scouting = coalesce(scouting || char(10), '') || parked_on, parked_on = NULL
+WHERE seq = (SELECT seq FROM ns_jobs INDEXED BY ns_parked WHERE parked_on = ? AND lane = ? ORDER BY priority, seq LIMIT 1)
+RETURNING {candidate}
+
+-- name: start_time
+SELECT at FROM ns_starts WHERE gate = ? AND number = ?
+
+-- name: add_start
+INSERT OR REPLACE INTO ns_starts VALUES (?, ?, ?)
+
+-- name: forget_starts
+DELETE FROM ns_starts WHERE gate = ? AND number <= ?
+
+-- name: line_front
+SELECT seq FROM ns_lines WHERE gate = ? ORDER BY place LIMIT 1
+
+-- name: join_line
+INSERT OR IGNORE INTO ns_lines VALUES (?, ?, ?)
+
+-- name: leave_line
+DELETE FROM ns_lines WHERE gate = ? AND seq = ?
+
+-- name: wake_front
+UPDATE ns_jobs SET parked_on = NULL WHERE seq = ({line_front}) AND parked_on = ? RETURNING seq

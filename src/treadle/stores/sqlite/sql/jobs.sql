@@ -1,0 +1,114 @@
+-- Storing jobs, changing them one at a time, and counting them.
+
+-- name: reserve
+UPDATE ns_meta SET seq = seq + ? RETURNING seq, treadle_format
+
+-- name: signal
+UPDATE ns_meta SET signal = signal + 1
+
+-- name: find_lane
+SELECT id FROM ns_lanes WHERE queue = ? AND task = ?
+
+-- name: add_lane
+INSERT INTO ns_lanes (queue, task) VALUES (?, ?) RETURNING id
+
+-- name: lane_task
+SELECT task FROM ns_lanes WHERE id = ?
+
+-- name: count
+UPDATE ns_lanes SET
+    waiting = waiting + ?, scheduled = scheduled + ?, ready = ready + ?, running = running + ?,
+    retrying = retrying + ?, completed = completed + ?, failed = failed + ?, cancelled = cancelled + ?,
+    starts = starts + ?, completions = completions + ?, failures = failures + ?,
+    run_time = run_time + ?, wait_time = wait_time + ?
+WHERE id = ?
+
+-- name: pulse
+INSERT INTO ns_pulses SELECT ?, queue, ?, ?, ?, ?, ? FROM ns_lanes WHERE id = ?
+ON CONFLICT DO UPDATE SET
+    starts = starts + excluded.starts, completions = completions + excluded.completions,
+    failures = failures + excluded.failures,
+    run_time = run_time + excluded.run_time, wait_time = wait_time + excluded.wait_time
+
+-- name: queue_size
+SELECT sum(waiting + scheduled + ready + running + retrying) FROM ns_lanes WHERE queue = ?
+
+-- name: planned_columns
+lane, state, priority, enqueued_at, run_at, expires_at, marked_at, watched,
+keep_completed, keep_cancelled, keep_failed, dedupe, keys, lines, spec
+
+-- name: insert_job
+INSERT INTO ns_jobs (seq, id, args, {planned_columns}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
+
+-- name: insert_jobs
+-- The batch is an object of args by id, as an array of pairs would be parsed again for each field.
+INSERT OR IGNORE INTO ns_jobs (seq, id, args, {planned_columns})
+SELECT ? + rowid, key, value, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ? FROM json_each(?)
+
+-- name: changes
+SELECT changes()
+
+-- name: older_jobs
+SELECT json_group_object(job.id, lane.task)
+FROM json_each(?) AS wanted
+CROSS JOIN ns_jobs AS job ON job.id = wanted.value
+CROSS JOIN ns_lanes AS lane ON lane.id = job.lane
+WHERE job.seq < ?
+
+-- name: missing_job
+SELECT value FROM json_each(?) AS wanted WHERE NOT EXISTS (SELECT 1 FROM ns_jobs WHERE id = wanted.value) LIMIT 1
+
+-- name: put_needs
+INSERT INTO ns_payloads (seq, needs) VALUES (?, ?)
+
+-- name: put_args
+INSERT INTO ns_payloads (seq, args) VALUES (?, ?) ON CONFLICT DO UPDATE SET args = excluded.args
+
+-- name: drop_args
+UPDATE ns_payloads SET args = NULL WHERE seq = ?
+
+-- name: job_columns
+-- The fields of `Job`, in order.
+seq, id, lane, state, version, attempt, enqueued_at, run_at, started_at, finished_at, expires_at, prune_at, marked_at,
+holder, token, outcome, request, watched, keep_completed, keep_cancelled, keep_failed,
+parked_on, scouting, permits, dedupe, keys, lines
+
+-- name: load_job
+SELECT {job_columns} FROM ns_jobs WHERE id = ?
+
+-- name: save_job
+UPDATE ns_jobs SET <assignments> WHERE seq = ?
+
+-- name: delete_jobs
+DELETE FROM ns_jobs WHERE seq IN (SELECT value FROM json_each(?))
+
+-- name: delete_payloads
+DELETE FROM ns_payloads WHERE seq IN (SELECT value FROM json_each(?))
+
+-- name: delete_scopes
+DELETE FROM ns_records WHERE scope IN (SELECT value FROM json_each(?))
+
+-- name: key_holder
+SELECT job.id, held.frees FROM ns_keys AS held CROSS JOIN ns_jobs AS job USING (seq)
+WHERE held.key = ? AND (held.until IS NULL OR held.until > ?)
+
+-- name: take_key
+INSERT OR REPLACE INTO ns_keys VALUES (?, ?, ?, ?)
+
+-- name: key_until
+SELECT until FROM ns_keys WHERE key = ? AND seq = ? AND until IS NOT NULL
+
+-- name: free_key
+DELETE FROM ns_keys WHERE key = ? AND seq = ?
+
+-- name: free_key_at_start
+DELETE FROM ns_keys WHERE key = ? AND seq = ? AND frees = 'started'
+
+-- name: free_key_at_finish
+DELETE FROM ns_keys WHERE key = ? AND seq = ? AND frees IS NOT NULL
+
+-- name: put_record
+INSERT INTO ns_records VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET value = excluded.value
+
+-- name: delete_record
+DELETE FROM ns_records WHERE scope = ? AND name = ?

@@ -1,0 +1,87 @@
+-- Statements that write nothing.
+
+-- name: schema_names
+SELECT lower(name) FROM sqlite_master
+
+-- name: meta_columns
+SELECT name FROM pragma_table_info('ns_meta')
+
+-- name: format
+SELECT treadle_format FROM ns_meta
+
+-- name: last_signal
+SELECT signal FROM ns_meta
+
+-- name: stored_columns
+-- The fields of `StoredJob`, in order, up to its payloads.
+job.id, job.seq, version, task, queue, state, priority, spec, attempt, errors, progress, enqueued_at, run_at,
+started_at, finished_at, expires_at, holder, token, request, watched, marked_at IS NOT NULL, nullif(parked_on, ''),
+keys, lines
+
+-- name: wanted_jobs
+json_each(?) AS wanted
+CROSS JOIN ns_jobs AS job ON job.seq = wanted.value
+CROSS JOIN ns_lanes AS lane ON lane.id = job.lane
+
+-- name: bare_jobs
+SELECT {stored_columns}, '', NULL, NULL FROM {wanted_jobs}
+
+-- name: whole_jobs
+SELECT {stored_columns}, coalesce(job.args, payload.args), result, needs
+FROM {wanted_jobs} LEFT JOIN ns_payloads AS payload ON payload.seq = job.seq
+
+-- name: seqs_of
+SELECT json_group_array(seq) FROM json_each(?) AS wanted CROSS JOIN ns_jobs AS job ON job.id = wanted.value
+
+-- name: page_of_all
+SELECT seq FROM ns_jobs WHERE seq < ? ORDER BY seq DESC LIMIT ?
+
+-- name: selected_lanes
+SELECT id FROM ns_lanes WHERE task = coalesce(?, task) AND queue = coalesce(?, queue)
+
+-- name: page_of_state
+SELECT seq FROM ns_jobs INDEXED BY ns_listed
+WHERE lane IN ({selected_lanes}) AND state = ? AND state != 'running' AND seq < ? ORDER BY seq DESC LIMIT ?
+
+-- name: page_of_running
+SELECT seq FROM ns_jobs INDEXED BY ns_held
+WHERE holder IS NOT NULL AND lane IN ({selected_lanes}) AND state = ? AND seq < ? ORDER BY seq DESC LIMIT ?
+
+-- name: lookup
+SELECT (SELECT value FROM ns_records WHERE scope = wanted.value ->> 0 AND name = wanted.value ->> 1)
+FROM json_each(?) AS wanted
+
+-- name: records
+-- No UTF-8 text has the byte FF, so the prefix followed by it is above every name that starts with the prefix.
+SELECT name, value FROM ns_records
+WHERE scope = ? AND name >= ? AND name != ? AND name < ? || CAST(x'ff' AS TEXT) ORDER BY name LIMIT ?
+
+-- name: lanes
+SELECT
+    queue, task,
+    (
+        SELECT min(since) FROM (
+            SELECT max(enqueued_at, run_at) AS since FROM ns_jobs INDEXED BY ns_listed
+            WHERE lane = ns_lanes.id AND state = 'ready' AND state != 'running' ORDER BY seq LIMIT 100
+        )
+    ),
+    waiting, scheduled, ready, running, retrying, completed, failed, cancelled,
+    starts, completions, failures, run_time, wait_time
+FROM ns_lanes ORDER BY queue, task
+
+-- name: pulses
+SELECT queue, second / ? AS step, sum(starts), sum(completions), sum(failures), total(run_time), total(wait_time)
+FROM ns_pulses WHERE second > ? GROUP BY step, queue ORDER BY step, queue
+
+-- name: workers
+SELECT id, about, (SELECT count(*) FROM ns_jobs INDEXED BY ns_held WHERE holder = worker.id), seen_at
+FROM ns_holders AS worker WHERE about IS NOT NULL AND expires_at > ? ORDER BY id
+
+-- name: named_gates
+SELECT wanted.value, coalesce(held, 0), coalesce(parked, 0), (
+    SELECT id FROM ns_jobs WHERE seq = (SELECT seq FROM ns_lines WHERE gate = wanted.value ORDER BY place LIMIT 1)
+)
+FROM json_each(?) AS wanted LEFT JOIN ns_gates ON name = wanted.value
+
+-- name: fullest_gates
+SELECT name FROM ns_gates WHERE parked > 0 ORDER BY parked DESC, name LIMIT ?

@@ -1,0 +1,127 @@
+-- `ns_` stands for the namespace. Each name after it is one word, so namespaces `a` and `a_b` cannot collide.
+
+CREATE TABLE ns_meta (
+    treadle_format INTEGER NOT NULL,
+    seq INTEGER NOT NULL DEFAULT 0,  -- the last one given out
+    signal INTEGER NOT NULL DEFAULT 0  -- rises when listeners should look again
+);
+
+-- The jobs of one task in one queue: how many are in each state, and their totals.
+CREATE TABLE ns_lanes (
+    id INTEGER PRIMARY KEY,
+    queue TEXT NOT NULL,
+    task TEXT NOT NULL,
+    waiting INTEGER DEFAULT 0,
+    scheduled INTEGER DEFAULT 0,
+    ready INTEGER DEFAULT 0,
+    running INTEGER DEFAULT 0,
+    retrying INTEGER DEFAULT 0,
+    completed INTEGER DEFAULT 0,
+    failed INTEGER DEFAULT 0,
+    cancelled INTEGER DEFAULT 0,
+    starts INTEGER DEFAULT 0,
+    completions INTEGER DEFAULT 0,
+    failures INTEGER DEFAULT 0,
+    run_time INTEGER DEFAULT 0,
+    wait_time INTEGER DEFAULT 0,
+    UNIQUE (queue, task)
+);
+CREATE INDEX ns_busy ON ns_lanes (queue, task) WHERE ready > 0;
+
+-- Long text comes last, so that reading the other columns follows no overflow page.
+CREATE TABLE ns_jobs (
+    seq INTEGER PRIMARY KEY,
+    id TEXT NOT NULL UNIQUE,
+    lane INTEGER NOT NULL,
+    state TEXT NOT NULL,
+    priority INTEGER NOT NULL,
+    version INTEGER DEFAULT 1,
+    attempt INTEGER DEFAULT 0,
+    enqueued_at INTEGER,
+    run_at INTEGER,
+    started_at INTEGER,
+    finished_at INTEGER,
+    expires_at INTEGER,
+    prune_at INTEGER,
+    marked_at INTEGER,  -- since when it has needed attention
+    holder TEXT,
+    token TEXT,
+    outcome TEXT,  -- the state that it took under its token
+    request TEXT,
+    watched INTEGER,
+    keep_completed INTEGER,
+    keep_cancelled INTEGER,
+    keep_failed INTEGER,
+    parked_on TEXT,
+    scouting TEXT,  -- the gates where others of its lane wait for it to go first, one a line
+    permits TEXT,  -- the gates whose permits it holds, one a line
+    dedupe TEXT,  -- the key that it took; ns_keys says whether it still holds it
+    keys TEXT,
+    lines TEXT,
+    spec TEXT,
+    args TEXT,  -- NULL if they are in ns_payloads
+    errors TEXT,
+    progress TEXT,
+    result TEXT
+);
+CREATE INDEX ns_ready ON ns_jobs (lane, priority, seq) WHERE state = 'ready' AND parked_on IS NULL;
+CREATE INDEX ns_parked ON ns_jobs (parked_on, lane, priority, seq) WHERE parked_on IS NOT NULL;
+CREATE INDEX ns_due ON ns_jobs (run_at) WHERE state = 'scheduled' OR state = 'retrying';
+CREATE INDEX ns_held ON ns_jobs (holder) WHERE holder IS NOT NULL;
+-- Running jobs are few and ns_held has them. Leaving them out saves two index writes a job.
+CREATE INDEX ns_listed ON ns_jobs (lane, state, seq) WHERE state != 'running';
+CREATE INDEX ns_expiring ON ns_jobs (expires_at) WHERE expires_at IS NOT NULL;
+CREATE INDEX ns_marked ON ns_jobs (marked_at) WHERE marked_at IS NOT NULL;
+CREATE INDEX ns_prunable ON ns_jobs (prune_at) WHERE prune_at IS NOT NULL AND marked_at IS NULL;
+
+-- An update rewrites a whole row, so what is large and seldom changes is kept apart from the job.
+CREATE TABLE ns_payloads (seq INTEGER PRIMARY KEY, needs TEXT, args TEXT);
+
+-- `frees` is 'started' or 'finished', or else NULL, and the key is free from `until`.
+CREATE TABLE ns_keys (key TEXT PRIMARY KEY, seq INTEGER NOT NULL, frees TEXT, until INTEGER) WITHOUT ROWID;
+CREATE INDEX ns_spent ON ns_keys (until) WHERE until IS NOT NULL;
+
+CREATE TABLE ns_gates (
+    name TEXT PRIMARY KEY,
+    held INTEGER NOT NULL,
+    parked INTEGER NOT NULL,
+    opens_at INTEGER,  -- when to wake its parked jobs
+    idle_at INTEGER NOT NULL,  -- when its past starts stop mattering
+    starts INTEGER NOT NULL,  -- of a window: how many there have been
+    drawn REAL NOT NULL,  -- of a bucket: how many tokens it lacked at `drawn_at`
+    drawn_at INTEGER NOT NULL
+) WITHOUT ROWID;
+CREATE INDEX ns_opening ON ns_gates (opens_at) WHERE opens_at IS NOT NULL;
+CREATE INDEX ns_idle ON ns_gates (idle_at) WHERE held = 0 AND parked = 0;
+
+-- The latest starts through each window, numbered from 1.
+CREATE TABLE ns_starts (gate TEXT, number INTEGER, at INTEGER NOT NULL, PRIMARY KEY (gate, number)) WITHOUT ROWID;
+
+CREATE TABLE ns_lines (
+    gate TEXT,
+    place INTEGER,
+    seq INTEGER NOT NULL,
+    PRIMARY KEY (gate, place),
+    UNIQUE (seq, gate)
+) WITHOUT ROWID;
+
+CREATE TABLE ns_holders (
+    id TEXT PRIMARY KEY,
+    number INTEGER NOT NULL,  -- of its last exchange that claimed jobs
+    seen_at INTEGER NOT NULL,
+    expires_at INTEGER NOT NULL,
+    about TEXT
+) WITHOUT ROWID;
+
+CREATE TABLE ns_records (scope TEXT NOT NULL, name TEXT NOT NULL, value TEXT NOT NULL, PRIMARY KEY (scope, name));
+
+CREATE TABLE ns_pulses (
+    second INTEGER,
+    queue TEXT,
+    starts INTEGER,
+    completions INTEGER,
+    failures INTEGER,
+    run_time INTEGER,
+    wait_time INTEGER,
+    PRIMARY KEY (second, queue)
+) WITHOUT ROWID;

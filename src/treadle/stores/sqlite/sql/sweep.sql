@@ -1,0 +1,41 @@
+-- Pruning, and finding the jobs that need the caller's work.
+
+-- name: prunable_jobs
+SELECT json_group_array(json_array(seq, id, lane, state, lines)) FROM (
+    SELECT seq, id, lane, state, lines FROM ns_jobs INDEXED BY ns_prunable
+    WHERE marked_at IS NULL AND prune_at <= min(?, coalesce(
+        (SELECT min(marked_at) FROM ns_jobs INDEXED BY ns_marked WHERE marked_at IS NOT NULL), ?
+    ))
+    ORDER BY prune_at LIMIT ?
+)
+
+-- name: prune_keys
+DELETE FROM ns_keys WHERE key IN (SELECT key FROM ns_keys INDEXED BY ns_spent WHERE until <= ? LIMIT ?)
+
+-- name: idle_gates
+SELECT name FROM ns_gates INDEXED BY ns_idle WHERE held = 0 AND parked = 0 AND idle_at <= ? ORDER BY idle_at LIMIT ?
+
+-- name: prune_starts
+DELETE FROM ns_starts WHERE gate IN ({idle_gates})
+
+-- name: prune_gates
+DELETE FROM ns_gates WHERE name IN ({idle_gates})
+
+-- name: prune_pulses
+DELETE FROM ns_pulses WHERE (second, queue) IN (SELECT second, queue FROM ns_pulses WHERE second < ? LIMIT ?)
+
+-- name: prune_holders
+DELETE FROM ns_holders WHERE id IN (
+    SELECT id FROM ns_holders AS gone
+    WHERE expires_at <= ? AND NOT EXISTS (SELECT 1 FROM ns_jobs INDEXED BY ns_held WHERE holder = gone.id) LIMIT ?
+)
+
+-- name: marked_jobs
+SELECT seq FROM ns_jobs INDEXED BY ns_marked WHERE marked_at IS NOT NULL ORDER BY marked_at, seq LIMIT ?
+
+-- name: expired_jobs
+SELECT seq FROM ns_jobs INDEXED BY ns_expiring WHERE expires_at <= ? ORDER BY expires_at, seq LIMIT ?
+
+-- name: lost_jobs
+SELECT seq FROM ns_jobs AS job INDEXED BY ns_held
+WHERE holder IS NOT NULL AND NOT EXISTS (SELECT 1 FROM ns_holders WHERE id = job.holder AND expires_at > ?) LIMIT ?

@@ -1,0 +1,65 @@
+"""The engine's SQL, by name, and the seam that it runs through."""
+
+import json
+import re
+from collections.abc import Callable, Sequence
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+Row = Sequence[Any]
+
+# All that the engine needs of a connection, so that it can also run inside a transaction of the user's.
+Execute = Callable[[str, Sequence[Any]], Sequence[Row]]
+
+to_json = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
+
+_FILES = ("jobs", "exchange", "gates", "sweep", "reads")
+
+
+@cache
+def statements(namespace: str) -> dict[str, str]:
+    """Each `-- name:` section of the files. `{name}` in one stands for an earlier section."""
+    named: dict[str, str] = {}
+    for file in _FILES:
+        for section in _source(file).split("-- name: ")[1:]:
+            name, _, body = section.partition("\n")
+            named[name] = _render(body, namespace).format_map(named)
+    return named
+
+
+def schema(namespace: str) -> list[str]:
+    """The statements that create a namespace's tables."""
+    return _render(_source("schema"), namespace).removesuffix(";").split(";")
+
+
+def _source(file: str) -> str:
+    return (files("treadle.stores.sqlite") / "sql" / f"{file}.sql").read_text(encoding="utf-8")
+
+
+def _render(sql: str, namespace: str) -> str:
+    return re.sub(r"\bns_", f"{namespace}_", re.sub(r"--.*", "", sql)).strip()
+
+
+class Sql:
+    """Runs one namespace's statements on one connection."""
+
+    def __init__(self, execute: Execute, namespace: str) -> None:
+        self.execute = execute
+        self.namespace = namespace
+        self.text = statements(namespace)
+
+    def run(self, name: str, *params: object) -> Sequence[Row]:
+        return self.execute(self.text[name], params)
+
+    def column(self, name: str, *params: object) -> list[Any]:
+        return [row[0] for row in self.run(name, *params)]
+
+    def value(self, name: str, *params: object) -> Any:
+        """The first column of the first row, or None."""
+        rows = self.execute(self.text[name], params)
+        return rows[0][0] if rows else None
+
+    def json(self, name: str, *params: object) -> Any:
+        """The decoded value of a statement that returns one aggregate."""
+        return json.loads(self.value(name, *params))

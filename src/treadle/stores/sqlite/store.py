@@ -1,0 +1,128 @@
+"""The Store protocol on SQLite. Each method is one transaction."""
+
+import sqlite3
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Self, TypeVar
+
+from treadle.model.records import (
+    SECOND,
+    Change,
+    Demand,
+    Enqueued,
+    Exchanged,
+    Gate,
+    Held,
+    Holder,
+    Micros,
+    NewJob,
+    Outcome,
+    Progress,
+    Selection,
+    Snapshot,
+    StoredJob,
+    Swept,
+    WorkerRecord,
+)
+from treadle.stores.protocol import Listener
+from treadle.stores.sqlite import changes, enqueue, exchange, reads, sweep
+from treadle.stores.sqlite.database import BroadcastDatabase, Database, FileDatabase, MemoryDatabase
+from treadle.stores.sqlite.listener import SignalListener
+from treadle.stores.sqlite.statements import Sql
+from treadle.stores.sqlite.transaction import Transaction
+
+T = TypeVar("T")
+
+
+class SqliteStore:
+    """A store in a SQLite database. `treadle.stores.protocol.Store` says what each method does."""
+
+    def __init__(self, database: Database) -> None:
+        self.description = database.description
+        self.shared = database.shared
+        self.clock: Callable[[], Micros] | None = None
+        self._database = database
+        self._listeners: set[SignalListener] = set()
+
+    @classmethod
+    def file(cls, path: Path, namespace: str, *, migrate: bool = True) -> Self:
+        path = path.absolute()
+        return cls(FileDatabase(path, namespace, f"sqlite:///{path}", migrate=migrate))
+
+    @classmethod
+    def memory(cls, namespace: str) -> Self:
+        return cls(MemoryDatabase(namespace))
+
+    @classmethod
+    def broadcast(cls, name: str, namespace: str) -> Self:
+        return cls(BroadcastDatabase(name, namespace))
+
+    @property
+    def client(self) -> sqlite3.Connection:
+        """A new connection to the file, which the caller closes. For `memory://`, the store's only connection."""
+        return self._database.client()
+
+    def now(self) -> Micros:
+        return time.time_ns() // 1000 if self.clock is None else self.clock()
+
+    def enqueue(self, jobs: Sequence[NewJob]) -> list[Enqueued]:
+        return self._write(lambda tx: enqueue.enqueue(tx, jobs))
+
+    def exchange(
+        self, holder: Holder, number: int, outcomes: Sequence[Outcome], demands: Sequence[Demand]
+    ) -> Exchanged:
+        return self._write(lambda tx: exchange.exchange(tx, holder, number, outcomes, demands))
+
+    def heartbeat(self, holder: Holder, progress: Sequence[Progress] = ()) -> list[Held]:
+        return self._write(lambda tx: exchange.heartbeat(tx, holder, progress))
+
+    def apply(self, change: Change) -> list[Enqueued] | None:
+        try:
+            return self._write(lambda tx: changes.apply(tx, change))
+        except changes.Stale:
+            return None
+
+    def sweep(self, limit: int, *, recover: bool = True, prune: bool = True) -> Swept:
+        more = prune and self._write(sweep.prune)
+        return self._database.read(lambda sql: sweep.survey(sql, self.now(), limit, recover=recover, more=more))
+
+    def get(self, ids: Sequence[str], *, payloads: bool = True) -> dict[str, StoredJob]:
+        return self._database.read(lambda sql: reads.get(sql, ids, payloads=payloads))
+
+    def page(self, selection: Selection, before: int | None, limit: int, *, payloads: bool = True) -> list[StoredJob]:
+        return self._database.read(lambda sql: reads.page(sql, selection, before, limit, payloads=payloads))
+
+    def lookup(self, keys: Sequence[tuple[str, str]]) -> list[str | None]:
+        return self._database.read(lambda sql: reads.lookup(sql, keys))
+
+    def records(self, scope: str, prefix: str = "", after: str = "", limit: int = 1000) -> dict[str, str]:
+        return self._database.read(lambda sql: reads.records(sql, scope, prefix, after, limit))
+
+    def stats(self, span: Micros = 0, step: Micros = SECOND) -> Snapshot:
+        return self._database.read(lambda sql: reads.stats(sql, self.now(), span, step))
+
+    def workers(self) -> list[WorkerRecord]:
+        return self._database.read(lambda sql: [WorkerRecord._make(row) for row in sql.run("workers", self.now())])
+
+    def gates(self, names: Sequence[str] | None = None, limit: int = 100) -> list[Gate]:
+        return self._database.read(lambda sql: reads.gates(sql, names, limit))
+
+    def listen(self) -> Listener:
+        return SignalListener(self._database, self._listeners)
+
+    def close(self) -> None:
+        self._database.close()
+
+    def _write(self, work: Callable[[Transaction], T]) -> T:
+        def run(sql: Sql) -> tuple[T, bool]:
+            tx = Transaction(sql, self.now())  # the time is read under the lock, so it follows the order of writes
+            result = work(tx)
+            tx.finish()
+            return result, tx.signal
+
+        result, signalled = self._database.write(run)
+        if signalled:
+            for listener in self._listeners.copy():
+                listener.nudge()
+        return result

@@ -1,0 +1,100 @@
+"""What follows from a job's change of state: `release` on the way out of one, and `admit` on the way into the next."""
+
+import json
+from collections.abc import Sequence
+
+from treadle.model.records import FINISHED, MIN_KEEP, Line, State, job_scope
+from treadle.stores.sqlite.gates import names
+from treadle.stores.sqlite.statements import to_json
+from treadle.stores.sqlite.transaction import Job, Transaction
+
+
+def lines_of(column: str | None) -> tuple[Line, ...]:
+    return tuple(map(Line._make, json.loads(column))) if column else ()
+
+
+def move(tx: Transaction, job: Job, state: State) -> None:
+    """Changes the state of a loaded job, which the caller then saves."""
+    release(tx, job)
+    admit(tx, job, state)
+
+
+def release(tx: Transaction, job: Job) -> None:
+    """Gives up what the job has by being in its state: its holder and permits, or its place at a gate."""
+    tx.tallies[job.lane][job.state] -= 1
+    for gate in names(job.permits):
+        tx.gates.give_back(gate)
+    job.holder = job.permits = None
+    unpark(tx, job)
+
+
+def unpark(tx: Transaction, job: Job) -> None:
+    if job.parked_on:
+        tx.gates[job.parked_on].parked -= 1
+    for gate in names(job.scouting):
+        tx.gates.wake(gate)
+    job.parked_on = job.scouting = None
+
+
+def admit(tx: Transaction, job: Job, state: State) -> None:
+    before, job.state = job.state, state
+    tx.tallies[job.lane][state] += 1
+    if state in FINISHED:
+        _finish(tx, job, before)
+        return
+    tx.signal = True
+    if before in FINISHED:
+        job.finished_at = job.prune_at = None
+        for line in lines_of(job.lines):
+            tx.sql.run("join_line", line.gate, tx.reserve(1), job.seq)
+
+
+def _finish(tx: Transaction, job: Job, before: State) -> None:
+    job.finished_at, job.expires_at = tx.now, None
+    tally = tx.tallies[job.lane]
+    if job.state == "failed":
+        tally["failures"] += 1
+    elif job.state == "completed":
+        tally["completions"] += 1
+        if before == "running" and job.started_at is not None:
+            tally["run_time"] += tx.now - job.started_at
+    if job.dedupe is not None:
+        tx.sql.run("free_key" if job.state == "cancelled" else "free_key_at_finish", job.dedupe, job.seq)
+    for line in lines_of(job.lines):
+        if job.state != "failed" or line.skip_failed:
+            tx.gates.leave_line(line.gate, job.seq)
+    if job.watched:
+        mark(tx, job)
+    retain(tx, job)
+
+
+def mark(tx: Transaction, job: Job) -> None:
+    if job.marked_at is None:
+        job.marked_at = tx.now
+
+
+def retain(tx: Transaction, job: Job) -> None:
+    """Sets when a finished job may be pruned. That covers a key it holds, so pruning never has to pass it over."""
+    keep = None if job.finished_at is None else getattr(job, f"keep_{job.state}")
+    if job.finished_at is None or keep is None:
+        job.prune_at = None
+        return
+    job.prune_at = job.finished_at + max(keep, MIN_KEEP)
+    if job.dedupe is not None:
+        job.prune_at = max([job.prune_at, *tx.sql.column("key_until", job.dedupe, job.seq)])
+
+
+def delete(tx: Transaction, job: Job) -> None:
+    release(tx, job)
+    if job.dedupe is not None:
+        tx.sql.run("free_key", job.dedupe, job.seq)
+    for line in lines_of(job.lines):
+        tx.gates.leave_line(line.gate, job.seq)
+    erase(tx, [job.seq], [job.id])
+
+
+def erase(tx: Transaction, seqs: Sequence[int], ids: Sequence[str]) -> None:
+    """Deletes the rows of jobs that hold nothing and are no longer counted."""
+    tx.sql.run("delete_jobs", to_json(seqs))
+    tx.sql.run("delete_payloads", to_json(seqs))
+    tx.sql.run("delete_scopes", to_json([job_scope(id) for id in ids]))
