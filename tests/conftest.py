@@ -12,6 +12,7 @@ import pytest
 
 import treadle
 from treadle.stores.protocol import Store
+from treadle.stores.urls import open_store
 from treadle.testing.conformance import Clock
 
 
@@ -55,6 +56,7 @@ BACKENDS = {
 }
 
 
+@contextmanager
 def fresh_backend(name: str) -> Iterator[Backend]:
     namespace = f"test_{uuid.uuid4().hex[:12]}"
     with BACKENDS[name].url(namespace) as url:
@@ -66,13 +68,15 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     chosen = any("backend" in mark.args[0] for mark in metafunc.definition.iter_markers("parametrize") if mark.args)
     if "backend" in metafunc.fixturenames and not chosen:
         shared = "shared_backend" in metafunc.fixturenames
-        metafunc.parametrize("backend", [name for name, kind in BACKENDS.items() if kind.shared or not shared], True)
+        names = [name for name, kind in BACKENDS.items() if kind.shared or not shared]
+        metafunc.parametrize("backend", names, indirect=True)
 
 
 @pytest.fixture
 def backend(request: pytest.FixtureRequest) -> Iterator[Backend]:
     """Each backend in turn. To choose: `@pytest.mark.parametrize("backend", ["sqlite"], indirect=True)`."""
-    yield from fresh_backend(request.param)
+    with fresh_backend(request.param) as backend:
+        yield backend
 
 
 @pytest.fixture
@@ -83,10 +87,20 @@ def shared_backend(backend: Backend) -> Backend:
 
 @pytest.fixture
 def store(backend: Backend) -> Iterator[Store]:
-    from treadle.stores.urls import open_store
-
     with closing(open_store(backend.url, backend.namespace)) as store:
         yield store
+
+
+@pytest.fixture
+def fresh_store(backend: Backend) -> Callable[[], AbstractContextManager[Store]]:
+    """Opens empty stores of the backend's kind, for a test that needs many."""
+
+    @contextmanager
+    def open_fresh() -> Iterator[Store]:
+        with fresh_backend(backend.name) as fresh, closing(open_store(fresh.url, fresh.namespace)) as store:
+            yield store
+
+    return open_fresh
 
 
 @pytest.fixture

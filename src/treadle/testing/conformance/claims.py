@@ -37,10 +37,10 @@ class ClaimTests:
         assert jobs.claim(holder=OTHER) == (["a"] if state == "ready" else [])
 
     @pytest.mark.parametrize("size", [1, 2, 100])
-    def test_jobs_go_by_priority_then_seq_whatever_their_task(self, jobs: Driver, size: int) -> None:
+    def test_jobs_go_by_lowest_priority_then_seq_whatever_their_task(self, jobs: Driver, size: int) -> None:
         priorities = {"z": 0, "y": -(2**31), "x": 2**31 - 1, "w": 0, "v": 5, "u": 0, "t": -1, "s": 5, "r": 2**31 - 1}
         jobs.store.enqueue([new(id, task=TASKS[n % 2], priority=priorities[id]) for n, id in enumerate(priorities)])
-        assert [id for _ in priorities for id in jobs.claim(size)] == list("xrvszwuty")
+        assert [id for _ in priorities for id in jobs.claim(size)] == list("ytzwuvsxr")
 
     def test_run_at_does_not_order_ready_jobs(self, jobs: Driver) -> None:
         jobs.store.enqueue([new("a", delay=SECOND), new("b"), new("c", at=START - SECOND)])
@@ -111,7 +111,7 @@ class ClaimTests:
         ]
 
     def test_priority_does_not_reach_across_queues(self, jobs: Driver) -> None:
-        jobs.add("a0", "a1", queue="a", priority=9)
+        jobs.add("a0", "a1", queue="a", priority=-9)
         fill(jobs, b=2)
         assert shares(jobs.claim(2)) == {"a": 1, "b": 1}
 

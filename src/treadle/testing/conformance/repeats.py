@@ -9,7 +9,7 @@ TWO = [Demand(TASKS, None, 2)]
 class RepeatTests:
     def test_a_repeat_returns_the_same_claims_and_takes_no_more(self, jobs: Driver) -> None:
         jobs.add("a", "c")
-        jobs.add("b", priority=1)
+        jobs.add("b", priority=-1)
         first = jobs.store.exchange(WORKER, 1, [], TWO)
         before = jobs.listed()
         assert jobs.store.exchange(WORKER, 1, [], TWO).claims == first.claims

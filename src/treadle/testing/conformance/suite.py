@@ -3,24 +3,46 @@
 import pytest
 
 from treadle.stores.protocol import Store
+from treadle.testing.conformance.batches import BatchTests
 from treadle.testing.conformance.claims import ClaimTests
+from treadle.testing.conformance.connections import ConnectionTests
 from treadle.testing.conformance.dedupe import DedupeTests
 from treadle.testing.conformance.driver import Driver
 from treadle.testing.conformance.enqueue import EnqueueTests
 from treadle.testing.conformance.leases import LeaseTests
+from treadle.testing.conformance.limits import LimitTests
+from treadle.testing.conformance.lines import LineTests
+from treadle.testing.conformance.listener import ListenerTests
+from treadle.testing.conformance.needs import NeedTests
 from treadle.testing.conformance.outcomes import OutcomeTests
+from treadle.testing.conformance.paging import PagingTests
 from treadle.testing.conformance.patches import PatchTests
 from treadle.testing.conformance.repeats import RepeatTests
+from treadle.testing.conformance.stats import StatsTests
+from treadle.testing.conformance.sweep import SweepTests
+from treadle.testing.conformance.text import TextTests
+from treadle.testing.conformance.threads import ThreadTests
 
 
 class StoreConformance(
+    BatchTests,
     ClaimTests,
+    ConnectionTests,
     DedupeTests,
     EnqueueTests,
     LeaseTests,
+    LimitTests,
+    LineTests,
+    ListenerTests,
+    NeedTests,
     OutcomeTests,
+    PagingTests,
     PatchTests,
     RepeatTests,
+    StatsTests,
+    SweepTests,
+    TextTests,
+    ThreadTests,
 ):
     """Subclass it under a name that starts with `Test`, and supply a `store` fixture that gives an empty store."""
 

@@ -1,0 +1,144 @@
+"""What a sweep reports, and what it prunes."""
+
+import pytest
+
+from treadle.model.records import MIN_KEEP, SECOND, Dedupe, Line, Micros, Retention, State, Swept, job_scope
+from treadle.testing.conformance.driver import START, Driver, ids, numbered
+
+BRIEF = Retention(0, 0, 0)
+DAY = 86_400 * SECOND
+
+
+def outlives(jobs: Driver, id: str, time: Micros) -> bool:
+    jobs.clock.now = time
+    jobs.sweep()
+    return id in jobs
+
+
+class SweepTests:
+    def test_an_empty_store_has_nothing_to_sweep(self, jobs: Driver) -> None:
+        assert jobs.store.sweep(10) == Swept(START, [], [], [], more=False)
+
+    def test_the_limit_is_for_each_kind_and_payloads_are_left_out(self, jobs: Driver) -> None:
+        jobs.add(*numbered(3, "lost"))
+        jobs.claim()
+        jobs.add(*numbered(3, "marked"), needs=("lost0",))
+        jobs.add(*numbered(3, "expired"), expires=1)
+        before = jobs.listed()
+        jobs.clock.advance(60)
+        swept = jobs.sweep(2)
+        for kind, found in {"marked": swept.attention, "expired": swept.expired, "lost": swept.lost}.items():
+            assert [job.id[:-1] for job in found] == [kind] * 2
+            assert {job.id: job for job in found} == jobs.store.get(ids(found), payloads=False)
+        assert jobs.listed() == before
+
+    def test_the_longest_marked_comes_first(self, jobs: Driver) -> None:
+        jobs.add("a", "b", "c")
+        for id in "cab":
+            jobs.patch(id, attention=True)
+            jobs.clock.advance(1)
+        jobs.patch("c", args="changed")
+        assert ids(jobs.sweep(2).attention) == ["c", "a"]
+        jobs.patch("c", attention=False)
+        jobs.patch("c", attention=True)
+        assert ids(jobs.sweep().attention) == ["a", "b", "c"]
+
+    def test_a_job_expires_wherever_it_waits(self, jobs: Driver) -> None:
+        line = (Line("line", False),)
+        jobs.add("running", "parked", expires=10, lines=line)
+        jobs.claim()
+        jobs.pause("paused")
+        jobs.add("ready", "cancelled", expires=10)
+        jobs.add("paused", queue="paused", expires=10)
+        jobs.add("scheduled", delay=4, expires=6)
+        jobs.add("waiting", needs=("running",), expires=10)
+        jobs.patch("cancelled", state="cancelled")
+        jobs.clock.now += 9
+        assert jobs.sweep().expired == []
+        jobs.clock.now += 1
+        expected = ["parked", "paused", "ready", "scheduled", "waiting"]
+        assert sorted(ids(jobs.sweep().expired)) == expected
+        assert jobs.claim() == []
+        assert sorted(ids(jobs.sweep().expired)) == expected
+
+    @pytest.mark.parametrize(
+        ("state", "keep", "kept"),
+        [
+            ("completed", Retention(2 * DAY, 0, 0), 2 * DAY),
+            ("cancelled", Retention(0, 2 * DAY, 0), 2 * DAY),
+            ("failed", Retention(0, 0, 2 * DAY), 2 * DAY),
+            ("completed", Retention(), DAY),
+            ("completed", BRIEF, MIN_KEEP),
+        ],
+    )
+    def test_a_job_is_pruned_after_its_retention(
+        self, jobs: Driver, state: State, keep: Retention, kept: Micros
+    ) -> None:
+        jobs.add_as("running", "a", keep=keep)
+        jobs.put(job_scope("a"), "step", "1")
+        jobs.clock.advance(500)
+        jobs.settle("a", state)
+        end = jobs.now + kept
+        assert outlives(jobs, "a", end - SECOND - 1)
+        assert not outlives(jobs, "a", end + SECOND + 1)
+        assert (jobs.store.records(job_scope("a")), jobs.counts(), jobs.listed()) == ({}, {}, [])
+
+    def test_only_a_sweep_that_prunes_deletes(self, jobs: Driver) -> None:
+        jobs.add_as("completed", "a", keep=BRIEF)
+        jobs.clock.advance(3600)
+        jobs.claim()
+        assert not jobs.store.sweep(10, prune=False).more
+        assert "a" in jobs
+
+    def test_unfinished_jobs_and_those_kept_for_ever_stay(self, jobs: Driver) -> None:
+        jobs.add_as("failed", "failed")
+        jobs.add_as("completed", "completed", keep=Retention(completed=None))
+        jobs.add_as("completed", "revived", keep=BRIEF)
+        jobs.add_as("running", "running", keep=BRIEF)
+        jobs.patch("revived", state="ready")
+        jobs.clock.now += 3650 * DAY
+        jobs.sweep()
+        assert len(jobs.listed()) == 4
+
+    def test_finishing_again_starts_the_retention_again(self, jobs: Driver) -> None:
+        jobs.add_as("completed", "a", keep=Retention(0, DAY, None))
+        jobs.clock.advance(50)
+        jobs.patch("a", state="cancelled")
+        assert outlives(jobs, "a", START + DAY + 48 * SECOND)
+        assert not outlives(jobs, "a", START + DAY + 52 * SECOND)
+
+    @pytest.mark.parametrize("state", ["running", "failed"])
+    def test_a_patch_changes_the_retention(self, jobs: Driver, state: State) -> None:
+        jobs.add_as(state, "a")
+        jobs.patch("a", keep=BRIEF)
+        if state == "running":
+            jobs.settle("a", "failed")
+        assert not outlives(jobs, "a", START + 62 * SECOND)
+
+    def test_a_job_stays_while_it_holds_a_key(self, jobs: Driver) -> None:
+        jobs.add_as("completed", "holder", keep=BRIEF, dedupe=Dedupe("key", DAY))
+        jobs.add_as("completed", "other", keep=BRIEF)
+        assert outlives(jobs, "holder", START + DAY - 1)
+        assert "other" not in jobs
+        assert not outlives(jobs, "holder", START + DAY + 2 * SECOND)
+
+    def test_a_job_stays_while_it_needs_attention(self, jobs: Driver) -> None:
+        jobs.add_as("completed", "a", keep=BRIEF)
+        jobs.clock.advance(3600)
+        jobs.patch("a", attention=True)
+        assert outlives(jobs, "a", START + DAY)
+        jobs.patch("a", attention=False)
+        assert not outlives(jobs, "a", START + DAY + 2 * SECOND)
+
+    def test_a_mark_keeps_the_jobs_whose_retention_ended_after_it(self, jobs: Driver) -> None:
+        jobs.add_as("completed", "older", keep=BRIEF)
+        jobs.clock.advance(30)
+        jobs.add_as("completed", "parent", keep=BRIEF)
+        jobs.clock.advance(45)
+        jobs.add("child", needs=("parent",))
+        jobs.clock.advance(3600)
+        jobs.add("newer mark", needs=("child",))
+        assert outlives(jobs, "parent", START + DAY)
+        assert "older" not in jobs
+        jobs.patch("child", attention=False)
+        assert not outlives(jobs, "parent", START + DAY + 2 * SECOND)
