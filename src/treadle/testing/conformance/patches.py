@@ -56,7 +56,7 @@ class PatchTests:
                 continue
             jobs.add_as(old, state)
             jobs.clock.advance(1)
-            jobs.patch(state, state=state)
+            jobs.patch(state, state=state, run_at=jobs.now + (state != "ready"))
             job = jobs[state]
             assert (job.state, job.holder, job.finished_at) == (state, None, jobs.now if state in FINISHED else None)
             assert old != "running" or job.token is None

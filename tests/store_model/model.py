@@ -1,0 +1,235 @@
+"""The store contract in the plainest Python: no indexes, no parking, and a scan for every question."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from fractions import Fraction
+
+from treadle.model.records import (
+    FINISHED,
+    MIN_KEEP,
+    Demand,
+    Enqueued,
+    Fields,
+    LimitRule,
+    Micros,
+    NewJob,
+    Outcome,
+    Plan,
+    Request,
+    State,
+)
+
+
+@dataclass
+class Job:
+    """Each field but the last three is compared with the store's field of the same name."""
+
+    id: str
+    task: str
+    queue: str
+    state: State
+    args: str
+    keys: tuple[tuple[str, str], ...]
+    enqueued_at: Micros
+    run_at: Micros
+    expires_at: Micros | None
+    attempt: int = 0
+    started_at: Micros | None = None
+    finished_at: Micros | None = None
+    holder: str | None = None
+    token: str | None = None
+    request: Request | None = None
+    attention: bool = False
+
+    plan: Plan = Plan("")  # noqa: RUF009
+    seq: int = 0
+    permits: tuple[str, ...] = ()
+
+    @property
+    def rank(self) -> tuple[int, int]:
+        return self.plan.priority, self.seq
+
+
+class Model:
+    def __init__(self, now: Micros) -> None:
+        self.now = now
+        self.seq = 0
+        self.jobs: dict[str, Job] = {}
+        self.keys: dict[str, Job] = {}
+        self.lines: dict[str, list[str]] = defaultdict(list)
+        self.paused: set[str] = set()
+        self.limits: dict[str, list[LimitRule]] = {}
+        self.starts: dict[str, list[Micros]] = defaultdict(list)  # of each rate's gate
+        self.leases: dict[str, Micros] = {}
+        self.marks: dict[str, Micros] = {}
+
+    def enqueue(self, new: NewJob) -> Enqueued:
+        plan = new.plan
+        if new.id in self.jobs:
+            return Enqueued(new.id, False)
+        run_at = self.now + plan.delay
+        if plan.dedupe and (holder := self.key_holder(plan.dedupe.key)):
+            self._absorb(holder, new, run_at)
+            return Enqueued(holder.id, False)
+        self.seq += 1
+        expires_at = None if plan.expires is None else run_at + plan.expires
+        job = Job(new.id, plan.task, plan.queue, self._due(run_at), new.args, plan.keys, self.now, run_at, expires_at)
+        job.plan, job.seq = plan, self.seq
+        self.jobs[job.id] = job
+        if plan.dedupe:
+            self.keys[plan.dedupe.key] = job
+        for line in plan.lines:
+            self.lines[line.gate].append(job.id)
+        return Enqueued(job.id, True)
+
+    def key_holder(self, key: str) -> Job | None:
+        job = self.keys.get(key)
+        frees = job and job.plan.dedupe and job.plan.dedupe.frees
+        return None if job and isinstance(frees, int) and job.enqueued_at + frees <= self.now else job
+
+    def _due(self, run_at: Micros) -> State:
+        return "ready" if run_at <= self.now else "scheduled"
+
+    def _absorb(self, job: Job, new: NewJob, run_at: Micros) -> None:
+        dedupe = new.plan.dedupe
+        assert dedupe
+        if job.started_at is not None or isinstance(dedupe.frees, int):
+            return
+        if dedupe.replace:
+            job.args, job.keys = new.args, new.plan.keys
+            if dedupe.max_wait is not None:
+                run_at = min(run_at, job.enqueued_at + dedupe.max_wait)
+        else:
+            run_at = min(run_at, job.run_at)
+        if job.expires_at is not None:
+            job.expires_at += run_at - job.run_at
+        job.run_at, job.state = run_at, self._due(run_at)
+
+    def _free_key(self, job: Job, *kinds: str) -> None:
+        """Frees the job's key if it is of one of these kinds, or of any if none is given."""
+        dedupe = job.plan.dedupe
+        if dedupe and self.keys.get(dedupe.key) is job and (not kinds or dedupe.frees in kinds):
+            del self.keys[dedupe.key]
+
+    def _mark(self, job: Job, attention: bool = True) -> None:
+        job.attention = attention
+        if attention:
+            self.marks.setdefault(job.id, self.now)
+        else:
+            self.marks.pop(job.id, None)
+
+    def _move(self, job: Job, state: State) -> None:
+        job.state, job.holder, job.permits = state, None, ()
+        job.finished_at = self.now if state in FINISHED else None
+        if state in FINISHED:
+            job.expires_at = None
+            self._free_key(job, *(() if state == "cancelled" else ("started", "finished")))
+            if job.plan.watched:
+                self._mark(job)
+        for gate, skip_failed in job.plan.lines:
+            line = self.lines[gate]
+            if state not in FINISHED and job.id not in line:
+                line.append(job.id)
+            elif state in FINISHED and (state != "failed" or skip_failed) and job.id in line:
+                line.remove(job.id)
+
+    def lands(self, outcome: Outcome) -> bool:
+        job = self.jobs.get(outcome.id)
+        return job is not None and (job.state, job.token) == ("running", outcome.token)
+
+    def settle(self, outcome: Outcome) -> dict[str, State | None]:
+        """Lands an outcome, and returns what the store must report as overruled."""
+        job = self.jobs[outcome.id]
+        if job.request:
+            self._move(job, "failed" if job.request == "fail" else "cancelled")
+            if job.request == "remove":
+                self._mark(job)
+            else:
+                job.request = None
+            return {job.id: job.state}
+        self._move(job, outcome.state)
+        job.attempt -= outcome.refund
+        if outcome.state in ("scheduled", "retrying"):
+            job.run_at = self.now + outcome.delay
+        elif outcome.state == "waiting":
+            self._mark(job)
+        return {}
+
+    def patch(self, job: Job, fields: Fields | None) -> None:
+        if fields is None:
+            self._move(job, "cancelled")
+            self._mark(job, False)
+            del self.jobs[job.id]
+            return
+        for name in fields.keys() - {"state", "attention"}:
+            setattr(job, name, dict(fields)[name])
+        if "state" in fields:
+            if job.state == "running":
+                job.token = None
+            self._move(job, fields["state"])
+        if "attention" in fields:
+            self._mark(job, fields["attention"])
+
+    def promote(self) -> None:
+        for job in self.jobs.values():
+            if job.state in ("scheduled", "retrying") and job.run_at <= self.now:
+                job.state = "ready"
+
+    def gates(self, job: Job) -> dict[str, LimitRule]:
+        keys = dict(job.keys)
+        rules = self.limits.get(f"task:{job.task}", []) + self.limits.get(f"queue:{job.queue}", [])
+        return {
+            f"{rule['name']}#{keys[rule['name']]}" if rule["keyed"] else rule["name"]: rule
+            for rule in rules
+            if not rule["keyed"] or rule["name"] in keys
+        }
+
+    def held(self, gate: str) -> int:
+        return sum(gate in job.permits for job in self.jobs.values())
+
+    def _room(self, gate: str, rule: LimitRule, at: Micros) -> Fraction | int:
+        period, burst = rule["period"], rule["burst"]
+        if period is None:
+            return rule["max"] - self.held(gate)
+        if burst is None:
+            return rule["max"] - sum(start > at - period for start in self.starts[gate])
+        tokens, last = Fraction(burst), 0
+        for time in [*self.starts[gate], at]:
+            tokens, last = min(Fraction(burst), tokens + Fraction((time - last) * rule["max"], period)) - 1, time
+        return tokens + 1
+
+    def obstacle(self, job: Job, demand: Demand, at: Micros | None = None) -> str | None:
+        """Why the job cannot start for this demand, now or at a later time. None if it can."""
+        at = at or self.now
+        if job.state != "ready" and not (job.state in ("scheduled", "retrying") and job.run_at <= at):
+            return job.state
+        if job.task not in demand.tasks or (demand.queues is not None and job.queue not in demand.queues):
+            return "not asked for"
+        if job.queue in self.paused:
+            return "paused"
+        if job.expires_at is not None and job.expires_at <= at:
+            return "expired"
+        shut = [line.gate for line in job.plan.lines if self.lines[line.gate][0] != job.id]
+        shut += [gate for gate, rule in self.gates(job).items() if self._room(gate, rule, at) < 1]
+        return f"behind {shut}" if shut else None
+
+    def startable(self, demand: Demand, at: Micros | None = None) -> list[Job]:
+        return [job for job in self.jobs.values() if self.obstacle(job, demand, at) is None]
+
+    def start(self, job: Job, holder: str, token: str) -> None:
+        for gate, rule in self.gates(job).items():
+            if rule["period"] is None:
+                job.permits += (gate,)
+            else:
+                self.starts[gate].append(self.now)
+        job.state, job.holder, job.token, job.started_at, job.expires_at = "running", holder, token, self.now, None
+        job.attempt += 1
+        self._free_key(job, "started")
+
+    def prunable(self, job: Job, slack: Micros) -> bool:
+        """Whether the job is over, if its retention is taken to end `slack` later than it does."""
+        if job.finished_at is None or (keep := getattr(job.plan.keep, job.state)) is None or job.attention:
+            return False
+        if job.plan.dedupe and self.key_holder(job.plan.dedupe.key) is job:
+            return False
+        return bool(job.finished_at + max(keep, MIN_KEEP) + slack <= min([self.now, *self.marks.values()]))
