@@ -52,6 +52,7 @@ class Claimer:
         # Decisions that are yet to be written, grouped so that each group is one statement.
         self._starts: defaultdict[str | None, list[int]] = defaultdict(list)  # by permits
         self._parks: defaultdict[tuple[str, str | None], list[int]] = defaultdict(list)  # by gate and scouting
+        self._waits: defaultdict[int, list[Micros]] = defaultdict(list)  # of the jobs started, by lane
         self._scouts: list[list[Any]] = []  # unparked just now
 
     def meet(self, demand: Demand) -> bool:
@@ -113,11 +114,8 @@ class Claimer:
                 args = self._tx.sql.value("large_args", seq)
             _, queue, task = self._lanes[lane]
             claims.append(Claim(id, self._token, task, queue, args, spec, attempt + 1, errors, enqueued_at, run_at))
-            tally = self._tx.tallies[lane]
-            tally["ready"] -= 1
-            tally["running"] += 1
-            tally["starts"] += 1
-            tally["wait_time"] += max(now - max(enqueued_at, run_at), 0)
+            since = run_at if run_at > enqueued_at else enqueued_at  # max() is slow for this loop
+            self._waits[lane].append(now - since if since < now else 0)
 
     def _start_or_park(self, job: Candidate) -> bool:
         lane = self._lanes[job.lane]
@@ -169,5 +167,12 @@ class Claimer:
             self._tx.sql.run("start", self._holder, self._token, self._tx.now, permits, to_json(seqs))
         for (gate, scouting), seqs in self._parks.items():
             self._tx.sql.run("park", gate, scouting, to_json(seqs))
+        for lane, waits in self._waits.items():
+            tally = self._tx.tallies[lane]
+            tally["ready"] -= len(waits)
+            tally["running"] += len(waits)
+            tally["starts"] += len(waits)
+            tally["wait_time"] += sum(waits)
+        self._waits.clear()
         self._starts.clear()
         self._parks.clear()

@@ -23,14 +23,16 @@ _REMEDIES = {
 
 
 def transact(connection: sqlite3.Connection, begin: str, work: Callable[[], T]) -> T:
-    """Runs `work` in a transaction. One that is already open is not ours to end, so `begin` fails on it."""
-    ours = not connection.in_transaction
+    if connection.in_transaction:  # the user's own, on the one connection of memory://
+        busy = sqlite3.OperationalError("a transaction on its client is still open")
+        busy.sqlite_errorcode = sqlite3.SQLITE_BUSY
+        raise busy
     try:
         connection.execute(begin)
         result = work()
         connection.execute("COMMIT")
     except BaseException:
-        if ours and connection.in_transaction:
+        if connection.in_transaction:
             connection.execute("ROLLBACK")
         raise
     return result

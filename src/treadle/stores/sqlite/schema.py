@@ -27,6 +27,8 @@ def check_format(found: object) -> None:
 
 def is_installed(sql: Sql, where: str) -> bool:
     """Whether the tables are there. It only reads, and refuses tables that it cannot use."""
+    if f"{sql.namespace}_".startswith("sqlite_"):
+        raise IncompatibleStore("SQLite keeps names that start with 'sqlite_' for itself. Choose another namespace.")
     ours = set(re.findall(r"CREATE \w+ (\w+)", "".join(schema(sql.namespace))))
     taken = ours.intersection(sql.column("schema_names"))
     if not taken:

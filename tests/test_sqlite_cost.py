@@ -1,0 +1,129 @@
+"""Cost follows the work. It is counted in SQLite's own instructions, which do not vary as time does."""
+
+import json
+from itertools import count
+
+import pytest
+
+from treadle.model.records import LIMITS, PAUSED, SECOND, Change, Demand, Holder, Line, NewJob, Outcome, Plan, Put
+from treadle.stores.sqlite import SqliteStore
+
+BACKLOG = 10_000
+
+
+class Bench:
+    def __init__(self):
+        self.now = 1_800_000_000 * SECOND
+        self.store = SqliteStore.memory("treadle")
+        self.store.clock = lambda: self.now
+        self.numbers = count(1)
+
+    def add(self, size, plan):
+        self.store.enqueue([NewJob(f"job{next(self.numbers)}", "{}", plan) for _ in range(size)])
+
+    def limit(self, task, *rules):
+        rules = [{"keyed": False, "period": None, "burst": None, **rule} for rule in rules]
+        self.store.apply(Change(puts=[Put(LIMITS, f"task:{task}", json.dumps(rules))]))
+
+    def exchange(self, limit=0, done=()):
+        outcomes = [Outcome(claim.id, claim.token, "completed") for claim in done]
+        demands = [Demand(["t", "u"], None, limit)]
+        return self.store.exchange(Holder("w", SECOND), next(self.numbers), outcomes, demands)
+
+    def claim_all(self):
+        claims = []
+        while True:
+            exchanged = self.exchange(1000)
+            claims += exchanged.claims
+            if not exchanged.claims and exchanged.next_at != self.now:
+                return claims
+
+    def cost(self, work):
+        steps = []
+        self.store.client.set_progress_handler(lambda: steps.append(1), 1)
+        work()
+        self.store.client.set_progress_handler(None, 1)
+        return len(steps)
+
+    def cost_of_a_round(self):
+        def work():
+            self.add(10, Plan("t", max_size=10 * BACKLOG))
+            claims = self.exchange(20).claims
+            assert len(claims) == 10
+            self.exchange(20, claims)
+            self.store.sweep(10)
+
+        return self.cost(work)
+
+
+def future(bench):
+    bench.add(BACKLOG, Plan("t", delay=3600 * SECOND))
+
+
+def paused(bench):
+    bench.store.apply(Change(puts=[Put(PAUSED, "idle", "")]))
+    bench.add(BACKLOG, Plan("t", "idle"))
+
+
+def of_another_task(bench):
+    bench.add(BACKLOG, Plan("other"))
+
+
+def finished(bench):
+    bench.add(BACKLOG, Plan("t"))
+    bench.exchange(done=bench.claim_all())
+
+
+def limited(bench):
+    bench.limit("u", {"name": "one", "max": 1})
+    bench.add(BACKLOG, Plan("u"))
+    bench.claim_all()
+
+
+def in_line(bench):
+    bench.add(BACKLOG, Plan("u", lines=(Line("line", False),)))
+    bench.claim_all()
+
+
+@pytest.mark.parametrize("backlog", [future, paused, of_another_task, finished, limited, in_line])
+def test_jobs_that_cannot_be_taken_cost_nothing(backlog):
+    bench = Bench()
+    backlog(bench)
+    assert bench.cost_of_a_round() < 1.5 * Bench().cost_of_a_round()
+
+
+def test_a_claim_reads_only_the_front_of_each_lane():
+    def cost(size):
+        bench = Bench()
+        bench.add(size, Plan("t"))
+        bench.add(size, Plan("u"))
+        return bench.cost(lambda: bench.exchange(10))
+
+    assert cost(BACKLOG) < 1.5 * cost(20)
+
+
+def test_a_backlog_does_not_cross_between_two_gates_that_open_in_turn():
+    def cost(size):
+        bench = Bench()
+        bench.limit("t", {"name": "one", "max": 1}, {"name": "rate", "max": 1, "period": SECOND})
+        bench.add(size, Plan("t"))
+        running = bench.claim_all()
+
+        def work():
+            nonlocal running
+            for _ in range(5):
+                assert bench.exchange(10, running).claims == []
+                bench.now += SECOND
+                running = bench.claim_all()
+                assert len(running) == 1
+
+        return bench.cost(work)
+
+    assert cost(BACKLOG) < 1.5 * cost(20)
+
+
+def test_new_limits_do_not_stir_a_whole_line():
+    bench = Bench()
+    in_line(bench)
+    bench.limit("t", {"name": "one", "max": 1})
+    assert bench.cost(bench.claim_all) < BACKLOG / 5

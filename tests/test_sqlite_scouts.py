@@ -1,0 +1,84 @@
+"""Random traffic through gates, to show that scouts strand no job and let none through too soon."""
+
+import json
+import random
+from itertools import count
+
+import pytest
+
+from treadle.model import records
+from treadle.model.records import LIMITS, SECOND, Change, Demand, Holder, Line, NewJob, Outcome, Patch, Plan, Put
+from treadle.stores.sqlite import SqliteStore
+
+TASKS, QUEUES = ["t", "u"], ["p", "q"]
+RULES = [
+    {"name": "all", "keyed": False, "max": 3, "period": None, "burst": None},
+    {"name": "each", "keyed": True, "max": 1, "period": None, "burst": None},
+    {"name": "window", "keyed": False, "max": 4, "period": SECOND, "burst": None},
+    {"name": "bucket", "keyed": True, "max": 3, "period": SECOND, "burst": 2},
+]
+
+
+class Traffic:
+    def __init__(self, seed):
+        self.random = random.Random(seed)
+        self.now = 1_800_000_000 * SECOND
+        self.store = SqliteStore.memory("treadle")
+        self.store.clock = lambda: self.now
+        self.numbers = count(1)
+        self.running = []
+
+    def jobs(self, *states):
+        return self.store.page(records.Selection(states=states), None, 10_000)
+
+    def add(self):
+        pick = self.random.choice
+        keys = (("each", pick("ab")), ("bucket", pick("ab")))
+        lines = tuple(Line(gate, True) for gate in ("x", "y") if self.random.random() < 0.15)
+        plan = Plan(pick(TASKS), pick(QUEUES), pick([0, 1]), keys=keys, lines=lines)
+        self.store.enqueue([NewJob(f"job{next(self.numbers)}", "{}", plan) for _ in range(pick([1, 4]))])
+
+    def change_limits(self):
+        name = self.random.choice(["task:t", "task:u", "queue:p"])
+        self.store.apply(Change(puts=[Put(LIMITS, name, json.dumps(self.random.sample(RULES, 2)))]))
+
+    def patch(self):
+        if jobs := self.jobs("ready", "failed"):
+            job = self.random.choice(jobs)
+            fields = self.random.choice([None, {"state": "cancelled"}, {"state": "ready"}, {"queue": "p"}])
+            assert self.store.apply(Change([Patch(job.id, job.version, fields)])) == []
+
+    def tick(self):
+        self.now += SECOND // 3
+
+    def exchange(self, done, demand):
+        self.random.shuffle(self.running)
+        outcomes = [Outcome(claim.id, claim.token, state) for state, claim in zip(done, self.running, strict=False)]
+        exchanged = self.store.exchange(Holder("w", SECOND), next(self.numbers), outcomes, [demand])
+        self.running = self.running[len(outcomes) :] + exchanged.claims
+        held = self.store.gates(["all", "each#a", "each#b"])
+        assert all(0 <= gate.held <= most for gate, most in zip(held, [3, 1, 1], strict=True))
+        return exchanged
+
+    def work(self):
+        done = self.random.choices(["completed", "failed", "retrying"], k=self.random.randrange(3))
+        self.exchange(done, Demand(self.random.sample(TASKS, 1), None, self.random.randrange(4)))
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_every_job_gets_through(seed):
+    traffic = Traffic(seed)
+    steps = [traffic.add, traffic.change_limits, traffic.patch, traffic.tick, traffic.work]
+    for step in traffic.random.choices(steps, [4, 1, 2, 2, 8], k=200):
+        step()
+    parked = [job.parked_on for job in traffic.jobs("ready") if job.parked_on]
+    assert {gate.name: gate.parked for gate in traffic.store.gates()} == {gate: parked.count(gate) for gate in parked}
+
+    while True:
+        exchanged = traffic.exchange(["completed"] * 2, Demand(TASKS, None, 5))
+        if not traffic.running:
+            if exchanged.next_at is None:
+                break
+            traffic.now = exchanged.next_at
+    assert traffic.jobs("ready", "retrying", "running") == []
+    assert traffic.store.gates() == []
