@@ -1,0 +1,79 @@
+"""A typed, durable job queue."""
+
+from treadle.app import App
+from treadle.client.call import Call
+from treadle.client.info import JobFailed, JobInfo
+from treadle.client.job import Job
+from treadle.client.jobs import Jobs
+from treadle.client.options import EnqueueOptions, JobOptions, TaskOptions
+from treadle.client.queue import Queue
+from treadle.client.registry import TaskDecorator, task
+from treadle.client.running import RunningJob, current_job
+from treadle.client.stats import Stats, WorkerInfo
+from treadle.client.stream import Stream
+from treadle.client.task import AsyncTask, SyncTask, Task
+from treadle.lifecycle.site import EventKind
+from treadle.model.backoff import Backoff
+from treadle.model.errors import (
+    IncompatibleStore,
+    InvalidArguments,
+    InvalidOption,
+    JobCancelled,
+    JobIdTaken,
+    JobNotFound,
+    LeaseLost,
+    PayloadTooLarge,
+    QueueFull,
+    StoreUnavailable,
+    TreadleError,
+    UnknownTask,
+)
+from treadle.model.outcomes import ErrorInfo, Fail, Retry
+from treadle.model.records import State
+from treadle.model.times import Duration
+from treadle.stores.protocol import Store
+from treadle.worker.worker import Worker
+
+__all__ = [
+    "App",
+    "AsyncTask",
+    "Backoff",
+    "Call",
+    "Duration",
+    "EnqueueOptions",
+    "ErrorInfo",
+    "EventKind",
+    "Fail",
+    "IncompatibleStore",
+    "InvalidArguments",
+    "InvalidOption",
+    "Job",
+    "JobCancelled",
+    "JobFailed",
+    "JobIdTaken",
+    "JobInfo",
+    "JobNotFound",
+    "JobOptions",
+    "Jobs",
+    "LeaseLost",
+    "PayloadTooLarge",
+    "Queue",
+    "QueueFull",
+    "Retry",
+    "RunningJob",
+    "State",
+    "Stats",
+    "Store",
+    "StoreUnavailable",
+    "Stream",
+    "SyncTask",
+    "Task",
+    "TaskDecorator",
+    "TaskOptions",
+    "TreadleError",
+    "UnknownTask",
+    "Worker",
+    "WorkerInfo",
+    "current_job",
+    "task",
+]

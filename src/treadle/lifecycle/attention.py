@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from treadle.lifecycle.revise import Rule, revise
 from treadle.lifecycle.site import Site
 from treadle.model.records import FINISHED, Change, Patch, StoredJob
 
@@ -11,3 +12,12 @@ def attend(site: Site, jobs: Sequence[StoredJob]) -> None:
     for job in jobs:
         removed = job.request == "remove" and job.state in FINISHED
         site.store.apply(Change([Patch(job.id, job.version, None if removed else {"attention": False})]))
+
+
+def control(site: Site, jobs: Sequence[StoredJob], rule: Rule) -> int:
+    """Applies a person's action, and what follows from it, with no need of a worker. Returns how many changed."""
+    landed = revise(site, jobs, rule)
+    watched = {job.id for job in jobs if job.watched or job.attention}
+    if touched := [patch.id for patch in landed if patch.id in watched]:
+        attend(site, [job for job in site.store.get(touched, payloads=False).values() if job.attention])
+    return len(landed)

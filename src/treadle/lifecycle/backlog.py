@@ -29,6 +29,7 @@ def is_empty(store: Store, tasks: Collection[str], queues: Collection[str] | Non
     lanes = [lane for lane in snapshot.lanes if lane.task in tasks and (queues is None or lane.queue in queues)]
     paused = paused_among(store, {lane.queue for lane in lanes})
     return not any(
-        lane.counts.get("running") or (lane.queue not in paused and (lane.counts.get("ready") or lane.counts.get("retrying")))
+        lane.counts.get("running")
+        or (lane.queue not in paused and (lane.counts.get("ready") or lane.counts.get("retrying")))
         for lane in lanes
     )

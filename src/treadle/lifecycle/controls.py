@@ -53,7 +53,7 @@ def granted(job: StoredJob, request: Request) -> Fields:
     """The request carried out, on a job that no handler is running."""
     if request == "remove":
         # Others may wait on it. It is deleted once they have been told.
-        return {"request": "remove", "attention": True} | ({} if job.state in FINISHED else {"state": "cancelled"})
+        return {"state": job.state if job.state in FINISHED else "cancelled", "request": "remove", "attention": True}
     return {"state": "failed" if request == "fail" else "cancelled", "request": None}
 
 

@@ -8,21 +8,30 @@ from treadle.lifecycle.controls import granted
 from treadle.lifecycle.revise import revise
 from treadle.lifecycle.site import Site
 from treadle.model.outcomes import WORKER_LOST, add_error
-from treadle.model.records import Fields, Micros, Patch, StoredJob
+from treadle.model.records import Fields, Micros, Patch, StoredJob, Swept
 from treadle.model.spec import read_spec
 
 _BATCH = 500
+_MOST_ROUNDS = 200
 
 
-def keep_up(site: Site, *, prune: bool = True, trusts_leases: Callable[[], bool] = lambda: True) -> bool:
-    """Returns whether another round may find more to do."""
+def keep_up(site: Site, trusts_leases: Callable[[], bool], *, prune: bool = True) -> Swept:
+    """Returns what it dealt with."""
     swept = site.store.sweep(_BATCH, recover=trusts_leases(), prune=prune)
     # Asked again, since the sweep itself may have waited out an outage.
     lost = swept.lost if trusts_leases() else []
     _recover(site, lost, swept.now)
     revise(site, swept.expired, partial(_expire, now=swept.now))
     attend(site, swept.attention)
-    return swept.more or bool(lost or swept.expired or swept.attention)
+    return swept._replace(lost=lost)
+
+
+def catch_up(site: Site, trusts_leases: Callable[[], bool] = lambda: True) -> None:
+    """For a caller with no thread for upkeep. It is bounded, since other processes may keep making work."""
+    for _ in range(_MOST_ROUNDS):
+        swept = keep_up(site, trusts_leases)
+        if not (swept.more or swept.lost or swept.expired or swept.attention):
+            return
 
 
 def _recover(site: Site, lost: list[StoredJob], now: Micros) -> None:

@@ -31,7 +31,9 @@ class Signature:
         self.names = list(self._signature.parameters)
         self.defaults = {each.name: each.default for each in parameters if each.default is not Parameter.empty}
         self.required = [
-            each.name for each in parameters if each.name not in self.defaults and each.kind in _BY_POSITION + _BY_KEYWORD
+            each.name
+            for each in parameters
+            if each.name not in self.defaults and each.kind in _BY_POSITION + _BY_KEYWORD
         ]
         self._positional = [each.name for each in parameters if each.kind in _BY_POSITION]
         self._simple = all(each.kind in _BY_KEYWORD for each in parameters)
@@ -50,10 +52,10 @@ class Signature:
         except TypeError as error:
             raise InvalidArguments(f"{self._task}({', '.join(self.names)}): {error}.") from None
 
-    def call(self, fn: Callable[..., Any], values: dict[str, Any]) -> Any:
+    def call(self, fn: Callable[..., Any], values: Mapping[str, Any]) -> Any:
         if self._simple:
             return fn(**values)
-        bound = inspect.BoundArguments(self._signature, values)  # type: ignore[arg-type]
+        bound = inspect.BoundArguments(self._signature, dict(values))
         bound.apply_defaults()
         return fn(*bound.args, **bound.kwargs)
 

@@ -34,7 +34,9 @@ def check_namespace(namespace: object) -> None:
 
 def _local_path(scheme: str, rest: str) -> Path:
     if not rest.startswith("/") or not rest.strip("/") or "\0" in rest:
-        raise InvalidOption(f"Write {scheme}:///name for a relative path, or {scheme}:////dir/name for an absolute one.")
+        raise InvalidOption(
+            f"Write {scheme}:///name for a relative path, or {scheme}:////dir/name for an absolute one."
+        )
     if "?" in rest:
         raise InvalidOption(f"A {scheme}:// URL takes a path and no options.")
     return Path(rest[1:]).expanduser().absolute()

@@ -40,7 +40,7 @@ def for_the_wire(schema: Any) -> Any:
         reference = _reference(node)
         writer = core_schema.wrap_serializer_function_ser_schema(_write_zone, schema=node, when_used="json")
         return core_schema.json_or_python_schema(
-            core_schema.no_info_before_validator_function(_read_zone, {**node, "strict": False}),  # type: ignore[arg-type]
+            core_schema.no_info_before_validator_function(_read_zone, {**node, "strict": False}),
             node,
             serialization=writer,
             **reference,

@@ -1,0 +1,185 @@
+"""The app: one store, the tasks that use it, and the way to all else."""
+
+import asyncio
+import inspect
+import logging
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, asynccontextmanager, contextmanager
+from dataclasses import replace
+from functools import partial
+from types import EllipsisType, MappingProxyType, ModuleType
+from typing import Any, TypeVar, Unpack
+
+from treadle.client.by_name import prepare_by_name
+from treadle.client.call import Call, aenqueue_calls, enqueue_calls
+from treadle.client.events import Listener
+from treadle.client.hub import Hub
+from treadle.client.job import Job
+from treadle.client.jobs import Jobs
+from treadle.client.options import ENQUEUE_CHECKS, JOB_CHECKS, EnqueueOptions, JobOptions
+from treadle.client.queue import Queue
+from treadle.client.registry import Registry, TaskDecorator
+from treadle.client.stats import Stats, WorkerInfo, read_stats, read_workers
+from treadle.client.task import Task
+from treadle.client.twin import twin
+from treadle.lifecycle.site import EventKind
+from treadle.model.errors import InvalidOption
+from treadle.model.names import check_count, check_name
+from treadle.model.options import check_options
+from treadle.model.recipe import QueueRules
+from treadle.model.times import Duration
+from treadle.stores.default import default_store
+from treadle.stores.protocol import Store
+from treadle.stores.urls import open_store
+from treadle.worker.settings import WorkerSettings
+from treadle.worker.worker import Worker
+
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+Lifespan = Callable[["App"], AbstractContextManager[Any] | AbstractAsyncContextManager[Any]]
+
+_NO_ARGS: Mapping[str, Any] = MappingProxyType({})
+_LARGEST_PAYLOAD = 256 * 2**20  # every store holds a value of this size
+
+
+class App:
+    """`store` is a URL or a Store. The default is $TREADLE_URL, or else a SQLite file treadle.db beside the module
+    that makes the app. Nothing connects before first use."""
+
+    def __init__(
+        self,
+        store: str | Store | Any | None = None,
+        *,
+        namespace: str = "treadle",
+        defaults: JobOptions | None = None,
+        migrate: bool = True,
+        max_payload: int = 8 * 2**20,
+        lifespan: Lifespan | None = None,
+        logger: logging.Logger | None = None,
+    ) -> None:
+        if store is None:
+            caller = sys._getframe(1)
+            store = default_store(caller.f_globals, caller.f_code.co_filename, namespace, migrate=migrate)
+        elif isinstance(store, str):
+            store = open_store(store, namespace, migrate=migrate)
+        elif not isinstance(store, Store):
+            raise InvalidOption(f"A store is a URL, such as 'sqlite:///jobs.db', not a {type(store).__name__}.")
+        self._hub = Hub(
+            store,
+            logger or logging.getLogger("treadle"),
+            check_options(defaults or {}, JOB_CHECKS, "App's defaults"),
+            check_count(max_payload, "max_payload", most=_LARGEST_PAYLOAD),
+        )
+        if lifespan is not None:
+            self._hub.lifespan = partial(_as_context(lifespan), self)
+        self._registry = Registry(self._hub)
+        self.task = TaskDecorator(self._registry.register)
+        self.tasks: Mapping[str, Task[..., Any]] = self._registry
+        self.jobs: Jobs[Any] = Jobs(self._hub)
+
+    @property
+    def store(self) -> Store:
+        return self._hub.store
+
+    @property
+    def logger(self) -> logging.Logger:
+        return self._hub.logger
+
+    def register(self, *tasks: Task[..., Any] | ModuleType, prefix: str = "") -> None:
+        """Binds tasks that were declared with the bare `@task`, or all those of a module."""
+        for source in tasks:
+            self._registry.register(source, prefix)
+
+    def queue(self, name: str, *, max_size: int | EllipsisType | None = ...) -> Queue:
+        """A handle on the queue. What is given here is declared for it, and what is left out stays as it is."""
+        name = check_name(name, "A queue's name")
+        if max_size is not ...:
+            size = None if max_size is None else check_count(max_size, "max_size")
+            self._hub.queues[name] = replace(self._hub.queues.get(name, QueueRules()), max_size=size)
+        return Queue(self._hub, name)
+
+    def enqueue(self, task: str, args: Mapping[str, Any] = _NO_ARGS, **options: Unpack[EnqueueOptions]) -> Job[Any]:
+        """By name, with or without the task's code. A name that neither this app nor the store knows is refused."""
+        return self.prepare(task, args, **options).enqueue()
+
+    async def aenqueue(
+        self, task: str, args: Mapping[str, Any] = _NO_ARGS, **options: Unpack[EnqueueOptions]
+    ) -> Job[Any]:
+        return await (await asyncio.to_thread(lambda: self.prepare(task, args, **options))).aenqueue()
+
+    def prepare(self, task: str, args: Mapping[str, Any] = _NO_ARGS, **options: Unpack[EnqueueOptions]) -> Call[Any]:
+        """What `enqueue` would store, for `enqueue_many`."""
+        return prepare_by_name(self._hub, task, args, check_options(options, ENQUEUE_CHECKS, "enqueue()"))
+
+    def enqueue_many(self, calls: Iterable[Call[T]]) -> list[Job[T]]:
+        """Stores all of them or none, in one write."""
+        return enqueue_calls(self._hub, calls)
+
+    async def aenqueue_many(self, calls: Iterable[Call[T]]) -> list[Job[T]]:
+        return await aenqueue_calls(self._hub, calls)
+
+    def job(self, id: str) -> Job[Any]:
+        return Job(self._hub, check_name(id, "A job's id"))
+
+    def stats(self) -> Stats:
+        return read_stats(self._hub)
+
+    def workers(self) -> list[WorkerInfo]:
+        """The live ones."""
+        return read_workers(self._hub)
+
+    def on(self, kind: EventKind, listener: Listener | None = None) -> Any:
+        """Listens to what happens in this process. With no listener, it is a decorator."""
+        return self._hub.events.add(kind, listener, once=False)
+
+    def once(self, kind: EventKind, listener: Listener | None = None) -> Any:
+        return self._hub.events.add(kind, listener, once=True)
+
+    def off(self, kind: EventKind, listener: Listener) -> None:
+        self._hub.events.remove(kind, listener)
+
+    def middleware(self, around: F) -> F:
+        """A generator, sync or async, that takes the RunningJob and yields once, around each attempt.
+
+        Async ones wrap sync ones, which run in the handler's own thread or task. In each kind, the first is outermost.
+        """
+        if inspect.isasyncgenfunction(around):
+            self._hub.async_middleware.append(asynccontextmanager(around))
+        elif inspect.isgeneratorfunction(around):
+            self._hub.sync_middleware.append(contextmanager(around))
+        else:
+            raise InvalidOption("Middleware must be a generator function that takes the job and yields once.")
+        return around
+
+    def worker(
+        self,
+        *,
+        queues: Sequence[str] | None = None,
+        tasks: Sequence[str] | None = None,
+        concurrency: int = 10,
+        lease: Duration = 15,
+        poll: Duration = 1,
+        grace: Duration = 25,
+    ) -> Worker:
+        """A worker in this process, for all queues and all of this app's tasks unless some are named."""
+        return Worker(self._hub, WorkerSettings.checked(self._hub, queues, tasks, concurrency, lease, poll, grace))
+
+    def close(self) -> None:
+        """Closes the store's connections. Using the app again opens new ones."""
+        self._hub.store.close()
+
+    astats = twin(stats)
+    aworkers = twin(workers)
+    aclose = twin(close)
+
+    def __repr__(self) -> str:
+        return f"<App on {self.store.description}>"
+
+
+def _as_context(fn: Any) -> Any:
+    if not callable(fn):
+        raise InvalidOption("The lifespan must be a function that takes the app and returns a context manager.")
+    if inspect.isasyncgenfunction(fn):
+        return asynccontextmanager(fn)
+    return contextmanager(fn) if inspect.isgeneratorfunction(fn) else fn

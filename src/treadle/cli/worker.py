@@ -1,0 +1,85 @@
+"""`treadle worker`"""
+
+import re
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import click
+
+from treadle.cli.logs import set_up_logging
+from treadle.cli.target import load_app
+from treadle.client.hub import Hub
+from treadle.model.errors import suggest
+from treadle.worker.settings import WorkerSettings
+from treadle.worker.supervised.pool import PoolSettings
+from treadle.worker.supervised.supervisor import supervise
+
+_POLL = 1
+_COUNT = click.IntRange(min=1)
+_LEVELS = click.Choice(["debug", "info", "warning", "error"], case_sensitive=False)
+
+
+def _names(ctx: click.Context, parameter: click.Parameter, given: Sequence[str]) -> list[str] | None:
+    return [name for each in given for name in each.split(",") if name.strip()] if given else None
+
+
+def _bytes(ctx: click.Context, parameter: click.Parameter, given: str | None) -> int | None:
+    if given is None:
+        return None
+    found = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*(?:([mg])i?b?)?\s*", given.lower())
+    if not found or not float(found[1]):
+        raise click.BadParameter(f"{given!r} is not a size, such as 512, 512MB or 2GB.")
+    return round(float(found[1]) * 2 ** (30 if found[2] == "g" else 20))
+
+
+@click.command(context_settings={"show_default": True})
+@click.argument("target", metavar="MODULE:APP", envvar="TREADLE_APP")
+@click.option("--concurrency", "-c", type=_COUNT, default=10, help="Jobs at once in each process.")
+@click.option("--processes", "-p", type=_COUNT, default=1, help="Processes that run handlers.")
+@click.option("--queue", "-q", "queues", multiple=True, callback=_names, help="Serve only these queues. Repeatable.")
+@click.option("--task", "-t", "tasks", multiple=True, callback=_names, help="Run only these tasks. Repeatable.")
+@click.option("--lease", type=float, default=15, help="Seconds until others take over, should this worker die.")
+@click.option("--grace", type=float, default=25, help="Seconds that running jobs get at shutdown.")
+@click.option("--until-empty", is_flag=True, help="Exit once nothing is ready, running or retrying.")
+@click.option("--max-jobs", type=_COUNT, help="Replace a process after this many jobs.")
+@click.option("--max-memory", callback=_bytes, metavar="MB", help="Replace a process that a job leaves above this.")
+@click.option("--log-level", type=_LEVELS, default="info", help="For an app that sets up no logging of its own.")
+def worker(target: str, log_level: str, until_empty: bool, **options: Any) -> None:
+    """Run an app's jobs, in child processes that are replaced if they die or hang."""
+    load = partial(_load, target, log_level)
+    hub = load()
+    if not hub.store.shared:
+        raise click.ClickException(
+            f"{hub.store.description} belongs to one process, so this worker could never get a job. "
+            "Run app.worker() in that process, or use a store that processes share, such as sqlite:///jobs.db."
+        )
+    if not hub.definitions:
+        raise click.ClickException(f"{target} has no tasks. Import the modules that declare them, or register them.")
+    settings = WorkerSettings.checked(
+        hub, options["queues"], options["tasks"], options["concurrency"], options["lease"], _POLL, options["grace"]
+    )
+    pool = PoolSettings(load, options["processes"], options["max_jobs"], options["max_memory"])
+    _introduce(hub, settings, pool)
+    if not supervise(hub, settings, pool, until_empty=until_empty):
+        raise SystemExit(1)
+
+
+def _load(target: str, log_level: str) -> Hub:
+    app = load_app(target)
+    set_up_logging(log_level)  # after the import, so that the app's own set-up wins
+    return app._hub
+
+
+def _introduce(hub: Hub, settings: WorkerSettings, pool: PoolSettings) -> None:
+    declared = sorted({*hub.queues, *(each.recipe.queue for each in hub.definitions.values())})
+    queues = ", ".join(settings.queues) if settings.queues else f"all ({', '.join(declared)})"
+    click.echo(
+        f"Treadle worker: {pool.processes} x {settings.concurrency} jobs at once\n"
+        f"  store   {hub.store.description}\n"
+        f"  queues  {queues}\n"
+        f"  tasks   {', '.join(settings.task_names(hub))}"
+    )
+    for name in settings.queues or ():
+        if name not in declared and (advice := suggest(name, declared)):
+            hub.logger.warning("No task is declared on queue %r.%s", name, advice)

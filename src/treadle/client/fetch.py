@@ -1,0 +1,107 @@
+"""Claiming jobs with no worker."""
+
+import random
+import threading
+
+from treadle.client.definition import Definition
+from treadle.client.hub import Hub
+from treadle.client.running import RunningJob
+from treadle.lifecycle.declarations import declare
+from treadle.lifecycle.revise import revise
+from treadle.lifecycle.upkeep import catch_up
+from treadle.model import outcomes
+from treadle.model.errors import InvalidArguments, InvalidOption, StoreUnavailable
+from treadle.model.names import check_count, new_id
+from treadle.model.records import Claim, Demand, Holder, Outcome, Patch, Progress, StoredJob
+from treadle.model.times import Duration, to_micros
+
+
+def fetch(hub: Hub, definition: Definition, limit: int, lease: Duration) -> list[RunningJob]:
+    check_count(limit, "The limit")
+    holder = Holder(new_id(), to_micros(lease, "The lease", positive=True))
+    declare(hub.store, [definition.recipe], hub.queues)
+    catch_up(hub)
+    claims: list[Claim] = []
+    number = 0
+    while len(claims) < limit:
+        number += 1
+        demand = Demand([definition.name], None, limit - len(claims), random.randrange(2**30))
+        reply = hub.store.exchange(holder, number, [], [demand])
+        claims += reply.claims
+        if reply.next_at is None or reply.next_at > reply.now:
+            break
+    hub.announce("started", [claim.id for claim in claims])
+    fetched = [FetchedJob(hub, definition, claim) for claim in claims]
+    return [job for job in fetched if job._has_valid_arguments()]
+
+
+class FetchedJob(RunningJob):
+    """Nothing speaks to the store for it, so it learns that it should stop only when it extends."""
+
+    def __init__(self, hub: Hub, definition: Definition, claim: Claim) -> None:
+        super().__init__(hub, definition, claim)
+        self._unwritten: str | None = None
+        self._lock = threading.Lock()
+        self._writer: threading.Thread | None = None
+
+    def fail(self, error: BaseException) -> None:
+        if not isinstance(error, BaseException):
+            raise InvalidOption(f"fail() takes an exception, such as Fail('reason'), not {error!r:.80}.")
+        now = self._hub.local_now()
+        self._settle(outcomes.raised(self._claim, now, error, retry=self._definition.retries(error)))
+
+    def extend(self, lease: Duration) -> None:
+        # Jobs that were fetched together share a holder, so this one moves to its own.
+        holder = Holder(new_id(), to_micros(lease, "The lease", positive=True))
+        self._hub.store.heartbeat(holder)
+
+        def hand_over(job: StoredJob) -> Patch | None:
+            if job.state != "running" or job.token != self._claim.token:
+                return None
+            if job.request:
+                self._ask_to_stop("cancel")
+            return Patch(job.id, job.version, {"holder": holder.id})
+
+        self._flush()
+        if not revise(self._hub, list(self._hub.store.get([self.id], payloads=False).values()), hand_over):
+            self._ask_to_stop("lost")
+            raise self._lost()
+
+    def _has_valid_arguments(self) -> bool:
+        try:
+            _ = self.args
+        except InvalidArguments as error:
+            self._settle(outcomes.raised(self._claim, self._hub.local_now(), error, retry=True))
+            return False
+        return True
+
+    def _settle(self, outcome: Outcome) -> None:
+        self._flush()
+        super()._settle(outcome)
+        if outcome.state in ("completed", "retrying", "failed"):
+            self._hub.announce(outcome.state, [self.id])
+
+    def _report(self, progress: str) -> None:
+        with self._lock:
+            self._unwritten = progress
+            if self._writer is None:
+                self._writer = threading.Thread(target=self._write_progress, name="treadle-progress", daemon=True)
+                self._writer.start()
+
+    def _write_progress(self) -> None:
+        while True:
+            with self._lock:
+                progress, self._unwritten = self._unwritten, None
+                if progress is None:
+                    self._writer = None
+                    return
+            try:
+                # Progress rides on a heartbeat. One from a holder of nothing leaves this job's lease as it is.
+                self._hub.store.heartbeat(Holder(new_id(), 0), [Progress(self.id, self._claim.token, progress)])
+                self._hub.announce("progress", [self.id])
+            except StoreUnavailable as error:
+                self._hub.report(error)
+
+    def _flush(self) -> None:
+        if (writer := self._writer) and writer is not threading.current_thread():
+            writer.join()

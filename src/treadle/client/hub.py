@@ -1,0 +1,66 @@
+"""What the parts of one app share."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from typing import Any
+
+from treadle.client.combiner import Combiner
+from treadle.client.definition import Definition
+from treadle.client.events import Events
+from treadle.client.info import JobInfo
+from treadle.lifecycle.site import EventKind
+from treadle.model.errors import StoreUnavailable
+from treadle.model.options import Settings
+from treadle.model.recipe import QueueRules
+from treadle.model.records import Enqueued, Micros, NewJob, StoredJob
+from treadle.stores.protocol import Store
+
+
+class Hub:
+    def __init__(self, store: Store, logger: logging.Logger, defaults: Settings, max_payload: int) -> None:
+        self.store = store
+        self.logger = logger
+        self.defaults = defaults
+        self.max_payload = max_payload
+        self.events = Events(logger)
+        self.definitions: dict[str, Definition] = {}
+        self.queues: dict[str, QueueRules] = {}
+        self.sync_middleware: list[Callable[[Any], AbstractContextManager[Any]]] = []
+        self.async_middleware: list[Callable[[Any], AbstractAsyncContextManager[Any]]] = []
+        self.lifespan: Callable[[], AbstractContextManager[Any] | AbstractAsyncContextManager[Any]] | None = None
+        self.enqueues = Combiner(self._enqueue_together)
+        self.peeks = Combiner(self._peek_together)
+
+    def local_now(self) -> Micros:
+        """For dating an error, which is not worth a trip to the store."""
+        return self.store.clock() if self.store.clock else time.time_ns() // 1000
+
+    def announce(self, kind: EventKind, ids: Sequence[str], loop: asyncio.AbstractEventLoop | None = None) -> None:
+        if ids and kind in self.events.heard:
+            try:
+                found = self.store.get(ids)
+            except StoreUnavailable as error:
+                self.report(error)  # the change itself has landed, so its caller must not see a failure
+                return
+            for id in ids:
+                if id in found:
+                    self.events.emit(kind, JobInfo(found[id]), loop)
+
+    def report(self, error: BaseException) -> None:
+        """A fault of the store or of upkeep."""
+        if isinstance(error, StoreUnavailable):
+            self.logger.warning("%s", error)
+        else:
+            self.logger.error("Treadle met a fault", exc_info=error)
+        self.events.emit("error", error)
+
+    def _enqueue_together(self, batches: list[Sequence[NewJob]]) -> list[list[Enqueued]]:
+        answers = iter(self.store.enqueue([job for batch in batches for job in batch]))
+        return [[next(answers) for _ in batch] for batch in batches]
+
+    def _peek_together(self, ids: list[str]) -> list[StoredJob | None]:
+        found = self.store.get(list(set(ids)), payloads=False)
+        return [found.get(id) for id in ids]

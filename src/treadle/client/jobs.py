@@ -1,0 +1,122 @@
+"""A query over stored jobs, and actions on all that it matches."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from typing import Self, TypeVar, Unpack
+
+from treadle.client.filters import Conditions, Filters
+from treadle.client.hub import Hub
+from treadle.client.info import JobInfo
+from treadle.client.stream import Stream
+from treadle.client.twin import twin
+from treadle.lifecycle import controls
+from treadle.lifecycle.attention import control
+from treadle.lifecycle.backlog import pages
+from treadle.lifecycle.blockers import explain
+from treadle.lifecycle.revise import Rule
+from treadle.model.errors import JobNotFound
+from treadle.model.names import check_count, check_name
+from treadle.model.records import Patch, StoredJob
+from treadle.model.signature import Signature
+
+R = TypeVar("R", covariant=True)
+
+_PAGE = 200
+
+
+class Jobs(Stream[JobInfo[R]]):
+    """A lazy query, newest first. It pages as it goes.
+
+    An action covers the jobs that existed when it began, and returns how many it changed.
+    """
+
+    def __init__(self, hub: Hub, conditions: Conditions | None = None, signature: Signature | None = None) -> None:
+        self._hub = hub
+        self._conditions = conditions or Conditions()
+        self._signature = signature
+
+    def filter(self, **filters: Unpack[Filters]) -> Self:
+        """Narrows the query: a job must meet every condition, of this call and of earlier ones."""
+        return type(self)(self._hub, self._conditions.narrowed(self._hub, filters), self._signature)
+
+    def take(self, limit: int, *, after: str | None = None) -> list[JobInfo[R]]:
+        """`after` is the id of the last job of the page before."""
+        check_count(limit, "The limit", least=0)
+        before = None
+        if after is not None:
+            after = check_name(after, "after")
+            if not (last := self._hub.store.get([after], payloads=False).get(after)):
+                raise JobNotFound.of(after)
+            before = last.seq
+        taken: list[StoredJob] = []
+        found = self._pages(before, payloads=True, size=_PAGE if self._conditions.tests else min(limit, _PAGE))
+        while len(taken) < limit and (page := next(found, None)):
+            taken += page
+        return self._described(taken[:limit])
+
+    def count(self) -> int:
+        if self._conditions.tests:
+            return sum(map(len, self._pages()))
+        return sum(
+            count
+            for lane in self._hub.store.stats().lanes
+            for state, count in lane.counts.items()
+            if self._conditions.selects(lane.task, lane.queue, state)
+        )
+
+    def retry(self, *, queue: str | None = None) -> int:
+        """On failed jobs, this is redrive. With `queue`, they move there."""
+        queue = None if queue is None else check_name(queue, "The queue")
+        return self._control(self._oldest_first(), partial(controls.retry, now=self._hub.store.now(), queue=queue))
+
+    def cancel(self) -> int:
+        return self._control(self._pages(), controls.cancel)
+
+    def fail(self, reason: str) -> int:
+        return self._control(self._pages(), partial(controls.fail, reason=str(reason), now=self._hub.store.now()))
+
+    def archive(self) -> int:
+        return self._control(self._pages(), controls.archive)
+
+    def remove(self) -> int:
+        return self._control(self._pages(), controls.remove)
+
+    atake = twin(take)
+    acount = twin(count)
+    aretry = twin(retry)
+    acancel = twin(cancel)
+    afail = twin(fail)
+    aarchive = twin(archive)
+    aremove = twin(remove)
+
+    def _steps(self) -> Iterator[Sequence[JobInfo[R]]]:
+        return map(self._described, self._pages(payloads=True))
+
+    def _described(self, jobs: list[StoredJob]) -> list[JobInfo[R]]:
+        reasons = explain(self._hub.store, jobs)
+        return [JobInfo(job, self._signature, reasons.get(job.id)) for job in jobs]
+
+    def _pages(
+        self, before: int | None = None, *, payloads: bool = False, size: int = _PAGE
+    ) -> Iterator[list[StoredJob]]:
+        conditions = self._conditions
+        if conditions.selection.states == []:
+            return
+        payloads = payloads or conditions.reads_args
+        for page in pages(self._hub.store, conditions.selection, before, payloads=payloads, size=size):
+            if matching := [job for job in page if conditions.passes(job)]:
+                yield matching
+
+    def _oldest_first(self) -> Iterator[list[StoredJob]]:
+        """So that jobs which are revived together keep their order."""
+        ids = [job.id for page in self._pages() for job in page][::-1]
+        for start in range(0, len(ids), _PAGE):
+            some = ids[start : start + _PAGE]
+            found = self._hub.store.get(some, payloads=False)
+            yield [found[id] for id in some if id in found]
+
+    def _control(self, found: Iterable[list[StoredJob]], rule: Rule) -> int:
+        def if_still_selected(job: StoredJob) -> Patch | None:
+            return rule(job) if self._conditions.selects(job.task, job.queue, job.state) else None
+
+        return sum(control(self._hub, page, if_still_selected) for page in found)

@@ -1,0 +1,186 @@
+"""A job as its handler sees it."""
+
+import asyncio
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from contextvars import ContextVar
+from datetime import datetime
+from typing import Any
+
+from treadle.client.definition import Definition
+from treadle.client.hub import Hub
+from treadle.client.twin import twin
+from treadle.model.errors import InvalidOption, LeaseLost, TreadleError
+from treadle.model.names import new_id
+from treadle.model.outcomes import StopReason
+from treadle.model.records import SECOND, Claim, Holder, Outcome
+from treadle.model.spec import read_spec, to_text
+from treadle.model.times import Duration, to_datetime, to_seconds
+
+CURRENT: ContextVar["RunningJob | None"] = ContextVar("treadle.current_job", default=None)
+
+_LONGEST_MESSAGE = 1000
+
+
+def current_job() -> "RunningJob":
+    """The job that the calling handler is running."""
+    if job := CURRENT.get():
+        return job
+    raise NoCurrentJob("current_job() works only inside a handler that a worker is running.")
+
+
+class NoCurrentJob(TreadleError, RuntimeError, LookupError):
+    pass
+
+
+class RunningJob:
+    resources: Any = None  # what the app's lifespan yielded
+
+    # Defaults on the class, so that a job which uses none of them sets none.
+    _args: dict[str, Any] | None = None
+    _stop_reason: StopReason | None = None
+    _deadline: float | None = None  # on time.monotonic()
+    _waiters: tuple[Callable[[], object], ...] = ()
+    _completed = False
+
+    def __init__(self, hub: Hub, definition: Definition, claim: Claim) -> None:
+        self._hub = hub
+        self._definition = definition
+        self._claim = claim
+
+    @property
+    def id(self) -> str:
+        return self._claim.id
+
+    @property
+    def task(self) -> str:
+        return self._claim.task
+
+    @property
+    def queue(self) -> str:
+        return self._claim.queue
+
+    @property
+    def args(self) -> Mapping[str, Any]:
+        """Validated, and by parameter name."""
+        if self._args is None:
+            self._args = self._definition.signature.decode(self._claim.args)
+        return self._args
+
+    @property
+    def attempt(self) -> int:
+        """Counted from 1."""
+        return self._claim.attempt
+
+    @property
+    def attempts(self) -> int:
+        return read_spec(self._claim.spec).attempts
+
+    @property
+    def enqueued_at(self) -> datetime:
+        return to_datetime(self._claim.enqueued_at)
+
+    @property
+    def run_at(self) -> datetime:
+        return to_datetime(self._claim.run_at)
+
+    @property
+    def correlation_id(self) -> str | None:
+        return read_spec(self._claim.spec).correlation_id
+
+    @property
+    def trace_id(self) -> str | None:
+        return read_spec(self._claim.spec).trace_id
+
+    @property
+    def meta(self) -> Mapping[str, str]:
+        return dict(read_spec(self._claim.spec).meta)
+
+    @property
+    def stopping(self) -> bool:
+        """Whether a timeout, a cancel, a lost lease or the end of a shutdown's grace asks it to stop."""
+        return self._stop_reason is not None or (self._deadline is not None and time.monotonic() >= self._deadline)
+
+    def wait_for_stop(self, timeout: Duration | None = None) -> bool:
+        """Sleeps until it is asked to stop, and returns whether it was."""
+        asked = threading.Event()
+        self._waiters += (asked.set,)
+        try:
+            return self.stopping or asked.wait(_seconds(timeout)) or self.stopping
+        finally:
+            self._forget(asked.set)
+
+    async def await_for_stop(self, timeout: Duration | None = None) -> bool:
+        asked, loop = asyncio.Event(), asyncio.get_running_loop()
+
+        def wake() -> None:
+            loop.call_soon_threadsafe(asked.set)
+
+        self._waiters += (wake,)
+        try:
+            if not self.stopping:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(asked.wait(), _seconds(timeout))
+            return self.stopping
+        finally:
+            self._forget(wake)
+
+    def progress(self, percent: float, message: str | None = None) -> None:
+        """Never blocks. Only the latest report is kept."""
+        if isinstance(percent, bool) or not isinstance(percent, int | float) or not 0 <= percent <= 100:
+            raise InvalidOption(f"Progress must be a number from 0 to 100, not {percent!r:.80}.")
+        self._report(to_text([float(percent), None if message is None else str(message)[:_LONGEST_MESSAGE]]))
+
+    def complete(self, result: Any = None) -> None:
+        """Records the result now. What the handler then returns or raises is ignored. Raises LeaseLost."""
+        text = self._definition.signature.result.encode(result, self._hub.max_payload)
+        self._settle(Outcome(self.id, self._claim.token, "completed", text))
+
+    def fail(self, error: BaseException) -> None:
+        """For a fetched job: as if its handler had raised this."""
+        raise TreadleError("fail() is for a fetched job. In a handler, raise the error, or raise Fail.")
+
+    def extend(self, lease: Duration) -> None:
+        """For a fetched job: its lease ends this long from now. A worker renews its own, so there it does nothing."""
+
+    acomplete = twin(complete)
+
+    async def afail(self, error: BaseException) -> None:
+        await asyncio.to_thread(self.fail, error)
+
+    async def aextend(self, lease: Duration) -> None:
+        await asyncio.to_thread(self.extend, lease)
+
+    def _report(self, progress: str) -> None:
+        raise NotImplementedError
+
+    def _settle(self, outcome: Outcome) -> None:
+        if self._completed or (self.stopping and self._stop_reason != "cancel"):  # the store enforces a cancel
+            raise self._lost()
+        overruled = self._hub.store.exchange(Holder(new_id(), SECOND), 1, [outcome], []).overruled
+        if self.id in overruled:
+            raise self._lost()
+        self._completed = True
+
+    def _lost(self) -> LeaseLost:
+        return LeaseLost(
+            f"Attempt {self.attempt} no longer holds job {self.id}: "
+            "it has ended already, or its lease or its time ran out, or the job was stopped."
+        )
+
+    def _ask_to_stop(self, reason: StopReason) -> None:
+        self._stop_reason = self._stop_reason or reason
+        for wake in self._waiters:
+            wake()
+
+    def _forget(self, waiter: Callable[[], object]) -> None:
+        self._waiters = tuple(each for each in self._waiters if each != waiter)
+
+    def __repr__(self) -> str:
+        return f"<RunningJob {self.id} of {self.task}, attempt {self.attempt}>"
+
+
+def _seconds(timeout: Duration | None) -> float | None:
+    return None if timeout is None else to_seconds(timeout, "The timeout")

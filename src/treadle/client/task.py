@@ -1,0 +1,121 @@
+"""A declared function, and the ways to make jobs of it."""
+
+from collections.abc import Callable, Coroutine
+from copy import copy
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, ParamSpec, Self, TypeVar, Unpack
+
+from treadle.client.call import Call, Route
+from treadle.client.definition import Definition
+from treadle.client.fetch import fetch
+from treadle.client.filters import Conditions
+from treadle.client.hub import Hub
+from treadle.client.job import Job
+from treadle.client.jobs import Jobs
+from treadle.client.options import ENQUEUE_CHECKS, EnqueueOptions
+from treadle.client.running import RunningJob
+from treadle.client.twin import twin
+from treadle.model.errors import TreadleError
+from treadle.model.names import check_name
+from treadle.model.options import Settings, check_options, layered
+from treadle.model.records import Selection
+from treadle.model.times import Duration
+
+P = ParamSpec("P")
+R = TypeVar("R", covariant=True)
+
+
+@dataclass
+class Binding:
+    """Shared by a task and its `using` copies, so that registering it binds those made earlier too."""
+
+    declared: Settings
+    definition: Definition
+    hub: Hub | None = None
+
+
+class Task(Generic[P, R]):
+    """Arguments are validated against the signature at enqueue and again before the handler runs,
+    and the result against the return annotation."""
+
+    fn: Callable[P, Any]  # the plain function
+
+    def __init__(self, binding: Binding) -> None:
+        self.fn = fn = binding.definition.fn
+        self.__doc__, self.__module__ = fn.__doc__, getattr(fn, "__module__", __name__)
+        self._binding = binding
+        self._settings: Settings = {}
+        self._cached_route: Route | None = None
+
+    @property
+    def name(self) -> str:
+        return self._binding.definition.name
+
+    @property
+    def jobs(self) -> Jobs[R]:
+        return Jobs(self._hub, Conditions(Selection(task=self.name)), self._binding.definition.signature)
+
+    def using(self, **options: Unpack[EnqueueOptions]) -> Self:
+        """The same task, with these options for the jobs that it makes."""
+        other = copy(self)
+        other._settings = layered(self._settings, check_options(options, ENQUEUE_CHECKS, f"{self.name}.using()"))
+        other._cached_route = None
+        return other
+
+    def prepare(self, /, *args: P.args, **kwargs: P.kwargs) -> Call[R]:
+        """Validates the arguments, and stores nothing."""
+        definition, route = self._binding.definition, self._cached_route
+        if route is None or route.definition is not definition:
+            route = self._route()
+        signature = definition.signature
+        return Call(route, signature.arguments.encode(signature.bind(args, kwargs), route.hub.max_payload))
+
+    def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
+        """Returns once the store has the job."""
+        return self.prepare(*args, **kwargs).enqueue()
+
+    async def aenqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
+        return await self.prepare(*args, **kwargs).aenqueue()
+
+    def job(self, id: str) -> Job[R]:
+        return Job(self._hub, check_name(id, "A job's id"), self._binding.definition)
+
+    def fetch(self, limit: int = 1, *, lease: Duration = 60) -> list[RunningJob]:
+        """Claims jobs with no worker. Each runs again unless it is completed, failed or extended within `lease`."""
+        return fetch(self._hub, self._binding.definition, limit, lease)
+
+    afetch = twin(fetch)
+
+    def _route(self) -> Route:
+        definition = self._binding.definition
+        self._cached_route = Route(self._hub, definition.recipe, self._settings, definition)
+        return self._cached_route
+
+    @property
+    def _hub(self) -> Hub:
+        if self._binding.hub is None:
+            raise TreadleError(f"The task {self.name} belongs to no app yet. Call app.register({self.name}) first.")
+        return self._binding.hub
+
+    def __repr__(self) -> str:
+        return f"<Task {self.name}>"
+
+    if not TYPE_CHECKING:  # so that type checkers flag the call too
+
+        def __call__(self, *args: object, **kwargs: object) -> NoReturn:
+            raise TypeError(
+                f"{self.name} is a task. Call {self.name}.enqueue(…) to run it in the background, "
+                f"or {self.name}.fn(…) to run it here."
+            )
+
+
+class SyncTask(Task[P, R]):
+    fn: Callable[P, R]
+
+
+class AsyncTask(Task[P, R]):
+    fn: Callable[P, Coroutine[Any, Any, R]]
+
+
+def task_of(binding: Binding) -> Task[..., Any]:
+    return AsyncTask(binding) if binding.definition.is_async else SyncTask(binding)

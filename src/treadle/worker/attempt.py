@@ -1,0 +1,208 @@
+"""One attempt at one job: calling its handler, and turning what happened into an outcome."""
+
+import asyncio
+import inspect
+import logging
+import time
+from concurrent.futures import Future
+from contextlib import AsyncExitStack, ExitStack
+from contextvars import copy_context
+from typing import TYPE_CHECKING, Any
+
+from treadle.client.running import CURRENT, RunningJob
+from treadle.model import outcomes
+from treadle.model.errors import InvalidArguments
+from treadle.model.outcomes import StopReason
+from treadle.model.records import SECOND, Claim, Outcome, Progress
+from treadle.model.spec import read_spec
+
+if TYPE_CHECKING:
+    from treadle.worker.runner import Runner
+
+_TIME_TO_RETURN = 0.5  # for an async handler that is waiting for the stop, before it is cancelled
+
+
+class Attempt(RunningJob):
+    _task: "asyncio.Task[Any] | None" = None  # while an async handler can be cancelled
+    _begun = _completing = False
+    _latest_progress: str | None = None
+
+    def __init__(self, runner: "Runner", claim: Claim) -> None:
+        self._runner = runner
+        self._hub = hub = runner.hub
+        self._definition = hub.definitions[claim.task]
+        self._claim = claim
+        self.resources = runner.resources
+
+    @property
+    def _needs_loop(self) -> bool:
+        return self._definition.is_async or bool(self._hub.async_middleware)
+
+    def _run_in_thread(self) -> None:
+        value = error = None
+        try:
+            if self._begin():
+                value = self._call_blocking()
+        except BaseException as caught:
+            error = caught
+        self._end(value, error)
+
+    async def _run_on_loop(self) -> None:
+        value = error = None
+        hub, definition = self._hub, self._definition
+        try:
+            if definition.is_async:
+                self._task = asyncio.current_task()
+            if not self._begin():
+                pass
+            elif hub.async_middleware or hub.sync_middleware:
+                value = await self._call_through_middleware()
+            else:
+                value = await definition.signature.call(definition.fn, self.args)
+        except BaseException as caught:
+            error = caught
+        self._task = None
+        self._end(value, error)
+
+    def _begin(self) -> bool:
+        if self._stop_reason:
+            return False
+        self._begun = True
+        CURRENT.set(self)
+        if timeout := read_spec(self._claim.spec).timeout:
+            self._deadline = time.monotonic() + timeout / SECOND
+            self._runner.time(self._claim[:2], timeout / SECOND, self._deadline)
+        if self._hub.events.heard:
+            self._runner.herald.during("started", self._claim)
+        return True
+
+    def _call_blocking(self) -> Any:
+        definition = self._definition
+        if not self._hub.sync_middleware:
+            return self._awaited(definition.signature.call(definition.fn, self.args))
+        with self._sync_middleware():
+            return self._awaited(definition.signature.call(definition.fn, self.args))
+        return None  # a middleware swallowed the error
+
+    def _awaited(self, value: Any) -> Any:
+        """A plain decorator around an async function hands back its coroutine."""
+        if not inspect.iscoroutine(value):
+            return value
+
+        async def cancellably() -> Any:
+            self._task = asyncio.current_task()
+            return await value
+
+        return asyncio.run_coroutine_threadsafe(cancellably(), self._runner.loop).result()
+
+    async def _call_through_middleware(self) -> Any:
+        definition = self._definition
+        async with AsyncExitStack() as stack:
+            for around in self._hub.async_middleware:
+                await stack.enter_async_context(around(self))
+            if not definition.is_async:
+                return await asyncio.wrap_future(self._in_a_thread())
+            with self._sync_middleware():
+                return await definition.signature.call(definition.fn, self.args)
+        return None
+
+    def _in_a_thread(self) -> Future[Any]:
+        future: Future[Any] = Future()
+        future.set_running_or_notify_cancel()
+        context = copy_context()
+
+        def call() -> None:
+            try:
+                future.set_result(context.run(self._call_blocking))
+            except StopIteration as error:  # an asyncio future cannot carry one
+                future.set_exception(RuntimeError(f"The handler raised {error!r}"))
+            except BaseException as error:
+                future.set_exception(error)
+
+        self._runner.threads.submit([call])
+        return future
+
+    def _sync_middleware(self) -> ExitStack:
+        with ExitStack() as stack:
+            for around in self._hub.sync_middleware:
+                stack.enter_context(around(self))
+            return stack.pop_all()
+
+    def _end(self, value: Any, error: BaseException | None) -> None:
+        claim = self._claim
+        if self._deadline is not None and time.monotonic() >= self._deadline:
+            self._ask_to_stop("timeout")  # the alarm cannot ring while a C call holds the GIL
+        try:
+            outcome = self._outcome(value, error)
+        except Exception as unreadable:
+            # What the store holds of this job is corrupt. It must fail alone, and not stop the worker.
+            outcome = outcomes.raised(claim._replace(errors=None), self._hub.local_now(), unreadable, retry=False)
+        if outcome.state != "completed" or self._hub.logger.isEnabledFor(logging.DEBUG):
+            self._log(outcome, error)
+        self._runner.finish(claim, outcome, timed=self._deadline is not None)
+
+    def _outcome(self, value: Any, error: BaseException | None) -> Outcome:
+        claim, hub = self._claim, self._hub
+        if self._completed:
+            return Outcome(claim.id, claim.token, "completed")  # the store has it already, and this changes nothing
+        if not self._begun:
+            return outcomes.unstarted(claim)
+        if self._stop_reason:
+            return outcomes.stopped(claim, hub.local_now(), self._stop_reason, error)
+        if error is not None:
+            # Arguments that this worker rejects may suit a newer one.
+            retry = self._args is None or self._definition.retries(error)
+            return outcomes.raised(claim, hub.local_now(), error, retry=retry)
+        try:
+            result = self._definition.signature.result.encode(value, hub.max_payload)
+        except InvalidArguments as invalid:
+            return outcomes.raised(claim, hub.local_now(), invalid, retry=False)  # a retry would repeat its effects
+        return Outcome(claim.id, claim.token, "completed", result)
+
+    def _log(self, outcome: Outcome, error: BaseException | None) -> None:
+        level, what = _ENDINGS.get(outcome.state, (logging.INFO, "was handed back"))
+        if outcome.errors is None:
+            level, error = min(level, logging.INFO), None
+        else:
+            last = outcomes.read_errors(outcome.errors)[-1]
+            what += f" after {last.type}: {last.message}"
+        self._hub.logger.log(
+            level,
+            "Job %s of %s, attempt %d, %s",
+            *(self.id, self.task, self.attempt, what),
+            exc_info=None if self._stop_reason or isinstance(error, outcomes.Retry | outcomes.Fail) else error,
+            extra={"job_id": self.id, "task": self.task, "attempt": self.attempt},
+        )
+
+    def _ask_to_stop(self, reason: StopReason) -> None:
+        if self._stop_reason or (reason == "lost" and self._completing):
+            return
+        delay = _TIME_TO_RETURN if self._waiters else 0
+        if reason == "timeout":
+            self._runner.herald.during("timeout", self._claim, self._latest_progress)
+        super()._ask_to_stop(reason)
+        if not (loop := self._runner.loop).is_closed():
+            loop.call_soon_threadsafe(loop.call_later, delay, self._cancel_task)
+
+    def _cancel_task(self) -> None:
+        if self._task:
+            self._task.cancel()
+
+    def _settle(self, outcome: Outcome) -> None:
+        self._completing = True
+        self._runner.desk.completing(self._claim[:2])
+        super()._settle(outcome)
+
+    def _report(self, progress: str) -> None:
+        if progress != self._latest_progress:
+            self._latest_progress = progress
+            self._runner.desk.progressed(Progress(self.id, self._claim.token, progress))
+            self._runner.herald.during("progress", self._claim, progress)
+
+
+_ENDINGS = {
+    "completed": (logging.DEBUG, "completed"),
+    "retrying": (logging.WARNING, "will be retried"),
+    "failed": (logging.ERROR, "failed for good"),
+    "cancelled": (logging.INFO, "was stopped"),
+}

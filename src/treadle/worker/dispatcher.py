@@ -1,0 +1,230 @@
+"""The thread that claims jobs, records their outcomes and renews the lease. It runs no user's code."""
+
+import json
+import os
+import socket
+import threading
+import time
+from collections import deque
+from contextlib import suppress
+from typing import NamedTuple
+
+from treadle.client.hub import Hub
+from treadle.lifecycle.declarations import declare
+from treadle.model.errors import IncompatibleStore, StoreUnavailable
+from treadle.model.names import new_id
+from treadle.model.records import SECOND, Demand, Exchanged, Holder, Outcome, Progress
+from treadle.worker.crew import Confirm, Crew, Key
+from treadle.worker.lease import Lease
+from treadle.worker.settings import WorkerSettings
+from treadle.worker.waker import Waker
+
+_PAUSE_AFTER_FAULT = 0.25
+
+
+class _Exchange(NamedTuple):
+    number: int
+    outcomes: list[Outcome]
+    demands: list[Demand]
+
+
+class Dispatcher:
+    crew: Crew  # set before it starts
+
+    def __init__(self, hub: Hub, settings: WorkerSettings) -> None:
+        self.tasks = settings.task_names(hub)
+        about = {"host": socket.gethostname(), "pid": os.getpid(), "queues": settings.queues, "tasks": self.tasks}
+        self.lease = Lease(hub, Holder(new_id(), round(settings.lease * SECOND), json.dumps(about)), settings.lease)
+        self.held: set[Key] = set()  # claimed, with no outcome recorded yet
+        self.claimed = 0
+        self.fault: Exception | None = None  # of the latest call to the store
+        self.tried = threading.Event()  # it has reached the store, or failed to
+        self.changed = threading.Event()  # it holds nothing, or met a fault
+        self.attention = threading.Event()  # the store has jobs that need it
+        self._hub = hub
+        self._settings = settings
+        self._recipes = [hub.definitions[name].recipe for name in self.tasks]
+        self._outcomes: deque[Outcome] = deque()
+        self._confirms: dict[Key, Confirm] = {}
+        self._unanswered: _Exchange | None = None
+        self._number = self._turn = self._last_full_look = self._looks_before = 0
+        self._claiming = self._one_round = self._closing = self._nudged = False
+        self._look_at = 0.0
+        self._wake = threading.Event()
+        self._exchanging = threading.RLock()
+        self._waker: Waker | None = None
+        self._thread = threading.Thread(target=self._run, name="treadle-dispatcher", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def claim(self, *, one_round: bool = False) -> None:
+        self._claiming, self._one_round = True, one_round
+        self.nudge()
+
+    def stop_claiming(self, *, wait: bool) -> None:
+        """With `wait`, it outlasts a claim that is under way, which could take a job enqueued after this returns."""
+        self._claiming = False
+        if wait:
+            with self._exchanging:
+                pass
+
+    def nudge(self) -> None:
+        self._nudged = True
+        self._wake.set()
+
+    def look_again(self) -> None:
+        self._looks_before = self._number
+        self.nudge()
+
+    @property
+    def has_looked(self) -> bool:
+        """Whether a claim that began after `look_again`, or the start, has reached the end of the due jobs."""
+        return self._last_full_look > self._looks_before
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._unanswered and not self.held
+
+    @property
+    def has_outcomes(self) -> bool:
+        return bool(self._outcomes or (self._unanswered and self._unanswered.outcomes))
+
+    @property
+    def round_is_over(self) -> bool:
+        return self._one_round and not self._claiming and self.is_idle
+
+    def close(self, timeout: float) -> None:
+        """It goes on in the background for as long as it holds a job."""
+        self._claiming, self._closing = False, True
+        self._wake.set()
+        self._thread.join(timeout)
+
+    def finished(self, outcome: Outcome, confirm: Confirm | None) -> None:
+        if confirm:
+            self._confirms[outcome[:2]] = confirm
+        self._outcomes.append(outcome)
+        if not self._wake.is_set():
+            self._wake.set()
+
+    def progressed(self, progress: Progress) -> None:
+        if self.lease.note(progress):
+            self._wake.set()
+
+    def timing(self, key: Key, timeout: float) -> None:
+        """Only a supervisor can act on this, and on the next."""
+
+    def completing(self, key: Key) -> None:
+        pass
+
+    def _run(self) -> None:
+        while not (self._closing and not self.held and (self.fault or not self._unanswered)):
+            self._wake.clear()
+            try:
+                pause = self._step()
+            except Exception as error:
+                self._fail(error)
+                if isinstance(error, IncompatibleStore):
+                    break
+                time.sleep(_PAUSE_AFTER_FAULT)
+                continue
+            self.fault = None
+            if not self.held:
+                self.changed.set()
+            if pause > 0 and not (self._closing and not self.held):
+                self._wake.wait(pause)
+        if self._waker:
+            self._waker.close()
+        if not self.fault:
+            with suppress(StoreUnavailable):  # the lease then runs out by itself
+                self.lease.give_up()
+
+    def _fail(self, error: Exception) -> None:
+        self.fault = error
+        self.lease.interrupted()
+        if not isinstance(error, IncompatibleStore):
+            # On another thread, where a slow listener costs no lease.
+            threading.Thread(target=self._hub.report, args=[error], name="treadle-fault", daemon=True).start()
+        self.tried.set()
+        self.changed.set()
+
+    def _step(self) -> float:
+        """Returns how long there is nothing more to do."""
+        if self._waker is None:
+            declare(self._hub.store, self._recipes, self._hub.queues)
+            self._beat()
+            self._waker = Waker(self._hub, self.nudge)
+            self.tried.set()
+        if time.monotonic() >= self.lease.next_beat(busy=bool(self.held)):
+            self._beat()
+        with self._exchanging:
+            # One with no reply is sent again as it was, so that the store repeats its claims.
+            self._unanswered = self._unanswered or self._compose()
+            if self._unanswered:
+                self._exchange(self._unanswered)
+                self._unanswered = None
+        hungry = self._free(0) > 0
+        if hungry != self._waker.hungry.is_set():
+            (self._waker.hungry.set if hungry else self._waker.hungry.clear)()
+        due = self.lease.next_beat(busy=bool(self.held))
+        return (min(due, self._look_at) if hungry else due) - time.monotonic()
+
+    def _free(self, leaving: int) -> int:
+        return self.crew.capacity() - len(self.held) + leaving if self._claiming else 0
+
+    def _compose(self) -> _Exchange | None:
+        outcomes = [self._outcomes.popleft() for _ in range(len(self._outcomes))]
+        free = self._free(len(outcomes))
+        if not outcomes and not (free > 0 and (self._nudged or time.monotonic() >= self._look_at)):
+            return None
+        self._nudged = False
+        self._number += 1
+        demands = [Demand(self.tasks, self._settings.queues, free, self._turn)] if free > 0 else []
+        return _Exchange(self._number, outcomes, demands)
+
+    def _exchange(self, exchange: _Exchange) -> None:
+        keys = [outcome[:2] for outcome in exchange.outcomes]
+        if self.lease.has_progress_of(keys):
+            self._beat()  # a job's last report would be refused after its outcome
+        reply = self._hub.store.exchange(self.lease.holder, *exchange)
+        self.held.update([claim[:2] for claim in reply.claims])
+        if reply.claims:
+            self.claimed += len(reply.claims)
+            self._turn += 1
+            self.crew.start(reply.claims)
+        if reply.overruled or self._confirms:
+            self._confirm(exchange.outcomes, reply)
+        self.held.difference_update(keys)
+        if reply.attention:
+            self.attention.set()
+        self._plan_next_look(exchange, reply)
+
+    def _confirm(self, outcomes: list[Outcome], reply: Exchanged) -> None:
+        for outcome in outcomes:
+            state = reply.overruled.get(outcome.id, outcome.state)
+            if state is None:
+                self._hub.logger.warning(
+                    "The outcome of job %s was refused: its lease was lost", outcome.id, extra={"job_id": outcome.id}
+                )
+            if confirm := self._confirms.pop(outcome[:2], None):
+                confirm(outcome[:2], state)
+
+    def _plan_next_look(self, exchange: _Exchange, reply: Exchanged) -> None:
+        short = len(reply.claims) < sum(demand.limit for demand in exchange.demands)
+        wait = 0.0
+        if short:
+            due = float("inf") if reply.next_at is None else (reply.next_at - reply.now) / SECOND
+            wait = min(self._settings.poll, due)
+        self._look_at = time.monotonic() + wait
+        if wait > 0:
+            self._last_full_look = exchange.number
+        if self._one_round and exchange.demands and (reply.claims or wait > 0):
+            self._claiming = False
+
+    def _beat(self) -> None:
+        requests = {held[:2]: held.request for held in self.lease.beat()}
+        for key in list(self.held):
+            if key not in requests:
+                self.crew.stop(key, "lost")
+            elif requests[key]:
+                self.crew.stop(key, "cancel")

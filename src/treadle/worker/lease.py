@@ -1,0 +1,64 @@
+"""A worker's lease, and the progress that rides on its heartbeats."""
+
+import time
+from collections.abc import Collection
+
+from treadle.client.hub import Hub
+from treadle.model.records import Held, Holder, Progress
+from treadle.worker.crew import Key
+
+_BUSY_INTERVAL = 0.4  # a heartbeat brings cancels, which must reach a handler within a second
+_PROGRESS_INTERVAL = 0.05
+
+
+class Lease:
+    def __init__(self, hub: Hub, holder: Holder, seconds: float) -> None:
+        self.holder = holder
+        self._hub = hub
+        self._seconds = seconds
+        self._progress: dict[Key, Progress] = {}
+        self._beat_at: float | None = None
+        self._wary_until = 0.0
+
+    def note(self, progress: Progress) -> bool:
+        """Returns whether it brought the next heartbeat forward."""
+        first = not self._progress
+        self._progress[progress[:2]] = progress
+        return first
+
+    def has_progress_of(self, keys: Collection[Key]) -> bool:
+        return bool(self._progress) and any(key in self._progress for key in keys)
+
+    def next_beat(self, *, busy: bool) -> float:
+        if self._beat_at is None:
+            return 0
+        soonest = _PROGRESS_INTERVAL if self._progress else _BUSY_INTERVAL if busy else self._seconds
+        return self._beat_at + min(soonest, self._seconds / 3)
+
+    def beat(self) -> list[Held]:
+        sent = [self._progress.pop(key) for key in list(self._progress)]
+        began = time.monotonic()
+        try:
+            held = self._hub.store.heartbeat(self.holder, sent)
+        except Exception:
+            for progress in sent:
+                self._progress.setdefault(progress[:2], progress)
+            raise
+        if self._is_overdue(self._beat_at or began):
+            self.interrupted()
+        self._beat_at = time.monotonic()
+        return held
+
+    def interrupted(self) -> None:
+        """What kept this worker from the store may have kept the others too, so they get one lease to report."""
+        self._wary_until = time.monotonic() + self._seconds
+
+    def trusts_others(self) -> bool:
+        """Whether another's lapsed lease means that it is dead."""
+        return self._beat_at is not None and not self._is_overdue(self._beat_at) and time.monotonic() > self._wary_until
+
+    def give_up(self) -> None:
+        self._hub.store.heartbeat(self.holder._replace(lease=0))
+
+    def _is_overdue(self, since: float) -> bool:
+        return time.monotonic() - since > self._seconds * 2 / 3

@@ -1,0 +1,61 @@
+"""A worker's options, checked."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from treadle.client.by_name import unknown_task
+from treadle.client.hub import Hub
+from treadle.model.errors import InvalidOption
+from treadle.model.names import check_count, check_name
+from treadle.model.times import Duration, to_seconds
+
+STOP_PATIENCE = 1.0  # seconds that a handler gets to stop, once it is asked
+
+
+@dataclass(frozen=True)
+class WorkerSettings:
+    queues: list[str] | None
+    tasks: list[str] | None
+    concurrency: int
+    lease: float
+    poll: float
+    grace: float
+
+    @classmethod
+    def checked(
+        cls,
+        hub: Hub,
+        queues: Sequence[str] | None,
+        tasks: Sequence[str] | None,
+        concurrency: int,
+        lease: Duration,
+        poll: Duration,
+        grace: Duration,
+    ) -> Self:
+        task_names = _names(tasks, "task")
+        for name in task_names or ():
+            if name not in hub.definitions:
+                raise unknown_task(name, hub.definitions)
+        return cls(
+            _names(queues, "queue"),
+            task_names,
+            check_count(concurrency, "The concurrency"),
+            to_seconds(lease, "The lease", positive=True),
+            to_seconds(poll, "The poll", positive=True),
+            to_seconds(grace, "The grace"),
+        )
+
+    def task_names(self, hub: Hub) -> list[str]:
+        return self.tasks or list(hub.definitions)
+
+
+def _names(given: object, kind: str) -> list[str] | None:
+    if given is None:
+        return None
+    if not isinstance(given, Iterable):
+        raise InvalidOption(f"A worker's {kind}s must be a list of names, not {given!r:.80}.")
+    names = [check_name(name, f"A {kind}'s name") for name in ([given] if isinstance(given, str) else given)]
+    if not names:
+        raise InvalidOption(f"A worker with an empty list of {kind}s would run nothing. Leave it out to serve all.")
+    return list(dict.fromkeys(names))

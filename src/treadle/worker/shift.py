@@ -1,0 +1,134 @@
+"""One run of a worker, from its first claim to its last outcome."""
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
+
+from treadle.client.hub import Hub
+from treadle.lifecycle.backlog import is_empty
+from treadle.lifecycle.upkeep import catch_up, keep_up
+from treadle.model.errors import IncompatibleStore, StoreUnavailable
+from treadle.stores.protocol import DEADLINE
+from treadle.worker.caretaker import Caretaker
+from treadle.worker.crew import Crew
+from treadle.worker.dispatcher import Dispatcher
+from treadle.worker.settings import STOP_PATIENCE, WorkerSettings
+
+_GLANCE = 0.05
+
+
+class Goal(NamedTuple):
+    """When a shift ends by itself."""
+
+    until_empty: bool = False
+    one_round: bool = False
+    max_time: float | None = None
+
+
+class Shift:
+    def __init__(self, hub: Hub, settings: WorkerSettings, goal: Goal, *, paused: bool = False) -> None:
+        self.dispatcher = Dispatcher(hub, settings)
+        self.started = threading.Event()
+        self.emptied = False
+        self._hub = hub
+        self._settings = settings
+        self._goal = goal
+        self._paused = paused
+        self._open = False
+        self._gate = threading.Lock()
+        self._stop_at: float | None = None  # when the grace ends
+
+    @property
+    def is_stopping(self) -> bool:
+        return self._stop_at is not None
+
+    def stop(self, grace: float | None = None) -> None:
+        """A second call can only shorten the grace."""
+        ends = time.monotonic() + (self._settings.grace if grace is None else grace)
+        with self._gate:
+            self._stop_at = min(ends, self._stop_at or ends)
+            self.dispatcher.stop_claiming(wait=False)
+        self.dispatcher.changed.set()
+
+    def set_paused(self, paused: bool) -> None:
+        with self._gate:
+            self._paused = paused
+            if self._open and not paused and not self.is_stopping:
+                self.dispatcher.claim(one_round=self._goal.one_round)
+        if paused:
+            self.dispatcher.stop_claiming(wait=True)
+
+    def is_empty(self) -> bool:
+        dispatcher = self.dispatcher
+        # A job that has fallen due shows as scheduled until an exchange makes it ready.
+        if not (self._paused or dispatcher.has_looked):
+            return False
+        with suppress(StoreUnavailable):
+            return dispatcher.is_idle and is_empty(self._hub.store, dispatcher.tasks, self._settings.queues)
+        return False
+
+    def conduct(self, crew: Crew) -> None:
+        """Blocks until the shift is over."""
+        self.dispatcher.crew = crew
+        self.dispatcher.start()
+        caretaker = None
+        try:
+            ends = time.monotonic() + (float("inf") if self._goal.max_time is None else self._goal.max_time)
+            self._begin(ends)
+            caretaker = Caretaker(self._hub, self.dispatcher, self._settings.poll)
+            self._wait_until(lambda: self._is_over(ends))
+        finally:
+            self._wind_down(crew, caretaker)
+
+    def _begin(self, ends: float) -> None:
+        dispatcher = self.dispatcher
+        while not dispatcher.tried.wait(_GLANCE) and not self.is_stopping and time.monotonic() < ends:
+            pass
+        if (fault := dispatcher.fault) and (self._goal.one_round or isinstance(fault, IncompatibleStore)):
+            raise fault
+        if (self._goal.until_empty or self._goal.one_round) and dispatcher.tried.is_set() and not fault:
+            with suppress(StoreUnavailable):
+                catch_up(self._hub, dispatcher.lease.trusts_others)
+        self._open = True
+        self.set_paused(self._paused)
+        self.started.set()
+
+    def _is_over(self, ends: float) -> bool:
+        if isinstance(fault := self.dispatcher.fault, IncompatibleStore):
+            raise fault
+        if self.is_stopping or time.monotonic() >= ends:
+            return True
+        if self._goal.one_round:
+            return self._paused or self.dispatcher.round_is_over
+        self.emptied = self._goal.until_empty and self.is_empty()
+        return self.emptied
+
+    def _wind_down(self, crew: Crew, caretaker: Caretaker | None) -> None:
+        dispatcher = self.dispatcher
+        self.stop()
+        self._wait_until(lambda: dispatcher.is_idle or time.monotonic() >= (self._stop_at or 0))
+
+        # A supervisor kills within this time what does not stop. An embedded worker holds it in the background.
+        patience_ends = time.monotonic() + STOP_PATIENCE * 2
+
+        def handed_back() -> bool:
+            for key in list(dispatcher.held):
+                crew.stop(key, "shutdown")
+            return dispatcher.is_idle or time.monotonic() >= patience_ends
+
+        self._wait_until(handed_back)
+        last_chance = time.monotonic() + DEADLINE
+        self._wait_until(lambda: not dispatcher.has_outcomes or time.monotonic() >= last_chance)
+        if caretaker:
+            caretaker.close(STOP_PATIENCE)
+            if dispatcher.claimed and not dispatcher.fault:
+                with suppress(StoreUnavailable):  # for what its last outcomes left to do
+                    keep_up(self._hub, lambda: False, prune=False)
+        dispatcher.close(STOP_PATIENCE * 2 if dispatcher.is_idle else 0)
+
+    def _wait_until(self, done: Callable[[], bool]) -> None:
+        while not done():
+            self.dispatcher.changed.wait(_GLANCE)
+            self.dispatcher.changed.clear()

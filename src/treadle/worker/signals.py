@@ -1,0 +1,43 @@
+"""Waiting for a worker in a way that Ctrl-C and SIGTERM stop gracefully."""
+
+import signal
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from typing import TypeVar
+
+T = TypeVar("T")
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+def in_thread(work: Callable[[], T], name: str) -> Future[T]:
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name=name, daemon=True).start()
+    return future
+
+
+def wait_with_signals(future: Future[T], on_signal: Callable[[int], None]) -> T:
+    """`on_signal` gets the count of signals so far. Only the main thread can receive them."""
+    if threading.current_thread() is not threading.main_thread():
+        return future.result()
+    received: list[int] = []
+    # The handler only takes note: it may interrupt code that holds a lock which `on_signal` needs.
+    previous = {each: signal.signal(each, lambda number, _: received.append(number)) for each in STOP_SIGNALS}
+    try:
+        handled = 0
+        while not wait([future], timeout=0.1).done:
+            if len(received) > handled:
+                on_signal(handled := len(received))
+        return future.result()
+    finally:
+        for each, handler in previous.items():
+            signal.signal(each, signal.SIG_DFL if handler is None else handler)

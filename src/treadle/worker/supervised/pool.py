@@ -1,0 +1,220 @@
+"""A crew of child processes: it shares jobs among them, and replaces those that die or hang."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from multiprocessing.connection import wait
+from typing import Any
+
+from treadle.client.hub import Hub
+from treadle.model import outcomes
+from treadle.model.errors import TreadleError
+from treadle.model.outcomes import StopReason
+from treadle.model.records import Claim, Outcome, State
+from treadle.worker.crew import Key
+from treadle.worker.dispatcher import Dispatcher
+from treadle.worker.herald import ENDINGS
+from treadle.worker.settings import WorkerSettings
+from treadle.worker.supervised.child import Child
+from treadle.worker.supervised.pipe import Kind
+
+_TICK = 0.1
+_PAUSE_AFTER_FAILED_START = 2.0
+_SOLITARY_CHILDREN = 4  # at once, or as many as `processes` if that is more
+
+
+@dataclass(frozen=True)
+class PoolSettings:
+    load: Callable[[], Hub]  # imports the app in a child, so it must pickle
+    processes: int = 1
+    max_jobs: int | None = None
+    max_memory: int | None = None  # bytes
+
+
+class Pool:
+    def __init__(self, hub: Hub, dispatcher: Dispatcher, worker: WorkerSettings, settings: PoolSettings) -> None:
+        self._hub = hub
+        self._dispatcher = dispatcher
+        self._worker = worker
+        self._settings = settings
+        self._children: dict[Child, threading.Thread] = {}  # each with the thread that reads its pipe
+        self._unplaced: deque[Claim] = deque()
+        self._suspects: deque[Claim] = deque()
+        self._lock = threading.Lock()
+        self._wake = threading.Event()
+        self._has_served = self._closing = False
+        self._spawn_at = 0.0
+
+    def capacity(self) -> int:
+        with self._lock:
+            return sum(len(child.jobs) + self._room(child) for child in self._children if not child.solitary)
+
+    def start(self, claims: Sequence[Claim]) -> None:
+        with self._lock:
+            for claim in claims:
+                (self._suspects if claim.errors and outcomes.is_suspect(claim) else self._unplaced).append(claim)
+            self._place()
+            if self._suspects:
+                self._wake.set()
+
+    def stop(self, key: Key, reason: StopReason) -> None:
+        with self._lock:
+            for child in self._children:
+                if key in child.jobs:
+                    return child.ask_to_stop(key, reason)
+            for waiting in self._unplaced, self._suspects:
+                for claim in [claim for claim in waiting if claim[:2] == key]:
+                    waiting.remove(claim)
+                    self._dispatcher.finished(outcomes.unstarted(claim), None)
+        return None
+
+    def kill_all(self) -> None:
+        with self._lock:
+            self._closing = True
+            for child in self._children:
+                child.kill()
+        self._wake.set()
+
+    def close(self) -> None:
+        self._closing = True
+        self._wake.set()
+
+    def tend(self, is_stopping: Callable[[], bool]) -> None:
+        """Blocks until it is closed and its children have ended. On Linux they die with the calling thread."""
+        while self._children or not self._closing:
+            self._wake.wait(_TICK if self._children else 0.01)
+            self._wake.clear()
+            for child, reader in list(self._children.items()):
+                if child.process.exitcode is not None:
+                    reader.join(1)  # its last outcomes may still be in the pipe
+                    self._bury(child, is_stopping())
+            with self._lock:
+                for child in self._children:
+                    self._inspect(child)
+            if not self._closing:
+                self._replenish(is_stopping())
+
+    def _room(self, child: Child) -> int:
+        if child.phase != "serving":
+            return 0
+        room = child.slots - len(child.jobs)
+        return room if self._settings.max_jobs is None else min(room, self._settings.max_jobs - child.jobs_given)
+
+    def _place(self) -> None:
+        for solitary, waiting in (False, self._unplaced), (True, self._suspects):
+            if not waiting:
+                continue
+            able = sorted((each for each in self._children if each.solitary is solitary), key=self._room)
+            for index, child in enumerate(able):  # the fullest first, so that the emptiest takes what is left
+                if count := min(self._room(child), len(waiting) // (len(able) - index)):
+                    child.give([waiting.popleft() for _ in range(count)])
+                    if child.jobs_given == self._settings.max_jobs:
+                        self._retire(child)
+
+    def _retire(self, child: Child) -> None:
+        child.retire()
+        self._wake.set()
+
+    def _inspect(self, child: Child) -> None:
+        if child.phase == "killed":
+            return
+        if stubborn := child.stubborn():
+            if child.phase == "serving":
+                self._hub.logger.warning(
+                    "Job %s did not stop, so process %s will end", stubborn[0][0], child.process.pid
+                )
+                child.retire()
+            if len(stubborn) == len(child.jobs) or child.is_frozen():
+                child.kill()
+        elif child.phase == "quitting":
+            if time.monotonic() - child.since > max(self._worker.grace, 5):
+                child.kill()
+        elif not child.jobs and not child.unconfirmed and self._is_spare(child):
+            child.enter("quitting")
+            child.pipe.send("quit")
+
+    def _is_spare(self, child: Child) -> bool:
+        return self._closing or child.phase == "retired" or (child.solitary and not self._suspects)
+
+    def _replenish(self, stopping: bool) -> None:
+        live = [child for child in self._children if child.phase in ("starting", "serving")]
+        solitary = [child for child in live if child.solitary]
+        wanted = len(self._suspects) + sum(len(child.jobs) for child in solitary)
+        missing = [True] * (min(wanted, max(_SOLITARY_CHILDREN, self._settings.processes)) - len(solitary))
+        if not stopping or self._unplaced:
+            missing += [False] * (self._settings.processes - len(live) + len(solitary))
+        for alone in missing if time.monotonic() >= self._spawn_at else ():
+            slots = 1 if alone else self._worker.concurrency
+            child = Child(self._settings.load, slots, self._settings.max_memory, solitary=alone)
+            reader = threading.Thread(target=self._listen, args=[child], name="treadle-reports", daemon=True)
+            with self._lock:
+                self._children[child] = reader
+            reader.start()
+
+    def _bury(self, child: Child, stopping: bool) -> None:
+        with self._lock:
+            del self._children[child]
+            orphans = child.orphans(self._hub.local_now())
+            child.jobs.clear()
+        child.pipe.close()
+        crashed = child.phase not in ("quitting", "killed")
+        if crashed and not (stopping and child.phase == "starting"):
+            self._hub.logger.error("Process %s %s, with %d jobs", child.process.pid, child.cause_of_death, len(orphans))
+        for outcome in orphans:
+            self._dispatcher.finished(outcome, partial(self._announce, crashed) if self._hub.events.heard else None)
+        if child.phase == "starting" and not stopping:
+            if not self._has_served:
+                raise TreadleError(f"A worker process {child.cause_of_death} as it started.")
+            self._spawn_at = time.monotonic() + _PAUSE_AFTER_FAILED_START
+
+    def _announce(self, crashed: bool, key: Key, state: State | None) -> None:
+        """The process whose listeners would have heard of this job is gone, so this one's do."""
+
+        def announce() -> None:
+            for kind in ["stalled"] * crashed + [state] * (state in ENDINGS):
+                self._hub.announce(kind, [key[0]])  # type: ignore[arg-type]
+
+        threading.Thread(target=announce, name="treadle-events").start()
+
+    def _listen(self, child: Child) -> None:
+        for messages in child.pipe.receive():
+            with self._lock:
+                for kind, body in messages:
+                    self._heed(child, kind, body)
+                self._place()
+            if child.phase != "serving":
+                self._wake.set()
+        with self._lock:
+            child.retire()  # it is dying, and must be given nothing more
+        wait([child.process.sentinel], _TICK)
+        self._wake.set()
+
+    def _heed(self, child: Child, kind: Kind, body: Any) -> None:
+        match kind:
+            case "finished":
+                outcome, confirm = Outcome._make(body[0]), body[1]
+                if child.take_back(outcome[:2]):
+                    child.unconfirmed += confirm
+                    self._dispatcher.finished(outcome, partial(self._confirm, child) if confirm else None)
+            case "progressed":
+                self._dispatcher.progressed(body)
+            case "timing":
+                child.deadlines[body[0]] = time.monotonic() + body[1]
+            case "completing":
+                child.completing.add(body)
+            case "pong":
+                child.pinged_at = None
+            case "heavy":
+                self._retire(child)
+            case "ready" if child.phase == "starting":
+                child.enter("serving")
+                self._has_served = True
+                self._dispatcher.nudge()
+
+    def _confirm(self, child: Child, key: Key, state: State | None) -> None:
+        with self._lock:
+            child.unconfirmed -= 1
+            child.pipe.send("settled", (key, state))
