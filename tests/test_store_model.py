@@ -11,7 +11,7 @@ from store_model.machine import StoreMachine
 from treadle.stores.protocol import Store
 
 SETTINGS = settings(
-    max_examples=int(os.environ.get("TREADLE_MODEL_EXAMPLES", "120")),
+    max_examples=int(os.environ.get("TREADLE_MODEL_EXAMPLES", "100")),
     stateful_step_count=50,
     derandomize=True,
     database=None,

@@ -37,10 +37,13 @@ from treadle.stores.protocol import Store
 from treadle.testing.conformance.driver import MAX_CALLS, OTHER, TASKS, WORKER, Driver, ids
 from treadle.testing.conformance.driver import rule as limit
 
+Batch = list[tuple[str | None, Plan]]  # each job's custom id, if any, and its plan
+
 QUEUES = ("p", "q")
 OWNERS = ("task:t", "task:u", "queue:p", "queue:q")
 GATES = ("slots", "user#x", "user#y", "window", "bucket", "one", "two")
 EVERYTHING = Demand(TASKS, None, 100)
+NOTHING = Demand(TASKS, None, 0)
 COMPARED = [field.name for field in fields(Job)][:-3]
 
 # Few values, with the plain one repeated, so that jobs often meet and most of them can run.
@@ -64,6 +67,17 @@ plans = st.builds(
     lines=among([()] * 4 + [(Line("one", False),), (Line("two", True),), (Line("one", True), Line("two", False))]),
 )
 batches = st.lists(st.tuples(among([None, None, None, "a", "b"]), plans), min_size=1, max_size=5)
+# Jobs that only a limit can stop, so that gates are crowded.
+backlogs = st.lists(
+    among(
+        [
+            (None, Plan(task, queue, priority, keys=(("user", user),)))
+            for task, queue, priority, user in itertools.product(TASKS, QUEUES, (0, 1), "xy")
+        ]
+    ),
+    min_size=6,
+    max_size=12,
+)
 demands = st.builds(
     Demand,
     tasks=among([TASKS, TASKS, ("t",), ("u",)]),
@@ -72,6 +86,7 @@ demands = st.builds(
     turn=among([0, 1]),
 )
 holders = among([WORKER, OTHER])
+sizes = among([2, 1, 3])
 picks = among(range(30))
 states: st.SearchStrategy[State] = among(
     ["completed", "completed", "failed", "cancelled", "retrying", "scheduled", "ready", "waiting"]
@@ -147,24 +162,26 @@ class StoreMachine(RuleBasedStateMachine):
         asleep_until = model.now + 3600 * SECOND if reply.next_at is None else reply.next_at - 1
         assert [job.id for job in model.startable(demand, asleep_until)] == [], "next_at oversleeps these"
 
-    @initialize(names=st.fixed_dictionaries(dict.fromkeys(OWNERS, limit_names)), first=batches, second=batches)
-    def start_busy(
-        self,
-        names: dict[str, tuple[str, ...]],
-        first: list[tuple[str | None, Plan]],
-        second: list[tuple[str | None, Plan]],
-    ) -> None:
+    @initialize(
+        names=st.fixed_dictionaries(dict.fromkeys(OWNERS, limit_names)), first=batches, backlog=backlogs, size=sizes
+    )
+    def start_busy(self, names: dict[str, tuple[str, ...]], first: Batch, backlog: Batch, size: int) -> None:
         self.write_limits(names)
-        self.enqueue(first + second)
+        self.resize("slots", size)
+        self.enqueue(first + backlog)
         self.exchange([], EVERYTHING, WORKER)
 
-    @rule(batch=batches)
-    def enqueue(self, batch: list[tuple[str | None, Plan]]) -> None:
+    @rule(batch=batches | backlogs)
+    def enqueue(self, batch: Batch) -> None:
         jobs = [
             NewJob(plan.task + id if id else f"j{n}", f"args {n}", plan, custom_id=id is not None)
             for (id, plan), n in zip(batch, self.counter, strict=False)
         ]
-        assert self.store.enqueue(jobs) == [self.model.enqueue(job) for job in jobs]
+        enqueued = self.store.enqueue(jobs)
+        assert enqueued == [self.model.enqueue(job) for job in jobs]
+        if not all(each.created for each in enqueued):
+            # An overdue job that absorbs without changing may become ready now, or at the next exchange.
+            self.exchange([], NOTHING, WORKER)
 
     @rule(demand=demands, holder=holders)
     def claim(self, demand: Demand, holder: Holder) -> None:
@@ -184,7 +201,18 @@ class StoreMachine(RuleBasedStateMachine):
     def settle_alone(self, n: int, state: State) -> None:
         """Leaves a gate open with no claim, so that other steps fall between the wake-up and its use."""
         if job := self.pick(n, lambda job: job.state == "running"):
-            self.exchange([Outcome(job.id, str(job.token), state)], EVERYTHING._replace(limit=0), WORKER)
+            self.exchange([Outcome(job.id, str(job.token), state)], NOTHING, WORKER)
+
+    @rule(rounds=st.lists(demands, min_size=2, max_size=4), cancel_the_next=st.booleans())
+    def work(self, rounds: list[Demand], cancel_the_next: bool) -> None:
+        """Completes all that runs and claims again, so that wake-ups pass down a backlog."""
+        for demand in rounds:
+            running = [job for job in self.model.jobs.values() if job.state == "running"]
+            self.exchange([Outcome(job.id, str(job.token), "completed") for job in running], NOTHING, WORKER)
+            if cancel_the_next:
+                job = min(self.model.startable(demand), key=lambda job: job.rank, default=None)
+                self.patch(job, Fields(state="cancelled"))
+            self.exchange([], demand, WORKER)
 
     @rule(n=picks)
     def send_a_stale_outcome(self, n: int) -> None:
@@ -225,7 +253,7 @@ class StoreMachine(RuleBasedStateMachine):
     def change_rules(self, owner: str, names: tuple[str, ...]) -> None:
         self.write_limits({owner: names})
 
-    @rule(name=among(["slots", "user"]), size=among([1, 2, 3]))
+    @rule(name=among(["slots", "user"]), size=sizes)
     def resize(self, name: str, size: int) -> None:
         self.limits[name] = limit(size, name, keyed=name == "user")
         self.write_limits({owner: tuple(each["name"] for each in rules) for owner, rules in self.model.limits.items()})

@@ -58,6 +58,20 @@ class LimitTests:
             assert jobs.claim() == [next]
             assert jobs[next].parked_on is None
 
+    @pytest.mark.parametrize("size", [2, 3, 100])
+    def test_woken_jobs_keep_their_place_among_the_others(self, jobs: Driver, size: int) -> None:
+        jobs.limit(rule(3, keyed=True))
+        jobs.add(*numbered(3), keys=(("gate", "shut"),))
+        jobs.claim()
+        keys = (("gate", "x"),)
+        jobs.add("x", "y", "z", "a", keys=keys)
+        jobs.add("g", "h", keys=keys, priority=1)
+        assert jobs.claim() == ["x", "y", "z"]
+        jobs.add("blocked", keys=(("gate", "shut"),))
+        jobs.add(*"bcdef")
+        jobs.exchange([jobs.outcome(id) for id in "xyz"])
+        assert [id for _ in range(4) for id in jobs.claim(size)] == list("abcdefgh")
+
     @pytest.mark.parametrize("by", ["outcome", "patch"])
     @pytest.mark.parametrize("state", ENDINGS)
     def test_a_permit_is_released_once(self, jobs: Driver, state: State, by: str) -> None:

@@ -2,16 +2,17 @@
 
 import pytest
 
-from treadle.model.records import FINISHED, SECOND, STATES, Demand, Outcome, Request, State
+from treadle.model.records import FINISHED, SECOND, STATES, Demand, Line, Outcome, Request, State
 from treadle.testing.conformance.driver import OTHER, START, TASKS, Driver, ids
 
 ENDINGS = [state for state in STATES if state != "running"]
 
 
 class OutcomeTests:
+    @pytest.mark.parametrize("plain", [True, False])  # a store may settle plain jobs by a quicker path
     @pytest.mark.parametrize("state", ENDINGS)
-    def test_an_outcome_ends_the_run(self, jobs: Driver, state: State) -> None:
-        jobs.add_as("running", "a")
+    def test_an_outcome_ends_the_run(self, jobs: Driver, state: State, plain: bool) -> None:
+        jobs.add_as("running", "a", lines=() if plain else (Line("line", False),))
         before = jobs["a"]
         jobs.clock.advance(2)
         result = "result" if state == "completed" else None

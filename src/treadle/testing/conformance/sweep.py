@@ -61,6 +61,7 @@ class SweepTests:
         assert jobs.claim() == []
         assert sorted(ids(jobs.sweep().expired)) == expected
 
+    @pytest.mark.parametrize("by", ["outcome", "patch"])
     @pytest.mark.parametrize(
         ("state", "keep", "kept"),
         [
@@ -72,12 +73,15 @@ class SweepTests:
         ],
     )
     def test_a_job_is_pruned_after_its_retention(
-        self, jobs: Driver, state: State, keep: Retention, kept: Micros
+        self, jobs: Driver, state: State, keep: Retention, kept: Micros, by: str
     ) -> None:
         jobs.add_as("running", "a", keep=keep)
         jobs.put(job_scope("a"), "step", "1")
         jobs.clock.advance(500)
-        jobs.settle("a", state)
+        if by == "outcome":
+            jobs.settle("a", state)
+        else:
+            jobs.patch("a", state=state)
         end = jobs.now + kept
         assert outlives(jobs, "a", end - SECOND - 1)
         assert not outlives(jobs, "a", end + SECOND + 1)
