@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
+import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis.stateful import run_state_machine_as_test
 from store_model.machine import StoreMachine
@@ -20,5 +21,6 @@ SETTINGS = settings(
 )
 
 
+@pytest.mark.timeout(600)  # shrinking a failure takes minutes
 def test_a_store_behaves_as_the_model_does(fresh_store: Callable[[], AbstractContextManager[Store]]) -> None:
     run_state_machine_as_test(lambda: StoreMachine(fresh_store), settings=SETTINGS)  # type: ignore[arg-type]
