@@ -1,0 +1,128 @@
+"""One function for each figure. Each starts with no jobs, and checks that every job it made ran."""
+
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime
+from pathlib import Path
+
+import psutil
+from workload import app, read_clock
+
+from treadle import Task
+
+Add = Task[[int, int], int]
+
+CONCURRENCY = 100
+BATCH = 1000
+
+
+def bulk_enqueue(task: Add, jobs: int) -> float:
+    started = time.perf_counter()
+    _fill(task, jobs)
+    return _checked_rate(task, jobs, time.perf_counter() - started)
+
+
+def single_enqueue(task: Add, jobs: int) -> float:
+    started = time.perf_counter()
+    for number in range(jobs):
+        task.enqueue(number, 1)
+    return _checked_rate(task, jobs, time.perf_counter() - started)
+
+
+def drain_embedded(task: Add, jobs: int) -> float:
+    _fill(task, jobs)
+    _drain()
+    return jobs / _check_and_clear(task, jobs)
+
+
+def drain_supervised(task: Add, jobs: int) -> float:
+    _fill(task, jobs)
+    with _supervisor("--until-empty") as process:
+        process.wait()
+    return jobs / _check_and_clear(task, jobs)
+
+
+def pick_up(samples: int) -> tuple[float, float]:
+    """The median and the 95th percentile of the milliseconds from calling `enqueue` to the handler's first line."""
+    waits = []
+    with _idle_supervisor():
+        for number in range(samples):
+            time.sleep(0.1 + number % 10 * 0.0113)  # uneven, so as not to keep step with a poll
+            sent = time.time()
+            job = read_clock.enqueue()
+            time.sleep(0.05)  # leaves the store to the worker
+            waits.append((job.result(timeout=60) - sent) * 1000)
+    return statistics.median(waits), statistics.quantiles(waits, n=20, method="inclusive")[-1]
+
+
+def idle_cpu(seconds: float) -> float:
+    """The percentage of one core that a supervisor and its children use together."""
+    with _idle_supervisor() as process:
+        supervisor = psutil.Process(process.pid)
+        family = [supervisor, *supervisor.children(recursive=True)]
+        before = _cpu_seconds(family)
+        time.sleep(seconds)
+        return (_cpu_seconds(family) - before) / seconds * 100
+
+
+def _cpu_seconds(processes: list[psutil.Process]) -> float:
+    return sum(times.user + times.system for times in (each.cpu_times() for each in processes))
+
+
+def _fill(task: Add, jobs: int) -> None:
+    for first in range(0, jobs, BATCH):
+        app.enqueue_many([task.prepare(number, 1) for number in range(first, min(first + BATCH, jobs))])
+
+
+def _drain() -> None:
+    app.worker(concurrency=CONCURRENCY).run(until_empty=True)
+
+
+def _checked_rate(task: Add, jobs: int, seconds: float) -> float:
+    _drain()
+    _check_and_clear(task, jobs)
+    return jobs / seconds
+
+
+def _check_and_clear(task: Add, jobs: int) -> float:
+    """Returns the seconds from the first start to the last finish, on the store's clock."""
+    numbers = []
+    moments: list[datetime] = []
+    for info in task.jobs:
+        if (info.state, info.attempt, info.result) != ("completed", 1, info.args["a"] + 1):
+            sys.exit(f"Job {info.id} is {info.state} after attempt {info.attempt}, with the result {info.result}.")
+        numbers.append(info.args["a"])
+        moments += filter(None, (info.started_at, info.finished_at))
+    if sorted(numbers) != list(range(jobs)):
+        sys.exit(f"{jobs} different jobs were enqueued, but the {len(numbers)} that ran are not those.")
+    task.jobs.remove()
+    return (max(moments) - min(moments)).total_seconds()
+
+
+@contextmanager
+def _supervisor(*options: str) -> Iterator["subprocess.Popen[bytes]"]:
+    treadle = Path(sys.executable).with_name("treadle")
+    command = [str(treadle), "worker", "workload:app", "--concurrency", str(CONCURRENCY), *options]
+    with tempfile.TemporaryFile("w+") as log:
+        process = subprocess.Popen(command, cwd=Path(__file__).parent, stdout=log, stderr=log)
+        try:
+            yield process
+        finally:
+            process.terminate()
+            if process.wait():
+                log.seek(0)
+                sys.exit(f"treadle worker exited with {process.returncode}:\n{log.read()[-4000:]}")
+
+
+@contextmanager
+def _idle_supervisor() -> Iterator["subprocess.Popen[bytes]"]:
+    with _supervisor() as process:
+        read_clock.enqueue().result(timeout=60)
+        time.sleep(1)
+        yield process
+    read_clock.jobs.remove()

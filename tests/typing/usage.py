@@ -1,0 +1,87 @@
+"""Read by mypy and pyright, and never run. Each must flag the lines marked `# wrong`, and no others."""
+
+from collections.abc import Coroutine
+from typing import Any, assert_type
+
+from treadle import App, Backoff, Call, Job, JobInfo, task
+
+app = App("memory://")
+
+
+@app.task
+def repeat(text: str, times: int = 2) -> str:
+    return text * times
+
+
+@app.task
+async def measure(text: str) -> int:
+    return len(text)
+
+
+@app.task(queue="slow", backoff=Backoff.fixed(5))
+def split(text: str, *, on: str) -> list[str]:
+    return text.split(on)
+
+
+@task(attempts=3)
+async def halve(number: int) -> float:
+    return number / 2
+
+
+def results() -> None:
+    assert_type(repeat.enqueue("a"), Job[str])
+    assert_type(repeat.enqueue("a", times=3).result(), str)
+    assert_type(measure.enqueue("a").result(), int)
+    assert_type(split.enqueue("a b", on=" ").result(timeout=1), list[str])
+    assert_type(halve.enqueue(1).result(), float)
+    assert_type(measure.using(delay=5).enqueue("a").result(), int)
+    assert_type(measure.prepare("a"), Call[int])
+    assert_type(measure.prepare("a").enqueue().result(), int)
+    assert_type(measure.job("id").info().result, int | None)
+    assert_type(measure.jobs.filter(state="failed").take(1), list[JobInfo[int]])
+    assert_type(app.enqueue_many([measure.prepare("a")]), list[Job[int]])
+    assert_type(app.enqueue_many(repeat.prepare(text) for text in "ab"), list[Job[str]])
+
+
+async def async_results() -> None:
+    assert_type(await repeat.aenqueue("a"), Job[str])
+    assert_type(await (await measure.aenqueue("a")).aresult(), int)
+    assert_type(await (await repeat.prepare("a").aenqueue()).aresult(timeout=1), str)
+    assert_type(await measure.job("id").ainfo(), JobInfo[int])
+    assert_type(await app.aenqueue_many([measure.prepare("a")]), list[Job[int]])
+    async for info in measure.job("id").watch():
+        assert_type(info, JobInfo[int])
+
+
+async def plain_functions() -> None:
+    assert_type(repeat.fn("a"), str)
+    assert_type(split.fn("a b", on=" "), list[str])
+    assert_type(await measure.fn("a"), int)
+    assert_type(await halve.fn(1), float)
+    pending: Coroutine[Any, Any, int] = measure.fn("a")
+    await pending
+
+
+async def wrong_arguments() -> None:
+    repeat.enqueue(1)  # wrong
+    repeat.enqueue()  # wrong
+    repeat.enqueue("a", tims=3)  # wrong
+    split.enqueue("a b", " ")  # wrong
+    halve.enqueue("1")  # wrong
+    await measure.aenqueue(1)  # wrong
+    measure.prepare(1)  # wrong
+    measure.using(delay=5).enqueue(1)  # wrong
+    repeat.fn(1)  # wrong
+    await measure.fn(1)  # wrong
+
+
+async def wrong_options() -> None:
+    measure.using(dealy=5)  # wrong
+    measure.using(priority="high")  # wrong
+    app.task(attempts="3")  # wrong
+    app.jobs.filter(state="done")  # wrong
+    await measure.job("id").aresult(timeout="soon")  # wrong
+
+
+def wrong_result() -> str:
+    return measure.enqueue("a").result()  # wrong
