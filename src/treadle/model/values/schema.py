@@ -13,9 +13,10 @@ CONFIG = CoreConfig(
     val_json_bytes="base64",
     validate_by_name=True,
     validate_by_alias=True,
-    serialize_by_alias=False,
+    serialize_by_alias=True,
 )
 _CONFIGURED = {"model", "dataclass", "typed-dict"}
+_WITH_FIELDS = {"model-fields", "dataclass-args", "typed-dict"}
 _USER_DATA = {"default", "expected", "members", "metadata", "custom_error_context"}
 _EXACT = {"int", "float", "str", "bool", "none", "nullable", "list"}
 
@@ -32,6 +33,9 @@ def for_the_wire(schema: Any) -> Any:
     node = {key: part if key in _USER_DATA else for_the_wire(part) for key, part in schema.items()}
     if kind in _CONFIGURED:
         node["config"] = {**node.get("config", {}), **CONFIG}
+    if kind in _WITH_FIELDS:
+        fields = node["fields"]
+        _choose_keys(fields if isinstance(fields, dict) else {each["name"]: each for each in fields})
     elif kind == "generator":
         node["type"] = "list"
     elif kind == "json-or-python" and _is_sequence(node["python_schema"]):
@@ -57,6 +61,20 @@ def is_exact(schema: Any) -> bool:
         and (schema["type"] != "list" or bool(inner))
         and all(map(is_exact, inner))
     )
+
+
+def _choose_keys(fields: dict[str, dict[str, Any]]) -> None:
+    """Fields are written by name, unless one's alias is another's name: it would then read the other's value."""
+    aliases = {name: _plain_aliases(field.get("validation_alias", name)) for name, field in fields.items()}
+    clash = any(alias != name and alias in fields for name in fields for alias in aliases[name])
+    for name, field in fields.items():
+        field["serialization_alias"] = aliases[name][0] if clash and aliases[name] else name
+
+
+def _plain_aliases(alias: str | list[Any]) -> list[str]:
+    """An alias is a key, a path of keys, or a choice of paths."""
+    paths = [[alias]] if isinstance(alias, str) else alias if isinstance(alias[0], list) else [alias]
+    return [path[0] for path in paths if len(path) == 1]
 
 
 def _reference(node: dict[str, Any]) -> dict[str, Any]:
