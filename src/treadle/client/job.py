@@ -42,7 +42,9 @@ class Job(Generic[R]):
         """Waits for it to finish. Raises JobFailed, JobCancelled, JobNotFound or TimeoutError."""
         pauses = self._pauses(timeout)
         while self._read(payloads=False).state not in FINISHED or not (final := self._final()):
-            time.sleep(next(pauses))
+            if (pause := next(pauses, None)) is None:
+                raise self._overdue(timeout)
+            time.sleep(pause)
         return final[0]
 
     async def aresult(self, timeout: Duration | None = None) -> R:
@@ -51,7 +53,9 @@ class Job(Generic[R]):
         while self._checked(await self._hub.peeks.submit(self.id)).state not in FINISHED or not (
             final := await asyncio.to_thread(self._final)
         ):
-            await asyncio.sleep(next(pauses))
+            if (pause := next(pauses, None)) is None:
+                raise await asyncio.to_thread(self._overdue, timeout)
+            await asyncio.sleep(pause)
         return final[0]
 
     def info(self) -> JobInfo[R]:
@@ -125,9 +129,14 @@ class Job(Generic[R]):
         def pauses() -> Iterator[float]:
             while (waited := time.monotonic() - began) < limit:
                 yield min(max(waited / 10, _SHORTEST_PAUSE), _LONGEST_PAUSE, limit - waited)
-            raise TimeoutError(f"Job {self.id} did not finish within {limit:g} s. It has not been cancelled.")
 
         return pauses()
+
+    def _overdue(self, timeout: Duration | None) -> TimeoutError:
+        job = self._read(payloads=False)
+        why = explain(self._hub.store, [job]).get(job.id, f"it is {job.state}")
+        seconds = to_seconds(timeout, "The timeout")
+        return TimeoutError(f"Job {self.id} did not finish within {seconds:g} s: {why}. It has not been cancelled.")
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Job) and self.id == other.id
