@@ -1,14 +1,29 @@
 """Waiting for a worker in a way that Ctrl-C and SIGTERM stop gracefully."""
 
+import os
 import signal
+import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from typing import TypeVar
 
 T = TypeVar("T")
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+def hold_stop_signals(held: bool) -> None:
+    """For the calling thread, and the processes that it starts. One that arrives meanwhile waits."""
+    if sys.platform != "win32":
+        signal.pthread_sigmask(signal.SIG_BLOCK if held else signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+
+def kill_group(leader: int) -> None:
+    if sys.platform != "win32":
+        with suppress(ProcessLookupError, PermissionError):  # it has ended, or has not made its group yet
+            os.killpg(leader, signal.SIGKILL)
 
 
 def in_thread(work: Callable[[], T], name: str) -> Future[T]:

@@ -2,8 +2,11 @@
 
 import multiprocessing
 import signal
+import sys
 import time
 from collections.abc import Callable
+from multiprocessing import resource_tracker
+from multiprocessing.process import BaseProcess
 from typing import Literal
 
 from treadle.client.hub import Hub
@@ -12,12 +15,13 @@ from treadle.model.outcomes import StopReason
 from treadle.model.records import Claim, Micros, Outcome
 from treadle.worker.crew import Key
 from treadle.worker.settings import STOP_PATIENCE
+from treadle.worker.signals import hold_stop_signals, kill_group
 from treadle.worker.supervised.child_main import child_main
 from treadle.worker.supervised.pipe import Pipe
 
 Phase = Literal["starting", "serving", "retired", "quitting", "killed"]
 
-_FROZEN_AFTER = 3.0  # seconds with no answer from its event loop
+_FROZEN_AFTER = 3.0  # seconds
 
 
 class Child:
@@ -25,7 +29,7 @@ class Child:
         context = multiprocessing.get_context("spawn")
         ours, theirs = context.Pipe()
         self.process = context.Process(target=child_main, args=(load, theirs, slots, max_memory), name="treadle-child")
-        self.process.start()
+        _start(self.process)
         theirs.close()
         self.pipe = Pipe(ours)
         self.slots = slots
@@ -39,6 +43,7 @@ class Child:
         self.deadlines: dict[Key, float] = {}
         self.asked: dict[Key, tuple[StopReason, float]] = {}  # to stop: why, and when
         self.pinged_at: float | None = None
+        self._on_loop: tuple[Key | None, float] = None, 0  # the job that every pong has named, and since when
 
     def enter(self, phase: Phase) -> None:
         self.phase, self.since = phase, time.monotonic()
@@ -70,26 +75,55 @@ class Child:
             self.ask_to_stop(key, "timeout")
         return [key for key, (_, asked_at) in self.asked.items() if now - asked_at >= STOP_PATIENCE]
 
-    def is_frozen(self) -> bool:
-        """Whether a handler has blocked its loop or its GIL, so that waiting for its other jobs is useless."""
+    def ping(self) -> None:
         if self.pinged_at is None:
             self.pinged_at = time.monotonic()
             self.pipe.send("ping")
-        return time.monotonic() - self.pinged_at >= _FROZEN_AFTER
+
+    def pong(self, on_loop: Key | None) -> None:
+        self.pinged_at = None
+        if on_loop != self._on_loop[0]:
+            self._on_loop = on_loop, time.monotonic()
+
+    def holds_gil(self) -> bool:
+        return self.pinged_at is not None and time.monotonic() - self.pinged_at >= _FROZEN_AFTER
+
+    def loop_blocker(self) -> Key | None:
+        key, since = self._on_loop
+        return key if time.monotonic() - since >= _FROZEN_AFTER else None
 
     def kill(self) -> None:
         self.enter("killed")
+        self.kill_subprocesses()
         self.process.kill()
+
+    def kill_subprocesses(self) -> None:
+        if self.process.pid:
+            kill_group(self.process.pid)
 
     def orphans(self, now: Micros) -> list[Outcome]:
         """The outcomes of the jobs that it held when it ended."""
         if self.phase != "killed":
             return [outcomes.crashed(claim, now, f"Its process {self.cause_of_death}.") for claim in self.jobs.values()]
-        # One that merely shared the process goes back as in a shutdown.
-        reasons: dict[Key, StopReason] = {key: reason for key, (reason, _) in self.asked.items()}
-        return [outcomes.stopped(claim, now, reasons.get(key, "shutdown")) for key, claim in self.jobs.items()]
+        return [
+            outcomes.stopped(claim, now, self.asked[key][0])
+            if key in self.asked
+            else outcomes.caught_in_kill(claim, now)
+            for key, claim in self.jobs.items()
+        ]
 
     @property
     def cause_of_death(self) -> str:
         code = self.process.exitcode or 0
         return f"exited with code {code}" if code >= 0 else f"was ended by signal {-code} ({signal.strsignal(-code)})"
+
+
+def _start(process: BaseProcess) -> None:
+    """With the stop signals held, or one sent to the group would kill it before it has set its handlers."""
+    if sys.platform != "win32":
+        resource_tracker.ensure_running()  # its own first start would release them
+    hold_stop_signals(True)
+    try:
+        process.start()
+    finally:
+        hold_stop_signals(False)

@@ -1,7 +1,6 @@
 """What runs in a child process: handlers, at its supervisor's word."""
 
 import asyncio
-import ctypes
 import os
 import signal
 import sys
@@ -15,35 +14,45 @@ from pathlib import Path
 from treadle.client.hub import Hub
 from treadle.model.records import Claim, Outcome, Progress
 from treadle.worker.crew import Confirm, Key
+from treadle.worker.loop import run_on_own_loop
 from treadle.worker.runner import Runner, open_runner
-from treadle.worker.signals import STOP_SIGNALS
+from treadle.worker.signals import STOP_SIGNALS, hold_stop_signals, kill_group
 from treadle.worker.supervised.pipe import Pipe
-
-_PR_SET_PDEATHSIG = 1
 
 
 def child_main(load: Callable[[], Hub], connection: Connection, concurrency: int, max_memory: int | None) -> None:
     for each in STOP_SIGNALS:
-        # A signal to the whole group is the supervisor's to act on. SIG_IGN would pass to handlers' subprocesses.
+        # A service manager signals every process, but it is for the supervisor to act. SIG_IGN would pass to handlers' subprocesses.
         signal.signal(each, lambda *_: None)
+    hold_stop_signals(False)
     _end_with_supervisor()
     # A subprocess that kept the pipe open would hide this process's death.
     with suppress(OSError):
         os.set_inheritable(connection.fileno(), False)
     hub = load()
-    asyncio.run(_Child(Pipe(connection), max_memory).serve(hub, concurrency))
+    run_on_own_loop(_Child(Pipe(connection), max_memory).serve(hub, concurrency))
     hub.store.close()
 
 
 def _end_with_supervisor() -> None:
     """Its lease dies with the supervisor, so its jobs will soon run elsewhere."""
-    if sys.platform == "linux":  # there the kernel does it, even while a handler holds the GIL
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    supervisor = parent_process()
+    assert supervisor
+    if sys.platform != "win32":
+        # In a group of its own, handlers' subprocesses are spared a Ctrl-C, and are killed along with it.
+        os.setsid()
+    if sys.platform == "linux":
+        import fcntl
+
+        # The kernel kills the group when this pipe closes, even while a handler holds the GIL.
+        fcntl.fcntl(supervisor.sentinel, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(supervisor.sentinel, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(supervisor.sentinel, fcntl.F_SETFL, os.O_ASYNC)
 
     def watch() -> None:
-        if supervisor := parent_process():
-            supervisor.join()
-            os._exit(1)
+        supervisor.join()
+        kill_group(os.getpid())
+        os._exit(1)
 
     threading.Thread(target=watch, name="treadle-orphan", daemon=True).start()
 
@@ -88,7 +97,7 @@ class _Child:
                     case "settled":
                         self._confirms.pop(body[0])(*body)
                     case "ping":
-                        runner.loop.call_soon_threadsafe(self._pipe.send, "pong")
+                        self._pipe.send("pong", runner.on_loop_now())
                     case "quit":
                         runner.loop.call_soon_threadsafe(told_to_quit.set)
                         return
