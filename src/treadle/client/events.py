@@ -5,6 +5,7 @@ import inspect
 import logging
 import threading
 from collections.abc import Callable, Coroutine
+from contextvars import ContextVar
 from typing import Any, NamedTuple, get_args
 
 from treadle.lifecycle.site import EventKind
@@ -13,6 +14,8 @@ from treadle.model.names import check_choice
 
 Listener = Callable[[Any], object]
 _KINDS: tuple[EventKind, ...] = get_args(EventKind)
+
+IN_LISTENER = ContextVar("treadle.in_listener", default=False)
 
 
 class _Entry(NamedTuple):
@@ -48,11 +51,14 @@ class Events:
             entries = self.heard.get(kind, [])
             self._keep(kind, [entry for entry in entries if not entry.once])
         for entry in entries:
+            marked = IN_LISTENER.set(True)
             try:
                 if inspect.iscoroutine(pending := entry.listener(subject)):
                     self._run(self._guarded(kind, pending), loop)
             except Exception:
                 self._logger.exception("A listener for %r raised", kind)
+            finally:
+                IN_LISTENER.reset(marked)
 
     def _keep(self, kind: EventKind, entries: list[_Entry]) -> None:
         if entries:

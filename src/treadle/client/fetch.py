@@ -8,7 +8,7 @@ from treadle.client.hub import Hub
 from treadle.client.running import RunningJob
 from treadle.lifecycle.declarations import declare
 from treadle.lifecycle.revise import revise
-from treadle.lifecycle.upkeep import catch_up
+from treadle.lifecycle.upkeep import FETCHER, catch_up
 from treadle.model import outcomes
 from treadle.model.errors import InvalidArguments, InvalidOption, StoreUnavailable
 from treadle.model.names import check_count, new_id
@@ -18,7 +18,7 @@ from treadle.model.times import Duration, to_micros
 
 def fetch(hub: Hub, definition: Definition, limit: int, lease: Duration) -> list[RunningJob]:
     check_count(limit, "The limit")
-    holder = Holder(new_id(), to_micros(lease, "The lease", positive=True))
+    holder = Holder(FETCHER + new_id(), to_micros(lease, "The lease", positive=True))
     declare(hub.store, [definition.recipe], hub.queues)
     catch_up(hub)
     claims: list[Claim] = []
@@ -52,7 +52,7 @@ class FetchedJob(RunningJob):
 
     def extend(self, lease: Duration) -> None:
         # Jobs that were fetched together share a holder, so this one moves to its own.
-        holder = Holder(new_id(), to_micros(lease, "The lease", positive=True))
+        holder = Holder(FETCHER + new_id(), to_micros(lease, "The lease", positive=True))
         self._hub.store.heartbeat(holder)
 
         def hand_over(job: StoredJob) -> Patch | None:

@@ -34,6 +34,9 @@ class Hub:
         self.enqueues = Combiner(self._enqueue_together)
         self.peeks = Combiner(self._peek_together)
 
+    def needs_loop(self, task: str) -> bool:
+        return self.definitions[task].is_async or bool(self.async_middleware)
+
     def local_now(self) -> Micros:
         """For dating an error, which is not worth a trip to the store."""
         return self.store.clock() if self.store.clock else time.time_ns() // 1000

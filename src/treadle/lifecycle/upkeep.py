@@ -1,5 +1,6 @@
 """One round of the work that no single job's attempt does: recovery, expiry, attention and pruning."""
 
+import time
 from collections.abc import Callable
 from functools import partial
 
@@ -13,6 +14,10 @@ from treadle.model.spec import read_spec
 
 _BATCH = 500
 _MOST_ROUNDS = 200
+
+FETCHER = "fetch-"  # starts the id of a holder that nothing renews
+# One who has just arrived cannot know that an outage has just ended. Live workers report within this many seconds.
+NEWCOMER_PATIENCE = 1.0
 
 
 def keep_up(site: Site, trusts_leases: Callable[[], bool], *, prune: bool = True) -> Swept:
@@ -28,6 +33,8 @@ def keep_up(site: Site, trusts_leases: Callable[[], bool], *, prune: bool = True
 
 def catch_up(site: Site, trusts_leases: Callable[[], bool] = lambda: True) -> None:
     """For a caller with no thread for upkeep. It is bounded, since other processes may keep making work."""
+    if any(not (job.holder or "").startswith(FETCHER) for job in site.store.sweep(_BATCH, prune=False).lost):
+        time.sleep(NEWCOMER_PATIENCE)
     for _ in range(_MOST_ROUNDS):
         swept = keep_up(site, trusts_leases)
         if not (swept.more or swept.lost or swept.expired or swept.attention):

@@ -111,6 +111,13 @@ def unstarted(claim: Claim) -> Outcome:
     return Outcome(claim.id, claim.token, "ready", refund=True)
 
 
+def caught_in_kill(claim: Claim, now: Micros) -> Outcome:
+    """It spends no attempt. The loss is noted, since it may be what froze the process, and must then run alone."""
+    outcome = stopped(claim, now, "shutdown")
+    message = "Its process was frozen, and was killed to stop another job."
+    return outcome._replace(errors=outcome.errors or add_error(claim.errors, claim.attempt, now, WORKER_LOST, message))
+
+
 def crashed(claim: Claim, now: Micros, message: str) -> Outcome:
     """It runs again at once: the job is seldom the cause, and `is_suspect` deals with one that is."""
     errors = add_error(claim.errors, claim.attempt, now, WORKER_LOST, message)

@@ -32,7 +32,7 @@ class Listener(Protocol):
         """Blocks for up to `timeout` seconds. True if another exchange may find something new.
 
         That is so if, since `listen` or the last True, any process stored a job, applied a change, or settled an
-        outcome that left its job unfinished or opened a gate. A needless True is harmless. It never raises for
+        outcome that left its job unfinished or opened a gate. A stray True is harmless. It never raises for
         an outage: it waits, and reconnects.
         """
 
@@ -53,6 +53,9 @@ class Store(Protocol):
     - Finishing sets `finished_at`, adds to the totals, frees the dedupe key and leaves lines as `Dedupe` and
       `Line` say, and marks a `watched` job as needing attention. Moving from one finished state to another is
       finishing again. Becoming unfinished clears `finished_at`.
+
+    Deleting a job releases all that it holds. A change of its `queue` or `keys` frees it from a gate that no longer
+    applies, and a change of `keep` moves its pruning.
     """
 
     description: str  # for people to read, with no password
@@ -86,7 +89,7 @@ class Store(Protocol):
 
         A demand's limit is shared evenly among the queues that have work for it and are not paused, starting
         with the one whose turn it is. What one cannot use goes to the others. Within a queue, jobs go by
-        priority and then seq, whatever their task. A job whose `expires_at` has come is never claimed.
+        priority, lowest first, and then seq, whatever their task. A job whose `expires_at` has come is never claimed.
 
         A job starts only at the front of all its lines, and with all of the permits that the LIMITS records of
         its task and its queue ask for. Otherwise it takes none, and is parked on a gate that is shut, where claims

@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import logging
 import time
+from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import AsyncExitStack, ExitStack
 from contextvars import copy_context
@@ -26,6 +27,7 @@ class Attempt(RunningJob):
     _task: "asyncio.Task[Any] | None" = None  # while an async handler can be cancelled
     _begun = _completing = False
     _latest_progress: str | None = None
+    _offloaded: Sequence[Future[Any]] = ()  # what an async handler has sent to threads
 
     def __init__(self, runner: "Runner", claim: Claim) -> None:
         self._runner = runner
@@ -33,10 +35,6 @@ class Attempt(RunningJob):
         self._definition = hub.definitions[claim.task]
         self._claim = claim
         self.resources = runner.resources
-
-    @property
-    def _needs_loop(self) -> bool:
-        return self._definition.is_async or bool(self._hub.async_middleware)
 
     def _run_in_thread(self) -> None:
         value = error = None
@@ -62,7 +60,13 @@ class Attempt(RunningJob):
         except BaseException as caught:
             error = caught
         self._task = None
-        self._end(value, error)
+        if isinstance(error, asyncio.CancelledError) and (host := self._runner.host) and host.cancelling():
+            self._stop_reason = self._stop_reason or "shutdown"  # the whole loop is being torn down
+        try:
+            while self._stop_reason and not all(each.done() for each in self._offloaded):
+                await asyncio.sleep(0.01)
+        finally:
+            self._end(value, error)
 
     def _begin(self) -> bool:
         if self._stop_reason:
@@ -70,6 +74,7 @@ class Attempt(RunningJob):
         self._begun = True
         CURRENT.set(self)
         if timeout := read_spec(self._claim.spec).timeout:
+            _ = self._definition.recipe  # loading its types is no part of the handler's time
             self._deadline = time.monotonic() + timeout / SECOND
             self._runner.time(self._claim[:2], timeout / SECOND, self._deadline)
         if self._hub.events.heard:
@@ -187,6 +192,8 @@ class Attempt(RunningJob):
     def _cancel_task(self) -> None:
         if self._task:
             self._task.cancel()
+        elif self._runner.has_lost_task(self._claim[:2]):
+            self._end(None, None)
 
     def _settle(self, outcome: Outcome) -> None:
         self._completing = True

@@ -4,7 +4,7 @@ import threading
 import time
 
 from treadle.client.hub import Hub
-from treadle.lifecycle.upkeep import keep_up
+from treadle.lifecycle.upkeep import NEWCOMER_PATIENCE, keep_up
 from treadle.worker.dispatcher import Dispatcher
 
 _LONGEST_REST = 1.0
@@ -17,6 +17,7 @@ class Caretaker:
         self._dispatcher = dispatcher
         self._rest = min(poll, _LONGEST_REST)
         self._closing = False
+        self._settled_at = time.monotonic() + NEWCOMER_PATIENCE
         self._thread = threading.Thread(target=self._run, name="treadle-upkeep", daemon=True)
         self._thread.start()
 
@@ -25,6 +26,9 @@ class Caretaker:
         self._dispatcher.attention.set()
         self._thread.join(timeout)
 
+    def _trusts_leases(self) -> bool:
+        return time.monotonic() >= self._settled_at and self._dispatcher.lease.trusts_others()
+
     def _run(self) -> None:
         dispatcher = self._dispatcher
         prune_at = 0.0
@@ -32,7 +36,7 @@ class Caretaker:
             dispatcher.attention.clear()
             prune = time.monotonic() >= prune_at
             try:
-                swept = keep_up(self._hub, dispatcher.lease.trusts_others, prune=prune)
+                swept = keep_up(self._hub, self._trusts_leases, prune=prune)
             except Exception as error:
                 self._hub.report(error)
                 time.sleep(self._rest)

@@ -162,7 +162,6 @@ class Dispatcher:
             self._unanswered = self._unanswered or self._compose()
             if self._unanswered:
                 self._exchange(self._unanswered)
-                self._unanswered = None
         hungry = self._free(0) > 0
         if hungry != self._waker.hungry.is_set():
             (self._waker.hungry.set if hungry else self._waker.hungry.clear)()
@@ -188,6 +187,7 @@ class Dispatcher:
             self._beat()  # a job's last report would be refused after its outcome
         reply = self._hub.store.exchange(self.lease.holder, *exchange)
         self.held.update([claim[:2] for claim in reply.claims])
+        self._unanswered = None  # now, so that no fault below can start these jobs twice
         if reply.claims:
             self.claimed += len(reply.claims)
             self._turn += 1

@@ -27,6 +27,7 @@ class Runner:
         self.loop = asyncio.get_running_loop()
         self.threads = Threads(concurrency, "treadle-handler")
         self.herald = Herald(hub, self.loop)
+        self.host = asyncio.current_task()
         self._concurrency = concurrency
         self._alarm = Alarm(partial(self.stop, reason="timeout"))
         self._attempts: dict[Key, Attempt] = {}
@@ -42,7 +43,7 @@ class Runner:
         on_loop, in_threads = [], []
         for claim in claims:
             attempt = self._attempts[claim[:2]] = Attempt(self, claim)
-            if attempt._needs_loop:
+            if self.hub.needs_loop(claim.task):
                 on_loop.append(attempt)
             else:
                 in_threads.append(partial(self._context.copy().run, attempt._run_in_thread))
@@ -54,6 +55,19 @@ class Runner:
     def stop(self, key: Key, reason: StopReason) -> None:
         if attempt := self._attempts.get(key):
             attempt._ask_to_stop(reason)
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._attempts)
+
+    def on_loop_now(self) -> Key | None:
+        """For another thread to ask."""
+        running = asyncio.current_task(self.loop)
+        return next((key for key, task in list(self._tasks.items()) if task is running), None)
+
+    def has_lost_task(self, key: Key) -> bool:
+        """Whether its task was cancelled before its first step, and so will never report."""
+        return key in self._tasks and self._tasks[key].cancelled()
 
     def time(self, key: Key, timeout: float, deadline: float) -> None:
         self._alarm.set(key, deadline)

@@ -37,6 +37,7 @@ class Shift:
         self._goal = goal
         self._paused = paused
         self._open = False
+        self._aborted_at = float("inf")
         self._gate = threading.Lock()
         self._stop_at: float | None = None  # when the grace ends
 
@@ -52,6 +53,11 @@ class Shift:
             self.dispatcher.stop_claiming(wait=False)
         self.dispatcher.changed.set()
 
+    def abort(self) -> None:
+        """No grace, and no waiting for a store that is out of reach."""
+        self._aborted_at = min(self._aborted_at, time.monotonic())
+        self.stop(0)
+
     def set_paused(self, paused: bool) -> None:
         with self._gate:
             self._paused = paused
@@ -65,8 +71,11 @@ class Shift:
         # A job that has fallen due shows as scheduled until an exchange makes it ready.
         if not (self._paused or dispatcher.has_looked):
             return False
+        return dispatcher.is_idle and self._has_no_backlog()
+
+    def _has_no_backlog(self) -> bool:
         with suppress(StoreUnavailable):
-            return dispatcher.is_idle and is_empty(self._hub.store, dispatcher.tasks, self._settings.queues)
+            return is_empty(self._hub.store, self.dispatcher.tasks, self._settings.queues)
         return False
 
     def conduct(self, crew: Crew) -> None:
@@ -81,6 +90,8 @@ class Shift:
             self._wait_until(lambda: self._is_over(ends))
         finally:
             self._wind_down(crew, caretaker)
+        if self._goal.until_empty and not self.emptied and not self.dispatcher.fault and not self._is_out_of_time():
+            self.emptied = self.dispatcher.is_idle and self._has_no_backlog()  # the grace may have been enough
 
     def _begin(self, ends: float) -> None:
         dispatcher = self.dispatcher
@@ -122,13 +133,16 @@ class Shift:
         last_chance = time.monotonic() + DEADLINE
         self._wait_until(lambda: not dispatcher.has_outcomes or time.monotonic() >= last_chance)
         if caretaker:
-            caretaker.close(STOP_PATIENCE)
-            if dispatcher.claimed and not dispatcher.fault:
+            caretaker.close(0 if self._is_out_of_time() else STOP_PATIENCE)
+            if dispatcher.claimed and dispatcher.is_idle and not dispatcher.fault and not self._is_out_of_time():
                 with suppress(StoreUnavailable):  # for what its last outcomes left to do
                     keep_up(self._hub, lambda: False, prune=False)
-        dispatcher.close(STOP_PATIENCE * 2 if dispatcher.is_idle else 0)
+        dispatcher.close(STOP_PATIENCE * 2 if dispatcher.is_idle and not self._is_out_of_time() else 0)
+
+    def _is_out_of_time(self) -> bool:
+        return time.monotonic() >= self._aborted_at + STOP_PATIENCE
 
     def _wait_until(self, done: Callable[[], bool]) -> None:
-        while not done():
+        while not done() and not self._is_out_of_time():
             self.dispatcher.changed.wait(_GLANCE)
             self.dispatcher.changed.clear()

@@ -12,7 +12,7 @@ class Threads:
         self._most = most
         self._name = name
         self._work: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
-        self._threads: list[threading.Thread] = []
+        self._threads = 0
         self._unfinished = 0
         self._lock = threading.Lock()
 
@@ -20,17 +20,20 @@ class Threads:
         """The calls must not raise."""
         with self._lock:
             self._unfinished += len(calls)
-            missing = min(self._unfinished, self._most) - len(self._threads)
-            fresh = [threading.Thread(target=self._serve, name=self._name, daemon=True) for _ in range(missing)]
-            self._threads += fresh
+            missing = min(self._unfinished, self._most) - self._threads
+            self._threads += max(missing, 0)
         for call in calls:
             self._work.put(call)
-        for thread in fresh:
-            thread.start()
+        for _ in range(missing):
+            try:
+                threading.Thread(target=self._serve, name=self._name, daemon=True).start()
+            except RuntimeError:  # the system allows no more, so the work waits for those that there are
+                with self._lock:
+                    self._threads -= 1
 
     def close(self) -> None:
         """Each thread ends once the work that was submitted is done."""
-        for _ in self._threads:
+        for _ in range(self._threads):
             self._work.put(None)
 
     def _serve(self) -> None:

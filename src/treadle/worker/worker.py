@@ -6,13 +6,16 @@ import time
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from contextvars import copy_context
+from functools import partial
 from typing import Self
 
+from treadle.client.events import IN_LISTENER
 from treadle.client.hub import Hub
 from treadle.client.running import CURRENT
 from treadle.client.twin import twin
 from treadle.model.errors import TreadleError
 from treadle.model.times import Duration, to_seconds
+from treadle.worker.loop import run_on_own_loop
 from treadle.worker.runner import Runner, open_runner
 from treadle.worker.settings import WorkerSettings
 from treadle.worker.shift import Goal, Shift
@@ -49,8 +52,20 @@ class _Run:
             self.over.set()
 
     def serve_in_thread(self) -> Future[None]:
-        context = copy_context()
-        return in_thread(lambda: context.run(asyncio.run, self.serve()), "treadle-worker")
+        """Done when the shift is. The loop may go on, for a handler that ignored its stop."""
+        served: Future[None] = Future()
+
+        async def serve() -> None:
+            try:
+                await self.serve()
+                served.set_result(None)
+            except BaseException as error:
+                served.set_exception(error)
+            while self.runner and self.runner.is_busy:
+                await asyncio.sleep(0.1)
+
+        in_thread(partial(copy_context().run, run_on_own_loop, serve()), "treadle-worker")
+        return served
 
     @property
     def is_up_or_over(self) -> bool:
@@ -162,7 +177,7 @@ class Worker:
 
     def _block(self, goal: Goal) -> Shift:
         run = self._new_run(goal)
-        wait_with_signals(run.serve_in_thread(), lambda count: run.shift.stop(None if count == 1 else 0))
+        wait_with_signals(run.serve_in_thread(), lambda count: run.shift.stop() if count == 1 else run.shift.abort())
         return run.shift
 
     def _set_paused(self, paused: bool) -> None:
@@ -193,7 +208,7 @@ def _goal(until_empty: bool, max_time: Duration | None) -> Goal:
 
 def _is_part_of(run: _Run) -> bool:
     """Whether the caller is something that the run waits for, and so must not wait for the run."""
-    if CURRENT.get() or threading.current_thread().name.startswith("treadle-"):
+    if CURRENT.get() or IN_LISTENER.get():
         return True
     with suppress(RuntimeError):
         return run.runner is not None and asyncio.get_running_loop() is run.runner.loop

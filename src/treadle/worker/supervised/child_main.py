@@ -22,7 +22,7 @@ from treadle.worker.supervised.pipe import Pipe
 
 def child_main(load: Callable[[], Hub], connection: Connection, concurrency: int, max_memory: int | None) -> None:
     for each in STOP_SIGNALS:
-        # A service manager signals every process, but it is for the supervisor to act. SIG_IGN would pass to handlers' subprocesses.
+        # It is for the supervisor to act on these. SIG_IGN would pass to handlers' subprocesses.
         signal.signal(each, lambda *_: None)
     hold_stop_signals(False)
     _end_with_supervisor()

@@ -20,7 +20,7 @@ Kind = Literal[
     "progressed",
     "timing",  # key, seconds
     "completing",  # key
-    "pong",
+    "pong",  # the key of the job that is on its event loop just now, if any
     "heavy",  # it is past its limit of memory
 ]
 Message = tuple[Kind, Any]

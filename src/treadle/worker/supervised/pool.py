@@ -75,6 +75,8 @@ class Pool:
         with self._lock:
             self._closing = True
             for child in self._children:
+                for key in child.jobs:
+                    child.ask_to_stop(key, "shutdown")
                 child.kill()
         self._wake.set()
 
@@ -83,7 +85,7 @@ class Pool:
         self._wake.set()
 
     def tend(self, is_stopping: Callable[[], bool]) -> None:
-        """Blocks until it is closed and its children have ended. On Linux they die with the calling thread."""
+        """Blocks until it is closed and its children have ended."""
         while self._children or not self._closing:
             self._wake.wait(_TICK if self._children else 0.01)
             self._wake.clear()
@@ -127,7 +129,8 @@ class Pool:
                     "Job %s did not stop, so process %s will end", stubborn[0][0], child.process.pid
                 )
                 child.retire()
-            if len(stubborn) == len(child.jobs) or child.is_frozen():
+            child.ping()
+            if child.holds_gil() or not self._can_still_finish(child, stubborn):
                 child.kill()
         elif child.phase == "quitting":
             if time.monotonic() - child.since > max(self._worker.grace, 5):
@@ -135,6 +138,14 @@ class Pool:
         elif not child.jobs and not child.unconfirmed and self._is_spare(child):
             child.enter("quitting")
             child.pipe.send("quit")
+
+    def _can_still_finish(self, child: Child, stubborn: list[Key]) -> bool:
+        """Whether it has another job to wait for. One behind a stubborn job that blocks the loop never would."""
+        loop_is_lost = child.loop_blocker() in stubborn
+        return any(
+            key not in stubborn and not (loop_is_lost and self._hub.needs_loop(claim.task))
+            for key, claim in child.jobs.items()
+        )
 
     def _is_spare(self, child: Child) -> bool:
         return self._closing or child.phase == "retired" or (child.solitary and not self._suspects)
@@ -155,12 +166,13 @@ class Pool:
             reader.start()
 
     def _bury(self, child: Child, stopping: bool) -> None:
+        if crashed := child.phase not in ("quitting", "killed"):
+            child.kill_subprocesses()
         with self._lock:
             del self._children[child]
             orphans = child.orphans(self._hub.local_now())
             child.jobs.clear()
         child.pipe.close()
-        crashed = child.phase not in ("quitting", "killed")
         if crashed and not (stopping and child.phase == "starting"):
             self._hub.logger.error("Process %s %s, with %d jobs", child.process.pid, child.cause_of_death, len(orphans))
         for outcome in orphans:
@@ -206,7 +218,7 @@ class Pool:
             case "completing":
                 child.completing.add(body)
             case "pong":
-                child.pinged_at = None
+                child.pong(body)
             case "heavy":
                 self._retire(child)
             case "ready" if child.phase == "starting":

@@ -20,7 +20,7 @@ def supervise(hub: Hub, worker: WorkerSettings, settings: PoolSettings, *, until
             shift.stop()
         else:
             graceful = False
-            shift.stop(0)
+            shift.abort()
             pool.kill_all()
 
     def run() -> None:
@@ -29,7 +29,7 @@ def supervise(hub: Hub, worker: WorkerSettings, settings: PoolSettings, *, until
         try:
             pool.tend(lambda: shift.is_stopping)
         except BaseException:
-            shift.stop(0)
+            shift.abort()
             pool.kill_all()
             raise
         finally:
