@@ -1,5 +1,6 @@
 """The fixtures that run a test on every store."""
 
+import os
 import tempfile
 import uuid
 from collections.abc import Callable, Iterator
@@ -40,7 +41,7 @@ def memory_url(namespace: str) -> Iterator[str]:
 def broadcast_url(namespace: str) -> Iterator[str]:
     yield f"broadcast://{namespace}"
     for root in ("/dev/shm", tempfile.gettempdir()):
-        for path in Path(root).glob(f"treadle*/{namespace}*"):
+        for path in Path(root).glob(f"treadle-{os.getuid()}/{namespace}*"):
             path.unlink(missing_ok=True)
 
 

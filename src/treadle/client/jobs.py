@@ -89,6 +89,9 @@ class Jobs(Stream[JobInfo[R]]):
     aarchive = twin(archive)
     aremove = twin(remove)
 
+    def __bool__(self) -> bool:
+        raise TypeError("A query is lazy, and neither true nor false. Test its count() or take(1).")
+
     def _steps(self) -> Iterator[Sequence[JobInfo[R]]]:
         return map(self._described, self._pages(payloads=True))
 

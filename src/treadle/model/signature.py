@@ -62,7 +62,10 @@ class Signature:
     def decode(self, text: str) -> dict[str, Any]:
         """With defaults applied. They are not stored, so a queued job follows the code that runs it."""
         values: dict[str, Any] = self.arguments.decode(text)
-        return {**self.defaults, **values} if self.defaults else values
+        if not self.defaults or len(values) == len(self.names):
+            return values
+        values = {**self.defaults, **values}
+        return {name: values[name] for name in self.names if name in values}
 
     @cached_property
     def plain_defaults(self) -> Mapping[str, Any]:
