@@ -31,7 +31,7 @@ def is_alive(pid: int) -> bool:
 
 
 class Command:
-    """In a session of its own, so that a signal to its group reaches its children and nothing else."""
+    """In a session of its own, so that a signal to its group never reaches the tests. Its children end with it."""
 
     def __init__(self, argv: list[str], folder: Path, output: Path) -> None:
         self._output = output

@@ -1,7 +1,7 @@
 import pytest
 from waiting import until
 
-from treadle import JobCancelled
+from treadle import App, JobCancelled
 
 from .harness import PATIENCE, errors, is_alive, reach
 
@@ -49,3 +49,13 @@ def test_a_cancel_from_another_process_stops_the_handler(fleet, task, survives):
         job.result(PATIENCE)
     assert is_alive(child) == survives
     assert (fleet.enqueue("note", "next").result(PATIENCE) == child) == survives
+
+
+def test_a_childs_start_up_does_not_count_against_a_timeout(sqlite_fleet):
+    # Reading this annotation stands for all that is slow the first time, such as loading pydantic.
+    (sqlite_fleet.folder / "slow.py").write_text(
+        "from workload import *\n@app.task\ndef typed(n: 'time.sleep(2.1) or int') -> int:\n    return n\n"
+    )
+    job = App(sqlite_fleet.app.store).task(name="typed", timeout=2, attempts=1)(lambda n: n).enqueue(7)
+    assert sqlite_fleet.worker("--until-empty", target="slow:app").wait() == 0
+    assert job.result(0) == 7
