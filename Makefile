@@ -2,7 +2,7 @@
 PYTHON ?= python3
 UV_VERSION := 0.14.0
 # Many tests wait on other processes, so more workers than cores still pays.
-WORKERS ?= 4
+WORKERS ?= 6
 
 TOOLS := .tools/uv-$(UV_VERSION)
 UV := $(TOOLS)/bin/uv

@@ -37,6 +37,7 @@ class Dispatcher:
         self.lease = Lease(hub, Holder(new_id(), round(settings.lease * SECOND), json.dumps(about)), settings.lease)
         self.held: set[Key] = set()  # claimed, with no outcome recorded yet
         self.claimed = 0
+        self.is_watched = True  # someone waits for it to hold nothing
         self.fault: Exception | None = None  # of the latest call to the store
         self.tried = threading.Event()  # it has reached the store, or failed to
         self.changed = threading.Event()  # it holds nothing, or met a fault
@@ -129,7 +130,7 @@ class Dispatcher:
                 time.sleep(_PAUSE_AFTER_FAULT)
                 continue
             self.fault = None
-            if not self.held:
+            if not self.held and self.is_watched:
                 self.changed.set()
             if pause > 0 and not (self._closing and not self.held):
                 self._wake.wait(pause)

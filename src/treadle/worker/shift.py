@@ -87,7 +87,7 @@ class Shift:
             ends = time.monotonic() + (float("inf") if self._goal.max_time is None else self._goal.max_time)
             self._begin(ends)
             caretaker = Caretaker(self._hub, self.dispatcher, self._settings.poll)
-            self._wait_until(lambda: self._is_over(ends))
+            self._wait_until(lambda: self._is_over(ends), 1 if self._goal == Goal() else _GLANCE)
         finally:
             self._wind_down(crew, caretaker)
         if self._goal.until_empty and not self.emptied and not self.dispatcher.fault and not self._is_out_of_time():
@@ -103,6 +103,7 @@ class Shift:
             with suppress(StoreUnavailable):
                 catch_up(self._hub, dispatcher.lease.trusts_others)
         self._open = True
+        dispatcher.is_watched = self._goal != Goal()
         self.set_paused(self._paused)
         self.started.set()
 
@@ -118,6 +119,7 @@ class Shift:
 
     def _wind_down(self, crew: Crew, caretaker: Caretaker | None) -> None:
         dispatcher = self.dispatcher
+        dispatcher.is_watched = True
         self.stop()
         self._wait_until(lambda: dispatcher.is_idle or time.monotonic() >= (self._stop_at or 0))
 
@@ -142,7 +144,7 @@ class Shift:
     def _is_out_of_time(self) -> bool:
         return time.monotonic() >= self._aborted_at + STOP_PATIENCE
 
-    def _wait_until(self, done: Callable[[], bool]) -> None:
+    def _wait_until(self, done: Callable[[], bool], glance: float = _GLANCE) -> None:
         while not done() and not self._is_out_of_time():
-            self.dispatcher.changed.wait(_GLANCE)
+            self.dispatcher.changed.wait(glance)
             self.dispatcher.changed.clear()

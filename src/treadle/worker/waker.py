@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from treadle.client.hub import Hub
 
-_CHECK_FOR_CLOSE = 0.05
+_CHECK_FOR_CLOSE = 0.1
 
 
 class Waker:
@@ -19,6 +19,7 @@ class Waker:
         self._thread.start()
 
     def close(self) -> None:
+        """Waits for the thread, which would otherwise open the store again after its app has closed it."""
         self._closed.set()
         self.hungry.set()
         self._thread.join(1)

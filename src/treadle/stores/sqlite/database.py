@@ -16,6 +16,7 @@ from urllib.parse import quote
 from treadle.model.errors import IncompatibleStore, StoreUnavailable
 from treadle.stores.protocol import DEADLINE
 from treadle.stores.sqlite import schema
+from treadle.stores.sqlite.bell import Bell
 from treadle.stores.sqlite.connection import Connection, bind, transact
 from treadle.stores.sqlite.statements import Sql
 
@@ -33,6 +34,7 @@ class Database:
 
     description: str
     shared: bool
+    bell: Bell | None = None
     _writer: Connection
     _reader: Connection
 
@@ -99,6 +101,7 @@ class FileDatabase(Database):
 
     def __init__(self, path: Path, namespace: str, description: str, *, migrate: bool) -> None:
         self.description = description
+        self.bell = Bell(f"{os.path.realpath(path)}:{namespace}")
         self._path = path
         self._log = f"{path}-wal"
         self._namespace = namespace

@@ -2,20 +2,24 @@
 
 import threading
 import time
+from contextlib import suppress
 
 from treadle.model.errors import StoreUnavailable
 from treadle.stores.sqlite.database import Database
 
-POLL = 0.003  # seconds between looks for another process's writes
+# Seconds between looks for another process's writes.
+POLL = 0.003
+POLL_WITH_BELL = 0.02  # for those that ring none: a commit on a user's own connection, or from another container
 
 
 class SignalListener:
-    """Watches the counter. A writer in this process also nudges it, to look at once."""
+    """Watches the counter. A writer rings the bell, and nudges it if they share a process, so that it looks at once."""
 
     def __init__(self, database: Database, listeners: set["SignalListener"]) -> None:
         self._database = database
         self._listeners = listeners
         self._quiet = threading.Lock()  # released by a nudge; an Event costs twice as much to wait on
+        self._ear = database.bell.ear() if database.bell else None
         self._seen = self._look()
         listeners.add(self)
 
@@ -29,7 +33,12 @@ class SignalListener:
             left = deadline - time.monotonic()
             if left <= 0:
                 return False
-            self._quiet.acquire(timeout=min(left, POLL if self._database.shared else 1))
+            if self._ear:
+                self._ear.settimeout(min(left, POLL_WITH_BELL))
+                with suppress(TimeoutError):
+                    self._ear.recv(1)
+            else:
+                self._quiet.acquire(timeout=min(left, POLL if self._database.shared else 1))
 
     def nudge(self) -> None:
         try:  # noqa: SIM105 (suppress() is slow for a path that every write takes)
@@ -39,6 +48,8 @@ class SignalListener:
 
     def close(self) -> None:
         self._listeners.discard(self)
+        if self._ear:
+            self._ear.close()
 
     def _look(self) -> int | None:
         try:

@@ -123,6 +123,8 @@ class SqliteStore:
 
         result, signalled = self._database.write(run)
         if signalled:
+            if self._database.bell:
+                self._database.bell.ring()
             for listener in self._listeners.copy():
                 listener.nudge()
         return result

@@ -85,8 +85,11 @@ class Child:
         if on_loop != self._on_loop[0]:
             self._on_loop = on_loop, time.monotonic()
 
+    def is_silent(self, seconds: float = STOP_PATIENCE / 2) -> bool:
+        return self.pinged_at is not None and time.monotonic() - self.pinged_at >= seconds
+
     def holds_gil(self) -> bool:
-        return self.pinged_at is not None and time.monotonic() - self.pinged_at >= _FROZEN_AFTER
+        return self.is_silent(_FROZEN_AFTER)
 
     def loop_blocker(self) -> Key | None:
         key, since = self._on_loop

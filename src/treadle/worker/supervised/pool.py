@@ -10,6 +10,7 @@ from multiprocessing.connection import wait
 from typing import Any
 
 from treadle.client.hub import Hub
+from treadle.lifecycle.site import EventKind
 from treadle.model import outcomes
 from treadle.model.errors import TreadleError
 from treadle.model.outcomes import StopReason
@@ -123,13 +124,15 @@ class Pool:
     def _inspect(self, child: Child) -> None:
         if child.phase == "killed":
             return
-        if stubborn := child.stubborn():
+        stubborn = child.stubborn()
+        if child.asked:
+            child.ping()
+        if stubborn:
             if child.phase == "serving":
                 self._hub.logger.warning(
                     "Job %s did not stop, so process %s will end", stubborn[0][0], child.process.pid
                 )
                 child.retire()
-            child.ping()
             if child.holds_gil() or not self._can_still_finish(child, stubborn):
                 child.kill()
         elif child.phase == "quitting":
@@ -171,23 +174,28 @@ class Pool:
         with self._lock:
             del self._children[child]
             orphans = child.orphans(self._hub.local_now())
+            # A child that holds the GIL could tell its own listeners nothing.
+            untold = {key for key, (reason, _) in child.asked.items() if reason == "timeout" and child.is_silent()}
             child.jobs.clear()
         child.pipe.close()
         if crashed and not (stopping and child.phase == "starting"):
             self._hub.logger.error("Process %s %s, with %d jobs", child.process.pid, child.cause_of_death, len(orphans))
         for outcome in orphans:
-            self._dispatcher.finished(outcome, partial(self._announce, crashed) if self._hub.events.heard else None)
+            cause: EventKind | None = "stalled" if crashed else "timeout" if outcome[:2] in untold else None
+            self._dispatcher.finished(outcome, partial(self._announce, cause) if self._hub.events.heard else None)
         if child.phase == "starting" and not stopping:
             if not self._has_served:
                 raise TreadleError(f"A worker process {child.cause_of_death} as it started.")
             self._spawn_at = time.monotonic() + _PAUSE_AFTER_FAILED_START
 
-    def _announce(self, crashed: bool, key: Key, state: State | None) -> None:
+    def _announce(self, cause: EventKind | None, key: Key, state: State | None) -> None:
         """The process whose listeners would have heard of this job is gone, so this one's do."""
 
         def announce() -> None:
-            for kind in ["stalled"] * crashed + [state] * (state in ENDINGS):
-                self._hub.announce(kind, [key[0]])  # type: ignore[arg-type]
+            if cause:
+                self._hub.announce(cause, [key[0]])
+            if state in ENDINGS:
+                self._hub.announce(state, [key[0]])
 
         threading.Thread(target=announce, name="treadle-events").start()
 

@@ -1,0 +1,41 @@
+"""Tells other processes to look at the database now, and not at their next poll.
+
+On Linux, a listener binds one of a few abstract sockets, which leave no file behind and vanish with their process.
+A ring carries nothing, so one that is lost or forged costs only a poll's delay or a needless look.
+"""
+
+import hashlib
+import socket
+import sys
+from contextlib import suppress
+
+_SLOTS = 4  # listeners past this many only poll
+
+
+class Bell:
+    def __init__(self, name: str) -> None:
+        digest = hashlib.sha256(name.encode(errors="surrogateescape")).hexdigest()[:32]
+        self._addresses = [f"\0treadle-{digest}-{slot}" for slot in range(_SLOTS)] if sys.platform == "linux" else []
+        self._ringer: socket.socket | None = None
+
+    def ring(self) -> None:
+        for address in self._addresses:
+            try:
+                self._ringer = self._ringer or socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+                self._ringer.sendto(b"", socket.MSG_DONTWAIT, address)
+            except OSError:  # nobody is there, or they have rings waiting
+                continue
+
+    def ear(self) -> socket.socket | None:
+        """A socket that receives the rings, if one is to be had."""
+        for address in self._addresses:
+            ear = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+            with suppress(OSError):
+                ear.bind(address)
+                return ear
+            ear.close()
+        return None
+
+    def __del__(self) -> None:
+        if self._ringer:
+            self._ringer.close()
