@@ -42,7 +42,7 @@ runtime: $(UV) | .venv
 	@$(UV) sync --locked --inexact --no-dev --quiet
 
 setup: $(UV) | .venv
-	$(UV) sync --locked --inexact
+	$(UV) sync --locked --inexact --all-extras
 
 .venv: | $(UV)
 	@$(UV) venv --quiet --python $(TOOLS)/bin/python .venv

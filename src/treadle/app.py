@@ -31,7 +31,7 @@ from treadle.model.recipe import QueueRules
 from treadle.model.times import Duration
 from treadle.stores.default import default_store
 from treadle.stores.protocol import Store
-from treadle.stores.urls import open_store
+from treadle.stores.urls import adopt_client, open_store
 from treadle.worker.settings import WorkerSettings
 from treadle.worker.worker import Worker
 
@@ -44,7 +44,7 @@ _LARGEST_PAYLOAD = 256 * 2**20  # every store holds a value of this size
 
 
 class App:
-    """`store` is a URL or a Store. The default is $TREADLE_URL, or else a SQLite file treadle.db beside the module
+    """`store` is a URL, a psycopg pool, a redis-py client or a Store. The default is $TREADLE_URL, or else a SQLite file treadle.db beside the module
     that makes the app. Nothing connects before first use."""
 
     def __init__(
@@ -64,7 +64,7 @@ class App:
         elif isinstance(store, str):
             store = open_store(store, namespace, migrate=migrate)
         elif not isinstance(store, Store):
-            raise InvalidOption(f"A store is a URL, such as 'sqlite:///jobs.db', not a {type(store).__name__}.")
+            store = adopt_client(store, namespace, migrate=migrate)
         self._hub = Hub(
             store,
             logger or logging.getLogger("treadle"),

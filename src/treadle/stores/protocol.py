@@ -1,7 +1,7 @@
 """What a store does. The values that it takes and returns are in `treadle.model.records`."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Literal, Protocol, runtime_checkable
 
 from treadle.model.records import (
     Change,
@@ -149,3 +149,28 @@ class Store(Protocol):
 
     def close(self) -> None:
         """Closes its connections. A later call connects again, and finds the same jobs."""
+
+
+class UserTransaction(Protocol):
+    """A transaction that the user has open, on any driver."""
+
+    dialect: Literal["postgresql", "sqlite"]
+
+    def execute(self, sql: str, params: Sequence[Any]) -> Sequence[Sequence[Any]]:
+        """Runs one statement, and returns its rows as tuples. Parameters are marked `?` for SQLite. For PostgreSQL
+        they are marked `%s` and are all text, and the statement has no other `%`."""
+
+
+@runtime_checkable
+class SqlStore(Store, Protocol):
+    """A store that can write inside a user's transaction.
+
+    These methods are never resent, and never migrate. They raise InvalidOption for a transaction on another
+    database. That and every other refusal of Treadle's leave the transaction usable, with nothing written.
+    """
+
+    def enqueue_in(self, tx: UserTransaction, jobs: Sequence[NewJob]) -> list[Enqueued]:
+        """As `enqueue`. A job that absorbs one of these does not start before the transaction ends."""
+
+    def settle_in(self, tx: UserTransaction, outcome: Outcome) -> bool:
+        """Settles as `exchange` does. If the outcome would be overruled, it writes nothing and returns False."""

@@ -1,10 +1,11 @@
 """From a URL to its store."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from treadle.model.errors import InvalidOption, suggest
+from treadle.model.errors import IncompatibleStore, InvalidOption, suggest
 from treadle.stores.protocol import Store
 
 _NAMESPACE = re.compile(r"[a-z_][a-z0-9_]{0,39}")
@@ -15,10 +16,14 @@ def open_store(url: str, namespace: str, *, migrate: bool = True) -> Store:
     """Checks the URL, and connects to nothing. No message repeats the URL, which may hold a password."""
     check_namespace(namespace)
     scheme, found, rest = url.strip().partition("://")
-    known = ", ".join(f"{each}://" for each in _OPENERS)
+    known = "sqlite://, postgresql://, redis://, pglite://, broadcast:// and memory://"
     if not found or not re.fullmatch(r"[\w+.-]+", scheme):
         raise InvalidOption(f"A store's URL starts with one of {known}. For a file, write sqlite:///jobs.db.")
-    scheme = scheme.lower()
+    scheme = scheme.lower().replace("valkey", "redis")
+    if scheme.startswith(("postgresql+", "sqlite+")):  # a SQLAlchemy URL names its driver too
+        scheme = scheme.partition("+")[0]
+    elif scheme == "unix":  # as redis-py spells it
+        scheme = "redis+unix"
     if scheme not in _OPENERS:
         raise InvalidOption(f"There is no store {scheme!r}.{suggest(scheme, _OPENERS)} The stores are {known}.")
     return _OPENERS[scheme](scheme, rest, namespace, migrate)
@@ -67,8 +72,65 @@ def _broadcast(scheme: str, rest: str, namespace: str, migrate: bool) -> Store:
     return SqliteStore.broadcast(name.lower(), namespace)  # like a host's name, it has no letter case
 
 
+def _postgres(scheme: str, rest: str, namespace: str, migrate: bool) -> Store:
+    with _driver("PostgreSQL", "postgres"):
+        from treadle.stores.postgres import PostgresStore
+
+    return PostgresStore.from_url(f"postgresql://{rest}", namespace, migrate=migrate)
+
+
+def _pglite(scheme: str, rest: str, namespace: str, migrate: bool) -> Store:
+    with _driver("PGlite", "postgres"):
+        from treadle.stores.pglite import open_pglite
+
+    return open_pglite(_local_path(scheme, rest), namespace, migrate=migrate)
+
+
+def _redis(scheme: str, rest: str, namespace: str, migrate: bool) -> Store:
+    with _driver("Redis", "redis"):
+        from treadle.stores.redis import RedisStore
+
+    return RedisStore.from_url(f"{scheme}://{rest}", namespace)
+
+
+def adopt_client(client: object, namespace: str, *, migrate: bool = True) -> Store:
+    """The store behind a user's own psycopg pool or redis-py client."""
+    check_namespace(namespace)
+    packages = {each.__module__.partition(".")[0] for each in type(client).__mro__}
+    if "psycopg_pool" in packages:
+        from treadle.stores.postgres import PostgresStore
+
+        return PostgresStore.from_pool(client, namespace, migrate=migrate)
+    if "redis" in packages:
+        from treadle.stores.redis import RedisStore
+
+        return RedisStore.from_client(client, namespace)
+    raise InvalidOption(
+        "A store is a URL such as 'sqlite:///jobs.db', a psycopg pool, a redis-py client or a Store, "
+        f"not a {type(client).__name__}."
+    )
+
+
+@contextmanager
+def _driver(store: str, extra: str) -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        raise IncompatibleStore(f"{store} needs its driver: install Treadle with the extra [{extra}].") from error
+
+
 _OPENERS: dict[str, Callable[[str, str, str, bool], Store]] = {
     "sqlite": _sqlite,
     "memory": _memory,
     "broadcast": _broadcast,
+    "pglite": _pglite,
+    "postgresql": _postgres,
+    "postgres": _postgres,
+    "redis": _redis,
+    "rediss": _redis,
+    "redis+unix": _redis,
+    "redis+sentinel": _redis,
+    "rediss+sentinel": _redis,
+    "redis+cluster": _redis,
+    "rediss+cluster": _redis,
 }
