@@ -1,4 +1,5 @@
-# Needs only Python 3.11 or newer. All else is installed under .tools/ and .venv/.
+# Needs only Python 3.11 or newer. All else is installed under .tools/ and .venv/, except that root
+# installs the tests' missing servers with apt-get.
 PYTHON ?= python3
 UV_VERSION := 0.14.0
 # Many tests wait on other processes, so more workers than cores still pays.
@@ -14,12 +15,12 @@ export UV_PROJECT_ENVIRONMENT := .venv
 # The tests start hundreds of processes, and each would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint format bench lock runtime setup
+.PHONY: demo test lint format bench lock runtime setup servers
 
 demo: runtime
 	@$(BIN)/python examples/find_duplicates.py $(ARGS)
 
-test: lint
+test: lint servers
 	$(BIN)/pytest -n $(WORKERS) --dist worksteal $(ARGS)
 
 lint: setup
@@ -33,7 +34,11 @@ format: setup
 	$(BIN)/ruff format
 
 bench: setup
-	@$(BIN)/python benchmarks/run.py $(ARGS)
+	@PYTHONPATH=tests $(BIN)/python benchmarks/run.py $(ARGS)
+
+# Finds PostgreSQL, Redis, PgBouncer and Node, or installs them.
+servers: setup
+	@PYTHONPATH=tests $(BIN)/python -m servers
 
 lock: $(UV)
 	$(UV) lock

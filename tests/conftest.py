@@ -9,7 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+import psycopg
 import pytest
+import redis
+from servers.shared import shared as servers
 
 import treadle
 from treadle.stores.protocol import Store
@@ -45,6 +48,21 @@ def broadcast_url(namespace: str) -> Iterator[str]:
             path.unlink(missing_ok=True)
 
 
+@contextmanager
+def postgres_url(namespace: str) -> Iterator[str]:
+    yield (url := servers.url("postgres"))
+    with psycopg.connect(url, autocommit=True) as connection:
+        connection.execute(f"DROP SCHEMA IF EXISTS {namespace} CASCADE")
+
+
+@contextmanager
+def redis_url(namespace: str) -> Iterator[str]:
+    yield (url := servers.url("redis"))
+    with redis.Redis.from_url(url) as client:
+        if keys := list(client.scan_iter(f"*{namespace}*", count=10_000)):
+            client.unlink(*keys)
+
+
 class Kind(NamedTuple):
     url: Callable[[str], AbstractContextManager[str]]  # takes the namespace, and cleans up on exit
     shared: bool  # a second process can open it
@@ -54,6 +72,8 @@ BACKENDS = {
     "sqlite": Kind(sqlite_url, shared=True),
     "memory": Kind(memory_url, shared=False),
     "broadcast": Kind(broadcast_url, shared=True),
+    "postgres": Kind(postgres_url, shared=True),
+    "redis": Kind(redis_url, shared=True),
 }
 
 
@@ -64,6 +84,16 @@ def fresh_backend(name: str) -> Iterator[Backend]:
         yield Backend(name, url, namespace)
 
 
+def pytest_configure(config: pytest.Config) -> None:
+    servers.owner = getattr(config, "workerinput", {}).get("servers")
+    config.add_cleanup(servers.close)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node) -> None:
+    node.workerinput["servers"] = servers.serve()
+
+
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     """Narrows `backend` for a test that uses `shared_backend`, so that its `store` and `app` hold the same jobs."""
     chosen = any("backend" in mark.args[0] for mark in metafunc.definition.iter_markers("parametrize") if mark.args)
@@ -71,6 +101,17 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         shared = "shared_backend" in metafunc.fixturenames
         names = [name for name, kind in BACKENDS.items() if kind.shared or not shared]
         metafunc.parametrize("backend", names, indirect=True)
+
+
+@pytest.fixture(scope="session")
+def postgres_server_url() -> str:
+    """The run's one PostgreSQL. A test that disturbs a server starts its own, from `servers`."""
+    return servers.url("postgres")
+
+
+@pytest.fixture(scope="session")
+def redis_server_url() -> str:
+    return servers.url("redis")
 
 
 @pytest.fixture
