@@ -12,7 +12,7 @@ from types import EllipsisType, MappingProxyType, ModuleType
 from typing import Any, TypeVar, Unpack
 
 from treadle.client.by_name import prepare_by_name
-from treadle.client.call import Call, aenqueue_calls, enqueue_calls
+from treadle.client.call import Call, Shipment
 from treadle.client.events import Listener
 from treadle.client.hub import Hub
 from treadle.client.job import Job
@@ -30,7 +30,7 @@ from treadle.model.options import check_options
 from treadle.model.recipe import QueueRules
 from treadle.model.times import Duration
 from treadle.stores.default import default_store
-from treadle.stores.protocol import Store
+from treadle.stores.protocol import SqlStore, Store
 from treadle.stores.urls import adopt_client, open_store
 from treadle.worker.settings import WorkerSettings
 from treadle.worker.worker import Worker
@@ -44,8 +44,8 @@ _LARGEST_PAYLOAD = 256 * 2**20  # every store holds a value of this size
 
 
 class App:
-    """`store` is a URL, a psycopg pool, a redis-py client or a Store. The default is $TREADLE_URL, or else a SQLite file treadle.db beside the module
-    that makes the app. Nothing connects before first use."""
+    """`store` is a URL, a psycopg pool, a redis-py client or a Store. The default is $TREADLE_URL, or else a SQLite
+    file treadle.db beside the module that makes the app. Nothing connects before first use."""
 
     def __init__(
         self,
@@ -112,12 +112,12 @@ class App:
         """What `enqueue` would store, for `enqueue_many`."""
         return prepare_by_name(self._hub, task, args, check_options(options, ENQUEUE_CHECKS, "enqueue()"))
 
-    def enqueue_many(self, calls: Iterable[Call[T]]) -> list[Job[T]]:
+    def enqueue_many(self, calls: Iterable[Call[T]], *, tx: object = None) -> list[Job[T]]:
         """Stores all of them or none, in one write."""
-        return enqueue_calls(self._hub, calls)
+        return Shipment(self._hub, calls, tx).send()
 
-    async def aenqueue_many(self, calls: Iterable[Call[T]]) -> list[Job[T]]:
-        return await aenqueue_calls(self._hub, calls)
+    async def aenqueue_many(self, calls: Iterable[Call[T]], *, tx: object = None) -> list[Job[T]]:
+        return await Shipment(self._hub, calls, tx).asend()
 
     def job(self, id: str) -> Job[Any]:
         return Job(self._hub, check_name(id, "A job's id"))
@@ -165,12 +165,19 @@ class App:
         """A worker in this process, for all queues and all of this app's tasks unless some are named."""
         return Worker(self._hub, WorkerSettings.checked(self._hub, queues, tasks, concurrency, lease, poll, grace))
 
+    def migrate(self) -> None:
+        """Creates or upgrades the store's tables now, even with migrate=False."""
+        if isinstance(self.store, SqlStore):
+            self.store.migrate()
+        self.store.stats()
+
     def close(self) -> None:
         """Closes the store's connections. Using the app again opens new ones."""
         self._hub.store.close()
 
     astats = twin(stats)
     aworkers = twin(workers)
+    amigrate = twin(migrate)
     aclose = twin(close)
 
     def __repr__(self) -> str:

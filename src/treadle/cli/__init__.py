@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from treadle.cli.migrate import migrate
 from treadle.cli.worker import worker
 from treadle.model.errors import TreadleError
 
@@ -16,7 +17,7 @@ class _Commands(click.Group):
             raise click.ClickException(str(error)) from error
 
 
-@click.group(cls=_Commands, commands=[worker], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=_Commands, commands=[migrate, worker], context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="treadle")
 def main() -> None:
     """Treadle, a typed and durable job queue."""

@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from treadle.client.call import Call, Route
+from treadle.client.call import Call
 from treadle.client.hub import Hub
+from treadle.client.route import Route
 from treadle.lifecycle.declarations import all_records
 from treadle.model.errors import InvalidArguments, UnknownTask, suggest
 from treadle.model.names import check_name

@@ -1,53 +1,20 @@
-"""From a validated call to a stored job."""
+"""From validated calls to stored jobs."""
 
-import asyncio
 from collections.abc import Iterable
 from typing import Any, Generic, TypeVar
 
-from treadle.client.definition import Definition
 from treadle.client.hub import Hub
+from treadle.client.info import JobInfo, as_stored
 from treadle.client.job import Job
-from treadle.client.running import CURRENT, RunningJob
-from treadle.model.errors import InvalidArguments
+from treadle.client.route import Route
+from treadle.client.running import CURRENT
+from treadle.client.transactions.on_commit import after_commit
+from treadle.client.transactions.within import awithin, within
+from treadle.model.errors import InvalidArguments, InvalidOption
 from treadle.model.names import new_id
-from treadle.model.options import Settings, layered
-from treadle.model.recipe import QueueRules, Recipe
-from treadle.model.records import Enqueued, NewJob, Plan
-from treadle.model.spec import read_spec
+from treadle.model.records import Enqueued, NewJob
 
 R = TypeVar("R", covariant=True)
-
-_NO_RULES = QueueRules()
-
-
-class Route:
-    """Where and how a task's jobs are stored, with the options of one `using`. Many calls share one."""
-
-    def __init__(
-        self, hub: Hub, recipe: Recipe, settings: Settings, definition: Definition | None, queue: QueueRules = _NO_RULES
-    ) -> None:
-        self.hub = hub
-        self.definition = definition
-        self.recipe = recipe.using(settings)
-        self.custom_id: str | None = settings.get("id")
-        self._queue = self.recipe.queue
-        self._stored_rules = queue
-        self._planned: tuple[QueueRules, str | None, Plan] | None = None
-
-    def plan(self, parent: RunningJob | None) -> Plan:
-        rules = self.hub.queues.get(self._queue, self._stored_rules)
-        claimed = parent.id + parent._claim.token if parent else None
-        planned = self._planned
-        if planned is None or planned[0] is not rules or planned[1] != claimed:
-            planned = self._planned = rules, claimed, self.recipe.using(self._inherited(parent)).plan(rules)
-        return planned[2]
-
-    def _inherited(self, parent: RunningJob | None) -> Settings:
-        if parent is None:
-            return {}
-        spec = read_spec(parent._claim.spec)
-        passed = {name: value for name in ("correlation_id", "trace_id") if (value := getattr(spec, name))}
-        return layered({"parent": parent.id, **passed}, self.recipe.settings)
 
 
 class Call(Generic[R]):
@@ -60,50 +27,85 @@ class Call(Generic[R]):
         self._args = args
 
     def enqueue(self) -> Job[R]:
-        return enqueue_calls(self._route.hub, (self,))[0]
+        return Shipment(self._route.hub, (self,)).send()[0]
 
     async def aenqueue(self) -> Job[R]:
-        return (await aenqueue_calls(self._route.hub, (self,)))[0]
+        return (await Shipment(self._route.hub, (self,)).asend())[0]
 
     def __repr__(self) -> str:
         return f"<Call of {self._route.recipe.task}>"
 
 
-def enqueue_calls(hub: Hub, calls: Iterable[Call[Any]]) -> list[Job[Any]]:
-    calls = list(calls)
-    answers = hub.store.enqueue(_new_jobs(hub, calls)) if calls else []
-    if "enqueued" in hub.events.heard:
-        _announce(hub, answers)
-    return _handles(hub, calls, answers)
+class Shipment:
+    """Calls that are stored together, all or none."""
 
+    def __init__(self, hub: Hub, calls: Iterable[Call[Any]], tx: object = None) -> None:
+        self._hub = hub
+        self._calls = list(calls)
+        self._tx = tx
+        self._on_commit: object = None
+        self.jobs: list[NewJob] = []
+        parent = CURRENT.get()
+        route = None
+        for call in self._calls:
+            if type(call) is not Call:
+                raise InvalidArguments(f"Expected a call made by task.prepare(), not {type(call).__name__}.")
+            if call._route is not route:
+                route = call._route
+                self._admit(route)
+                plan, custom_id = route.plan(parent), route.custom_id
+            self.jobs.append(NewJob(custom_id or new_id(), call._args, plan, custom_id is not None))
 
-async def aenqueue_calls(hub: Hub, calls: Iterable[Call[Any]]) -> list[Job[Any]]:
-    calls = list(calls)
-    answers = await hub.enqueues.submit(_new_jobs(hub, calls)) if calls else []
-    if "enqueued" in hub.events.heard:
-        await asyncio.to_thread(_announce, hub, answers, asyncio.get_running_loop())
-    return _handles(hub, calls, answers)
+    def send(self) -> list[Job[Any]]:
+        if self._on_commit is not None or not self.jobs:
+            return self._defer()
+        if self._tx is None:
+            return self.stored(self._hub.store.enqueue(self.jobs))
+        return self.stored(within(self._hub.store, self._tx, lambda store, tx: store.enqueue_in(tx, self.jobs)))
 
+    async def asend(self) -> list[Job[Any]]:
+        if self._on_commit is not None or not self.jobs:
+            return self._defer()
+        if self._tx is None:
+            return self.stored(await self._hub.enqueues.submit(self.jobs))
+        return self.stored(await awithin(self._hub.store, self._tx, lambda store, tx: store.enqueue_in(tx, self.jobs)))
 
-def _new_jobs(hub: Hub, calls: list[Call[Any]]) -> list[NewJob]:
-    parent = CURRENT.get()
-    jobs = []
-    route = None
-    for call in calls:
-        if type(call) is not Call:
-            raise InvalidArguments(f"Expected a call made by task.prepare(), not {type(call).__name__}.")
-        if call._route is not route:
-            route = call._route
-            if route.hub is not hub:
-                raise InvalidArguments(f"{call!r} belongs to another app.")
-            plan, custom_id = route.plan(parent), route.custom_id
-        jobs.append(NewJob(custom_id or new_id(), call._args, plan, custom_id is not None))
-    return jobs
+    def stored(self, answers: list[Enqueued]) -> list[Job[Any]]:
+        hub = self._hub
+        if "enqueued" in hub.events.heard:
+            # Described as it was sent. A worker may have moved it on, or a transaction may still hide it.
+            for job, answer in zip(self.jobs, answers, strict=True):
+                if answer.created:
+                    hub.events.emit("enqueued", JobInfo(as_stored(job, hub.local_now())))
+        return self._handles(answers)
 
+    def _handles(self, answers: list[Enqueued]) -> list[Job[Any]]:
+        hub = self._hub
+        return [
+            Job(hub, id, call._route.definition, created)
+            for call, (id, created) in zip(self._calls, answers, strict=True)
+        ]
 
-def _announce(hub: Hub, answers: list[Enqueued], loop: asyncio.AbstractEventLoop | None = None) -> None:
-    hub.announce("enqueued", [answer.id for answer in answers if answer.created], loop)
+    def _admit(self, route: Route) -> None:
+        if route.hub is not self._hub:
+            raise InvalidArguments(f"A call of {route.recipe.task} belongs to another app.")
+        if route.tx is None and route.on_commit is None:
+            return
+        chosen = self._tx is not None or self._on_commit is not None
+        if chosen and (self._tx is not route.tx or self._on_commit is not route.on_commit):
+            raise InvalidOption("Calls that are stored together must not differ in their tx or on_commit.")
+        self._tx, self._on_commit = route.tx, route.on_commit
 
+    def _defer(self) -> list[Job[Any]]:
+        handles = self._handles([Enqueued(job.id, True) for job in self.jobs])
 
-def _handles(hub: Hub, calls: list[Call[Any]], answers: list[Enqueued]) -> list[Job[Any]]:
-    return [Job(hub, id, call._route.definition, created) for call, (id, created) in zip(calls, answers, strict=True)]
+        def correct(answers: list[Enqueued]) -> None:
+            for handle, stored in zip(handles, self.stored(answers), strict=True):
+                handle.id, handle.created = stored.id, stored.created
+
+        async def asend() -> None:
+            correct(await self._hub.enqueues.submit(self.jobs))
+
+        if self.jobs:
+            after_commit(self._on_commit, lambda: correct(self._hub.store.enqueue(self.jobs)), asend)
+        return handles

@@ -1,6 +1,5 @@
 """What the parts of one app share."""
 
-import asyncio
 import logging
 import time
 from collections.abc import Callable, Sequence
@@ -41,7 +40,7 @@ class Hub:
         """For dating an error, which is not worth a trip to the store."""
         return self.store.clock() if self.store.clock else time.time_ns() // 1000
 
-    def announce(self, kind: EventKind, ids: Sequence[str], loop: asyncio.AbstractEventLoop | None = None) -> None:
+    def announce(self, kind: EventKind, ids: Sequence[str]) -> None:
         if ids and kind in self.events.heard:
             try:
                 found = self.store.get(ids)
@@ -50,7 +49,7 @@ class Hub:
                 return
             for id in ids:
                 if id in found:
-                    self.events.emit(kind, JobInfo(found[id]), loop)
+                    self.events.emit(kind, JobInfo(found[id]))
 
     def report(self, error: BaseException) -> None:
         """A fault of the store or of upkeep."""

@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 from treadle.lifecycle.controls import is_archived
 from treadle.model.errors import InvalidArguments, TreadleError
 from treadle.model.outcomes import ErrorInfo, read_errors
-from treadle.model.records import State, StoredJob
+from treadle.model.records import Micros, NewJob, State, StoredJob
 from treadle.model.signature import Signature
 from treadle.model.spec import read_spec
 from treadle.model.times import to_datetime
@@ -106,6 +106,16 @@ class JobInfo(Generic[R]):
 
     def __repr__(self) -> str:
         return f"<JobInfo {self.id} of {self.task}: {self.state}, attempt {self.attempt} of {self.attempts}>"
+
+
+def as_stored(job: NewJob, now: Micros) -> StoredJob:
+    """What a store makes of a new job."""
+    plan = job.plan
+    run_at = now + plan.delay if plan.at is None else plan.at
+    state: State = "waiting" if plan.needs else "ready" if run_at <= now else "scheduled"
+    known = {name: getattr(plan, name) for name in ("task", "queue", "priority", "spec")}
+    known |= {"id": job.id, "args": job.args, "state": state, "attempt": 0, "enqueued_at": now, "run_at": run_at}
+    return StoredJob._make(known.get(name) for name in StoredJob._fields)
 
 
 class JobFailed(TreadleError):

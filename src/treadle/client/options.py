@@ -30,6 +30,8 @@ class EnqueueOptions(JobOptions, total=False):
     id: str  # while a job with this id is stored, enqueueing returns that job
     delay: Duration
     at: datetime  # a naive datetime is refused
+    tx: object  # an open transaction on the store's database: psycopg, asyncpg, SQLAlchemy, Django or sqlite3
+    on_commit: object  # a SQLAlchemy session or Django connection, on any store: enqueue once it commits
     correlation_id: str  # this and trace_id pass to the jobs that this job enqueues
     trace_id: str
     meta: Mapping[str, str]

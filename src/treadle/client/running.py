@@ -11,7 +11,7 @@ from typing import Any
 
 from treadle.client.definition import Definition
 from treadle.client.hub import Hub
-from treadle.client.twin import twin
+from treadle.client.transactions.within import awithin, within
 from treadle.model.errors import InvalidOption, LeaseLost, TreadleError
 from treadle.model.names import new_id
 from treadle.model.outcomes import StopReason
@@ -43,7 +43,7 @@ class RunningJob:
     _stop_reason: StopReason | None = None
     _deadline: float | None = None  # on time.monotonic()
     _waiters: tuple[Callable[[], object], ...] = ()
-    _completed = False
+    _completed = _completed_in_tx = False
 
     def __init__(self, hub: Hub, definition: Definition, claim: Claim) -> None:
         self._hub = hub
@@ -133,10 +133,23 @@ class RunningJob:
             raise InvalidOption(f"Progress must be a number from 0 to 100, not {percent!r:.80}.")
         self._report(to_text([float(percent), None if message is None else str(message)[:_LONGEST_MESSAGE]]))
 
-    def complete(self, result: Any = None) -> None:
-        """Records the result now. What the handler then returns or raises is ignored. Raises LeaseLost."""
-        text = self._definition.signature.result.encode(result, self._hub.max_payload)
-        self._settle(Outcome(self.id, self._claim.token, "completed", text))
+    def complete(self, result: Any = None, *, tx: object = None) -> None:
+        """Records the result now, or with `tx` if and when that commits. Raises LeaseLost.
+
+        What the handler then returns or raises is ignored, unless `tx` rolled back.
+        """
+        outcome = self._completion(result)
+        if tx is None:
+            self._settle(outcome)
+        else:
+            self._note_joined(within(self._hub.store, tx, lambda store, joined: store.settle_in(joined, outcome)))
+
+    async def acomplete(self, result: Any = None, *, tx: object = None) -> None:
+        if tx is None:
+            return await asyncio.to_thread(self.complete, result)
+        outcome = self._completion(result)
+        self._note_joined(await awithin(self._hub.store, tx, lambda store, joined: store.settle_in(joined, outcome)))
+        return None
 
     def fail(self, error: BaseException) -> None:
         """For a fetched job: as if its handler had raised this."""
@@ -144,8 +157,6 @@ class RunningJob:
 
     def extend(self, lease: Duration) -> None:
         """For a fetched job: its lease ends this long from now. A worker renews its own, so there it does nothing."""
-
-    acomplete = twin(complete)
 
     async def afail(self, error: BaseException) -> None:
         await asyncio.to_thread(self.fail, error)
@@ -156,9 +167,18 @@ class RunningJob:
     def _report(self, progress: str) -> None:
         raise NotImplementedError
 
-    def _settle(self, outcome: Outcome) -> None:
+    def _completion(self, result: Any) -> Outcome:
         if self._completed or (self.stopping and self._stop_reason != "cancel"):  # the store enforces a cancel
             raise self._lost()
+        text = self._definition.signature.result.encode(result, self._hub.max_payload)
+        return Outcome(self.id, self._claim.token, "completed", text)
+
+    def _note_joined(self, landed: bool) -> None:
+        if not landed:
+            raise self._lost()
+        self._completed_in_tx = True
+
+    def _settle(self, outcome: Outcome) -> None:
         overruled = self._hub.store.exchange(Holder(new_id(), SECOND), 1, [outcome], []).overruled
         if self.id in overruled:
             raise self._lost()

@@ -5,7 +5,7 @@ from copy import copy
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, ParamSpec, Self, TypeVar, Unpack
 
-from treadle.client.call import Call, Route
+from treadle.client.call import Call
 from treadle.client.definition import Definition
 from treadle.client.fetch import fetch
 from treadle.client.filters import Conditions
@@ -13,6 +13,7 @@ from treadle.client.hub import Hub
 from treadle.client.job import Job
 from treadle.client.jobs import Jobs
 from treadle.client.options import ENQUEUE_CHECKS, EnqueueOptions
+from treadle.client.route import Route
 from treadle.client.running import RunningJob
 from treadle.client.twin import twin
 from treadle.model.errors import TreadleError

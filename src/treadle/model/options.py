@@ -19,6 +19,10 @@ def optional(check: Check) -> Check:
     return lambda value, what: None if value is None else check(value, what)
 
 
+def _as_given(value: object, what: str) -> object:
+    return value
+
+
 def _period(value: object, what: str) -> int:
     return to_micros(value, what, positive=True)
 
@@ -67,6 +71,8 @@ ENQUEUE_CHECKS: dict[str, Check] = {
     "correlation_id": optional(check_name),
     "trace_id": optional(check_name),
     "meta": check_meta,
+    "tx": _as_given,
+    "on_commit": _as_given,
 }
 
 # What other queues call these, for those who type them from habit.

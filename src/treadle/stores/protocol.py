@@ -154,7 +154,8 @@ class Store(Protocol):
 class UserTransaction(Protocol):
     """A transaction that the user has open, on any driver."""
 
-    dialect: Literal["postgresql", "sqlite"]
+    @property
+    def dialect(self) -> Literal["postgresql", "sqlite"]: ...
 
     def execute(self, sql: str, params: Sequence[Any]) -> Sequence[Sequence[Any]]:
         """Runs one statement, and returns its rows as tuples. Parameters are marked `?` for SQLite. For PostgreSQL
@@ -171,6 +172,9 @@ class SqlStore(Store, Protocol):
 
     def enqueue_in(self, tx: UserTransaction, jobs: Sequence[NewJob]) -> list[Enqueued]:
         """As `enqueue`. A job that absorbs one of these does not start before the transaction ends."""
+
+    def migrate(self) -> None:
+        """Creates or upgrades its tables now, on its own connection, even if it was opened with migrate=False."""
 
     def settle_in(self, tx: UserTransaction, outcome: Outcome) -> bool:
         """Settles as `exchange` does. If the outcome would be overruled, it writes nothing and returns False."""

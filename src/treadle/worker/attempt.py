@@ -8,13 +8,14 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import AsyncExitStack, ExitStack
 from contextvars import copy_context
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from treadle.client.running import CURRENT, RunningJob
 from treadle.model import outcomes
-from treadle.model.errors import InvalidArguments
+from treadle.model.errors import InvalidArguments, TreadleError
 from treadle.model.outcomes import StopReason
-from treadle.model.records import SECOND, Claim, Outcome, Progress
+from treadle.model.records import SECOND, Claim, Outcome, Progress, State
 from treadle.model.spec import read_spec
 
 if TYPE_CHECKING:
@@ -142,9 +143,12 @@ class Attempt(RunningJob):
         except Exception as unreadable:
             # What the store holds of this job is corrupt. It must fail alone, and not stop the worker.
             outcome = outcomes.raised(claim._replace(errors=None), self._hub.local_now(), unreadable, retry=False)
-        if outcome.state != "completed" or self._hub.logger.isEnabledFor(logging.DEBUG):
+        then = None
+        if self._completed_in_tx:
+            then = partial(self._log_unless_committed, outcome, error)
+        elif outcome.state != "completed" or self._hub.logger.isEnabledFor(logging.DEBUG):
             self._log(outcome, error)
-        self._runner.finish(claim, outcome, timed=self._deadline is not None)
+        self._runner.finish(claim, outcome, self._deadline is not None, then)
 
     def _outcome(self, value: Any, error: BaseException | None) -> Outcome:
         claim, hub = self._claim, self._hub
@@ -158,11 +162,18 @@ class Attempt(RunningJob):
             # Arguments that this worker rejects may suit a newer one.
             retry = self._args is None or self._definition.retries(error)
             return outcomes.raised(claim, hub.local_now(), error, retry=retry)
+        if self._completed_in_tx:
+            # Only the store knows whether that committed. If it did, this outcome is overruled.
+            undone = TreadleError("The handler returned, but the transaction of its complete(tx=…) did not commit.")
+            return outcomes.raised(claim, hub.local_now(), undone, retry=True)
         try:
             result = self._definition.signature.result.encode(value, hub.max_payload)
         except InvalidArguments as invalid:
             return outcomes.raised(claim, hub.local_now(), invalid, retry=False)  # a retry would repeat its effects
         return Outcome(claim.id, claim.token, "completed", result)
+
+    def _log_unless_committed(self, outcome: Outcome, error: BaseException | None, state: State | None) -> None:
+        self._log(Outcome(*outcome[:2], "completed") if state == "completed" else outcome, error)
 
     def _log(self, outcome: Outcome, error: BaseException | None) -> None:
         level, what = _ENDINGS.get(outcome.state, (logging.INFO, "was handed back"))
@@ -195,10 +206,11 @@ class Attempt(RunningJob):
         elif self._runner.has_lost_task(self._claim[:2]):
             self._end(None, None)
 
-    def _settle(self, outcome: Outcome) -> None:
+    def _completion(self, result: Any) -> Outcome:
+        outcome = super()._completion(result)
         self._completing = True
         self._runner.desk.completing(self._claim[:2])
-        super()._settle(outcome)
+        return outcome
 
     def _report(self, progress: str) -> None:
         if progress != self._latest_progress:

@@ -9,7 +9,6 @@ from treadle.client.hub import Hub
 from treadle.client.info import JobInfo
 from treadle.lifecycle.site import EventKind
 from treadle.model.records import Claim, Outcome, State
-from treadle.worker.crew import Key
 from treadle.worker.threads import Threads
 
 ENDINGS: frozenset[EventKind] = frozenset({"completed", "retrying", "failed", "cancelled"})
@@ -32,7 +31,7 @@ class Herald:
             }
             self._thread.submit([partial(self._tell, kind, claim, then)])
 
-    def after(self, claim: Claim, outcome: Outcome, key: Key, state: State | None) -> None:
+    def after(self, claim: Claim, outcome: Outcome, state: State | None) -> None:
         if state in ENDINGS and state in self._hub.events.heard:
             then: dict[str, Any] = {"state": state}
             if state == "retrying":

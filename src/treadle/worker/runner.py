@@ -1,7 +1,7 @@
 """Runs attempts in this process: async handlers on one event loop, and blocking ones in threads."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from contextvars import copy_context
 from functools import partial
@@ -10,7 +10,7 @@ from typing import Any
 from treadle.client.hub import Hub
 from treadle.client.running import CURRENT
 from treadle.model.outcomes import StopReason
-from treadle.model.records import Claim, Outcome
+from treadle.model.records import Claim, Outcome, State
 from treadle.stores.protocol import DEADLINE
 from treadle.worker.alarm import Alarm
 from treadle.worker.attempt import Attempt
@@ -73,15 +73,23 @@ class Runner:
         self._alarm.set(key, deadline)
         self.desk.timing(key, timeout)
 
-    def finish(self, claim: Claim, outcome: Outcome, *, timed: bool) -> None:
+    def finish(self, claim: Claim, outcome: Outcome, timed: bool, then: Callable[[State | None], None] | None) -> None:
+        """`then` gets the state that the job took."""
         key = claim[:2]
         del self._attempts[key]
         self._tasks.pop(key, None)
         if timed:
             self._alarm.clear(key)
         heard = self.hub.events.heard
-        listening = heard and not ENDINGS.isdisjoint(heard)
-        self.desk.finished(outcome, partial(self.herald.after, claim, outcome) if listening else None)
+        wanted = then or (heard and not ENDINGS.isdisjoint(heard))
+        self.desk.finished(outcome, partial(self._confirmed, claim, outcome, then) if wanted else None)
+
+    def _confirmed(
+        self, claim: Claim, outcome: Outcome, then: Callable[[State | None], None] | None, key: Key, state: State | None
+    ) -> None:
+        if then:
+            then(state)
+        self.herald.after(claim, outcome, state)
 
     async def close(self) -> None:
         self._alarm.close()

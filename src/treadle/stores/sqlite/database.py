@@ -1,6 +1,7 @@
 """Where the jobs are: a file or memory, and the connections to it."""
 
 import os
+import secrets
 import sqlite3
 import stat
 import tempfile
@@ -23,6 +24,7 @@ from treadle.stores.sqlite.statements import Sql
 T = TypeVar("T")
 
 WAL_LIMIT = 8 << 20  # bytes that the log may reach before a checkpoint
+_NO_OWN_CHECKPOINTS = "PRAGMA wal_autocheckpoint = 0", f"PRAGMA journal_size_limit = {WAL_LIMIT}"
 
 # Closing any descriptor of a file drops all of the process's POSIX locks on it. So no thread may connect to a new
 # file until the one that made it has closed it.
@@ -33,6 +35,7 @@ class Database:
     """Runs transactions. Reads have their own connection where they can, so they wait for no writer."""
 
     description: str
+    namespace: str
     shared: bool
     bell: Bell | None = None
     _writer: Connection
@@ -51,8 +54,23 @@ class Database:
     def signal(self, patience: float) -> int:
         return self._reader.use(lambda _, sql: int(sql.value("last_signal")), patience)
 
+    def open(self, patience: float) -> None:
+        """Makes the file and the tables, if they are missing."""
+        self.signal(patience)
+
+    def migrate(self) -> None:
+        self._migrate = True
+        self.open(DEADLINE)
+
     def client(self) -> sqlite3.Connection:
         raise NotImplementedError
+
+    def is_behind(self, other: Sql) -> bool:
+        """Whether a user's connection is to this database."""
+        raise NotImplementedError
+
+    def guard(self, other: Sql) -> None:
+        """Makes a user's connection safe to write beside ours."""
 
     def close(self) -> None:
         pass
@@ -68,16 +86,21 @@ class MemoryDatabase(Database):
     shared = False
 
     def __init__(self, namespace: str) -> None:
-        self._writer = self._reader = Connection(partial(self._connect, namespace), namespace, self.description)
+        self.namespace = namespace
+        self._mark = secrets.randbits(30) + 1  # tells it from other databases in memory
+        self._writer = self._reader = Connection(self._connect, namespace, self.description)
         _forks.watch(self)
 
-    @staticmethod
-    def _connect(namespace: str) -> sqlite3.Connection:
+    def _connect(self) -> sqlite3.Connection:
         schema.check_library()
         connection = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
         connection.execute("PRAGMA temp_store = MEMORY")
-        schema.install(bind(connection, namespace))
+        connection.execute(f"PRAGMA application_id = {self._mark}")
+        schema.install(bind(connection, self.namespace))
         return connection
+
+    def is_behind(self, other: Sql) -> bool:
+        return bool(other.execute("PRAGMA application_id", ())[0][0] == self._mark)
 
     def client(self) -> sqlite3.Connection:
         return self._writer.use(lambda connection, _: connection, DEADLINE)
@@ -104,7 +127,7 @@ class FileDatabase(Database):
         self.bell = Bell(f"{os.path.realpath(path)}:{namespace}")
         self._path = path
         self._log = f"{path}-wal"
-        self._namespace = namespace
+        self.namespace = namespace
         self._migrate = migrate
         self._writer = Connection(self._connect, namespace, description)
         self._reader = Connection(self._connect, namespace, description)
@@ -112,10 +135,18 @@ class FileDatabase(Database):
         _forks.watch(self)
 
     def client(self) -> sqlite3.Connection:
-        self.signal(DEADLINE)  # makes the file and the tables
+        self.open(DEADLINE)
         connection = sqlite3.connect(self._path, timeout=DEADLINE)
         self._configure(connection)
         return connection
+
+    def is_behind(self, other: Sql) -> bool:
+        file = other.execute("PRAGMA database_list", ())[0][2]
+        return bool(file) and os.path.exists(self._path) and os.path.samefile(file, self._path)
+
+    def guard(self, other: Sql) -> None:
+        for pragma in _NO_OWN_CHECKPOINTS:
+            other.execute(pragma, ())
 
     def close(self) -> None:
         for connection in self.connections:
@@ -171,7 +202,7 @@ class FileDatabase(Database):
         return path
 
     def _prepare(self, connection: sqlite3.Connection) -> None:
-        sql = bind(connection, self._namespace)
+        sql = bind(connection, self.namespace)
         is_installed = partial(schema.is_installed, sql, self.description)
         installed = transact(connection, "BEGIN", is_installed)  # first, so that a refused file is left as it was
         if not installed and not self._migrate:
@@ -187,8 +218,7 @@ class FileDatabase(Database):
 
     def _configure(self, connection: sqlite3.Connection) -> None:
         connection.execute(f"PRAGMA synchronous = {self._synchronous}")
-        connection.execute("PRAGMA wal_autocheckpoint = 0")
-        connection.execute(f"PRAGMA journal_size_limit = {WAL_LIMIT}")
+        self.guard(bind(connection, self.namespace))
 
 
 class BroadcastDatabase(FileDatabase):

@@ -37,6 +37,14 @@ def settle(tx: Transaction, outcomes: Sequence[Outcome]) -> dict[str, State | No
     return overruled
 
 
+def settle_or_leave(tx: Transaction, outcome: Outcome) -> bool:
+    """Writes nothing if the outcome would be overruled."""
+    job = tx.load(outcome.id)
+    if job is None or (job.state, job.token, job.request) != ("running", outcome.token, None):
+        return False
+    return not settle(tx, [outcome])
+
+
 def _complete_plain(tx: Transaction, outcomes: Sequence[Outcome]) -> list[Outcome]:
     """Completes as one set the jobs for which `move` would only count, and returns the other outcomes."""
     running = tx.sql.json("plain_running", to_json([outcome.id for outcome in outcomes]))

@@ -25,9 +25,10 @@ from treadle.model.records import (
     Swept,
     WorkerRecord,
 )
-from treadle.stores.protocol import Listener
-from treadle.stores.sqlite import changes, enqueue, exchange, reads, sweep
+from treadle.stores.protocol import Listener, UserTransaction
+from treadle.stores.sqlite import changes, enqueue, exchange, reads, settle, sweep
 from treadle.stores.sqlite.database import BroadcastDatabase, Database, FileDatabase, MemoryDatabase
+from treadle.stores.sqlite.joined import write_in
 from treadle.stores.sqlite.listener import SignalListener
 from treadle.stores.sqlite.statements import Sql
 from treadle.stores.sqlite.transaction import Transaction
@@ -74,6 +75,12 @@ class SqliteStore:
     ) -> Exchanged:
         return self._write(lambda tx: exchange.exchange(tx, holder, number, outcomes, demands))
 
+    def enqueue_in(self, tx: UserTransaction, jobs: Sequence[NewJob]) -> list[Enqueued]:
+        return write_in(self._database, tx, self.now, lambda joined: enqueue.enqueue(joined, jobs))
+
+    def settle_in(self, tx: UserTransaction, outcome: Outcome) -> bool:
+        return write_in(self._database, tx, self.now, lambda joined: settle.settle_or_leave(joined, outcome))
+
     def heartbeat(self, holder: Holder, progress: Sequence[Progress] = ()) -> list[Held]:
         return self._write(lambda tx: exchange.heartbeat(tx, holder, progress))
 
@@ -107,6 +114,9 @@ class SqliteStore:
 
     def gates(self, names: Sequence[str] | None = None, limit: int = 100) -> list[Gate]:
         return self._database.read(lambda sql: reads.gates(sql, names, limit))
+
+    def migrate(self) -> None:
+        self._database.migrate()
 
     def listen(self) -> Listener:
         return SignalListener(self._database, self._listeners)

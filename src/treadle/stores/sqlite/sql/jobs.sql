@@ -3,6 +3,9 @@
 -- name: reserve
 UPDATE ns_meta SET seq = seq + ? RETURNING seq, treadle_format
 
+-- name: take_lock
+UPDATE ns_meta SET seq = seq WHERE 0
+
 -- name: signal
 UPDATE ns_meta SET signal = signal + 1
 

@@ -1,0 +1,20 @@
+"""`treadle migrate`"""
+
+import click
+
+from treadle.app import App
+from treadle.cli.connect import with_app
+
+
+@click.command()
+@click.option("--sql", "--print", "only_print", is_flag=True, help="Print PostgreSQL's script, and connect to nothing.")
+@with_app
+def migrate(app: App, only_print: bool) -> None:
+    """Create or upgrade the store's tables."""
+    if not only_print:
+        app.migrate()
+        click.echo(f"{app.store.description} is up to date.")
+    elif script := getattr(app.store, "migration_sql", None):
+        click.echo(script())
+    else:
+        raise click.ClickException("Only PostgreSQL has a script to print. Run `treadle migrate` without --sql.")

@@ -1,0 +1,47 @@
+"""Where and how a task's jobs are stored."""
+
+from treadle.client.definition import Definition
+from treadle.client.hub import Hub
+from treadle.client.running import RunningJob
+from treadle.model.errors import InvalidOption
+from treadle.model.options import Settings, layered
+from treadle.model.recipe import QueueRules, Recipe
+from treadle.model.records import Plan
+from treadle.model.spec import read_spec
+
+_NO_RULES = QueueRules()
+
+
+class Route:
+    """A task with the options of one `using`. Many calls share one."""
+
+    def __init__(
+        self, hub: Hub, recipe: Recipe, settings: Settings, definition: Definition | None, queue: QueueRules = _NO_RULES
+    ) -> None:
+        settings = dict(settings)
+        self.hub = hub
+        self.definition = definition
+        self.custom_id: str | None = settings.pop("id", None)
+        self.tx: object = settings.pop("tx", None)
+        self.on_commit: object = settings.pop("on_commit", None)
+        if self.tx is not None and self.on_commit is not None:
+            raise InvalidOption("An enqueue takes tx or on_commit, not both.")
+        self.recipe = recipe.using(settings)
+        self._queue = self.recipe.queue
+        self._stored_rules = queue
+        self._planned: tuple[QueueRules, str | None, Plan] | None = None
+
+    def plan(self, parent: RunningJob | None) -> Plan:
+        rules = self.hub.queues.get(self._queue, self._stored_rules)
+        claimed = parent.id + parent._claim.token if parent else None
+        planned = self._planned
+        if planned is None or planned[0] is not rules or planned[1] != claimed:
+            planned = self._planned = rules, claimed, self.recipe.using(self._inherited(parent)).plan(rules)
+        return planned[2]
+
+    def _inherited(self, parent: RunningJob | None) -> Settings:
+        if parent is None:
+            return {}
+        spec = read_spec(parent._claim.spec)
+        passed = {name: value for name in ("correlation_id", "trace_id") if (value := getattr(spec, name))}
+        return layered({"parent": parent.id, **passed}, self.recipe.settings)

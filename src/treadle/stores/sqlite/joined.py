@@ -1,0 +1,49 @@
+"""Writes inside a transaction that the user has open on the store's database."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
+
+from treadle.model.errors import IncompatibleStore, InvalidOption, StoreUnavailable
+from treadle.model.records import Micros
+from treadle.stores.protocol import UserTransaction
+from treadle.stores.sqlite import schema
+from treadle.stores.sqlite.database import Database
+from treadle.stores.sqlite.statements import Sql
+from treadle.stores.sqlite.transaction import Transaction
+
+T = TypeVar("T")
+
+_PATIENCE_TO_INSTALL = 2.0  # the lock that it needs may be the caller's own
+
+
+def write_in(
+    database: Database, user: UserTransaction, now: Callable[[], Micros], work: Callable[[Transaction], T]
+) -> T:
+    sql = Sql(user.execute, database.namespace)
+    if user.dialect != "sqlite" or not database.is_behind(sql):
+        raise InvalidOption(f"tx is not on this app's database, {database.description}. Use on_commit= instead.")
+    try:
+        database.open(_PATIENCE_TO_INSTALL)
+    except StoreUnavailable as error:
+        raise IncompatibleStore(
+            f"{database.description} has no tables for Treadle yet, and a transaction holds its lock. "
+            "Call app.migrate() before the first transaction, or run `treadle migrate`."
+        ) from error
+    database.guard(sql)
+    # A write that changes nothing takes the lock, and makes a driver that begins lazily begin. Outside a
+    # transaction, releasing the savepoint would commit.
+    sql.run("take_lock")
+    sql.execute("SAVEPOINT treadle", ())
+    try:
+        schema.check_format(sql.value("format"))
+        tx = Transaction(sql, now())
+        result = work(tx)
+        tx.finish()
+    except BaseException:
+        with suppress(Exception):  # SQLite has itself rolled back after some errors
+            sql.execute("ROLLBACK TO treadle", ())
+            sql.execute("RELEASE treadle", ())
+        raise
+    sql.execute("RELEASE treadle", ())
+    return result
