@@ -1,0 +1,4 @@
+#!lua flags=no-writes
+-- include: base jobs rows
+
+return rows(request.ids, request.payloads)

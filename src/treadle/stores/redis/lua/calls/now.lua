@@ -1,0 +1,4 @@
+#!lua flags=no-writes
+-- include: base
+
+return now

@@ -1,0 +1,205 @@
+-- Choosing the jobs that start.
+
+local PARKING = 500 -- jobs that one exchange may park
+local WINDOW = 500 -- candidates in one read
+local PAUSED = scope_keys('paused')
+
+local claims, claimed, parked = {}, 0, 0 -- `claims` has the fields of each `Claim` but its token, end to end
+
+local function add_claim(id, lane, args, spec, attempt, errors, enqueued_at, run_at)
+  local at = claimed * 9
+  claims[at + 1], claims[at + 2], claims[at + 3] = id, lane.task, lane.queue
+  claims[at + 4], claims[at + 5], claims[at + 6] = payload(ARGS, id, args), spec, attempt
+  claims[at + 7], claims[at + 8], claims[at + 9] = errors or false, enqueued_at, run_at
+  claimed = claimed + 1
+end
+
+local function count_start(lane, enqueued_at, run_at)
+  local since = run_at > enqueued_at and run_at or enqueued_at
+  lane.started = lane.started + 1
+  if since < now then lane.wait_time = lane.wait_time + (now - since) end
+end
+
+local function start(job, names, rules)
+  local lane = lane_of(job.lane)
+  for _, name in ipairs(names) do take_permit(job, name, rules[name]) end
+  if key_frees(job) == 'started' then free_key(job) end
+  set_expiry(job, nil)
+  job.state, job.outcome, job.attempt, job.progress = RUNNING, 0, job.attempt + 1, nil
+  job.token, job.started_at, job.version = request.token, now, job.version + 1
+  count_start(lane, job.enqueued_at, job.run_at)
+  add_claim(job.id, lane, job.args, job.spec, job.attempt, job.errors, job.enqueued_at, job.run_at)
+end
+
+-- Returns the scouts that follow the job.
+local function start_or_park(job)
+  local names, rules = gates_for(job)
+  local shut, scouting, scouts = obstacle(job, names, rules), job.scouting or NONE, {}
+  unindex(job)
+  job.scouting = nil
+  if shut then
+    parked = parked + 1
+    join_gate(job, shut)
+  else
+    start(job, names, rules)
+  end
+  if shut and rules[shut] and not rules[shut].keyed then
+    -- This gate stops the whole lane, so the job stays the scout of any other. Otherwise a backlog would cross from
+    -- one gate to the other each time that they opened in turn.
+    local seen = {[shut] = true}
+    for _, name in ipairs(scouting) do
+      if not seen[name] then
+        seen[name], job.scouting = true, job.scouting or {}
+        table.insert(job.scouting, name)
+      end
+    end
+    scouting = NONE
+  end
+  index(job)
+  store(job)
+  for _, name in ipairs(scouting) do
+    if name ~= shut and not (rules[name] and is_shut(name, rules[name])) then
+      scouts[#scouts + 1] = send_scout(name, job.lane)
+    end
+  end
+  return scouts
+end
+
+-- A cursor reads one source. No job that it has yet to give comes before its `priority` and `seq`.
+local function open_cursor(queue, source, lane, priority, seq)
+  local old = queue.cursors[source]
+  if old then
+    old.closed = true
+    if precedes(old, {priority = priority, seq = seq}) then priority, seq = old.priority, old.seq end
+  end
+  local cursor = {source = source, lane = lane, priority = priority, seq = seq, size = old and 2}
+  queue.cursors[source] = cursor
+  push(queue.heap, cursor)
+end
+
+-- Every job that the cursor gave has left the source, so each read is from the front.
+local function refill(cursor, share)
+  local size = math.min(cursor.size or share, WINDOW)
+  local ids = call('ZRANGE', PREFIX .. cursor.source, '0', digits(size - 1))
+  cursor.plain = cursor.source == PLAIN .. cursor.lane
+  if not cursor.plain then
+    for at = 1, #ids do ids[at] = id_of(ids[at]) end
+  end
+  cursor.ids, cursor.records, cursor.at, cursor.is_all = ids, fetch(JOBS, ids), 1, #ids < size
+  cursor.size = size * 2
+end
+
+-- Works through what the cursor has read, for as long as it is first. False if it has no more to give.
+local function advance(queue, cursor, goal)
+  local lane, ids, records, rival = lane_of(cursor.lane), cursor.ids, cursor.records, queue.heap[1]
+  local free = cursor.plain and #rules_of(lane) == 0
+  local source, running, held = PREFIX .. cursor.source, listed_key(lane.name, RUNNING), held_key(request.holder)
+  local token = request.token
+  changed_sources[cursor.source] = true
+  for at = cursor.at, #ids do
+    local id, record = ids[at], records[at]
+    local _, _, version, attempt, priority, seq, origin, enqueued_at, run_at, _, _, _, name, keep, spec, args, result,
+      rest = unpack_from(RECORD, record)
+    cursor.at, cursor.priority, cursor.seq = at, priority, seq
+    if claimed >= goal or parked >= PARKING or (rival and precedes(rival, cursor)) then return true end
+    if free and rest > #record then -- `start_or_park` would only move and count it
+      defer('ZREM', source, id)
+      defer('SADD', running, ref(seq, id))
+      defer('SADD', held, id)
+      defer('HSET', JOBS, id, pack(
+        RECORD, RUNNING, 0, version + 1, attempt + 1, priority, seq, origin, enqueued_at, run_at, now, NEVER,
+        token, name, keep, spec, args, result
+      ))
+      count_start(lane, enqueued_at, run_at)
+      add_claim(id, lane, args, spec, attempt + 1, nil, enqueued_at, run_at)
+    else
+      for _, scout in ipairs(start_or_park(decode(id, record))) do
+        open_cursor(queue, source_of(scout), name, scout.priority, scout.seq)
+      end
+      if cursor.closed then return false end
+      rival = queue.heap[1]
+    end
+  end
+  cursor.ids = nil
+  return not cursor.is_all
+end
+
+-- Claims `count` jobs from one queue. False if it came short.
+local function take(queue, count)
+  local goal, heap = claimed + count, queue.heap
+  while claimed < goal and parked < PARKING and heap[1] do
+    local cursor = pop(heap)
+    if not cursor.closed then
+      if not cursor.ids then refill(cursor, math.ceil((goal - claimed) / (#heap + 1))) end
+      if advance(queue, cursor, goal) then
+        push(heap, cursor)
+      elseif not cursor.closed then
+        queue.cursors[cursor.source] = nil
+      end
+    end
+  end
+  return claimed == goal
+end
+
+-- Lua's own `<` follows the server's locale.
+local function by_name(a, b)
+  for at = 1, math.min(#a.name, #b.name) do
+    local x, y = string.byte(a.name, at), string.byte(b.name, at)
+    if x ~= y then return x < y end
+  end
+  return #a.name < #b.name
+end
+
+-- `names` has SEP around each name. Searching it is cheaper than making a set, unless there are many searches.
+local function matcher(names, searches)
+  if searches <= 16 then
+    return function(name) return string.find(names, SEP .. name .. SEP, 1, true) end
+  end
+  local set = {}
+  for name in string.gmatch(names, '[^\31]+') do set[name] = true end
+  return function(name) return set[name] end
+end
+
+local function queues_with_work(demand, tasks)
+  flush_sources()
+  local busy, queues, named = call('ZRANGE', BUSY, '0', '-1', 'WITHSCORES'), {}, {}
+  local wants_task = matcher(tasks, #busy / 2)
+  for at = 1, #busy, 2 do
+    local kind, name, task = string.match(busy[at], '^(%a+:)([^\31]*)\31(.*)')
+    if wants_task(task) then
+      if named[name] == nil then
+        local wanted = demand.queues == NULL or string.find(demand.queues, SEP .. name .. SEP, 1, true)
+        named[name] = wanted and call('HEXISTS', PAUSED, name) == 0 and {name = name, heap = {}, cursors = {}} or false
+        if named[name] then table.insert(queues, named[name]) end
+      end
+      if named[name] then
+        local score, plain = tonumber(busy[at + 1]), kind == PLAIN
+        open_cursor(named[name], busy[at], name .. SEP .. task, plain and 0 or score, plain and score or 0)
+      end
+    end
+  end
+  table.sort(queues, by_name)
+  return queues
+end
+
+-- The queues that are not dry, starting after the first `skip`.
+local function rotated(queues, skip)
+  local turned = {}
+  for at = 1, #queues do
+    local queue = queues[(at - 1 + skip) % #queues + 1]
+    if not queue.dry then table.insert(turned, queue) end
+  end
+  return turned
+end
+
+-- Shares the demand among its queues. False if it came short.
+local function meet(demand, tasks)
+  if demand.limit <= 0 then return true end
+  local queues, goal = rotated(queues_with_work(demand, tasks), demand.turn), claimed + demand.limit
+  while queues[1] and claimed < goal do
+    local share, extra = math.floor((goal - claimed) / #queues), (goal - claimed) % #queues
+    for at, queue in ipairs(queues) do queue.dry = not take(queue, share + (at <= extra and 1 or 0)) end
+    queues = rotated(queues, extra)
+  end
+  return claimed >= goal
+end

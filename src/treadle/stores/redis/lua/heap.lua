@@ -1,0 +1,29 @@
+-- A binary heap of cursors, which merges sorted indexes by `priority` and then `seq`.
+
+local function precedes(a, b)
+  return a.priority < b.priority or (a.priority == b.priority and a.seq < b.seq)
+end
+
+local function push(heap, cursor)
+  local at = #heap + 1
+  while at > 1 do
+    local parent = (at - at % 2) / 2
+    if not precedes(cursor, heap[parent]) then break end
+    heap[at], at = heap[parent], parent
+  end
+  heap[at] = cursor
+end
+
+local function pop(heap)
+  local first, last = heap[1], table.remove(heap)
+  local at, size = 1, #heap
+  if size == 0 then return first end
+  while at * 2 <= size do
+    local child = at * 2
+    if child < size and precedes(heap[child + 1], heap[child]) then child = child + 1 end
+    if not precedes(heap[child], last) then break end
+    heap[at], at = heap[child], child
+  end
+  heap[at] = last
+  return first
+end

@@ -1,0 +1,21 @@
+-- Holders and their leases.
+
+local LEASES = PREFIX .. 'leases' -- every holder, by when its lease ends
+local NUMBERS = PREFIX .. 'numbers' -- of each one's last exchange that claimed jobs
+local WORKERS = PREFIX .. 'workers' -- when each that has an `about` was last seen, and that text
+
+local function renew()
+  call('ZADD', LEASES, now + request.lease, request.holder)
+  if request.about == NULL then
+    call('HDEL', WORKERS, request.holder)
+  else
+    call('HSET', WORKERS, request.holder, pack('<d', now) .. request.about)
+  end
+end
+
+local function held_jobs(holder)
+  local ids = call('SMEMBERS', held_key(holder))
+  local jobs = fetch(JOBS, ids)
+  for at, record in ipairs(jobs) do jobs[at] = decode(ids[at], record) end
+  return jobs
+end

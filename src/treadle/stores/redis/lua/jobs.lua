@@ -1,0 +1,110 @@
+-- A job as it is stored: one packed value in the hash JOBS, by id.
+--
+-- RECORD has the fields that every job needs. Those of EXTRAS that it has follow as a MessagePack map, so a record
+-- that ends with RECORD is of a plain job, which the hot paths rewrite without building a table.
+
+local JOBS, NEEDS = PREFIX .. 'jobs', PREFIX .. 'needs'
+local ARGS, RESULTS = PREFIX .. 'args', PREFIX .. 'results' -- large payloads, which a change of state must not copy
+local LARGE = 512
+
+-- state, outcome, version, attempt, priority, seq, origin, enqueued_at, run_at, started_at, finished_at,
+-- token, lane, keep, spec, args, result. `origin` tells a resend of the call that stored it from another call.
+local RECORD = '<BBI4i4i4ddddddssssss'
+local EXTRAS = {
+  'errors', 'progress', 'expires_at', 'marked_at', 'handed_to', 'request', 'watched', 'parked_on', 'scouting',
+  'permits', 'dedupe', 'keys', 'lines', 'has_needs',
+}
+local NEVER = -1
+local ABSENT, APART = '\255', '\254' -- in place of a payload; no UTF-8 text has these bytes
+
+-- As numbered in `treadle.model.records.STATES`, from 1. Those from COMPLETED on are finished.
+local WAITING, SCHEDULED, READY, RUNNING, RETRYING, COMPLETED, FAILED, CANCELLED = 1, 2, 3, 4, 5, 6, 7, 8
+
+local function decode(id, record)
+  local state, outcome, version, attempt, priority, seq, origin, enqueued_at, run_at, started_at, finished_at,
+    token, lane, keep, spec, args, result, rest = unpack_from(RECORD, record)
+  local job = {
+    id = id, state = state, outcome = outcome, version = version, attempt = attempt, priority = priority, seq = seq,
+    origin = origin, enqueued_at = enqueued_at, run_at = run_at, started_at = started_at, finished_at = finished_at,
+    token = token, lane = lane, keep = keep, spec = spec, args = args, result = result,
+  }
+  if rest <= #record then
+    for name, value in pairs(cmsgpack.unpack(string.sub(record, rest))) do job[name] = value end
+  end
+  return job
+end
+
+local function load_job(id)
+  local record = call('HGET', JOBS, id)
+  return record and decode(id, record)
+end
+
+local function pack_extras(job)
+  local extras
+  for at = 1, #EXTRAS do
+    local value = job[EXTRAS[at]]
+    if value then
+      extras = extras or {}
+      extras[EXTRAS[at]] = value
+    end
+  end
+  return extras and cmsgpack.pack(extras) or ''
+end
+
+-- Writes the job without raising its version.
+local function store(job)
+  defer('HSET', JOBS, job.id, pack(
+    RECORD, job.state, job.outcome, job.version, job.attempt, job.priority, job.seq, job.origin, job.enqueued_at,
+    job.run_at, job.started_at, job.finished_at, job.token, job.lane, job.keep, job.spec, job.args, job.result
+  ) .. pack_extras(job))
+end
+
+local function save(job)
+  job.version = job.version + 1
+  store(job)
+end
+
+-- Returns what stands for a new payload in the record, where `old` stood.
+local function place(key, id, text, old)
+  if text and #text > LARGE then
+    defer('HSET', key, id, text)
+    return APART
+  end
+  if old == APART then defer('HDEL', key, id) end
+  return text or ABSENT
+end
+
+local function payload(key, id, placed)
+  if placed == APART then return call('HGET', key, id) end
+  return placed ~= ABSENT and placed
+end
+
+-- A lane is named by its queue, SEP and its task.
+local lanes = {}
+
+local function lane_of(name)
+  local lane = lanes[name]
+  if not lane then
+    local at = string.find(name, SEP, 1, true)
+    lane = {
+      name = name, queue = string.sub(name, 1, at - 1), task = string.sub(name, at + 1),
+      -- What this script adds to the queue's unfinished jobs, and to the totals.
+      size = 0, started = 0, completed = 0, failed = 0, run_time = 0, wait_time = 0,
+    }
+    lanes[name] = lane
+  end
+  return lane
+end
+
+-- A job as the member of an index in which equal scores must go by seq.
+local function ref(seq, id)
+  return pack('>d', seq) .. id
+end
+
+local function id_of(member)
+  return string.sub(member, 9)
+end
+
+local function holder_of(job)
+  return job.handed_to or string.match(job.token, '^(.*):')
+end

@@ -1,0 +1,153 @@
+"""The Store protocol on Redis. Each method is one script."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+from treadle.model.records import (
+    SECOND,
+    STATES,
+    Change,
+    Demand,
+    Enqueued,
+    Exchanged,
+    Gate,
+    Held,
+    Holder,
+    Lane,
+    Micros,
+    NewJob,
+    Outcome,
+    Progress,
+    Pulse,
+    Selection,
+    Snapshot,
+    StoredJob,
+    Swept,
+    WorkerRecord,
+)
+from treadle.stores.protocol import Listener
+from treadle.stores.redis import wire
+from treadle.stores.redis.addresses import read_client, read_url
+from treadle.stores.redis.link import Link
+from treadle.stores.redis.listener import ChannelListener
+from treadle.stores.redis.topology import Topology
+
+
+class RedisStore:
+    """A store in Redis or Valkey. `treadle.stores.protocol.Store` says what each method does."""
+
+    def __init__(self, topology: Topology, namespace: str, client: object = None) -> None:
+        self.description = topology.description
+        self.shared = True
+        self.clock: Callable[[], Micros] | None = None
+        self._topology = topology
+        self._link = Link(topology, namespace)
+        self._users_client = client
+        self._own_client: Any = None
+
+    @classmethod
+    def from_url(cls, url: str, namespace: str) -> Self:
+        return cls(read_url(url), namespace)
+
+    @classmethod
+    def from_client(cls, client: object, namespace: str) -> Self:
+        """Connects as the client does, but on connections of its own, so that no setting can outlast its deadline."""
+        return cls(read_client(client), namespace, client)
+
+    @property
+    def client(self) -> Any:
+        """The redis-py client that it was given, or else one for its URL."""
+        if self._users_client is not None:
+            return self._users_client
+        if self._own_client is None:
+            self._own_client = self._topology.client()
+        return self._own_client
+
+    def now(self) -> Micros:
+        return int(self._ask("now")) if self.clock is None else self.clock()
+
+    def enqueue(self, jobs: Sequence[NewJob]) -> list[Enqueued]:
+        return wire.enqueued(jobs, self._run("enqueue", *wire.new_jobs(jobs))) if jobs else []
+
+    def exchange(
+        self, holder: Holder, number: int, outcomes: Sequence[Outcome], demands: Sequence[Demand]
+    ) -> Exchanged:
+        token = f"{holder.id}:{number}"
+        now, claims, overruled, next_at, attention = self._ask(
+            "exchange",
+            *[wire.name_set(demand.tasks) for demand in demands],
+            holder=holder.id,
+            lease=holder.lease,
+            about=holder.about,
+            number=number,
+            token=token,
+            origin=wire.new_origin(),
+            outcomes=wire.outcome_columns(outcomes),
+            demands=[
+                {"queues": None if queues is None else wire.name_set(queues), "limit": limit, "turn": turn}
+                for _, queues, limit, turn in demands
+            ],
+        )
+        states = {overruled[at]: wire.STATE_AT[overruled[at + 1]] for at in range(0, len(overruled), 2)}
+        return Exchanged(now, wire.claims(claims, token), states, next_at, bool(attention))
+
+    def heartbeat(self, holder: Holder, progress: Sequence[Progress] = ()) -> list[Held]:
+        rows = self._ask("heartbeat", holder=holder.id, lease=holder.lease, about=holder.about, progress=list(progress))
+        return list(map(Held._make, rows))
+
+    def apply(self, change: Change) -> list[Enqueued] | None:
+        patches = wire.to_json(list(map(wire.patch, change.patches)))
+        puts = wire.to_json(list(map(wire.put, change.puts)))
+        reply = self._run("apply", *wire.new_jobs(change.jobs, f',"patches":{patches},"puts":{puts}'))
+        return None if reply == ["stale"] else wire.enqueued(change.jobs, reply)
+
+    def sweep(self, limit: int, *, recover: bool = True, prune: bool = True) -> Swept:
+        now, *kinds, more = self._ask("sweep", limit=limit, recover=recover, prune=prune)
+        attention, expired, lost = (list(map(wire.stored_job, rows)) for rows in kinds)
+        return Swept(now, attention, expired, lost, bool(more))
+
+    def get(self, ids: Sequence[str], *, payloads: bool = True) -> dict[str, StoredJob]:
+        return {row[0]: wire.stored_job(row) for row in self._ask("get", ids=list(ids), payloads=payloads)}
+
+    def page(self, selection: Selection, before: int | None, limit: int, *, payloads: bool = True) -> list[StoredJob]:
+        task, queue, states = selection
+        numbers = list({wire.STATE_NUMBERS[state] for state in (STATES if states is None else states)})
+        rows = self._ask("page", task=task, queue=queue, states=numbers, before=before, limit=limit, payloads=payloads)
+        return list(map(wire.stored_job, rows))
+
+    def lookup(self, keys: Sequence[tuple[str, str]]) -> list[str | None]:
+        return list(self._ask("lookup", keys=list(keys)))
+
+    def records(self, scope: str, prefix: str = "", after: str = "", limit: int = 1000) -> dict[str, str]:
+        first = "[" + prefix if prefix > after else "(" + after
+        return dict(zip(*self._ask("records", scope=scope, prefix=prefix, first=first, limit=limit), strict=True))
+
+    def stats(self, span: Micros = 0, step: Micros = SECOND) -> Snapshot:
+        now, lane_rows, pulse_rows, attention = self._ask("stats", span=span, seconds=max(step // SECOND, 1))
+        lanes = [
+            Lane(queue, task, dict(zip(STATES, counts, strict=True)), wire.totals(sums), ready_since)
+            for queue, task, counts, sums, ready_since in sorted(lane_rows)
+        ]
+        pulses = [Pulse(queue, at, wire.totals(sums)) for at, queue, sums in sorted(pulse_rows)]
+        return Snapshot(now, lanes, pulses, bool(attention))
+
+    def workers(self) -> list[WorkerRecord]:
+        return sorted(map(WorkerRecord._make, self._ask("workers")))
+
+    def gates(self, names: Sequence[str] | None = None, limit: int = 100) -> list[Gate]:
+        return list(map(Gate._make, self._ask("gates", names=None if names is None else list(names), limit=limit)))
+
+    def listen(self) -> Listener:
+        return ChannelListener(self._link)
+
+    def close(self) -> None:
+        self._link.close()
+        client, self._own_client = self._own_client, None
+        if client is not None:
+            client.close()
+
+    def _ask(self, script: str, *texts: str, **request: object) -> Any:
+        return self._run(script, wire.to_json(request), *texts)
+
+    def _run(self, script: str, *texts: str) -> Any:
+        return self._link.run(script, "" if self.clock is None else str(self.clock()), *texts)

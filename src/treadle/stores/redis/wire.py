@@ -1,0 +1,149 @@
+"""Records as the scripts take and return them. A request is JSON, whose numbers Lua reads exactly."""
+
+import json
+import os
+from collections.abc import Iterable, Sequence
+from functools import lru_cache, partial
+from itertools import chain, groupby, repeat
+from operator import itemgetter
+from typing import Any
+
+from treadle.model.errors import InvalidArguments, JobIdTaken, JobNotFound, QueueFull
+from treadle.model.records import (
+    STATES,
+    Claim,
+    Enqueued,
+    Expect,
+    Line,
+    NewJob,
+    Outcome,
+    Patch,
+    Plan,
+    Put,
+    Retention,
+    State,
+    StoredJob,
+    Totals,
+)
+
+SEP = "\x1f"
+STATE_NUMBERS = {state: number for number, state in enumerate(STATES, 1)}
+STATE_AT: tuple[State | None, ...] = (None, *STATES)
+
+to_json = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
+
+# These run no Python code for each job, as a NamedTuple's own constructor would.
+_claim = partial(tuple.__new__, Claim)
+_enqueued = partial(tuple.__new__, Enqueued)
+
+
+def new_origin() -> int:
+    """Tells one call from every other. A Lua number holds it exactly."""
+    return int.from_bytes(os.urandom(7)) >> 3
+
+
+def name_set(names: Iterable[str]) -> str:
+    return SEP + SEP.join(names) + SEP
+
+
+def new_jobs(jobs: Sequence[NewJob], more: str = "") -> tuple[str, str]:
+    """The request that stores the jobs, with `more` members, and their ids and arguments."""
+    plans, counts, dedupes = [], [], False
+    for plan, run in groupby(jobs, itemgetter(2)):
+        plans.append(_plan(plan) if plan.needs else _cached_plan(plan))
+        counts.append(str(len(list(run))))
+        dedupes = dedupes or plan.dedupe is not None
+    texts = "\0".join(chain.from_iterable(map(itemgetter(0, 1), jobs))) + "\0" if jobs else ""
+    if texts.count("\0") != 2 * len(jobs):
+        raise InvalidArguments("A job's id and its encoded arguments must have no NUL. Nothing was stored.")
+    request = (
+        f'{{"origin":{new_origin()},"total":{len(jobs)},"dedupes":{"true" if dedupes else "false"},'
+        f'"plans":[{",".join(plans)}],"counts":[{",".join(counts)}]{more}}}'
+    )
+    return request, texts
+
+
+def _plan(plan: Plan) -> str:
+    features = {
+        "expires": plan.expires,
+        "watched": plan.watched or None,
+        "keys": to_json(plan.keys) if plan.keys else None,
+        "lines": to_json(plan.lines) if plan.lines else None,
+        "needs": plan.needs or None,
+        **dict(zip(("dedupe", "frees", "replace", "max_wait"), plan.dedupe or (), strict=False)),
+    }
+    fields = {
+        "lane": plan.queue + SEP + plan.task,
+        "priority": plan.priority,
+        "spec": plan.spec,
+        "keep": _keep(plan.keep),
+        "delay": plan.delay,
+        "at": plan.at,
+        "max_size": plan.max_size,
+        "parent": plan.parent,
+        "plain": plan.priority == 0 and all(value is None for value in features.values()),
+        **features,
+    }
+    return to_json({name: value for name, value in fields.items() if value is not None})
+
+
+_cached_plan = lru_cache(maxsize=1024)(_plan)
+
+
+def _keep(keep: Retention) -> str:
+    return "" if keep == Retention() else to_json([keep.completed, keep.failed, keep.cancelled])
+
+
+def enqueued(jobs: Sequence[NewJob], reply: list[Any]) -> list[Enqueued]:
+    verdict, *details = reply
+    if verdict == "taken":
+        raise JobIdTaken.of(*details)
+    if verdict == "missing":
+        raise JobNotFound.of(*details)
+    if verdict == "full":
+        raise QueueFull.of(*details)
+    results = list(map(_enqueued, zip(map(itemgetter(0), jobs), repeat(True))))
+    for at in range(0, len(details), 2):
+        results[details[at]] = Enqueued(details[at + 1], False)
+    return results
+
+
+def patch(patch: Patch) -> list[object]:
+    if patch.fields is None:
+        return list(patch)
+    fields: dict[str, object] = dict(patch.fields)
+    if "state" in patch.fields:
+        fields["state"] = STATE_NUMBERS[patch.fields["state"]]
+    if "keep" in patch.fields:
+        fields["keep"] = _keep(patch.fields["keep"])
+    return [patch.id, patch.version, fields]
+
+
+def put(put: Put) -> Sequence[object]:
+    return put[:3] if put.expect is Expect.ANYTHING else put
+
+
+def outcome_columns(outcomes: Sequence[Outcome]) -> list[Sequence[object]]:
+    columns: list[Sequence[Any]] = list(zip(*outcomes, strict=True))
+    if columns:
+        columns[2] = list(map(STATE_NUMBERS.__getitem__, columns[2]))
+    return columns
+
+
+def claims(values: list[Any], token: str) -> list[Claim]:
+    each = iter(values)
+    return list(map(_claim, zip(each, repeat(token), *[each] * 8)))
+
+
+def stored_job(row: list[Any]) -> StoredJob:
+    *fields, watched, attention, parked_on, keys, lines, args, result, needs = row
+    fields[5] = STATE_AT[fields[5]]
+    fields += bool(watched), bool(attention), parked_on
+    fields.append(tuple(map(tuple, json.loads(keys))) if keys else ())
+    fields.append(tuple(map(Line._make, json.loads(lines))) if lines else ())
+    fields += args, result, tuple(needs.split(SEP)) if needs else ()
+    return StoredJob._make(fields)
+
+
+def totals(sums: str) -> Totals:
+    return Totals._make(map(int, sums.split()))
