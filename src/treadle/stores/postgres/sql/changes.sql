@@ -1,0 +1,169 @@
+-- Applying patches and records, all or none.
+
+CREATE FUNCTION treadle.stale() RETURNS void LANGUAGE sql AS $$
+    SELECT treadle.refuse('The change was made from an old read.', '["stale"]')
+$$;
+
+-- Sets fields of a locked job, and saves it.
+CREATE FUNCTION treadle.patch_job(job treadle.live, fields jsonb, now bigint) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    job.run_at := coalesce((fields ->> 'run_at')::bigint, job.run_at);
+    job.attempt := coalesce((fields ->> 'attempt')::integer, job.attempt);
+    job.watched := coalesce((fields ->> 'watched')::boolean, job.watched);
+    job.spec := coalesce(fields ->> 'spec', job.spec);
+    job.request := CASE WHEN fields ? 'request' THEN fields ->> 'request' ELSE job.request END;
+    job.result := CASE WHEN fields ? 'result' THEN fields ->> 'result' ELSE job.result END;
+    job.errors := CASE WHEN fields ? 'errors' THEN fields ->> 'errors' ELSE job.errors END;
+    IF fields ? 'args' THEN
+        job := treadle.with_args(job, fields ->> 'args');
+    END IF;
+    IF fields ? 'progress' THEN
+        DELETE FROM treadle.progress WHERE seq = job.seq;
+    END IF;
+    IF fields ? 'holder' AND job.state = 'running' THEN
+        job.holder := fields ->> 'holder';
+    END IF;
+    IF fields ? 'keep' THEN
+        job.keep_completed := (fields -> 'keep' ->> 0)::bigint;
+        job.keep_cancelled := (fields -> 'keep' ->> 1)::bigint;
+        job.keep_failed := (fields -> 'keep' ->> 2)::bigint;
+        job.prune_at := treadle.prune_time(job);
+    END IF;
+    IF fields ->> 'queue' <> job.queue THEN
+        job := treadle.unpark(job);
+        INSERT INTO treadle.moves
+        VALUES (now, 1, job.queue, job.task, job.state, NULL), (now, 1, fields ->> 'queue', job.task, NULL, job.state);
+        job.queue := fields ->> 'queue';
+        job.lane := treadle.lane_of(job.queue, job.task);
+    END IF;
+    IF fields ->> 'state' <> job.state THEN
+        IF job.state = 'running' THEN
+            job.token := NULL;
+        END IF;
+        job := treadle.move_job(job, fields ->> 'state', now);
+    END IF;
+    IF fields ? 'attention' THEN
+        job.marked_at := CASE WHEN (fields -> 'attention')::boolean THEN coalesce(job.marked_at, now) END;
+    END IF;
+    PERFORM treadle.save_job(job);
+END $$;
+
+-- Takes [[id, version, fields or null], ...].
+CREATE FUNCTION treadle.patch_jobs(patches jsonb, now bigint) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    patch jsonb;
+    job treadle.live;
+BEGIN
+    IF jsonb_array_length(patches) > 1 THEN
+        FOR patch IN SELECT each FROM jsonb_array_elements(patches) AS each ORDER BY each ->> 0 COLLATE "C" LOOP
+            job := treadle.lock_job(patch ->> 0);
+        END LOOP;
+    END IF;
+    FOR n IN 0 .. jsonb_array_length(patches) - 1 LOOP
+        patch := patches -> n;
+        job := treadle.lock_job(patch ->> 0);
+        IF job.version IS DISTINCT FROM (patch ->> 1)::bigint THEN
+            PERFORM treadle.stale();
+        ELSIF patch -> 2 = 'null' THEN
+            PERFORM treadle.delete_job(job, now);
+        ELSIF patch -> 2 <> '{}' THEN
+            PERFORM treadle.patch_job(job, patch -> 2, now);
+        END IF;
+    END LOOP;
+END $$;
+
+-- Takes [[scope, name, value or null], ...]. A fourth item is the value that the record must have now.
+CREATE FUNCTION treadle.put_records(puts jsonb) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    put jsonb;
+    old text;
+    limits_changed boolean := false;
+BEGIN
+    FOR put IN SELECT each FROM jsonb_array_elements(puts) AS each ORDER BY each ->> 0, each ->> 1 LOOP
+        LOOP  -- an absent record is locked by inserting it
+            SELECT value INTO old FROM treadle.records WHERE scope = put ->> 0 AND name = put ->> 1 FOR UPDATE;
+            EXIT WHEN FOUND;
+            INSERT INTO treadle.records VALUES (put ->> 0, put ->> 1, coalesce(put ->> 2, '')) ON CONFLICT DO NOTHING;
+            EXIT WHEN FOUND;
+        END LOOP;
+        IF jsonb_array_length(put) > 3 AND put ->> 3 IS DISTINCT FROM old THEN
+            PERFORM treadle.stale();
+        ELSIF put ->> 2 IS NULL THEN
+            DELETE FROM treadle.records WHERE scope = put ->> 0 AND name = put ->> 1;
+        ELSIF put ->> 2 <> old THEN
+            UPDATE treadle.records SET value = put ->> 2 WHERE scope = put ->> 0 AND name = put ->> 1;
+        END IF;
+        limits_changed := limits_changed OR (put ->> 0 = 'limits' AND put ->> 2 IS DISTINCT FROM old);
+    END LOOP;
+    IF limits_changed THEN
+        INSERT INTO treadle.wakeups (gate) VALUES (NULL);
+    END IF;
+END $$;
+
+-- Takes {"runs", "patches", "puts"}, the last two optional. Returns {"absorbed": as `add_jobs` does}, or
+-- {"refused": reason} with nothing written.
+CREATE FUNCTION treadle.try_change(request jsonb, now bigint) RETURNS json LANGUAGE plpgsql AS $$
+DECLARE
+    reason text;
+BEGIN
+    IF request ? 'patches' THEN
+        PERFORM treadle.patch_jobs(request -> 'patches', now);
+    END IF;
+    IF request ? 'puts' THEN
+        PERFORM treadle.put_records(request -> 'puts');
+    END IF;
+    RETURN json_build_object('absorbed', treadle.add_jobs(request -> 'runs', now));
+EXCEPTION WHEN SQLSTATE 'TR001' THEN
+    GET STACKED DIAGNOSTICS reason = PG_EXCEPTION_DETAIL;
+    RETURN json_build_object('refused', reason::json);
+END $$;
+
+-- As `try_change`. Every copy of a request has the same "call". With "receipt", they all get the first one's reply.
+CREATE FUNCTION treadle.call_change(request jsonb, now bigint DEFAULT NULL) RETURNS json LANGUAGE plpgsql AS $$
+DECLARE
+    call_id text := request ->> 'call';
+    answer json;
+BEGIN
+    PERFORM pg_advisory_xact_lock(treadle.lock_key('call:' || call_id));
+    IF request ? 'receipt' THEN
+        SELECT reply INTO answer FROM treadle.receipts WHERE id = call_id::uuid;
+        IF FOUND THEN
+            RETURN answer;
+        END IF;
+    END IF;
+    now := coalesce(now, treadle.clock());
+    answer := treadle.try_change(request, now);
+    IF request ? 'receipt' THEN
+        INSERT INTO treadle.receipts VALUES (call_id::uuid, now, answer);
+    END IF;
+    IF request ?| '{patches, puts}' AND answer -> 'refused' IS NULL THEN
+        -- The next exchange would do it, but a read should not show a job parked on an open gate meanwhile.
+        IF (SELECT min(number) FROM treadle.wakeups) IS NOT NULL AND pg_try_advisory_xact_lock(treadle.lock_key('gates')) THEN
+            PERFORM treadle.open_gates(now);
+        END IF;
+        PERFORM treadle.ring();
+    END IF;
+    IF call_id LIKE '00%' THEN  -- now and then, so that counting stays cheap while no worker sweeps
+        PERFORM treadle.fold_moves();
+    END IF;
+    RETURN answer;
+END $$;
+
+-- The two calls that run in a user's transaction.
+
+CREATE FUNCTION treadle.call_enqueue_in(request jsonb, now bigint DEFAULT NULL) RETURNS json LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN treadle.try_change(request, coalesce(now, treadle.clock()));
+END $$;
+
+CREATE FUNCTION treadle.call_settle_in(request jsonb, now bigint DEFAULT NULL) RETURNS json LANGUAGE plpgsql AS $$
+BEGIN
+    -- A job that this attempt has lost is not even locked: the transaction would hold up its new holder.
+    IF NOT EXISTS (
+        SELECT FROM treadle.live WHERE id = call_settle_in.request ->> 0 AND token = call_settle_in.request ->> 1
+            AND state = 'running' AND live.request IS NULL
+    ) THEN
+        RETURN 'false';
+    END IF;
+    RETURN to_json(treadle.settle_one(request, false, coalesce(now, treadle.clock())) IS NULL);
+END $$;

@@ -1,0 +1,211 @@
+-- Choosing the jobs that start.
+
+-- An exchange's claims so far.
+CREATE TYPE treadle.haul AS (
+    holder text,
+    token text,
+    now bigint,
+    jobs integer,
+    batches json[],  -- each has a list for every field of a claim but the token
+    effort integer  -- what is left of its bound on parking and unparking
+);
+
+-- The lanes that have a job to claim. It reads each from its end, where there are no entries of jobs already taken.
+CREATE VIEW treadle.busy_lanes AS
+WITH RECURSIVE busy AS (
+    (SELECT lane, queue, task FROM treadle.live WHERE state = 'ready' AND parked_on IS NULL ORDER BY lane DESC LIMIT 1)
+    UNION ALL
+    SELECT lower.* FROM busy, LATERAL (
+        SELECT lane, queue, task FROM treadle.live
+        WHERE state = 'ready' AND parked_on IS NULL AND lane < busy.lane ORDER BY lane DESC LIMIT 1
+    ) AS lower
+)
+SELECT * FROM busy;
+
+-- The rules of each task in a queue that has any, or NULL if none has.
+CREATE FUNCTION treadle.rules_of(queue text, tasks text[]) RETURNS jsonb LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN (
+        SELECT jsonb_object_agg(task, rules) FROM unnest(tasks) AS task, LATERAL (
+            SELECT jsonb_agg(rule ORDER BY rule -> 'keyed', name DESC, n) AS rules
+            FROM treadle.records, jsonb_array_elements(value::jsonb) WITH ORDINALITY AS each (rule, n)
+            WHERE scope = 'limits' AND name = ANY (ARRAY['task:' || task, 'queue:' || queue])
+        ) AS found
+        WHERE rules IS NOT NULL
+    );
+END $$;
+
+-- Starts locked jobs. `taken` has their permits, by id.
+CREATE FUNCTION treadle.start_jobs(haul treadle.haul, chosen tid[], taken jsonb)
+RETURNS treadle.haul LANGUAGE plpgsql AS $$
+DECLARE
+    batch json;
+BEGIN
+    WITH started AS (
+        UPDATE treadle.live SET state = 'running', version = version + 1, claimed_version = version + 1,
+            attempt = attempt + 1, holder = haul.holder, token = haul.token, started_at = haul.now, outcome = NULL,
+            expires_at = NULL, scouting = NULL, dedupe = CASE WHEN dedupe_frees = 'started' THEN NULL ELSE dedupe END,
+            permits = CASE WHEN taken ? id THEN treadle.texts(taken -> id) END
+        WHERE ctid = ANY (chosen)
+        RETURNING priority, seq, id, task, queue, args, spec, attempt, errors, enqueued_at, run_at
+    ), counted AS (
+        INSERT INTO treadle.moves
+        SELECT haul.now, count(*), queue, task, 'ready', 'running',
+            sum(greatest(haul.now - greatest(enqueued_at, run_at), 0))
+        FROM started GROUP BY queue, task
+    )
+    SELECT json_build_array(array_agg(id), array_agg(task), array_agg(queue),
+        array_agg(coalesce(args, treadle.large_args(id))), array_agg(spec), array_agg(attempt), array_agg(errors),
+        array_agg(enqueued_at), array_agg(run_at))
+    INTO batch FROM (SELECT * FROM started ORDER BY priority, seq) AS ordered;
+    haul.jobs := haul.jobs + cardinality(chosen);
+    haul.batches := haul.batches || batch;
+    RETURN haul;
+END $$;
+
+-- The next ready jobs of the lanes, after a place in the order of claims. Nothing is locked yet, since locking each
+-- lane's first jobs would hide from other workers many that this one will not take.
+CREATE FUNCTION treadle.next_jobs(lanes bigint[], after bigint[], size integer, OUT seen tid[], OUT last bigint[])
+LANGUAGE plpgsql AS $$
+DECLARE
+    after_priority integer := after[1];
+    after_seq bigint := after[2];
+BEGIN
+    SELECT array_agg(ctid), ARRAY[max(priority), (array_agg(seq))[count(*)]] INTO seen, last FROM (
+        SELECT job.* FROM unnest(lanes) AS wanted, LATERAL (
+            SELECT ctid, priority, seq FROM treadle.live
+            WHERE lane = wanted AND state = 'ready' AND parked_on IS NULL AND (priority, seq) > (after_priority, after_seq)
+            ORDER BY priority, seq LIMIT size
+        ) AS job
+        ORDER BY priority, seq LIMIT size
+    ) AS next;
+END $$;
+
+-- Claims up to `wanted` jobs from the lanes of one queue.
+CREATE FUNCTION treadle.take(haul treadle.haul, in_queue text, tasks text[], lanes bigint[], wanted integer)
+RETURNS treadle.haul LANGUAGE plpgsql AS $$
+DECLARE
+    goal integer := haul.jobs + wanted;
+    rules jsonb;
+    after bigint[] := '{-2147483648, 0}';
+    size integer := least(wanted, 1000);
+    next record;
+    chosen tid[];
+    plain boolean;
+    gated boolean;
+    job record;
+    verdict record;
+    taken jsonb;
+BEGIN
+    IF treadle.rules_of(in_queue, tasks) IS NOT NULL THEN
+        PERFORM treadle.lock_gates();
+        rules := treadle.rules_of(in_queue, tasks);  -- again, or jobs could park after a new rule had woken the gate
+    END IF;
+    WHILE haul.jobs < goal AND haul.effort > 0 LOOP
+        next := treadle.next_jobs(lanes, after, size);
+        EXIT WHEN next.seen IS NULL;
+        after := next.last;
+        -- A row that has changed since it was seen has another ctid, and is left out.
+        SELECT array_agg(ctid), bool_and(dedupe IS NULL AND coalesce(expires_at > haul.now, true)),
+            bool_or(lines IS NOT NULL OR scouting IS NOT NULL)
+        INTO chosen, plain, gated
+        FROM (
+            SELECT ctid, dedupe, expires_at, lines, scouting FROM treadle.live
+            WHERE ctid = ANY (next.seen) FOR UPDATE SKIP LOCKED
+        ) AS locked
+        WHERE ctid = ANY (next.seen);
+
+        IF plain AND NOT gated AND rules IS NULL AND cardinality(chosen) <= goal - haul.jobs THEN
+            haul := treadle.start_jobs(haul, chosen, NULL);
+            EXIT WHEN cardinality(next.seen) < size;
+            size := least(goal - haul.jobs, 1000);
+            CONTINUE;
+        END IF;
+        CONTINUE WHEN chosen IS NULL;
+
+        IF gated THEN
+            PERFORM treadle.lock_gates();
+        END IF;
+        size := least(size * 2, 200);  -- jobs may be parking, so read further ahead
+        next.seen := chosen;
+        chosen := '{}';
+        taken := '{}';
+        FOR job IN SELECT ctid, live AS whole, id, task, ARRAY[priority, seq] AS place FROM treadle.live
+            WHERE ctid = ANY (next.seen) ORDER BY priority, seq
+        LOOP
+            verdict := treadle.start_or_park(job.whole, rules -> job.task, haul.now);
+            haul.effort := haul.effort - verdict.scouts - (verdict.shut IS NOT NULL)::integer;
+            IF verdict.shut IS NULL THEN
+                chosen := chosen || job.ctid;
+            END IF;
+            IF verdict.taken IS NOT NULL THEN
+                taken := taken || jsonb_build_object(job.id, verdict.taken);
+            END IF;
+            IF verdict.scouts > 0 THEN  -- it may come before the rest of these
+                after := least(job.place, ARRAY[verdict.first_scout[1], verdict.first_scout[2] - 1]);
+                size := 1;
+                EXIT;
+            END IF;
+            EXIT WHEN haul.jobs + cardinality(chosen) = goal;
+        END LOOP;
+        IF cardinality(chosen) > 0 THEN
+            haul := treadle.start_jobs(haul, chosen, taken);
+        END IF;
+        IF rules IS NULL THEN  -- other workers are not waiting for the gate lock, so hide no spare jobs from them
+            size := least(size, goal - haul.jobs);
+        END IF;
+    END LOOP;
+    RETURN haul;
+END $$;
+
+-- Shares a demand, [tasks, queues or null, limit, turn], among its queues.
+CREATE FUNCTION treadle.meet(haul treadle.haul, demand jsonb) RETURNS treadle.haul LANGUAGE plpgsql AS $$
+DECLARE
+    goal integer := haul.jobs + (demand ->> 2)::integer;
+    wanted_tasks jsonb := demand -> 0;
+    wanted_queues jsonb := nullif(demand -> 1, 'null');
+    queues text[];
+    tasks text[];
+    lanes text[];
+    turns integer[];  -- indexes into those three
+    wet integer[];
+    total integer;
+    first integer;
+    share integer;
+    extra integer;
+    wanted integer;
+    had integer;
+BEGIN
+    SELECT array_agg(queue), array_agg(its_tasks::text), array_agg(its_lanes::text), array_agg(n::integer)
+    INTO queues, tasks, lanes, turns
+    FROM (
+        SELECT queue, array_agg(task) AS its_tasks, array_agg(lane) AS its_lanes, row_number() OVER (ORDER BY queue) AS n
+        FROM treadle.busy_lanes
+        WHERE wanted_tasks ? task AND coalesce(wanted_queues ? queue, true)
+            AND (SELECT name FROM treadle.records WHERE scope = 'paused' AND name = queue) IS NULL
+        GROUP BY queue ORDER BY queue
+    ) AS busy;
+    IF queues IS NULL THEN
+        RETURN haul;
+    END IF;
+    total := cardinality(turns);
+    first := ((demand ->> 3)::bigint % total + total) % total;
+    turns := turns[first + 1:] || turns[:first];
+    WHILE total > 0 AND haul.jobs < goal AND haul.effort > 0 LOOP
+        share := (goal - haul.jobs) / total;
+        extra := (goal - haul.jobs) % total;
+        wet := turns;
+        FOR n IN 1 .. total LOOP
+            wanted := share + (n <= extra)::integer;
+            EXIT WHEN wanted = 0;
+            had := haul.jobs;
+            haul := treadle.take(haul, queues[turns[n]], tasks[turns[n]]::text[], lanes[turns[n]]::bigint[], wanted);
+            IF haul.jobs < had + wanted THEN
+                wet[n] := NULL;
+            END IF;
+        END LOOP;
+        turns := array_remove(wet[extra + 1:] || wet[:extra], NULL);
+        total := cardinality(turns);
+    END LOOP;
+    RETURN haul;
+END $$;

@@ -1,0 +1,163 @@
+-- The schema `treadle` stands for the namespace. Times are microseconds since the epoch.
+--
+-- Locks are taken in this order: a call's own lock, bounded queues, custom ids, keys, jobs, records, the gate lock,
+-- the holder's row. Whoever needs an earlier one later skips it if it is locked. The exception is a change that both
+-- patches and adds jobs, which is sent again if it deadlocks.
+
+CREATE TABLE treadle.meta (treadle_format integer PRIMARY KEY);
+
+CREATE SEQUENCE treadle.seq;
+
+-- Unfinished jobs. Its row type is also how functions pass a job of either table.
+CREATE TABLE treadle.live (
+    seq bigint NOT NULL,
+    lane bigint NOT NULL,  -- lane_of(queue, task)
+    version bigint NOT NULL,
+    enqueued_at bigint NOT NULL,
+    run_at bigint NOT NULL,
+    started_at bigint,
+    finished_at bigint,
+    expires_at bigint,
+    prune_at bigint,
+    marked_at bigint,  -- since when it has needed attention
+    claimed_version bigint,  -- tells the progress of its latest attempt from that of an earlier one
+    keep_completed bigint,
+    keep_cancelled bigint,
+    keep_failed bigint,
+    priority integer NOT NULL,
+    attempt integer NOT NULL,
+    watched boolean NOT NULL,
+    id text COLLATE "C" PRIMARY KEY,
+    state text COLLATE "C" NOT NULL,
+    queue text COLLATE "C" NOT NULL,
+    task text COLLATE "C" NOT NULL,
+    holder text COLLATE "C",
+    token text COLLATE "C",
+    outcome text COLLATE "C",  -- the state that it took under its token
+    request text COLLATE "C",
+    parked_on text COLLATE "C",  -- '' keeps an expired job from claims until the sweep finds it
+    scouting text[] COLLATE "C",  -- the gates where others of its lane wait for it to go first
+    permits text[] COLLATE "C",
+    dedupe text COLLATE "C",  -- its key, until it frees it
+    dedupe_frees text COLLATE "C",  -- 'started' or 'finished', or NULL for a key that time frees
+    keys jsonb,  -- [[rule, key], ...]
+    lines jsonb,  -- [[gate, skip_failed], ...]
+    spec text NOT NULL,
+    args text,  -- NULL if they are in `payloads`
+    errors text,
+    result text
+);
+-- A plain job is in the primary key and one other index at a time.
+CREATE INDEX live_ready ON treadle.live (lane, priority, seq) WHERE state = 'ready' AND parked_on IS NULL;
+CREATE INDEX live_held ON treadle.live (holder) WHERE holder IS NOT NULL;
+-- The jobs that neither of those can list by seq.
+CREATE INDEX live_listed ON treadle.live (lane, state, seq)
+    WHERE holder IS NULL AND (state <> 'ready' OR parked_on IS NOT NULL OR priority <> 0);
+CREATE INDEX live_parked ON treadle.live (parked_on, lane, priority, seq) WHERE parked_on IS NOT NULL;
+CREATE INDEX live_due ON treadle.live (run_at) WHERE state IN ('scheduled', 'retrying');
+CREATE INDEX live_expiring ON treadle.live (expires_at, seq) WHERE expires_at IS NOT NULL;
+CREATE INDEX live_marked ON treadle.live (marked_at, seq) WHERE marked_at IS NOT NULL;
+
+-- Finished jobs.
+CREATE TABLE treadle.history (LIKE treadle.live, PRIMARY KEY (id));
+CREATE INDEX history_listed ON treadle.history (lane, state, seq);
+CREATE INDEX history_prunable ON treadle.history (prune_at) WHERE prune_at IS NOT NULL AND marked_at IS NULL;
+CREATE INDEX history_marked ON treadle.history (marked_at, seq) WHERE marked_at IS NOT NULL;
+
+CREATE VIEW treadle.stored AS SELECT * FROM treadle.live UNION ALL SELECT * FROM treadle.history;
+
+-- What is large, kept apart so that no move copies it. Compressing costs more time than writing it does.
+CREATE TABLE treadle.payloads (id text COLLATE "C" PRIMARY KEY, args text, needs json);
+ALTER TABLE treadle.payloads ALTER args SET STORAGE EXTERNAL;
+ALTER TABLE treadle.history ALTER result SET STORAGE EXTERNAL;
+
+-- Leases and progress are off the job's row, which a user's transaction may have locked or read.
+CREATE TABLE treadle.holders (
+    id text COLLATE "C" PRIMARY KEY,
+    number bigint NOT NULL,  -- an exchange up to this one claims nothing more
+    seen_at bigint NOT NULL,
+    expires_at bigint NOT NULL,
+    about text
+);
+CREATE TABLE treadle.progress (seq bigint PRIMARY KEY, claimed_version bigint NOT NULL, value text NOT NULL);
+
+-- Rows that producers lock to take turns. Unlike advisory locks, a transaction can hold any number of them, and one
+-- whose snapshot is too old to see a rival's job fails instead of storing a second.
+CREATE TABLE treadle.bounded_queues (queue text COLLATE "C" PRIMARY KEY);
+CREATE TABLE treadle.custom_ids (id text COLLATE "C" PRIMARY KEY);
+-- The job `id` holds the key only while its own `dedupe` says so too.
+CREATE TABLE treadle.keys (key text COLLATE "C" PRIMARY KEY, id text COLLATE "C", until bigint);
+CREATE INDEX keys_spent ON treadle.keys (until) WHERE until IS NOT NULL;
+
+-- These two are written only under the gate lock.
+CREATE TABLE treadle.gates (
+    name text COLLATE "C" PRIMARY KEY,
+    held integer NOT NULL DEFAULT 0,  -- counting the permits that are on their way back in `wakeups`
+    opens_at bigint,  -- when to wake its parked jobs
+    idle_at bigint NOT NULL DEFAULT 0,  -- when its past starts stop mattering
+    starts bigint NOT NULL DEFAULT 0,  -- of a window: how many there have been
+    drawn float8 NOT NULL DEFAULT 0,  -- of a bucket: how many tokens it lacked at `drawn_at`
+    drawn_at bigint NOT NULL DEFAULT 0
+);
+CREATE INDEX gates_opening ON treadle.gates (opens_at) WHERE opens_at IS NOT NULL;
+CREATE INDEX gates_idle ON treadle.gates (idle_at) WHERE held = 0 AND opens_at IS NULL;
+CREATE TABLE treadle.starts (gate text COLLATE "C", number bigint, at bigint NOT NULL, PRIMARY KEY (gate, number));
+
+-- Gates that may have opened. Anyone adds a row with no lock, and an exchange acts on it under the gate lock.
+CREATE TABLE treadle.wakeups (
+    number bigint PRIMARY KEY DEFAULT nextval('treadle.seq'),
+    gate text COLLATE "C",  -- NULL is every gate
+    permits integer NOT NULL DEFAULT 0  -- given back
+);
+
+-- Starting sets a job's place to 0, so one that joined earlier but committed later cannot start beside it.
+CREATE TABLE treadle.lines (id text COLLATE "C", gate text COLLATE "C", place bigint NOT NULL, PRIMARY KEY (id, gate));
+CREATE INDEX lines_order ON treadle.lines (gate, place) WHERE place >= 0;
+
+CREATE TABLE treadle.records (scope text COLLATE "C", name text COLLATE "C", value text NOT NULL, PRIMARY KEY (scope, name));
+
+-- The replies to recent calls that a resend could not work out again.
+CREATE TABLE treadle.receipts (id uuid PRIMARY KEY, at bigint NOT NULL, reply json NOT NULL);
+CREATE INDEX receipts_age ON treadle.receipts (at);
+
+-- Writers only append here, so they share no row. `fold_moves` adds these up into `counts` and `pulses`.
+CREATE TABLE treadle.moves (
+    at bigint NOT NULL,
+    jobs bigint NOT NULL,
+    queue text COLLATE "C" NOT NULL,
+    task text COLLATE "C" NOT NULL,
+    was text COLLATE "C",  -- NULL for jobs that came into the lane
+    state text COLLATE "C",  -- NULL for jobs that left it
+    elapsed numeric NOT NULL DEFAULT 0  -- their wait if they started, their run if they completed
+);
+ALTER TABLE treadle.moves REPLICA IDENTITY FULL;  -- or a publication of all tables would refuse its deletes
+
+CREATE TABLE treadle.counts (
+    queue text COLLATE "C",
+    task text COLLATE "C",
+    state text COLLATE "C",
+    jobs bigint NOT NULL,
+    entered bigint NOT NULL,
+    elapsed numeric NOT NULL,
+    PRIMARY KEY (queue, task, state)
+);
+CREATE TABLE treadle.pulses (
+    second bigint,
+    queue text COLLATE "C",
+    state text COLLATE "C",
+    entered bigint NOT NULL,
+    elapsed numeric NOT NULL,
+    PRIMARY KEY (second, queue, state)
+);
+
+-- These churn whatever their size, so a vacuum is due by the count of dead rows. Truncating would lock out claims.
+DO $$
+DECLARE
+    churning text;
+BEGIN
+    FOREACH churning IN ARRAY '{live, moves, wakeups, gates, lines, keys, holders, progress, counts}'::text[] LOOP
+        EXECUTE format('ALTER TABLE treadle.%I SET (autovacuum_vacuum_scale_factor = 0,
+            autovacuum_vacuum_threshold = 2000, autovacuum_vacuum_cost_delay = 0, vacuum_index_cleanup = on,
+            vacuum_truncate = %s)', churning, (churning = 'moves')::text);
+    END LOOP;
+END $$;

@@ -1,0 +1,85 @@
+-- Recording how attempts ended.
+
+-- Lands an outcome, [id, token, state, result, errors, delay, refund], or else the job's request if `obey`.
+-- Returns NULL if it landed as written, and otherwise {id: the state that the job took under this token, or null}.
+CREATE FUNCTION treadle.settle_one(outcome jsonb, obey boolean, now bigint) RETURNS jsonb LANGUAGE plpgsql AS $$
+DECLARE
+    job treadle.live := treadle.lock_job(outcome ->> 0);
+BEGIN
+    IF job.token IS DISTINCT FROM outcome ->> 1 THEN
+        RETURN jsonb_build_object(outcome ->> 0, NULL);
+    ELSIF job.state <> 'running' OR (job.request IS NOT NULL AND NOT obey) THEN
+        RETURN jsonb_build_object(job.id, job.outcome);
+    ELSIF job.request IS NOT NULL THEN
+        job.outcome := CASE job.request WHEN 'fail' THEN 'failed' ELSE 'cancelled' END;
+        job := treadle.move_job(job, job.outcome, now);
+        IF job.request = 'remove' THEN
+            job.marked_at := coalesce(job.marked_at, now);
+        ELSE
+            job.request := NULL;
+        END IF;
+        PERFORM treadle.save_job(job);
+        RETURN jsonb_build_object(job.id, job.outcome);
+    END IF;
+    job.outcome := outcome ->> 2;
+    job.result := outcome ->> 3;
+    job.errors := coalesce(outcome ->> 4, job.errors);
+    job.attempt := job.attempt - coalesce((outcome ->> 6)::boolean, false)::integer;
+    job := treadle.move_job(job, job.outcome, now);
+    IF job.state = 'waiting' THEN
+        job.marked_at := coalesce(job.marked_at, now);
+    ELSIF job.state IN ('retrying', 'scheduled') THEN
+        job.run_at := now + (outcome ->> 5)::bigint;
+    END IF;
+    PERFORM treadle.save_job(job);
+    RETURN NULL;
+END $$;
+
+-- Completes as one set the jobs for which `move_job` would only count, and returns the ids of the others.
+-- `tokens` and `results` are by id.
+CREATE FUNCTION treadle.complete_plain(tokens jsonb, results jsonb, now bigint) RETURNS text[] LANGUAGE plpgsql AS $$
+DECLARE
+    ids text[] := ARRAY(SELECT jsonb_object_keys(tokens));
+    done text[];
+BEGIN
+    WITH gone AS (
+        DELETE FROM treadle.live
+        WHERE id = ANY (ids) AND token = tokens ->> id AND state = 'running' AND NOT watched
+            AND request IS NULL AND permits IS NULL AND dedupe IS NULL AND lines IS NULL
+        RETURNING *
+    ), kept AS (
+        INSERT INTO treadle.history (seq, lane, version, enqueued_at, run_at, started_at, finished_at, prune_at,
+            marked_at, claimed_version, keep_completed, keep_cancelled, keep_failed, priority, attempt, watched, id,
+            state, queue, task, token, outcome, keys, spec, args, errors, result)
+        SELECT seq, lane, version + 1, enqueued_at, run_at, started_at, now, treadle.kept_until(now, keep_completed),
+            marked_at, claimed_version, keep_completed, keep_cancelled, keep_failed, priority, attempt, watched, id,
+            'completed', queue, task, token, 'completed', keys, spec, args, errors, results ->> id
+        FROM gone
+    ), counted AS (
+        INSERT INTO treadle.moves
+        SELECT now, count(*), queue, task, 'running', 'completed', sum(now - started_at) FROM gone GROUP BY queue, task
+    )
+    SELECT array_agg(id) INTO done FROM gone;
+    IF cardinality(done) = cardinality(ids) THEN
+        RETURN '{}';
+    END IF;
+    RETURN ARRAY(SELECT unnest(ids) EXCEPT SELECT unnest(done) ORDER BY 1);
+END $$;
+
+-- Returns the outcomes that did not land as written, by id.
+CREATE FUNCTION treadle.settle(tokens jsonb, results jsonb, others jsonb, now bigint) RETURNS jsonb LANGUAGE plpgsql AS $$
+DECLARE
+    overruled jsonb := '{}';
+    job_id text;
+BEGIN
+    IF tokens <> '{}' THEN
+        FOREACH job_id IN ARRAY treadle.complete_plain(tokens, results, now) LOOP
+            overruled := overruled || coalesce(treadle.settle_one(
+                jsonb_build_array(job_id, tokens -> job_id, 'completed', results -> job_id), true, now), '{}');
+        END LOOP;
+    END IF;
+    FOR n IN 0 .. jsonb_array_length(others) - 1 LOOP
+        overruled := overruled || coalesce(treadle.settle_one(others -> n, true, now), '{}');
+    END LOOP;
+    RETURN overruled;
+END $$;

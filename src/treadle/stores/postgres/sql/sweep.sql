@@ -1,0 +1,119 @@
+-- Deleting what is over, and finding the jobs that need the caller's work. It waits for no row.
+
+CREATE FUNCTION treadle.prune_jobs(now bigint, bound integer) RETURNS integer LANGUAGE plpgsql AS $$
+DECLARE
+    cutoff bigint;
+    over tid[];
+    ids text[];
+    seqs bigint[];
+BEGIN
+    IF NOT pg_try_advisory_xact_lock(treadle.lock_key('prune')) THEN
+        RETURN 0;
+    END IF;
+    cutoff := least(now, (SELECT at FROM treadle.oldest_mark));
+    over := ARRAY(
+        SELECT ctid FROM treadle.history WHERE marked_at IS NULL AND prune_at <= cutoff
+        ORDER BY prune_at LIMIT bound FOR UPDATE SKIP LOCKED
+    );
+    WITH gone AS (
+        DELETE FROM treadle.history WHERE ctid = ANY (over) RETURNING id, seq, queue, task, state
+    ), counted AS (
+        INSERT INTO treadle.moves SELECT now, count(*), queue, task, state, NULL FROM gone GROUP BY queue, task, state
+    )
+    SELECT array_agg(id), array_agg(seq) INTO ids, seqs FROM gone;
+    IF ids IS NOT NULL THEN
+        PERFORM treadle.erase(ids, seqs);
+    END IF;
+    RETURN cardinality(over);
+END $$;
+
+CREATE FUNCTION treadle.prune_gates(now bigint, bound integer) RETURNS integer LANGUAGE plpgsql AS $$
+DECLARE
+    idle text[];
+BEGIN
+    IF NOT pg_try_advisory_xact_lock(treadle.lock_key('gates')) THEN
+        RETURN 0;
+    END IF;
+    IF (SELECT min(number) FROM treadle.wakeups) IS NOT NULL THEN
+        PERFORM treadle.open_gates(now);
+    END IF;
+    idle := ARRAY(
+        SELECT name FROM treadle.gates WHERE held = 0 AND opens_at IS NULL AND idle_at <= now ORDER BY idle_at LIMIT bound
+    );
+    DELETE FROM treadle.starts WHERE gate = ANY (idle);
+    DELETE FROM treadle.gates WHERE name = ANY (idle);
+    RETURN cardinality(idle);
+END $$;
+
+-- True if it stopped at its bound.
+CREATE FUNCTION treadle.prune(now bigint) RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    bound CONSTANT integer := 1000;
+    pulse_keep CONSTANT bigint := 3600000000;
+    resend_keep CONSTANT bigint := 300000000;  -- how late a copy of a call may arrive
+    more boolean := treadle.prune_jobs(now, bound) = bound;
+    over tid[];
+BEGIN
+    over := ARRAY(SELECT ctid FROM treadle.keys WHERE until <= now LIMIT bound FOR UPDATE SKIP LOCKED);
+    DELETE FROM treadle.keys WHERE ctid = ANY (over);
+    more := more OR cardinality(over) = bound;
+
+    over := ARRAY(SELECT ctid FROM treadle.receipts WHERE at < now - resend_keep LIMIT bound FOR UPDATE SKIP LOCKED);
+    DELETE FROM treadle.receipts WHERE ctid = ANY (over);
+    more := more OR cardinality(over) = bound;
+
+    IF pg_try_advisory_xact_lock(treadle.lock_key('fold')) THEN
+        more := treadle.fold_moves() OR more;
+        over := ARRAY(SELECT ctid FROM treadle.pulses WHERE second < (now - pulse_keep) / 1000000 LIMIT bound);
+        DELETE FROM treadle.pulses WHERE ctid = ANY (over);
+        more := more OR cardinality(over) = bound;
+    END IF;
+
+    more := treadle.prune_gates(now, bound) = bound OR more;
+
+    over := ARRAY(
+        SELECT ctid FROM treadle.holders AS gone
+        WHERE expires_at <= now - resend_keep AND (SELECT seq FROM treadle.live WHERE holder = gone.id LIMIT 1) IS NULL
+        LIMIT bound FOR UPDATE SKIP LOCKED
+    );
+    DELETE FROM treadle.holders WHERE ctid = ANY (over);
+    RETURN more OR cardinality(over) = bound;
+END $$;
+
+-- Returns [now, attention, expired, lost, more]. It leaves out locked jobs, as the caller's patch would wait for them.
+CREATE FUNCTION treadle.call_sweep(request jsonb, now bigint DEFAULT NULL) RETURNS json LANGUAGE plpgsql AS $$
+DECLARE
+    most bigint := (request ->> 'limit')::bigint;
+    recover boolean := (request -> 'recover')::boolean;
+    more boolean := false;
+    marked text[];
+    expired text[];
+    lost text[] := '{}';
+BEGIN
+    now := coalesce(now, treadle.clock());
+    IF (request -> 'prune')::boolean THEN
+        more := treadle.prune(now);
+    END IF;
+    marked := ARRAY(
+        WITH unfinished AS MATERIALIZED (
+            SELECT marked_at, seq, id FROM treadle.live WHERE marked_at IS NOT NULL
+            ORDER BY marked_at, seq LIMIT most FOR KEY SHARE SKIP LOCKED
+        ), finished AS MATERIALIZED (
+            SELECT marked_at, seq, id FROM treadle.history WHERE marked_at IS NOT NULL
+            ORDER BY marked_at, seq LIMIT most FOR KEY SHARE SKIP LOCKED
+        )
+        SELECT id FROM (TABLE unfinished UNION ALL TABLE finished) AS each ORDER BY marked_at, seq LIMIT most
+    );
+    expired := ARRAY(
+        SELECT id FROM treadle.live WHERE expires_at <= now ORDER BY expires_at, seq LIMIT most FOR KEY SHARE SKIP LOCKED
+    );
+    IF recover THEN
+        lost := ARRAY(
+            SELECT id FROM treadle.live AS job
+            WHERE holder IS NOT NULL AND coalesce((SELECT expires_at <= now FROM treadle.holders WHERE id = job.holder), true)
+            LIMIT most FOR KEY SHARE SKIP LOCKED
+        );
+    END IF;
+    RETURN json_build_array(now, treadle.show_jobs(marked, false), treadle.show_jobs(expired, false),
+        treadle.show_jobs(lost, false), more);
+END $$;
