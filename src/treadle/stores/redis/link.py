@@ -45,12 +45,15 @@ class Link:
         self._topology = topology
         self._namespace = namespace
         self._key = f"{self.prefix}format".encode()
+        # While a cluster moves the slot, a script could reach a moved key after its first write, and stop half done.
+        # Naming a key that never exists has it refused before it starts, until the move is over.
+        self._keys = [b"2", self._key, f"{self.prefix}absent".encode()]
         self._idle: list[Connection] = []  # `pop` and `append` are atomic, so there is no lock for a fork to copy
         self._pid = os.getpid()
         self._checked = False
 
     def run(self, name: str, *texts: str) -> Any:
-        args = [b"1", self._key, *[text.encode("utf-8", "surrogatepass") for text in texts]]
+        args = [*self._keys, *[text.encode("utf-8", "surrogatepass") for text in texts]]
         deadline, pause, redirected = time.monotonic() + BUDGET, 0.0, False
         while True:
             try:

@@ -169,7 +169,7 @@ class Cluster:
         return self.nodes[0].at(*_ask_around(self.nodes, deadline, owner))
 
     def client(self) -> Any:
-        nodes = [ClusterNode(*node.address) for node in self.nodes]  # type: ignore[no-untyped-call]
+        nodes = [ClusterNode(*node.address) for node in self.nodes]
         return redis.RedisCluster(startup_nodes=nodes, **self.nodes[0].client_options())
 
     def _address(self, host: str, port: int) -> Address:
