@@ -55,7 +55,7 @@ DECLARE
     job treadle.live;
 BEGIN
     IF jsonb_array_length(patches) > 1 THEN
-        FOR patch IN SELECT each FROM jsonb_array_elements(patches) AS each ORDER BY each ->> 0 COLLATE "C" LOOP
+        FOR patch IN SELECT each FROM jsonb_array_elements(patches) AS each ORDER BY (each ->> 0) COLLATE "C" LOOP
             job := treadle.lock_job(patch ->> 0);
         END LOOP;
     END IF;

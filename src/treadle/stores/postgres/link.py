@@ -1,0 +1,30 @@
+"""How a call reaches the server."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from treadle.stores.protocol import Listener
+
+
+class Link(Protocol):
+    """Safe across threads and forks, and connects at first use. It makes one try: its caller decides on another."""
+
+    description: str
+    shared: bool
+
+    @property
+    def client(self) -> Any: ...
+
+    def query(self, sql: str, params: Sequence[str | None], deadline: float) -> str | None:
+        """Runs `sql` as one READ COMMITTED transaction, and returns its first value as text, if it has one.
+
+        Parameters are marked `%s`. The deadline is on `time.monotonic`. It raises psycopg's error if the statement
+        fails or the connection breaks, and Treadle's own if it cannot connect.
+        """
+
+    def reset(self) -> None:
+        """Stops using the connections that it has, as they may lead to a server that is no longer the primary."""
+
+    def listen(self, channel: str) -> Listener: ...
+
+    def close(self) -> None: ...

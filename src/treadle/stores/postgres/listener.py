@@ -1,0 +1,73 @@
+"""Wake-ups, by LISTEN on a connection of their own."""
+
+import os
+import time
+from collections.abc import Callable
+
+import psycopg
+from psycopg.sql import Identifier
+
+from treadle.model.errors import TreadleError
+from treadle.stores.postgres import wire
+from treadle.stores.postgres.pools import Connection, inherited
+
+# A commit that overlaps a notifying one sends no notification itself. These are the seconds after a notification at
+# which to look again for such commits.
+_ECHOES = (0.02, 0.25)
+_RECONNECT_SECONDS = 1.0
+_CHECK_SECONDS = 15.0  # a connection that was dropped in silence looks like one with no news
+_ANSWER_SECONDS = 3.0
+
+
+class NotifyListener:
+    def __init__(self, connect: Callable[[], Connection], channel: str) -> None:
+        self._connect = connect
+        self._listen = "LISTEN " + Identifier(channel).as_string()
+        self._connection: Connection | None = None
+        self._pid = os.getpid()
+        self._check_at = 0.0
+        self._echoes: list[float] = []
+
+    def wait(self, timeout: float) -> bool:
+        end = time.monotonic() + timeout
+        if self._pid != os.getpid():
+            self.close()
+        while True:
+            try:
+                if self._hears(end):
+                    return True
+            except (psycopg.Error, TreadleError):
+                self.close()
+                self._check_at = time.monotonic() + _RECONNECT_SECONDS
+            if time.monotonic() >= end:
+                return False
+
+    def close(self) -> None:
+        connection, self._connection = self._connection, None
+        if self._pid != os.getpid():
+            inherited.append(connection)
+            self._pid, self._check_at = os.getpid(), 0.0
+        elif connection:
+            connection.close()
+
+    def _hears(self, end: float) -> bool:
+        now = time.monotonic()
+        if now >= self._check_at:
+            self._connection = self._connection or self._connect()
+            wire.run(self._connection.pgconn, self._listen, (), time.monotonic() + _ANSWER_SECONDS)
+            self._check_at = time.monotonic() + _CHECK_SECONDS
+            return True  # for whatever it missed meanwhile
+        if self._echoes and now >= self._echoes[0]:
+            del self._echoes[0]
+            return True
+        seconds = max(min(end, self._check_at, *self._echoes) - now, 0)
+        if self._connection is None:
+            time.sleep(seconds)
+            return False
+        pgconn = self._connection.pgconn
+        if wire.is_ready(pgconn.socket, seconds):
+            pgconn.consume_input()
+        if not wire.take_notifications(pgconn):
+            return False
+        self._echoes = [time.monotonic() + delay for delay in _ECHOES]
+        return True

@@ -1,0 +1,70 @@
+"""Values in the forms that the stored functions take."""
+
+import os
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from operator import attrgetter
+from typing import Any
+
+from treadle.model.records import Change, Expect, NewJob, Outcome, Plan
+
+RUN_SIZE = 2000  # bounds the arrays of one statement, and what one absorbed job sends down the slow path
+
+
+def runs(jobs: Sequence[NewJob]) -> list[dict[str, Any]]:
+    found = []
+    for (plan, custom_id), group in groupby(jobs, attrgetter("plan", "custom_id")):
+        shared = _plan(plan, custom_id)
+        for ids, args in _split(list(group)):
+            found.append({**shared, "ids": ids, "args": args})
+    return found
+
+
+def _split(jobs: list[NewJob]) -> Iterator[tuple[list[str], list[str]]]:
+    """No part has an id twice."""
+    for start in range(0, len(jobs), RUN_SIZE):
+        part = jobs[start : start + RUN_SIZE]
+        ids = [job.id for job in part]
+        if len(set(ids)) == len(ids):
+            yield ids, [job.args for job in part]
+        else:
+            yield from (([job.id], [job.args]) for job in part)
+
+
+def _plan(plan: Plan, custom_id: bool) -> dict[str, Any]:
+    fields = {name: value for name, value in zip(Plan._fields, plan, strict=True) if value is not None and value != ()}
+    if plan.dedupe:
+        fields["dedupe"] = plan.dedupe._asdict()
+    if custom_id:
+        fields["custom"] = True
+    return fields
+
+
+def change(change: Change) -> dict[str, Any]:
+    request: dict[str, Any] = {"call": os.urandom(16).hex(), "runs": runs(change.jobs)}
+    if change.patches:
+        request["patches"] = change.patches
+    if change.puts:
+        request["puts"] = [put[:3] if put.expect is Expect.ANYTHING else put for put in change.puts]
+    # Jobs with random ids need no receipt: if a resend finds them stored, its own first copy stored them.
+    if change.patches or change.puts or any(run.keys() & {"custom", "dedupe", "max_size"} for run in request["runs"]):
+        request["receipt"] = True
+    return request
+
+
+def outcomes(outcomes: Sequence[Outcome]) -> dict[str, Any]:
+    """Plain completions go apart from the others, to land as one set."""
+    tokens: dict[str, str] = {}
+    results: dict[str, str] = {}
+    others: list[Outcome] = []
+    for outcome in outcomes:
+        id, token, state, result, errors, _, refund = outcome
+        if state != "completed" or errors is not None or refund:
+            others.append(outcome)
+        else:
+            tokens[id] = token
+            if result is not None:
+                results[id] = result
+    if len(tokens) + len({outcome.id for outcome in others} - tokens.keys()) < len(outcomes):
+        return {"tokens": {}, "results": {}, "outcomes": list(outcomes)}  # two for one job must keep their order
+    return {"tokens": tokens, "results": results, "outcomes": others}
