@@ -4,15 +4,18 @@ import click
 
 from treadle.app import App
 from treadle.cli.connect import with_app
+from treadle.lifecycle.declarations import declare
 
 
 @click.command()
 @click.option("--sql", "--print", "only_print", is_flag=True, help="Print PostgreSQL's script, and connect to nothing.")
 @with_app
 def migrate(app: App, only_print: bool) -> None:
-    """Create or upgrade the store's tables."""
+    """Create or upgrade the store's tables. With --app, also declare its tasks for the SQL interface."""
     if not only_print:
         app.migrate()
+        hub = app._hub
+        declare(hub.store, [definition.recipe for definition in hub.definitions.values()], hub.queues)
         click.echo(f"{app.store.description} is up to date.")
     elif script := getattr(app.store, "migration_sql", None):
         click.echo(script())

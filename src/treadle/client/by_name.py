@@ -26,7 +26,7 @@ def prepare_by_name(hub: Hub, task: str, args: Mapping[str, Any], settings: Sett
         route = _stored_route(hub, task, settings)
         codec = plain_codec(f"The arguments of {task}()")
     check_parameters(task, args, route.recipe.parameters, route.recipe.required)
-    return Call(route, codec.encode(dict(args), hub.max_payload))
+    return Call(route, codec.encode(dict(args), min(hub.max_payload, route.recipe.max_payload)))
 
 
 def unknown_task(name: object, known: Iterable[str], advice: str = "") -> UnknownTask:

@@ -6,12 +6,14 @@ from functools import cached_property
 from typing import Any
 
 from treadle.model.errors import InvalidOption
-from treadle.model.options import Settings, layered
+from treadle.model.options import Settings
 from treadle.model.recipe import Recipe
 from treadle.model.signature import Signature, is_async
 
 
 class Definition:
+    _max_payload = 0  # until it has an app
+
     def __init__(
         self, fn: Callable[..., Any], name: str, settings: Settings, signature: Signature | None = None
     ) -> None:
@@ -25,8 +27,10 @@ class Definition:
         self.settings.pop("name", None)
         self._retry_on: tuple[type[Exception], ...] = self.settings.pop("retry_on", (Exception,))
 
-    def renamed(self, name: str, settings: Settings, defaults: Settings) -> "Definition":
-        return Definition(self.fn, name, layered(defaults, settings), self.signature)
+    def for_app(self, name: str, settings: Settings, max_payload: int) -> "Definition":
+        bound = Definition(self.fn, name, settings, self.signature)
+        bound._max_payload = max_payload
+        return bound
 
     def retries(self, error: BaseException) -> bool:
         # The default also covers a stray CancelledError or SystemExit.
@@ -36,4 +40,6 @@ class Definition:
     def recipe(self) -> Recipe:
         signature = self.signature
         _ = signature.arguments, signature.result  # an unusable annotation is refused before any job is stored
-        return Recipe(self.name, self.settings, signature.names, signature.required, signature.plain_defaults)
+        return Recipe(
+            self.name, self.settings, signature.names, signature.required, signature.plain_defaults, self._max_payload
+        )

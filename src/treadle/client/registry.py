@@ -85,7 +85,8 @@ class Registry(Mapping[str, Task[..., Any]]):
                     "Give one of them name='…'."
                 )
         else:
-            self._hub.definitions[name] = binding.definition.renamed(name, binding.declared, self._hub.defaults)
+            settings = layered(self._hub.defaults, binding.declared)
+            self._hub.definitions[name] = binding.definition.for_app(name, settings, self._hub.max_payload)
             self._tasks[name] = task_of(binding) if task._settings else task
         binding.hub, binding.definition = self._hub, self._hub.definitions[name]
 

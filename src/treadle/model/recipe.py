@@ -2,8 +2,8 @@
 
 import json
 from collections.abc import Collection, Mapping
-from dataclasses import asdict, dataclass, field, replace
-from typing import Any, Self
+from dataclasses import asdict, dataclass, replace
+from typing import Self
 
 from treadle.model.errors import InvalidArguments, suggest
 from treadle.model.options import Settings, layered
@@ -32,7 +32,8 @@ class Recipe:
     settings: Settings
     parameters: list[str]
     required: list[str]
-    defaults: Mapping[str, Any] = field(default_factory=dict)  # as JSON values, those that have such a form
+    defaults: Mapping[str, str]  # as JSON text, those that have such a form
+    max_payload: int
 
     @property
     def queue(self) -> str:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Never, NoReturn, NotRequired, get_type_hi
 
 from treadle.model.errors import InvalidArguments, InvalidOption
 from treadle.model.recipe import check_parameters
+from treadle.model.spec import to_text
 
 if TYPE_CHECKING:
     from treadle.model.values.codec import Codec
@@ -68,11 +69,11 @@ class Signature:
         return {name: values[name] for name in self.names if name in values}
 
     @cached_property
-    def plain_defaults(self) -> Mapping[str, Any]:
+    def plain_defaults(self) -> Mapping[str, str]:
         plain = {}
         for name, default in self.defaults.items():
-            with suppress(ValueError):
-                plain.update(self.arguments.to_plain({name: default}))
+            with suppress(ValueError, KeyError):
+                plain[name] = to_text(self.arguments.to_plain({name: default})[name])
         return plain
 
     @cached_property

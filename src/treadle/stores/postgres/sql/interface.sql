@@ -1,0 +1,158 @@
+-- The public SQL interface, for programs with no Python. docs/sql.md describes it.
+
+CREATE FUNCTION treadle.to_time(micros bigint) RETURNS timestamptz LANGUAGE sql IMMUTABLE AS $$
+    SELECT to_timestamp(micros / 1e6)
+$$;
+
+-- Python's JSON can hold NaN and NUL, which jsonb cannot. Such a value shows as one string, and breaks no query.
+CREATE FUNCTION treadle.readable(value text) RETURNS jsonb LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    RETURN value::jsonb;
+EXCEPTION WHEN data_exception THEN
+    RETURN to_jsonb(value);
+END $$;
+
+-- A field of a job's spec, as text. Only its `meta` can hold what PostgreSQL refuses.
+CREATE FUNCTION treadle.spec_field(spec text, name text) RETURNS text LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    RETURN spec::jsonb ->> name;
+EXCEPTION WHEN data_exception THEN
+    RETURN regexp_replace(spec, '\\u(0000|d[89a-f]..)', '\\u003f', 'g')::jsonb ->> name;
+END $$;
+
+CREATE VIEW treadle.jobs AS
+SELECT id, task, queue, state, priority, attempt,
+    coalesce(treadle.spec_field(spec, 'attempts')::integer, 10) AS attempts,
+    treadle.readable(coalesce(args, treadle.large_args(id))) AS args,
+    treadle.readable(result) AS result,
+    treadle.readable(coalesce(errors, '[]')) AS errors,
+    treadle.to_time(enqueued_at) AS enqueued_at,
+    treadle.to_time(run_at) AS run_at,
+    treadle.to_time(started_at) AS started_at,
+    treadle.to_time(finished_at) AS finished_at,
+    treadle.spec_field(spec, 'parent') AS parent,
+    treadle.spec_field(spec, 'correlation_id') AS correlation_id,
+    treadle.spec_field(spec, 'trace_id') AS trace_id,
+    coalesce(treadle.readable(spec) -> 'meta', '{}') AS meta
+FROM treadle.stored;
+
+CREATE FUNCTION treadle.enqueue(task text, args text DEFAULT '{}', options jsonb DEFAULT '{}')
+RETURNS text LANGUAGE plpgsql AS $$
+DECLARE
+    run jsonb := treadle.run_of(btrim(task), args, options);
+BEGIN
+    RETURN coalesce(treadle.add_jobs(jsonb_build_array(run), treadle.clock()) -> 0 ->> 1, run -> 'ids' ->> 0);
+END $$;
+
+CREATE FUNCTION treadle.enqueue(task text, args json, options jsonb DEFAULT '{}') RETURNS text LANGUAGE sql AS $$
+    SELECT treadle.enqueue(task, args::text, options)
+$$;
+
+CREATE FUNCTION treadle.enqueue(task text, args jsonb, options jsonb DEFAULT '{}') RETURNS text LANGUAGE sql AS $$
+    SELECT treadle.enqueue(task, args::text, options)
+$$;
+
+CREATE FUNCTION treadle.with_error(job treadle.live, type text, message text, now bigint) RETURNS text LANGUAGE sql AS $$
+    SELECT json_agg(error ORDER BY place)::text FROM (
+        SELECT error, place FROM (
+            SELECT * FROM json_array_elements(coalesce(job.errors, '[]')::json) WITH ORDINALITY
+            UNION ALL
+            SELECT json_build_object(
+                'attempt', job.attempt, 'at', now, 'type', type, 'message', left(message, 2000), 'traceback', ''), 11
+        ) AS errors (error, place) ORDER BY place DESC LIMIT 10
+    ) AS latest
+$$;
+
+-- Ends an attempt that gave no result. With no `delay`, the job waits as its backoff says.
+CREATE FUNCTION treadle.end_attempt(job treadle.live, type text, message text, retry boolean, delay bigint)
+RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    now bigint := treadle.clock();
+    backoff jsonb := coalesce(treadle.spec_field(job.spec, 'backoff'), '["exponential", 1000000, 3600000000, 0.2]');
+    cap numeric := backoff ->> 2;
+    wait numeric := least(cap, (backoff ->> 1)::numeric * CASE backoff ->> 0
+        WHEN 'exponential' THEN 2::numeric ^ least(job.attempt - 1, 64) WHEN 'linear' THEN job.attempt ELSE 1 END);
+BEGIN
+    delay := coalesce(delay, least(cap, wait * (1 + (backoff ->> 3)::numeric * (2 * random()::numeric - 1))));
+    retry := retry AND job.attempt < coalesce(treadle.spec_field(job.spec, 'attempts')::integer, 10);
+    RETURN treadle.settle_one(jsonb_build_array(job.id, job.token, CASE WHEN retry THEN 'retrying' ELSE 'failed' END,
+        NULL, treadle.with_error(job, type, message, now), delay, false), true, now) IS NULL;
+END $$;
+
+CREATE FUNCTION treadle.claim(task text, jobs integer DEFAULT 1, lease interval DEFAULT '60 seconds')
+RETURNS TABLE (id text, token text, args jsonb, attempt integer) LANGUAGE plpgsql AS $$
+#variable_conflict use_column
+DECLARE
+    holder_id text := 'fetch-' || gen_random_uuid();
+    wanted text := treadle.recipe_of(btrim(claim.task)) ->> 'task';
+    lapsed treadle.live;
+    reply json;
+    taken integer := 0;
+    round integer := 0;
+BEGIN
+    IF (jobs > 0 AND lease > '0') IS NOT TRUE THEN
+        PERFORM treadle.invalid('A claim needs 1 job or more, and a lease of more than 0.');
+    END IF;
+    -- There may be no worker to recover what an earlier caller dropped.
+    FOR lapsed IN
+        SELECT job.* FROM treadle.live AS job
+        WHERE job.holder > 'fetch-' AND job.holder < 'fetch.' AND job.task = wanted
+            AND (SELECT expires_at FROM treadle.holders WHERE id = job.holder) <= treadle.clock()
+        LIMIT 1000 FOR UPDATE SKIP LOCKED
+    LOOP
+        PERFORM treadle.end_attempt(lapsed, 'WorkerLost', 'Its lease ran out.', true, 0);
+    END LOOP;
+    LOOP
+        round := round + 1;
+        reply := treadle.call_exchange(jsonb_build_object(
+            'holder', jsonb_build_array(holder_id, (extract(epoch FROM lease) * 1e6)::bigint, NULL), 'number', round,
+            'tokens', '{}'::jsonb, 'results', '{}'::jsonb, 'outcomes', '[]'::jsonb,
+            'demands', jsonb_build_array(jsonb_build_array(ARRAY[wanted], NULL, jobs - taken, (random() * 1e6)::integer))));
+        SELECT count(*) INTO taken FROM treadle.live WHERE holder = holder_id;
+        EXIT WHEN ((reply ->> 3)::bigint <= (reply ->> 0)::bigint) IS NOT TRUE OR round = 100;
+    END LOOP;
+    RETURN QUERY
+    SELECT id::text COLLATE "default", token::text COLLATE "default",
+        treadle.readable(coalesce(args, treadle.large_args(id))), attempt
+    FROM treadle.live WHERE holder = holder_id ORDER BY priority, seq;
+END $$;
+
+CREATE FUNCTION treadle.complete(id text, token text, result jsonb DEFAULT NULL) RETURNS boolean LANGUAGE sql AS $$
+    SELECT token IS NOT NULL AND treadle.settle_one(
+        jsonb_build_array(id, token, 'completed', coalesce(result::text, 'null')), true, treadle.clock()) IS NULL
+$$;
+
+CREATE FUNCTION treadle.fail(id text, token text, message text, retry boolean DEFAULT true)
+RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    job treadle.live := treadle.lock_job(id);
+BEGIN
+    IF (job.token = token AND job.state = 'running') IS NOT TRUE THEN
+        RETURN false;
+    END IF;
+    RETURN treadle.end_attempt(job, 'Error', coalesce(message, ''), coalesce(retry, true), NULL);
+END $$;
+
+CREATE FUNCTION treadle.cancel(id text) RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    job treadle.live := treadle.lock_job(id);
+BEGIN
+    IF job.id IS NULL OR job.state IN ('completed', 'cancelled') OR job.request IS NOT NULL THEN
+        RETURN false;
+    END IF;
+    PERFORM treadle.patch_job(job, CASE job.state
+        WHEN 'running' THEN '{"request": "cancel"}' ELSE '{"state": "cancelled"}' END::jsonb, treadle.clock());
+    RETURN true;
+END $$;
+
+DO $$
+DECLARE
+    entry regprocedure;
+BEGIN
+    FOREACH entry IN ARRAY ARRAY[
+        'treadle.enqueue(text, text, jsonb)', 'treadle.claim(text, integer, interval)',
+        'treadle.complete(text, text, jsonb)', 'treadle.fail(text, text, text, boolean)', 'treadle.cancel(text)'
+    ]::regprocedure[] LOOP
+        PERFORM treadle.pin_plans(entry::oid);
+    END LOOP;
+END $$;

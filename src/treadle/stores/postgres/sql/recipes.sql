@@ -1,0 +1,129 @@
+-- From a task's name, arguments and options to a run for `add_jobs`. This is model/recipe.py and model/options.py
+-- again, for callers with no Python, and tests/postgres/test_sql_interface.py holds the two together.
+
+CREATE FUNCTION treadle.invalid(message text, VARIADIC parts text[] DEFAULT '{}') RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    RAISE invalid_parameter_value USING MESSAGE = format(message, VARIADIC parts);
+END $$;
+
+CREATE FUNCTION treadle.record_at(in_scope text, at_name text) RETURNS jsonb LANGUAGE sql STABLE AS $$
+    SELECT value::jsonb FROM treadle.records WHERE scope = in_scope AND name = at_name
+$$;
+
+CREATE FUNCTION treadle.recipe_of(task text) RETURNS jsonb LANGUAGE plpgsql AS $$
+DECLARE
+    recipe jsonb := treadle.record_at('tasks', task);
+BEGIN
+    IF recipe IS NULL THEN
+        PERFORM treadle.invalid('There is no task %L. A worker declares its tasks when it starts. These are known: %s.',
+            task, (SELECT coalesce(string_agg(name, ', '), 'none')
+                FROM (SELECT name FROM treadle.records WHERE scope = 'tasks' ORDER BY name LIMIT 50) AS known));
+    END IF;
+    RETURN recipe;
+END $$;
+
+-- An option as a setting, in which times are microseconds.
+CREATE FUNCTION treadle.setting_of(name text, value jsonb) RETURNS jsonb LANGUAGE plpgsql AS $$
+DECLARE
+    kind text := jsonb_typeof(value);
+    word text := CASE kind WHEN 'string' THEN btrim(value #>> '{}') END;
+    number numeric := CASE kind WHEN 'number' THEN value #>> '{}' END;
+    expected text;
+BEGIN
+    CASE
+    WHEN kind = 'null' AND name IN ('timeout', 'expires', 'keep', 'keep_failed', 'correlation_id', 'trace_id') THEN
+        RETURN value;
+    WHEN name IN ('id', 'queue', 'correlation_id', 'trace_id') THEN
+        IF length(word) BETWEEN 1 AND 200 AND word !~ '[\x01-\x1f\x7f-\x9f]' AND (name <> 'id' OR word = value #>> '{}') THEN
+            RETURN to_jsonb(word);
+        END IF;
+        expected := 'a string of 1 to 200 characters, with no control character and no space at either end';
+    WHEN name IN ('priority', 'attempts') THEN
+        IF number = trunc(number) AND number BETWEEN (CASE name WHEN 'attempts' THEN 1 ELSE -2147483648 END)
+            AND 2147483647 THEN
+            RETURN to_jsonb(number::integer);
+        END IF;
+        expected := CASE name WHEN 'attempts' THEN 'a whole number of 1 or more' ELSE 'a whole number of 32 bits' END;
+    WHEN name IN ('delay', 'timeout', 'expires', 'keep', 'keep_failed') THEN
+        IF number BETWEEN (CASE WHEN name IN ('timeout', 'expires') THEN 1e-6 ELSE 0 END) AND 3162240000 THEN
+            RETURN to_jsonb((number * 1e6)::bigint);
+        END IF;
+        expected := 'a positive number of seconds, up to 100 years';
+    WHEN name = 'at' THEN
+        IF word ~* '\d:\d\d.*(z|[+-]\d\d(:?\d\d)?)$' THEN
+            IF word::timestamptz < '2200-01-01Z' THEN
+                RETURN to_jsonb(greatest(0, (extract(epoch FROM word::timestamptz) * 1e6)::bigint));
+            END IF;
+        END IF;
+        expected := 'a time with its offset, before the year 2200';
+    WHEN name = 'archive' THEN
+        IF kind = 'boolean' THEN
+            RETURN value;
+        END IF;
+        expected := 'true or false';
+    WHEN name = 'meta' THEN
+        IF kind = 'object' AND NOT value @? 'strict $.* ? (@.type() != "string")' AND length(value::text) <= 16384 THEN
+            RETURN value;
+        END IF;
+        expected := 'an object of strings, of at most 16384 characters';
+    ELSE
+        PERFORM treadle.invalid('There is no option %L. The options are id, queue, priority, delay, at, attempts, '
+            'timeout, expires, keep, keep_failed, archive, correlation_id, trace_id and meta.', name);
+    END CASE;
+    PERFORM treadle.invalid('The option %s must be %s, not %s.', name, expected, left(value::text, 80));
+END $$;
+
+-- Checks the names of the arguments. Only a worker can check their types.
+CREATE FUNCTION treadle.checked_args(recipe jsonb, args text) RETURNS jsonb LANGUAGE plpgsql AS $$
+DECLARE
+    task text := recipe ->> 'task';
+    given jsonb;
+    name text;
+BEGIN
+    IF octet_length(args) > (recipe ->> 'max_payload')::integer THEN
+        PERFORM treadle.invalid('The arguments of %s() take more than max_payload, which is %s bytes.',
+            task, recipe ->> 'max_payload');
+    END IF;
+    given := args;
+    IF jsonb_typeof(given) IS DISTINCT FROM 'object' THEN
+        PERFORM treadle.invalid('The arguments of %s() must be a JSON object, by parameter name.', task);
+    ELSIF given @? 'strict $.**{101} ? (@.type() == "array" || @.type() == "object")' THEN
+        PERFORM treadle.invalid('The arguments of %s() are nested more than 100 levels deep.', task);
+    END IF;
+    FOR name IN SELECT jsonb_object_keys(given - treadle.texts(recipe -> 'parameters')) LOOP
+        PERFORM treadle.invalid('%s() has no parameter %L. It takes %s.', task, name, recipe ->> 'parameters');
+    END LOOP;
+    FOREACH name IN ARRAY treadle.texts(recipe -> 'required') LOOP
+        IF NOT given ? name THEN
+            PERFORM treadle.invalid('%s() is missing %L.', task, name);
+        END IF;
+    END LOOP;
+    RETURN given;
+END $$;
+
+CREATE FUNCTION treadle.run_of(task text, args text, options jsonb) RETURNS jsonb LANGUAGE plpgsql AS $$
+DECLARE
+    recipe jsonb := treadle.recipe_of(task);
+    given jsonb := treadle.checked_args(recipe, args);
+    settings jsonb := recipe -> 'settings';
+    rules jsonb;
+    keep jsonb;
+BEGIN
+    IF jsonb_typeof(options) <> 'object' OR options ?& '{delay, at}' THEN
+        PERFORM treadle.invalid('The options must be a JSON object, with at most one of delay and at.');
+    END IF;
+    settings := jsonb_build_object('queue', 'default', 'priority', 0, 'delay', 0) || settings || (
+        SELECT coalesce(jsonb_object_agg(key, treadle.setting_of(key, value)), '{}') FROM jsonb_each(options));
+    rules := treadle.record_at('queues', settings ->> 'queue');
+    keep := coalesce(settings -> 'keep', '86400000000');
+    RETURN jsonb_strip_nulls(jsonb_build_object(
+        'ids', ARRAY[coalesce(settings ->> 'id',
+            lpad(to_hex(treadle.clock() / 1000), 12, '0') || left(md5(gen_random_uuid()::text), 16))],
+        'custom', CASE WHEN settings ? 'id' THEN true END,
+        'args', ARRAY[args], 'task', task, 'queue', settings -> 'queue', 'priority', settings -> 'priority',
+        'delay', settings -> 'delay', 'at', settings -> 'at', 'expires', settings -> 'expires',
+        'spec', (settings - '{id, queue, priority, delay, at, expires}'::text[])::text,
+        'keep', ARRAY[CASE WHEN settings -> 'archive' = 'true' THEN NULL ELSE keep END, keep, settings -> 'keep_failed'],
+        'watched', false, 'max_size', rules -> 'max_size'
+    ));
+END $$;
