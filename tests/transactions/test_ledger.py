@@ -62,6 +62,7 @@ def test_each_entry_is_booked_exactly_once(backend, tmp_path):
 
         until(work, 100)
         assert (codes[-1], len(codes) > 3) == (0, True)
-        assert len([name for name in os.listdir(tmp_path) if name.startswith("died-")]) == 9
+        # A death after a commit is not certain: a neighbour's may come first, and the job never runs again.
+        assert {f"died-{entry}" for entry in range(ENTRIES) if entry % 20 in (1, 2)} <= set(os.listdir(tmp_path))
         assert sorted(connection.execute(f"SELECT entry FROM {ledger['TABLE']}")) == [(n,) for n in range(ENTRIES)]
         assert app.stats().counts["completed"] == ENTRIES

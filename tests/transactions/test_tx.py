@@ -1,4 +1,5 @@
 import asyncio
+import re
 import sqlite3
 from contextlib import closing, suppress
 
@@ -86,7 +87,8 @@ def test_a_job_that_was_cancelled_cannot_be_completed(backend, driver, app, echo
 
 
 def test_a_transaction_on_another_database_is_refused(app, echo, tmp_path):
-    with closing(sqlite3.connect(tmp_path / "other.db")) as other, pytest.raises(InvalidOption, match="on_commit"):
+    said = re.escape(app.store.description)
+    with closing(sqlite3.connect(tmp_path / "other.db")) as other, pytest.raises(InvalidOption, match=said):
         echo.using(tx=other).enqueue("a")
     assert app.jobs.count() == 0
 
