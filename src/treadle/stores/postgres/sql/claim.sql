@@ -105,13 +105,14 @@ BEGIN
         next := treadle.next_jobs(lanes, after, size);
         EXIT WHEN next.seen IS NULL;
         after := next.last;
-        -- A row that has changed since it was seen has another ctid, and is left out.
+        -- A row that has changed since it was seen has another ctid, and is left out. Locking can follow a row to its
+        -- new ctid without testing that again, so the test is repeated outside, where OFFSET keeps it.
         SELECT array_agg(ctid), bool_and(dedupe IS NULL AND coalesce(expires_at > haul.now, true)),
             bool_or(lines IS NOT NULL OR scouting IS NOT NULL)
         INTO chosen, plain, gated
         FROM (
             SELECT ctid, dedupe, expires_at, lines, scouting FROM treadle.live
-            WHERE ctid = ANY (next.seen) FOR UPDATE SKIP LOCKED
+            WHERE ctid = ANY (next.seen) AND holder IS NULL OFFSET 0 FOR UPDATE SKIP LOCKED
         ) AS locked
         WHERE ctid = ANY (next.seen);
 
