@@ -10,6 +10,7 @@ UV := $(TOOLS)/bin/uv
 BIN := .venv/bin
 
 export UV_CACHE_DIR ?= $(CURDIR)/.tools/cache
+export TREADLE_CACHE_DIR ?= $(CURDIR)/.tools/treadle
 export UV_PYTHON_DOWNLOADS := never
 export UV_PROJECT_ENVIRONMENT := .venv
 # The tests start hundreds of processes, and each would compile all that it imports.

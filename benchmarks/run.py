@@ -6,7 +6,7 @@ import platform
 import statistics
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -15,7 +15,12 @@ GROUPS = ("enqueue", "drain", "idle")
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("url", nargs="?", help="the store (default: a new SQLite file in the current folder)")
+    parser.add_argument(
+        "store",
+        nargs="?",
+        default="sqlite",
+        help="a URL, or sqlite, postgres, redis or pglite for a new store in the current folder (default: %(default)s)",
+    )
     parser.add_argument("--jobs", type=int, default=50_000, help="in each round (default: %(default)s)")
     parser.add_argument("--rounds", type=int, default=3, help="for each rate (default: %(default)s)")
     parser.add_argument("--samples", type=int, default=100, help="of the pick-up time (default: %(default)s)")
@@ -51,13 +56,31 @@ def figures(arguments: argparse.Namespace) -> Iterator[tuple[str, str]]:
         yield "Idle CPU", f"{measures.idle_cpu(arguments.idle):.1f}% of a core"
 
 
+@contextmanager
+def store_url(store: str) -> Iterator[str]:
+    """A server that this starts syncs every write to disk."""
+    # Not the system's temporary folder, which is often in memory, where a sync costs nothing.
+    with tempfile.TemporaryDirectory(prefix=".benchmark-", dir=".") as name:
+        folder = Path(name).absolute()
+        if store in ("postgres", "redis"):
+            from servers import PostgresServer, RedisServer
+
+            folder.chmod(0o755)  # under root, PostgreSQL runs as another user, who must be able to reach it
+            parent = folder if all(each.stat().st_mode & 1 for each in folder.parents) or os.geteuid() else "/var/tmp"
+            kind = PostgresServer if store == "postgres" else RedisServer
+            with kind(durable=True, parent=parent) as server:
+                yield server.url
+        elif store in ("sqlite", "pglite"):
+            yield f"{store}:///{folder}/jobs.db"
+        elif store.startswith("sqlite:///"):  # the worker starts in another folder
+            yield f"sqlite:///{Path(store.removeprefix('sqlite:///')).expanduser().absolute()}"
+        else:
+            yield store
+
+
 def main() -> None:
     arguments = parse_arguments()
-    # Not the system's temporary folder, which is often in memory, where a sync costs nothing.
-    with tempfile.TemporaryDirectory(prefix=".benchmark-", dir=".") as folder:
-        url = arguments.url or f"sqlite:///{folder}/jobs.db"
-        if url.startswith("sqlite:///"):  # the worker starts in another folder
-            url = f"sqlite:///{Path(url.removeprefix('sqlite:///')).expanduser().absolute()}"
+    with store_url(arguments.store) as url:
         os.environ["TREADLE_URL"] = url
         from workload import add_async, add_def, app
 

@@ -6,12 +6,13 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-import psycopg
 import pytest
-import redis
+from servers.namespaces import discard, empty
+from servers.programs import put_on_path
 from servers.shared import shared as servers
 
 import treadle
@@ -49,39 +50,50 @@ def broadcast_url(namespace: str) -> Iterator[str]:
 
 
 @contextmanager
-def postgres_url(namespace: str) -> Iterator[str]:
-    yield (url := servers.url("postgres"))
-    with psycopg.connect(url, autocommit=True) as connection:
-        connection.execute(f"DROP SCHEMA IF EXISTS {namespace} CASCADE")
-
-
-@contextmanager
-def redis_url(namespace: str) -> Iterator[str]:
-    yield (url := servers.url("redis"))
-    with redis.Redis.from_url(url) as client:
-        if keys := list(client.scan_iter(f"*{namespace}*", count=10_000)):
-            client.unlink(*keys)
+def server_url(kind: str, namespace: str) -> Iterator[str]:
+    yield (url := servers.url(kind))
+    (empty if namespace.startswith(REUSED) else discard)(url, namespace)
 
 
 class Kind(NamedTuple):
     url: Callable[[str], AbstractContextManager[str]]  # takes the namespace, and cleans up on exit
     shared: bool  # a second process can open it
+    has_schema: bool = False  # which is slow to install
 
 
 BACKENDS = {
     "sqlite": Kind(sqlite_url, shared=True),
     "memory": Kind(memory_url, shared=False),
     "broadcast": Kind(broadcast_url, shared=True),
-    "postgres": Kind(postgres_url, shared=True),
-    "redis": Kind(redis_url, shared=True),
+    "postgres": Kind(partial(server_url, "postgres"), shared=True, has_schema=True),
+    "redis": Kind(partial(server_url, "redis"), shared=True),
+    "pglite": Kind(partial(server_url, "pglite"), shared=False, has_schema=True),
 }
 
 
+REUSED = "reused_"
+# These tests never touch the schema itself, and leave no process behind that could still write to it.
+TIDY = tuple(Path(__file__).parent / name for name in ("api", "test_conformance.py", "test_store_model.py"))
+spare_schemas: dict[str, list[str]] = {name: [] for name in BACKENDS}
+
+
 @contextmanager
-def fresh_backend(name: str) -> Iterator[Backend]:
-    namespace = f"test_{uuid.uuid4().hex[:12]}"
+def fresh_backend(name: str, *, reuse: bool = False) -> Iterator[Backend]:
+    reuse = reuse and BACKENDS[name].has_schema
+    spare = spare_schemas[name] if reuse else []
+    namespace = spare.pop() if spare else f"{REUSED if reuse else 'test_'}{uuid.uuid4().hex[:12]}"
     with BACKENDS[name].url(namespace) as url:
         yield Backend(name, url, namespace)
+    spare.append(namespace)
+
+
+def is_tidy(request: pytest.FixtureRequest) -> bool:
+    return any(map(request.path.is_relative_to, TIDY))
+
+
+def pytest_sessionfinish() -> None:
+    for namespace in spare_schemas["postgres"]:  # the server may be the user's own
+        discard(servers.url("postgres"), namespace)
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -114,10 +126,15 @@ def redis_server_url() -> str:
     return servers.url("redis")
 
 
+@pytest.fixture(scope="session")
+def node() -> None:
+    put_on_path("node")
+
+
 @pytest.fixture
 def backend(request: pytest.FixtureRequest) -> Iterator[Backend]:
     """Each backend in turn. To choose: `@pytest.mark.parametrize("backend", ["sqlite"], indirect=True)`."""
-    with fresh_backend(request.param) as backend:
+    with fresh_backend(request.param, reuse=is_tidy(request)) as backend:
         yield backend
 
 
@@ -134,12 +151,15 @@ def store(backend: Backend) -> Iterator[Store]:
 
 
 @pytest.fixture
-def fresh_store(backend: Backend) -> Callable[[], AbstractContextManager[Store]]:
+def fresh_store(backend: Backend, request: pytest.FixtureRequest) -> Callable[[], AbstractContextManager[Store]]:
     """Opens empty stores of the backend's kind, for a test that needs many."""
 
     @contextmanager
     def open_fresh() -> Iterator[Store]:
-        with fresh_backend(backend.name) as fresh, closing(open_store(fresh.url, fresh.namespace)) as store:
+        with (
+            fresh_backend(backend.name, reuse=is_tidy(request)) as fresh,
+            closing(open_store(fresh.url, fresh.namespace)) as store,
+        ):
             yield store
 
     return open_fresh

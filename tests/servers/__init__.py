@@ -7,7 +7,8 @@ with RedisServer("--maxmemory", "2mb") as server:
 from .pgbouncer import PgBouncer
 from .postgres import PostgresServer
 from .programs import program
+from .proxy import Proxy
 from .redis import RedisServer
 from .server import Server, free_port
 
-__all__ = ["PgBouncer", "PostgresServer", "RedisServer", "Server", "free_port", "program"]
+__all__ = ["PgBouncer", "PostgresServer", "Proxy", "RedisServer", "Server", "free_port", "program"]

@@ -51,21 +51,7 @@ class PostgresServer(Server):
     def _command(self) -> list[str]:
         if not (self.folder / "data").exists():
             (self.folder / "password").write_text(self.password)
-            options = [
-                "-D",
-                "data",
-                "-U",
-                "postgres",
-                "-A",
-                "md5",
-                "--pwfile",
-                "password",
-                "-E",
-                "UTF8",
-                "--locale",
-                "C",
-                "--no-sync",
-            ]
+            options = ["-Ddata", "-Upostgres", "-Amd5", "--pwfile=password", "-EUTF8", "--locale=C", "--no-sync"]
             done = subprocess.run(
                 [program("initdb"), *options], cwd=self.folder, capture_output=True, text=True, **self._account
             )

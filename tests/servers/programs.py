@@ -42,6 +42,12 @@ def program(name: str) -> str:
     return _find(PACKAGES[name]) or _install(name, PACKAGES[name])
 
 
+def put_on_path(name: str) -> None:
+    """For a program that Treadle itself looks for."""
+    if shutil.which(name) != program(name):
+        os.environ["PATH"] = os.pathsep.join([str(Path(program(name)).parent), *os.get_exec_path()])
+
+
 def _find(package: Package) -> str | None:
     debian = sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)
     installed = [marker.with_name("bin") for marker in TOOLS.glob("*/installed")]

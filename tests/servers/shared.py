@@ -1,4 +1,7 @@
-"""One PostgreSQL and one Redis for a whole test run, each started when a test first asks for it."""
+"""One PostgreSQL and one Redis for a whole test run, each started when a test first asks for it.
+
+A PGlite belongs to one process, so each of xdist's workers has its own.
+"""
 
 import os
 import tempfile
@@ -6,8 +9,12 @@ import threading
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from multiprocessing.connection import Client, Listener
+from pathlib import Path
+
+from treadle.stores.pglite.engine import Engine
 
 from .postgres import PostgresServer
+from .programs import put_on_path
 from .redis import RedisServer
 from .server import Server
 
@@ -41,6 +48,12 @@ class SharedServers:
         self._stack.close()
 
     def _obtain(self, kind: str) -> str:
+        if kind == "pglite":
+            put_on_path("node")
+            engine = Engine.of(Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="treadle-"))))
+            engine.acquire(self)
+            self._stack.callback(engine.release, self)
+            return f"pglite:///{engine.folder}"
         if not self.owner:
             return self._stack.enter_context(_KINDS[kind]()).url
         with Client(self.owner) as owner:

@@ -1,0 +1,105 @@
+"""The PostgreSQL store's connections, pointed at an engine."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+
+import psycopg
+from psycopg_pool import ConnectionPool
+
+from treadle.model.errors import IncompatibleStore, StoreUnavailable
+from treadle.stores.pglite.engine import PORT, Engine
+from treadle.stores.postgres import PostgresStore
+from treadle.stores.postgres.address import Address
+from treadle.stores.postgres.pools import MAX_CONNECTIONS, OwnPool
+from treadle.stores.postgres.server import ServerLink
+from treadle.stores.protocol import DEADLINE
+
+# All are spelled out, so that no PG* variable meant for a real server applies.
+_OPTIONS = {
+    "hostaddr": "",
+    "port": PORT,
+    "user": "postgres",
+    "dbname": "postgres",
+    "sslmode": "disable",
+    "gssencmode": "disable",
+    "channel_binding": "disable",
+    "target_session_attrs": "any",
+    "prepare_threshold": None,  # connections share a session, so their statements' names would collide
+}
+
+
+class PgliteStore(PostgresStore):
+    def __init__(self, folder: Path, namespace: str, *, migrate: bool) -> None:
+        def prepare() -> None:
+            with suppress(IncompatibleStore):  # the call that needs the schema will say so
+                self._database.prepare(install=migrate)
+
+        super().__init__(EngineLink(EngineAddress(Engine.of(folder)), prepare), namespace, migrate=migrate)
+
+
+class EngineAddress(Address):
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.options = dict(_OPTIONS)
+        self.description = f"pglite:///{engine.folder}"
+
+    def start(self) -> str:
+        self.options["host"] = host = self.engine.acquire(self)
+        return host
+
+    def connect(self, deadline: float) -> psycopg.Connection[Any]:
+        self.start()
+        try:
+            return super().connect(deadline)
+        except StoreUnavailable:
+            if not self.engine.is_ending():
+                raise
+        self.start()
+        return super().connect(self.extend(deadline))
+
+    def extend(self, deadline: float) -> float:
+        """Installing and starting PGlite do not count against the calls that waited for it."""
+        return max(deadline, self.engine.started_at + DEADLINE)
+
+
+class EngineLink(ServerLink):
+    shared = False
+
+    def __init__(self, address: EngineAddress, prepare: Callable[[], None]) -> None:
+        super().__init__(OwnPool(address))
+        self._address = address
+        self._prepare = prepare
+        self._prepared_host = ""
+
+    @property
+    def client(self) -> ConnectionPool[Any]:
+        self._current_pool()
+        prepared_host = self._host_for_transactions
+        prepared_host()  # here, since the pool would report any failure as a timeout
+
+        if self._client is None:
+
+            class Connection(psycopg.Connection[Any]):
+                @classmethod
+                def connect(cls, conninfo: str = "", **options: Any) -> Self:
+                    return super().connect(conninfo, **{**options, **_OPTIONS, "host": prepared_host()})
+
+            self._client = ConnectionPool(connection_class=Connection, min_size=0, max_size=MAX_CONNECTIONS, open=True)
+        return self._client
+
+    def query(self, sql: str, params: Sequence[str | None], deadline: float) -> str | None:
+        self._address.start()
+        return super().query(sql, params, self._address.extend(deadline))
+
+    def close(self) -> None:
+        super().close()
+        self._address.engine.release(self._address)
+
+    def _host_for_transactions(self) -> str:
+        """The store cannot look at its schema once a user's transaction has the only session, so it looks now."""
+        if (host := self._address.start()) != self._prepared_host:
+            self._prepare()
+            self._prepared_host = host
+        return host

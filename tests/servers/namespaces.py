@@ -1,0 +1,50 @@
+"""Clearing up a test's namespace on a server that others go on using."""
+
+from pathlib import Path
+
+import psycopg
+import redis
+
+from treadle.stores.pglite.engine import PORT, Engine
+
+from .shared import shared
+
+# DELETE is much quicker than TRUNCATE on tables so small.
+_EMPTY = """
+DO $$
+DECLARE
+    found record;
+BEGIN
+    FOR found IN
+        SELECT oid::regclass AS name, relkind FROM pg_class
+        WHERE relnamespace = to_regnamespace('{namespace}') AND relkind IN ('r', 'S') AND relname <> 'meta'
+    LOOP
+        IF found.relkind = 'r' THEN
+            EXECUTE format('DELETE FROM %s', found.name);
+        ELSE
+            PERFORM setval(found.name, 1, false);
+        END IF;
+    END LOOP;
+END $$"""
+
+
+def discard(url: str, namespace: str) -> None:
+    if url.startswith(("postgres", "pglite")):
+        _execute(url, f"DROP SCHEMA IF EXISTS {namespace} CASCADE")
+    else:
+        with redis.Redis.from_url(url) as client:
+            if keys := list(client.scan_iter(f"*{namespace}*", count=10_000)):
+                client.unlink(*keys)
+
+
+def empty(url: str, namespace: str) -> None:
+    """Leaves a schema as if it had just been installed."""
+    _execute(url, _EMPTY.format(namespace=namespace))
+
+
+def _execute(url: str, statement: str) -> None:
+    if url.startswith("pglite"):
+        engine = Engine.of(Path(url.removeprefix("pglite:///")))
+        url = f"host={engine.acquire(shared)} port={PORT} user=postgres"
+    with psycopg.connect(url, autocommit=True) as connection:
+        connection.execute(statement.encode())
