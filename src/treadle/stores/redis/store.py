@@ -67,7 +67,11 @@ class RedisStore:
         return int(self._ask("now")) if self.clock is None else self.clock()
 
     def enqueue(self, jobs: Sequence[NewJob]) -> list[Enqueued]:
-        return wire.enqueued(jobs, self._run("enqueue", *wire.new_jobs(jobs))) if jobs else []
+        if not jobs:
+            return []
+        request = wire.new_jobs(jobs)
+        reply = self._run("append", *request) if wire.can_append(jobs) else None
+        return wire.enqueued(jobs, reply or self._run("enqueue", *request))
 
     def exchange(
         self, holder: Holder, number: int, outcomes: Sequence[Outcome], demands: Sequence[Demand]

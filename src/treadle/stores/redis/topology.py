@@ -143,7 +143,7 @@ class Watched:
 
     def client(self) -> Any:
         addresses = [peer.address for peer in self.sentinels]
-        manager: Any = Sentinel(addresses, sentinel_kwargs=self.sentinels[0].client_options())  # type: ignore[no-untyped-call]
+        manager: Any = Sentinel(addresses, sentinel_kwargs=self.sentinels[0].client_options())
         return manager.master_for(self.service, **self.server.client_options())
 
 
@@ -169,7 +169,7 @@ class Cluster:
         return self.nodes[0].at(*_ask_around(self.nodes, deadline, owner))
 
     def client(self) -> Any:
-        nodes = [ClusterNode(*node.address) for node in self.nodes]
+        nodes = [ClusterNode(*node.address) for node in self.nodes]  # type: ignore[no-untyped-call]
         return redis.RedisCluster(startup_nodes=nodes, **self.nodes[0].client_options())
 
     def _address(self, host: str, port: int) -> Address:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Sequence
 from functools import lru_cache, partial
 from itertools import chain, groupby, repeat
-from operator import itemgetter
+from operator import countOf, itemgetter
 from typing import Any
 
 from treadle.model.errors import InvalidArguments, JobIdTaken, JobNotFound, QueueFull
@@ -63,6 +63,14 @@ def new_jobs(jobs: Sequence[NewJob], more: str = "") -> tuple[str, str]:
     return request, texts
 
 
+def can_append(jobs: Sequence[NewJob]) -> bool:
+    """Whether the short script `append` can store them."""
+    plan = jobs[0].plan
+    if plan != Plan(plan.task, plan.queue, spec=plan.spec, keep=plan.keep, parent=plan.parent):
+        return False
+    return len(jobs) == 1 or countOf(map(itemgetter(2), jobs), plan) == len(set(map(itemgetter(0), jobs))) == len(jobs)
+
+
 def _plan(plan: Plan) -> str:
     features = {
         "expires": plan.expires,
@@ -112,8 +120,6 @@ def patch(patch: Patch) -> list[object]:
     if patch.fields is None:
         return list(patch)
     fields: dict[str, object] = dict(patch.fields)
-    if "state" in patch.fields:
-        fields["state"] = STATE_NUMBERS[patch.fields["state"]]
     if "keep" in patch.fields:
         fields["keep"] = _keep(patch.fields["keep"])
     return [patch.id, patch.version, fields]

@@ -1,24 +1,9 @@
--- A job as it is stored: one packed value in the hash JOBS, by id.
---
--- RECORD has the fields that every job needs. Those of EXTRAS that it has follow as a MessagePack map, so a record
--- that ends with RECORD is of a plain job, which the hot paths rewrite without building a table.
+-- Jobs as tables, and the lanes that they are in.
 
-local JOBS, NEEDS = PREFIX .. 'jobs', PREFIX .. 'needs'
-local ARGS, RESULTS = PREFIX .. 'args', PREFIX .. 'results' -- large payloads, which a change of state must not copy
-local LARGE = 512
-
--- state, outcome, version, attempt, priority, seq, origin, enqueued_at, run_at, started_at, finished_at,
--- token, lane, keep, spec, args, result. `origin` tells a resend of the call that stored it from another call.
-local RECORD = '<BBI4i4i4ddddddssssss'
 local EXTRAS = {
   'errors', 'progress', 'expires_at', 'marked_at', 'handed_to', 'request', 'watched', 'parked_on', 'scouting',
   'permits', 'dedupe', 'keys', 'lines', 'has_needs',
 }
-local NEVER = -1
-local ABSENT, APART = '\255', '\254' -- in place of a payload; no UTF-8 text has these bytes
-
--- As numbered in `treadle.model.records.STATES`, from 1. Those from COMPLETED on are finished.
-local WAITING, SCHEDULED, READY, RUNNING, RETRYING, COMPLETED, FAILED, CANCELLED = 1, 2, 3, 4, 5, 6, 7, 8
 
 local function decode(id, record)
   local state, outcome, version, attempt, priority, seq, origin, enqueued_at, run_at, started_at, finished_at,
@@ -62,16 +47,6 @@ end
 local function save(job)
   job.version = job.version + 1
   store(job)
-end
-
--- Returns what stands for a new payload in the record, where `old` stood.
-local function place(key, id, text, old)
-  if text and #text > LARGE then
-    defer('HSET', key, id, text)
-    return APART
-  end
-  if old == APART then defer('HDEL', key, id) end
-  return text or ABSENT
 end
 
 local function payload(key, id, placed)

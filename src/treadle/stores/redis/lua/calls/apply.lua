@@ -1,5 +1,10 @@
 #!lua flags=allow-oom
--- include: base jobs keys lanes gates transitions enqueue holders
+-- include: base record jobs keys lanes gates transitions enqueue holders
+
+local STATES = {
+  waiting = WAITING, scheduled = SCHEDULED, ready = READY, retrying = RETRYING,
+  completed = COMPLETED, failed = FAILED, cancelled = CANCELLED,
+}
 
 local function is_unfinished(state)
   return state and state < COMPLETED and 1 or 0
@@ -11,7 +16,7 @@ local function foresee()
   for _, patch in ipairs(request.patches) do
     local job, fields = load_job(patch[1]), given(patch[3])
     if not job or job.version ~= patch[2] then return nil end
-    local state, from = fields and (fields.state or job.state) or false, lane_of(job.lane).queue
+    local state, from = fields and (STATES[fields.state] or job.state) or false, lane_of(job.lane).queue
     local to = fields and fields.queue or from
     if state ~= job.state then patched[job.id] = state end
     growth[from] = (growth[from] or 0) - is_unfinished(job.state)
@@ -45,10 +50,10 @@ local function patch_job(job, fields)
     call('ZADD', LEASES, 'NX', '0', fields.holder) -- the sweep finds lost jobs through their holders
   end
   if fields.queue then change_queue(job, fields.queue) end
-  if fields.state and fields.state ~= job.state then
+  if fields.state and STATES[fields.state] ~= job.state then
     release(job)
     if job.state == RUNNING then job.token = '' end
-    admit(job, fields.state)
+    admit(job, STATES[fields.state])
   else
     index(job)
     -- The sweep drops a marked job from its list.

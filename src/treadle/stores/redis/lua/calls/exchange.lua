@@ -1,5 +1,5 @@
 #!lua flags=allow-oom
--- include: base jobs keys lanes gates transitions heap limits claim settle holders
+-- include: base record jobs keys lanes gates transitions heap limits claim settle holders
 -- The tasks of each demand are in ARGV from 3 on, where a long list costs no parsing.
 
 local PROMOTIONS, OPENINGS = 1000, 200

@@ -1,4 +1,4 @@
 #!lua flags=no-writes
--- include: base jobs rows
+-- include: base record jobs rows
 
 return rows(request.ids, request.payloads)

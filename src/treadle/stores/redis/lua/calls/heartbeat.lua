@@ -1,5 +1,5 @@
 #!lua flags=allow-oom
--- include: base jobs keys holders
+-- include: base record jobs keys holders
 
 renew()
 for _, each in ipairs(request.progress) do

@@ -1,5 +1,5 @@
 #!lua flags=no-writes
--- include: base jobs keys heap rows
+-- include: base record jobs keys heap rows
 
 local MOST_JOBS, MOST_BYTES = 1000, 4 * 1024 * 1024
 

@@ -1,5 +1,5 @@
 #!lua flags=no-writes
--- include: base jobs keys
+-- include: base record jobs keys
 
 local SAMPLE = 100
 
