@@ -10,6 +10,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+import pytest
 from waiting import until
 
 from treadle import App, Job
@@ -17,6 +18,8 @@ from treadle import App, Job
 LEASE = 2
 PATIENCE = 45  # seconds; only a failing test waits this long
 TREADLE = Path(sys.executable).with_name("treadle")
+
+on_servers = pytest.mark.parametrize("backend", ["postgres", "redis"], indirect=True)
 
 
 def is_alive(pid: int) -> bool:
@@ -83,6 +86,13 @@ class Fleet:
 
     def worker(self, *flags: object, target: str = "workload:app", lease: float = LEASE) -> Command:
         return self.run(TREADLE, "worker", target, "--lease", lease, *flags)
+
+    def watched_worker(self, *flags: object, lease: float = LEASE) -> Command:
+        """Logs an "error" event for each problem that the worker reports."""
+        (self.folder / "watched.py").write_text(
+            "from workload import *\napp.on('error', lambda error: log('error', type(error).__name__))\n"
+        )
+        return self.worker(*flags, target="watched:app", lease=lease)
 
     def enqueue(self, task: str, *args: object, **options: object) -> Job:
         return self.app.tasks[task].using(**options).enqueue(*args)

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import time
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 from treadle import App, Backoff, current_job
@@ -117,3 +118,19 @@ async def hold_in_thread(name: str) -> None:
 def run_subprocess(name: str) -> int:
     script = 'echo "[\\"start\\", \\"$0\\", $$]" >> log; until [ -e release-$0 ]; do sleep 0.05; done'
     return subprocess.run(["sh", "-c", script, name], cwd=HERE).returncode
+
+
+@app.task
+def shout(name: str) -> str:
+    log("start", name)
+    return name.upper()
+
+
+@cache
+def tally_file() -> int:
+    return os.open(HERE / f"tally-{os.getpid()}", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+
+
+@app.task
+async def tally(number: int) -> None:
+    os.write(tally_file(), b"%d\n" % number)
