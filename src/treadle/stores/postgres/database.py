@@ -81,9 +81,7 @@ class Database:
             query(schema.install_script(self._namespace))
         self._identity = query(_IDENTITY)
 
-    def _persist(
-        self, attempt: Callable[[], str | None], deadline: float, doubt: Callable[[], None]
-    ) -> str | None:
+    def _persist(self, attempt: Callable[[], str | None], deadline: float, doubt: Callable[[], None]) -> str | None:
         pauses = iter(_PAUSES)
         where = self._link.description
         while True:

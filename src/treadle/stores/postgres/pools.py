@@ -68,7 +68,8 @@ class UserPool:
     @property
     def address(self) -> Address:
         """Read each time, since a pool may get its credentials from functions."""
-        conninfo, kwargs = (each() if callable(each) else each for each in (self._pool.conninfo, self._pool.kwargs))
+        conninfo = self._pool.conninfo() if callable(self._pool.conninfo) else self._pool.conninfo
+        kwargs = self._pool.kwargs() if callable(self._pool.kwargs) else self._pool.kwargs
         return Address({**conninfo_to_dict(conninfo), **(kwargs or {})})
 
     def take(self, deadline: float) -> Connection:

@@ -32,7 +32,7 @@ def _split(jobs: list[NewJob]) -> Iterator[tuple[list[str], list[str]]]:
 
 
 def _plan(plan: Plan, custom_id: bool) -> dict[str, Any]:
-    fields = {name: value for name, value in zip(Plan._fields, plan, strict=True) if value is not None and value != ()}
+    fields = {name: value for name, value in plan._asdict().items() if value is not None and value != ()}
     if plan.dedupe:
         fields["dedupe"] = plan.dedupe._asdict()
     if custom_id:

@@ -56,7 +56,7 @@ class PostgresStore:
     def from_pool(cls, pool: object, namespace: str, *, migrate: bool = True) -> Self:
         if not isinstance(pool, ConnectionPool):
             raise InvalidOption(
-                f"A store takes a psycopg_pool.ConnectionPool or a URL, not a {type(pool).__name__}. "
+                f"A store takes a psycopg_pool.ConnectionPool or a URL, and this is {type(pool).__name__!r}. "
                 "Async code can use either, and can pass an async connection as tx=."
             )
         return cls(ServerLink(UserPool(pool), pool), namespace, migrate=migrate)

@@ -74,7 +74,8 @@ BEGIN
     SELECT array_agg(ctid), ARRAY[max(priority), (array_agg(seq))[count(*)]] INTO seen, last FROM (
         SELECT job.* FROM unnest(lanes) AS wanted, LATERAL (
             SELECT ctid, priority, seq FROM treadle.live
-            WHERE lane = wanted AND state = 'ready' AND parked_on IS NULL AND (priority, seq) > (after_priority, after_seq)
+            WHERE lane = wanted AND state = 'ready' AND parked_on IS NULL
+                AND (priority, seq) > (after_priority, after_seq)
             ORDER BY priority, seq LIMIT size
         ) AS job
         ORDER BY priority, seq LIMIT size
@@ -180,7 +181,8 @@ BEGIN
     SELECT array_agg(queue), array_agg(its_tasks::text), array_agg(its_lanes::text), array_agg(n::integer)
     INTO queues, tasks, lanes, turns
     FROM (
-        SELECT queue, array_agg(task) AS its_tasks, array_agg(lane) AS its_lanes, row_number() OVER (ORDER BY queue) AS n
+        SELECT queue, array_agg(task) AS its_tasks, array_agg(lane) AS its_lanes,
+            row_number() OVER (ORDER BY queue) AS n
         FROM treadle.busy_lanes
         WHERE wanted_tasks ? task AND coalesce(wanted_queues ? queue, true)
             AND (SELECT name FROM treadle.records WHERE scope = 'paused' AND name = queue) IS NULL

@@ -33,7 +33,9 @@ BEGIN
     END IF;
     IF run ? 'dedupe' THEN
         job.dedupe := run -> 'dedupe' ->> 'key';
-        job.dedupe_frees := CASE jsonb_typeof(run -> 'dedupe' -> 'frees') WHEN 'string' THEN run -> 'dedupe' ->> 'frees' END;
+        IF jsonb_typeof(run -> 'dedupe' -> 'frees') = 'string' THEN
+            job.dedupe_frees := run -> 'dedupe' ->> 'frees';
+        END IF;
     END IF;
     RETURN job;
 END $$;
@@ -188,7 +190,9 @@ BEGIN
     IF max_size IS NULL THEN
         RETURN;
     END IF;
-    IF max_size < (SELECT sum(jobs) FROM treadle.tallies WHERE queue = job.queue AND NOT treadle.is_finished(state)) THEN
+    IF max_size < (
+        SELECT sum(jobs) FROM treadle.tallies WHERE queue = job.queue AND NOT treadle.is_finished(state)
+    ) THEN
         PERFORM treadle.refuse(format('Queue %L has no room: its max_size is %s unfinished jobs.', job.queue, max_size),
             json_build_array('full', job.queue, max_size));
     END IF;

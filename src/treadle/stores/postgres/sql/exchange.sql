@@ -17,7 +17,8 @@ DECLARE
     );
 BEGIN
     INSERT INTO treadle.moves
-    SELECT now, count(*), queue, task, state, 'ready' FROM treadle.live WHERE ctid = ANY (due) GROUP BY queue, task, state;
+    SELECT now, count(*), queue, task, state, 'ready' FROM treadle.live WHERE ctid = ANY (due)
+    GROUP BY queue, task, state;
     UPDATE treadle.live SET state = 'ready', version = version + 1 WHERE ctid = ANY (due);
     RETURN cardinality(due) = bound;
 END $$;
@@ -74,15 +75,17 @@ BEGIN
 
     SELECT (SELECT number >= this_number FROM treadle.holders WHERE id = holder_id) AS repeated,
         (SELECT min(run_at) FROM treadle.live WHERE state IN ('scheduled', 'retrying')) <= now AS due,
-        (SELECT min(number) FROM treadle.wakeups) IS NOT NULL OR (SELECT min(opens_at) FROM treadle.gates) <= now AS opened,
+        (SELECT min(number) FROM treadle.wakeups) IS NOT NULL
+            OR (SELECT min(opens_at) FROM treadle.gates) <= now AS opened,
         (SELECT at FROM treadle.oldest_mark) IS NOT NULL AS attention
     INTO outlook;
     IF outlook.due THEN
         stopped := treadle.promote(now);
     END IF;
-    -- A new rule takes two rounds: one to find the gates, and one to wake them.
-    IF outlook.opened AND treadle.open_gates(now) THEN
-        stopped := treadle.open_gates(now) OR stopped;
+    IF outlook.opened THEN
+        IF treadle.open_gates(now) THEN  -- a new rule takes two rounds: one to find the gates, and one to wake them
+            stopped := treadle.open_gates(now) OR stopped;
+        END IF;
     END IF;
 
     IF outlook.repeated THEN

@@ -114,7 +114,12 @@ CREATE TABLE treadle.wakeups (
 CREATE TABLE treadle.lines (id text COLLATE "C", gate text COLLATE "C", place bigint NOT NULL, PRIMARY KEY (id, gate));
 CREATE INDEX lines_order ON treadle.lines (gate, place) WHERE place >= 0;
 
-CREATE TABLE treadle.records (scope text COLLATE "C", name text COLLATE "C", value text NOT NULL, PRIMARY KEY (scope, name));
+CREATE TABLE treadle.records (
+    scope text COLLATE "C",
+    name text COLLATE "C",
+    value text NOT NULL,
+    PRIMARY KEY (scope, name)
+);
 
 -- The replies to recent calls that a resend could not work out again.
 CREATE TABLE treadle.receipts (id uuid PRIMARY KEY, at bigint NOT NULL, reply json NOT NULL);
@@ -150,7 +155,8 @@ CREATE TABLE treadle.pulses (
     PRIMARY KEY (second, queue, state)
 );
 
--- These churn whatever their size, so a vacuum is due by the count of dead rows. Truncating would lock out claims.
+-- These churn whatever their size, so a vacuum is due by the count of dead rows. Truncating locks a table, so it is
+-- only for `moves`, which is read whole.
 DO $$
 DECLARE
     churning text;

@@ -67,7 +67,8 @@ BEGIN
 END $$;
 
 -- Returns the outcomes that did not land as written, by id.
-CREATE FUNCTION treadle.settle(tokens jsonb, results jsonb, others jsonb, now bigint) RETURNS jsonb LANGUAGE plpgsql AS $$
+CREATE FUNCTION treadle.settle(tokens jsonb, results jsonb, others jsonb, now bigint)
+RETURNS jsonb LANGUAGE plpgsql AS $$
 DECLARE
     overruled jsonb := '{}';
     job_id text;

@@ -38,7 +38,8 @@ BEGIN
         PERFORM treadle.open_gates(now);
     END IF;
     idle := ARRAY(
-        SELECT name FROM treadle.gates WHERE held = 0 AND opens_at IS NULL AND idle_at <= now ORDER BY idle_at LIMIT bound
+        SELECT name FROM treadle.gates WHERE held = 0 AND opens_at IS NULL AND idle_at <= now
+        ORDER BY idle_at LIMIT bound
     );
     DELETE FROM treadle.starts WHERE gate = ANY (idle);
     DELETE FROM treadle.gates WHERE name = ANY (idle);
@@ -105,12 +106,14 @@ BEGIN
         SELECT id FROM (TABLE unfinished UNION ALL TABLE finished) AS each ORDER BY marked_at, seq LIMIT most
     );
     expired := ARRAY(
-        SELECT id FROM treadle.live WHERE expires_at <= now ORDER BY expires_at, seq LIMIT most FOR KEY SHARE SKIP LOCKED
+        SELECT id FROM treadle.live WHERE expires_at <= now
+        ORDER BY expires_at, seq LIMIT most FOR KEY SHARE SKIP LOCKED
     );
     IF recover THEN
         lost := ARRAY(
             SELECT id FROM treadle.live AS job
-            WHERE holder IS NOT NULL AND coalesce((SELECT expires_at <= now FROM treadle.holders WHERE id = job.holder), true)
+            WHERE holder IS NOT NULL
+                AND coalesce((SELECT expires_at <= now FROM treadle.holders WHERE id = job.holder), true)
             LIMIT most FOR KEY SHARE SKIP LOCKED
         );
     END IF;

@@ -36,7 +36,8 @@ END $$;
 CREATE FUNCTION treadle.with_args(job treadle.live, new_args text) RETURNS treadle.live LANGUAGE plpgsql AS $$
 BEGIN
     IF treadle.is_large(new_args) THEN
-        INSERT INTO treadle.payloads (id, args) VALUES (job.id, new_args) ON CONFLICT (id) DO UPDATE SET args = new_args;
+        INSERT INTO treadle.payloads (id, args) VALUES (job.id, new_args)
+        ON CONFLICT (id) DO UPDATE SET args = new_args;
         new_args := NULL;
     ELSIF job.args IS NULL THEN
         UPDATE treadle.payloads SET args = NULL WHERE id = job.id;
