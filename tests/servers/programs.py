@@ -51,7 +51,7 @@ def put_on_path(name: str) -> None:
 def _find(package: Package) -> str | None:
     debian = sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)
     installed = [marker.with_name("bin") for marker in TOOLS.glob("*/installed")]
-    for folder in (*os.get_exec_path(), *debian, "/usr/sbin", *installed):
+    for folder in map(str, (*os.get_exec_path(), *debian, "/usr/sbin", *installed)):
         for name in package.programs:
             if (path := shutil.which(name, path=folder)) and _major_version(path) >= package.oldest:
                 return path

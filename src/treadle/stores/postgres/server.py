@@ -86,6 +86,6 @@ def _take_live(pool: OwnPool | UserPool, deadline: float) -> Connection:
 
 
 def _inspect(connection: Connection, deadline: float) -> bool:
-    if connection.info.parameter_status("client_encoding") not in ("UTF8", "SQL_ASCII"):
+    if connection.info.encoding not in ("utf-8", "ascii"):  # PgBouncer reports the name as the client spelled it
         raise IncompatibleStore("Treadle needs the pool's connections to have client_encoding=utf8.")
     return wire.run(connection.pgconn, "SHOW transaction_isolation", (), deadline) == "read committed"
