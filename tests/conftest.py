@@ -1,6 +1,7 @@
 """The fixtures that run a test on every store."""
 
 import os
+import signal
 import tempfile
 import uuid
 from collections.abc import Callable, Iterator
@@ -97,6 +98,8 @@ def pytest_sessionfinish() -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    # A shell's background job ignores Ctrl-C, and so would every process that a test sends it to.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     servers.owner = getattr(config, "workerinput", {}).get("servers")
     config.add_cleanup(servers.close)
 
