@@ -5,15 +5,19 @@ from treadle.client.call import Call
 from treadle.client.info import JobFailed, JobInfo
 from treadle.client.job import Job
 from treadle.client.jobs import Jobs
-from treadle.client.options import EnqueueOptions, JobOptions, TaskOptions
+from treadle.client.options import EnqueueOptions, JobOptions
 from treadle.client.queue import Queue
-from treadle.client.registry import TaskDecorator, task
+from treadle.client.registry import TaskDecorator, TaskOptions, task
 from treadle.client.running import RunningJob, current_job
+from treadle.client.schedules import ScheduleInfo, Schedules
 from treadle.client.stats import Stats, WorkerInfo
 from treadle.client.stream import Stream
 from treadle.client.task import AsyncTask, SyncTask, Task
+from treadle.client.topic import Topic
+from treadle.client.when import Cron, Every, ScheduleOptions
 from treadle.lifecycle.site import EventKind
 from treadle.model.backoff import Backoff
+from treadle.model.dedupe import Debounce, Throttle, Unique
 from treadle.model.errors import (
     IncompatibleStore,
     InvalidArguments,
@@ -22,12 +26,15 @@ from treadle.model.errors import (
     JobIdTaken,
     JobNotFound,
     LeaseLost,
+    NoSubscribers,
     PayloadTooLarge,
     QueueFull,
     StoreUnavailable,
     TreadleError,
     UnknownTask,
 )
+from treadle.model.keys import Per
+from treadle.model.limits import Concurrency, Ordered, Rate
 from treadle.model.outcomes import ErrorInfo, Fail, Retry
 from treadle.model.records import State
 from treadle.model.times import Duration
@@ -39,10 +46,14 @@ __all__ = [
     "AsyncTask",
     "Backoff",
     "Call",
+    "Concurrency",
+    "Cron",
+    "Debounce",
     "Duration",
     "EnqueueOptions",
     "ErrorInfo",
     "EventKind",
+    "Every",
     "Fail",
     "IncompatibleStore",
     "InvalidArguments",
@@ -56,11 +67,18 @@ __all__ = [
     "JobOptions",
     "Jobs",
     "LeaseLost",
+    "NoSubscribers",
+    "Ordered",
     "PayloadTooLarge",
+    "Per",
     "Queue",
     "QueueFull",
+    "Rate",
     "Retry",
     "RunningJob",
+    "ScheduleInfo",
+    "ScheduleOptions",
+    "Schedules",
     "State",
     "Stats",
     "Store",
@@ -70,7 +88,10 @@ __all__ = [
     "Task",
     "TaskDecorator",
     "TaskOptions",
+    "Throttle",
+    "Topic",
     "TreadleError",
+    "Unique",
     "UnknownTask",
     "Worker",
     "WorkerInfo",

@@ -9,26 +9,30 @@ from contextlib import AbstractAsyncContextManager, AbstractContextManager, asyn
 from dataclasses import replace
 from functools import partial
 from types import EllipsisType, MappingProxyType, ModuleType
-from typing import Any, TypeVar, Unpack
+from typing import Any, TypeVar, Unpack, cast
 
 from treadle.client.by_name import prepare_by_name
 from treadle.client.call import Call, Shipment
+from treadle.client.definition import Batching
 from treadle.client.events import Listener
 from treadle.client.hub import Hub
 from treadle.client.job import Job
 from treadle.client.jobs import Jobs
 from treadle.client.options import ENQUEUE_CHECKS, JOB_CHECKS, EnqueueOptions, JobOptions
 from treadle.client.queue import Queue
-from treadle.client.registry import Registry, TaskDecorator
+from treadle.client.registry import Registry, TaskDecorator, TaskOptions
+from treadle.client.schedules import Schedules
 from treadle.client.stats import Stats, WorkerInfo, read_stats, read_workers
 from treadle.client.task import Task
+from treadle.client.topic import Topic
 from treadle.client.twin import twin
 from treadle.lifecycle.site import EventKind
 from treadle.model.errors import InvalidOption
+from treadle.model.limits import Concurrency, Ordered, Rate, check_limits, check_shared, owned
 from treadle.model.names import check_count, check_name
 from treadle.model.options import check_options
 from treadle.model.recipe import QueueRules
-from treadle.model.times import Duration
+from treadle.model.times import Duration, to_seconds
 from treadle.stores.default import default_store
 from treadle.stores.protocol import SqlStore, Store
 from treadle.stores.urls import adopt_client, open_store
@@ -77,6 +81,7 @@ class App:
         self.task = TaskDecorator(self._registry.register)
         self.tasks: Mapping[str, Task[..., Any]] = self._registry
         self.jobs: Jobs[Any] = Jobs(self._hub)
+        self.schedules = Schedules(self._hub)
 
     @property
     def store(self) -> Store:
@@ -91,13 +96,37 @@ class App:
         for source in tasks:
             self._registry.register(source, prefix)
 
-    def queue(self, name: str, *, max_size: int | EllipsisType | None = ...) -> Queue:
+    def batch(
+        self, size: int, *, wait: Duration = 0, **options: Unpack[TaskOptions]
+    ) -> Callable[[Callable[[list[T]], Any]], Task[[T], Any]]:
+        """Each job is one item, and the handler gets up to `size` of them, waiting up to `wait` for more. It returns
+        None, or a result or an exception for each item."""
+        batching = Batching(check_count(size, "A batch's size"), to_seconds(wait, "A batch's wait"))
+        return cast(Any, TaskDecorator(self._registry.register, {"batching": batching})(**options))  # type: ignore[no-any-return]
+
+    def topic(self, name: str, type: type[T]) -> Topic[T]:
+        return Topic(self._hub, self._registry, name, type)
+
+    def queue(
+        self,
+        name: str,
+        *,
+        max_size: int | EllipsisType | None = ...,
+        limits: Sequence[Concurrency | Rate | Ordered] | EllipsisType = ...,
+    ) -> Queue:
         """A handle on the queue. What is given here is declared for it, and what is left out stays as it is."""
         name = check_name(name, "A queue's name")
+        hub = self._hub
+        rules = before = hub.queues.get(name, QueueRules())
         if max_size is not ...:
-            size = None if max_size is None else check_count(max_size, "max_size")
-            self._hub.queues[name] = replace(self._hub.queues.get(name, QueueRules()), max_size=size)
-        return Queue(self._hub, name)
+            rules = replace(rules, max_size=None if max_size is None else check_count(max_size, "max_size"))
+        if limits is not ...:
+            rules = replace(rules, limits=owned(check_limits(limits, "A queue's limits"), "queue", name))
+            others = [limit for limit in hub.all_limits() if not any(limit is old for old in before.limits)]
+            check_shared([*others, *rules.limits])
+        if rules is not before:
+            hub.queues[name] = rules
+        return Queue(hub, name)
 
     def enqueue(self, task: str, args: Mapping[str, Any] = _NO_ARGS, **options: Unpack[EnqueueOptions]) -> Job[Any]:
         """By name, with or without the task's code. A name that neither this app nor the store knows is refused."""

@@ -14,8 +14,7 @@ def migrate(app: App, only_print: bool) -> None:
     """Create or upgrade the store's tables. With --app, also declare its tasks for the SQL interface."""
     if not only_print:
         app.migrate()
-        hub = app._hub
-        declare(hub.store, [definition.recipe for definition in hub.definitions.values()], hub.queues)
+        declare(app.store, app._hub.declarations(app.tasks))
         click.echo(f"{app.store.description} is up to date.")
     elif script := getattr(app.store, "migration_sql", None):
         click.echo(script())

@@ -6,24 +6,23 @@ from typing import Any
 from treadle.client.call import Call
 from treadle.client.hub import Hub
 from treadle.client.route import Route
-from treadle.lifecycle.declarations import all_records
+from treadle.lifecycle.declarations import all_records, stored_rules
 from treadle.model.errors import InvalidArguments, UnknownTask, suggest
 from treadle.model.names import check_name
 from treadle.model.options import Settings
-from treadle.model.recipe import QUEUES, TASKS, QueueRules, Recipe, check_parameters
+from treadle.model.recipe import TASKS, Recipe, check_parameters
 
 
 def prepare_by_name(hub: Hub, task: str, args: Mapping[str, Any], settings: Settings) -> Call[Any]:
     task = check_name(task, "A task's name")
     if not isinstance(args, Mapping):
         raise InvalidArguments(f"The arguments of {task}() must map parameter names to values.")
+    route = route_by_name(hub, task, settings)
     if definition := hub.definitions.get(task):
-        route = Route(hub, definition.recipe, settings, None)
         codec = definition.signature.arguments
     else:
         from treadle.model.values.plain import plain_codec
 
-        route = _stored_route(hub, task, settings)
         codec = plain_codec(f"The arguments of {task}()")
     check_parameters(task, args, route.recipe.parameters, route.recipe.required)
     return Call(route, codec.encode(dict(args), min(hub.max_payload, route.recipe.max_payload)))
@@ -33,11 +32,13 @@ def unknown_task(name: object, known: Iterable[str], advice: str = "") -> Unknow
     return UnknownTask(f"There is no task {name!r:.200}.{suggest(name, known) or advice}")
 
 
-def _stored_route(hub: Hub, task: str, settings: Settings) -> Route:
+def route_by_name(hub: Hub, task: str, settings: Settings) -> Route:
+    if definition := hub.definitions.get(task):
+        definition.check_settings(settings)
+        return Route(hub, definition.recipe, settings, None)
     [stored] = hub.store.lookup([(TASKS, task)])
     if stored is None:
         known = [*hub.definitions, *all_records(hub.store, TASKS)]
         raise unknown_task(task, known, " The store learns of a task when a worker that has it starts.")
     recipe = Recipe.load(stored)
-    [rules] = hub.store.lookup([(QUEUES, recipe.using(settings).queue)])
-    return Route(hub, recipe, settings, None, QueueRules.load(rules))
+    return Route(hub, recipe, settings, None, stored_rules(hub.store, settings.get("queue", recipe.queue)))

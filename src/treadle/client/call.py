@@ -12,7 +12,8 @@ from treadle.client.transactions.on_commit import after_commit
 from treadle.client.transactions.within import awithin, within
 from treadle.model.errors import InvalidArguments, InvalidOption
 from treadle.model.names import new_id
-from treadle.model.records import Enqueued, NewJob
+from treadle.model.recipe import Recipe
+from treadle.model.records import Enqueued, NewJob, Plan
 
 R = TypeVar("R", covariant=True)
 
@@ -31,6 +32,13 @@ class Call(Generic[R]):
 
     async def aenqueue(self) -> Job[R]:
         return (await Shipment(self._route.hub, (self,)).asend())[0]
+
+    def _template(self, what: str) -> tuple[Recipe, str]:
+        """For making any number of its jobs later, in any process."""
+        route = self._route
+        if route.custom_id or route.tx is not None or route.on_commit is not None or "at" in route.recipe.settings:
+            raise InvalidOption(f"{what} makes its jobs later, so it cannot have an id, at, tx or on_commit.")
+        return route.recipe, self._args
 
     def __repr__(self) -> str:
         return f"<Call of {self._route.recipe.task}>"
@@ -53,7 +61,8 @@ class Shipment:
             if call._route is not route:
                 route = call._route
                 self._admit(route)
-                plan, custom_id = route.plan(parent), route.custom_id
+                planner, custom_id = route.planner(parent), route.custom_id
+            plan = planner if isinstance(planner, Plan) else planner(call._args)
             self.jobs.append(NewJob(custom_id or new_id(), call._args, plan, custom_id is not None))
 
     def send(self) -> list[Job[Any]]:

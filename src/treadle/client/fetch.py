@@ -8,6 +8,7 @@ from treadle.client.hub import Hub
 from treadle.client.running import RunningJob
 from treadle.lifecycle.declarations import declare
 from treadle.lifecycle.revise import revise
+from treadle.lifecycle.schedules import Ticker
 from treadle.lifecycle.upkeep import FETCHER, catch_up
 from treadle.model import outcomes
 from treadle.model.errors import InvalidArguments, InvalidOption, StoreUnavailable
@@ -19,8 +20,8 @@ from treadle.model.times import Duration, to_micros
 def fetch(hub: Hub, definition: Definition, limit: int, lease: Duration) -> list[RunningJob]:
     check_count(limit, "The limit")
     holder = Holder(FETCHER + new_id(), to_micros(lease, "The lease", positive=True))
-    declare(hub.store, [definition.recipe], hub.queues)
-    catch_up(hub)
+    declare(hub.store, hub.declarations([definition.name]))
+    catch_up(hub, Ticker(hub, [definition.recipe]))
     claims: list[Claim] = []
     number = 0
     while len(claims) < limit:

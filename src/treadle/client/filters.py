@@ -11,7 +11,7 @@ from treadle.client.hub import Hub
 from treadle.lifecycle.controls import is_archived
 from treadle.model.errors import InvalidOption
 from treadle.model.names import check_choice, check_name
-from treadle.model.options import Check, check_meta, check_options
+from treadle.model.options import Check, check_arguments, check_meta, check_options
 from treadle.model.records import STATES, Selection, State, StoredJob
 from treadle.model.spec import read_spec
 from treadle.model.times import to_datetime, to_moment
@@ -70,12 +70,6 @@ def _states(value: Any, what: str) -> list[State]:
     return list({check_choice(word, "A state", STATES): None for word in words})
 
 
-def _arguments(value: object, what: str) -> Mapping[str, Any]:
-    if not isinstance(value, Mapping):
-        raise InvalidOption(f"{what} must map parameter names to values.")
-    return dict(value)
-
-
 def _archived(value: object, what: str) -> bool | date:
     if isinstance(value, datetime) or not isinstance(value, bool | date):
         raise InvalidOption(f"{what} must be True, False or a date, not {value!r:.80}.")
@@ -86,7 +80,7 @@ _CHECKS: dict[str, Check] = {
     "task": check_name,
     "queue": check_name,
     "state": _states,
-    "args": _arguments,
+    "args": check_arguments,
     "meta": check_meta,
     "parent": check_name,
     "correlation_id": check_name,

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import Any
 
@@ -10,8 +10,10 @@ from treadle.client.combiner import Combiner
 from treadle.client.definition import Definition
 from treadle.client.events import Events
 from treadle.client.info import JobInfo
+from treadle.lifecycle.declarations import Declarations
 from treadle.lifecycle.site import EventKind
-from treadle.model.errors import StoreUnavailable
+from treadle.model.errors import InvalidOption, StoreUnavailable, suggest
+from treadle.model.limits import LimitSetting
 from treadle.model.options import Settings
 from treadle.model.recipe import QueueRules
 from treadle.model.records import Enqueued, Micros, NewJob, StoredJob
@@ -27,11 +29,26 @@ class Hub:
         self.events = Events(logger)
         self.definitions: dict[str, Definition] = {}
         self.queues: dict[str, QueueRules] = {}
+        self.subscriptions: dict[str, dict[str, str]] = {}  # by topic and task, the parameter for the message
         self.sync_middleware: list[Callable[[Any], AbstractContextManager[Any]]] = []
         self.async_middleware: list[Callable[[Any], AbstractAsyncContextManager[Any]]] = []
         self.lifespan: Callable[[], AbstractContextManager[Any] | AbstractAsyncContextManager[Any]] | None = None
         self.enqueues = Combiner(self._enqueue_together)
         self.peeks = Combiner(self._peek_together)
+
+    def all_limits(self) -> list[LimitSetting]:
+        owners: list[Definition | QueueRules] = [*self.definitions.values(), *self.queues.values()]
+        return [limit for owner in owners for limit in owner.limits]
+
+    def declarations(self, tasks: Iterable[str]) -> Declarations:
+        for queue, rules in self.queues.items():
+            parameters = {name for each in self.definitions.values() for name in each.signature.names}
+            for path in (path for limit in rules.limits for path in limit["per"]):
+                if (root := path.partition(".")[0]) not in parameters:
+                    advice = suggest(root, parameters)
+                    raise InvalidOption(f"A limit of queue {queue!r} is per {root!r}, which no task takes.{advice}")
+        recipes = [self.definitions[task].recipe for task in tasks]
+        return Declarations(recipes, self.queues, self.subscriptions, self.definitions.keys())
 
     def needs_loop(self, task: str) -> bool:
         return self.definitions[task].is_async or bool(self.async_middleware)

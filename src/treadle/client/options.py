@@ -1,4 +1,4 @@
-"""The options of tasks and enqueues, as types for the checker and as checks for run time."""
+"""The options of jobs and enqueues, as types for the checker and as checks for run time."""
 
 from collections.abc import Mapping
 from datetime import datetime
@@ -6,6 +6,7 @@ from typing import TypedDict
 
 from treadle.model import options
 from treadle.model.backoff import Backoff
+from treadle.model.dedupe import Debounce, Throttle, Unique
 from treadle.model.times import Duration
 
 
@@ -19,11 +20,7 @@ class JobOptions(TypedDict, total=False):
     keep: Duration | None  # 24 h for a completed or cancelled job; None is for ever
     keep_failed: Duration | None  # None
     archive: bool  # False; True files the completed job under its UTC day and keeps it
-
-
-class TaskOptions(JobOptions, total=False):
-    name: str  # the function's __name__, so moving a module strands no job
-    retry_on: tuple[type[Exception], ...]  # (Exception,)
+    dedupe: Unique | Throttle | Debounce | None
 
 
 class EnqueueOptions(JobOptions, total=False):
@@ -38,5 +35,4 @@ class EnqueueOptions(JobOptions, total=False):
 
 
 JOB_CHECKS = options.JOB_CHECKS
-TASK_CHECKS = JOB_CHECKS | options.TASK_CHECKS
 ENQUEUE_CHECKS = JOB_CHECKS | options.ENQUEUE_CHECKS

@@ -1,6 +1,6 @@
 """Declaring tasks, and an app's tasks by name."""
 
-from collections.abc import Callable, Coroutine, Iterator, Mapping
+from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from dataclasses import replace
 from types import ModuleType
 from typing import Any, ParamSpec, Self, TypeVar, Unpack, overload
@@ -8,22 +8,41 @@ from typing import Any, ParamSpec, Self, TypeVar, Unpack, overload
 from treadle.client.by_name import unknown_task
 from treadle.client.definition import Definition
 from treadle.client.hub import Hub
-from treadle.client.options import TASK_CHECKS, TaskOptions
+from treadle.client.options import JOB_CHECKS, JobOptions
 from treadle.client.task import AsyncTask, Binding, SyncTask, Task, task_of
+from treadle.client.when import Cron, Every, check_schedules
 from treadle.model.errors import InvalidOption
+from treadle.model.limits import Concurrency, Ordered, Rate, check_shared
 from treadle.model.names import check_name
-from treadle.model.options import Settings, check_options, layered
+from treadle.model.options import TASK_CHECKS, Settings, check_options, layered
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
+class TaskOptions(JobOptions, total=False):
+    name: str  # the function's __name__, so moving a module strands no job
+    limits: Sequence[Concurrency | Rate | Ordered]
+    schedule: str | Cron | Every | Sequence[Cron | Every] | None
+    retry_on: tuple[type[Exception], ...]  # (Exception,)
+
+
+_CHECKS = JOB_CHECKS | TASK_CHECKS | {"schedule": check_schedules}
+
+
 class TaskDecorator:
     """Use it bare, or call it with options first."""
 
-    def __init__(self, register: Callable[[Task[..., Any]], None] | None = None, settings: Settings | None = None):
+    def __init__(
+        self,
+        register: Callable[[Task[..., Any]], None] | None = None,
+        settings: Settings | None = None,
+        *,
+        takes_tasks: bool = False,
+    ):
         self._register = register
         self._settings = settings or {}
+        self._takes_tasks = takes_tasks
 
     @overload
     def __call__(  # type: ignore[overload-overlap]
@@ -34,10 +53,10 @@ class TaskDecorator:
     @overload
     def __call__(self, /, **options: Unpack[TaskOptions]) -> Self: ...
     def __call__(self, fn: Any = None, /, **options: Any) -> Any:
-        settings = layered(self._settings, check_options(options, TASK_CHECKS, "A task"))
+        settings = layered(self._settings, check_options(options, _CHECKS, "A task"))
         if fn is None:
-            return type(self)(self._register, settings)
-        made = declare_task(fn, settings)
+            return type(self)(self._register, settings, takes_tasks=self._takes_tasks)
+        made = fn if self._takes_tasks and isinstance(fn, Task) and not settings else declare_task(fn, settings)
         if self._register:
             self._register(made)
         return made
@@ -86,7 +105,10 @@ class Registry(Mapping[str, Task[..., Any]]):
                 )
         else:
             settings = layered(self._hub.defaults, binding.declared)
-            self._hub.definitions[name] = binding.definition.for_app(name, settings, self._hub.max_payload)
+            definition = binding.definition.for_app(name, settings, self._hub.max_payload)
+            if definition.limits:
+                check_shared([*self._hub.all_limits(), *definition.limits])
+            self._hub.definitions[name] = definition
             self._tasks[name] = task_of(binding) if task._settings else task
         binding.hub, binding.definition = self._hub, self._hub.definitions[name]
 

@@ -1,5 +1,8 @@
 """Where and how a task's jobs are stored."""
 
+from collections.abc import Callable
+from functools import partial
+
 from treadle.client.definition import Definition
 from treadle.client.hub import Hub
 from treadle.client.running import RunningJob
@@ -29,14 +32,21 @@ class Route:
         self.recipe = recipe.using(settings)
         self._queue = self.recipe.queue
         self._stored_rules = queue
-        self._planned: tuple[QueueRules, str | None, Plan] | None = None
+        self._planned: tuple[QueueRules, str | None, Callable[[str], Plan] | Plan] | None = None
 
-    def plan(self, parent: RunningJob | None) -> Plan:
+    def planner(self, parent: RunningJob | None) -> Callable[[str], Plan] | Plan:
+        """The plan of all its jobs, or if they have keys, a function from a job's arguments to its plan."""
         rules = self.hub.queues.get(self._queue, self._stored_rules)
         claimed = parent.id + parent._claim.token if parent else None
         planned = self._planned
         if planned is None or planned[0] is not rules or planned[1] != claimed:
-            planned = self._planned = rules, claimed, self.recipe.using(self._inherited(parent)).plan(rules)
+            recipe = self.recipe.using(self._inherited(parent))
+            plan = recipe.plan(rules)
+            planned = self._planned = (
+                rules,
+                claimed,
+                partial(recipe.keyed, plan, rules) if recipe.is_keyed(rules) else plan,
+            )
         return planned[2]
 
     def _inherited(self, parent: RunningJob | None) -> Settings:

@@ -84,7 +84,8 @@ class RunningJob:
 
     @property
     def run_at(self) -> datetime:
-        return to_datetime(self._claim.run_at)
+        """For a schedule's job, its tick."""
+        return to_datetime(read_spec(self._claim.spec).tick or self._claim.run_at)
 
     @property
     def correlation_id(self) -> str | None:

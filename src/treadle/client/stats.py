@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from treadle.client.hub import Hub
-from treadle.lifecycle.declarations import all_records
+from treadle.lifecycle.declarations import TOPICS, all_records
 from treadle.model.recipe import QUEUES
 from treadle.model.records import PAUSED, SECOND, STATES, State
 from treadle.model.times import to_datetime
@@ -55,12 +55,16 @@ def read_stats(hub: Hub, queue: str | None = None) -> Stats:
         throughput=recent / _THROUGHPUT_SPAN,
         oldest_ready=timedelta(microseconds=max(0, snapshot.now - ready_since)),
         queues=sorted({*named, *(lane.queue for lane in lanes)}),
-        topics=[],
+        topics=[] if queue else sorted({*hub.subscriptions, *all_records(hub.store, TOPICS)}),
     )
 
 
 def read_workers(hub: Hub) -> list[WorkerInfo]:
-    return [
-        WorkerInfo(id=each.id, running=each.running, seen_at=to_datetime(each.seen_at), **json.loads(each.about))
-        for each in sorted(hub.store.workers())
-    ]
+    workers = []
+    for each in sorted(hub.store.workers()):
+        about = json.loads(each.about)
+        seen_at = to_datetime(each.seen_at)
+        workers.append(
+            WorkerInfo(each.id, about["host"], about["pid"], about["queues"], about["tasks"], each.running, seen_at)
+        )
+    return workers

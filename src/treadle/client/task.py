@@ -61,6 +61,7 @@ class Task(Generic[P, R]):
         other = copy(self)
         other._settings = layered(self._settings, check_options(options, ENQUEUE_CHECKS, f"{self.name}.using()"))
         other._cached_route = None
+        self._binding.definition.check_settings(other._settings)
         return other
 
     def prepare(self, /, *args: P.args, **kwargs: P.kwargs) -> Call[R]:

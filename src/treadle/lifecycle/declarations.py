@@ -1,19 +1,59 @@
-"""Keeps what a worker's code declares in the store, for processes that lack that code."""
+"""Keeps what a worker's code declares in the store, for claims and for processes that lack that code."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 
+from treadle.model.limits import LimitSetting, rules_of
 from treadle.model.recipe import QUEUES, TASKS, QueueRules, Recipe
-from treadle.model.records import Change, Put
+from treadle.model.records import LIMITS, Change, NewJob, Put
+from treadle.model.spec import to_text
 from treadle.stores.protocol import Store
 
+TOPICS = "topics"  # a record for each topic, by its name
 
-def declare(store: Store, recipes: Iterable[Recipe], queues: Mapping[str, QueueRules]) -> None:
-    """Deletes nothing: a task that this code lacks may belong to another worker."""
-    puts = [Put(TASKS, recipe.task, recipe.dump()) for recipe in recipes]
-    puts += [Put(QUEUES, name, rules.dump()) for name, rules in queues.items()]
+
+def topic_scope(topic: str) -> str:
+    """Has the name of each subscriber's parameter, by task."""
+    return "topic:" + topic
+
+
+@dataclass(frozen=True)
+class Declarations:
+    recipes: Sequence[Recipe]
+    queues: Mapping[str, QueueRules]
+    subscriptions: Mapping[str, Mapping[str, str]]  # by topic, as in its scope
+    all_tasks: Collection[str]  # of the app, which may be more than this worker runs
+
+
+def declare(store: Store, declared: Declarations) -> None:
+    """Deletes no task: one that this code lacks may belong to another worker."""
+    puts = []
+    for recipe in declared.recipes:
+        puts += [Put(TASKS, recipe.task, recipe.dump()), _limits(f"task:{recipe.task}", recipe.limits)]
+    for name, rules in {**_withdrawn(store, declared), **declared.queues}.items():
+        by = sorted(declared.all_tasks) if name in declared.queues else []
+        puts += [Put(QUEUES, name, replace(rules, declared_with=by).dump()), _limits(f"queue:{name}", rules.limits)]
+    tasks = {recipe.task for recipe in declared.recipes}
+    for topic, subscribers in declared.subscriptions.items():
+        puts.append(Put(TOPICS, topic, "true"))
+        puts += [Put(topic_scope(topic), task, parameter) for task, parameter in subscribers.items() if task in tasks]
     stored = store.lookup([(put.scope, put.name) for put in puts])
     if changed := [put for put, value in zip(puts, stored, strict=True) if put.value != value]:
         store.apply(Change(puts=changed))
+
+
+def _limits(owner: str, limits: Sequence[LimitSetting]) -> Put:
+    rules = rules_of(limits)
+    return Put(LIMITS, owner, to_text(rules) if rules else None)
+
+
+def _withdrawn(store: Store, declared: Declarations) -> dict[str, QueueRules]:
+    """Queues that an earlier version of this app declared, which it knows by a task in common."""
+    return {
+        name: QueueRules()
+        for name, text in all_records(store, QUEUES).items()
+        if any(task in declared.all_tasks for task in QueueRules.load(text).declared_with)
+    }
 
 
 def all_records(store: Store, scope: str, prefix: str = "") -> dict[str, str]:
@@ -21,3 +61,13 @@ def all_records(store: Store, scope: str, prefix: str = "") -> dict[str, str]:
     while page := store.records(scope, prefix, after=next(reversed(found), "")):
         found |= page
     return found
+
+
+def stored_rules(store: Store, queue: str) -> QueueRules:
+    return QueueRules.load(store.lookup([(QUEUES, queue)])[0])
+
+
+def own_job(recipe: Recipe, queue: QueueRules, id: str, args: str) -> NewJob:
+    """A job that Treadle makes itself, which a full queue must not refuse."""
+    plan = recipe.plan(replace(queue, max_size=None))
+    return NewJob(id, args, recipe.keyed(plan, queue, args) if recipe.is_keyed(queue) else plan)

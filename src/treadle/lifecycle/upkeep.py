@@ -7,6 +7,7 @@ from functools import partial
 from treadle.lifecycle.attention import attend
 from treadle.lifecycle.controls import granted
 from treadle.lifecycle.revise import revise
+from treadle.lifecycle.schedules import Ticker
 from treadle.lifecycle.site import Site
 from treadle.model.outcomes import WORKER_LOST, add_error
 from treadle.model.records import Fields, Micros, Patch, StoredJob, Swept
@@ -31,13 +32,13 @@ def keep_up(site: Site, trusts_leases: Callable[[], bool], *, prune: bool = True
     return swept._replace(lost=lost)
 
 
-def catch_up(site: Site, trusts_leases: Callable[[], bool] = lambda: True) -> None:
+def catch_up(site: Site, ticker: Ticker, trusts_leases: Callable[[], bool] = lambda: True) -> None:
     """For a caller with no thread for upkeep. It is bounded, since other processes may keep making work."""
     if any(not (job.holder or "").startswith(FETCHER) for job in site.store.sweep(_BATCH, prune=False).lost):
         time.sleep(NEWCOMER_PATIENCE)
     for _ in range(_MOST_ROUNDS):
         swept = keep_up(site, trusts_leases)
-        if not (swept.more or swept.lost or swept.expired or swept.attention):
+        if ticker.tick() > 0 and not (swept.more or swept.lost or swept.expired or swept.attention):
             return
 
 

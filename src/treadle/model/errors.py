@@ -33,6 +33,10 @@ class UnknownTask(TreadleError, KeyError):
     __str__ = Exception.__str__  # KeyError would put the message in quotes
 
 
+class NoSubscribers(TreadleError):
+    """Nobody subscribes to the topic, so the message was not stored."""
+
+
 class QueueFull(TreadleError):
     """The enqueue would take a queue past its `max_size`. Nothing was stored."""
 

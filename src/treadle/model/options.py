@@ -5,7 +5,9 @@ from dataclasses import astuple
 from typing import Any
 
 from treadle.model.backoff import Backoff
+from treadle.model.dedupe import check_dedupe
 from treadle.model.errors import InvalidOption, suggest
+from treadle.model.limits import check_limits
 from treadle.model.names import check_count, check_flag, check_id, check_name
 from treadle.model.times import to_micros, to_moment
 
@@ -45,6 +47,12 @@ def check_meta(value: object, what: str) -> dict[str, str]:
     return dict(value)
 
 
+def check_arguments(value: object, what: str) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        raise InvalidOption(f"{what} must map parameter names to values.")
+    return dict(value)
+
+
 def _exception_types(value: object, what: str) -> tuple[type[Exception], ...]:
     types = tuple(value) if isinstance(value, tuple | list) else (value,)
     if not all(isinstance(each, type) and issubclass(each, Exception) for each in types):
@@ -62,8 +70,9 @@ JOB_CHECKS: dict[str, Check] = {
     "keep": optional(to_micros),
     "keep_failed": optional(to_micros),
     "archive": check_flag,
+    "dedupe": optional(check_dedupe),
 }
-TASK_CHECKS: dict[str, Check] = {"name": check_name, "retry_on": _exception_types}
+TASK_CHECKS: dict[str, Check] = {"name": check_name, "retry_on": _exception_types, "limits": check_limits}
 ENQUEUE_CHECKS: dict[str, Check] = {
     "id": check_id,
     "delay": to_micros,
@@ -93,7 +102,7 @@ def check_options(options: Mapping[str, Any], checks: Mapping[str, Check], where
 
 
 def _advice(name: str, known: Collection[str]) -> str:
-    if name in TASK_CHECKS:
+    if name in TASK_CHECKS or name == "schedule":
         return " Give it where the task is declared."
     if name in ENQUEUE_CHECKS:
         return " Give it to task.using(), for one job."

@@ -1,13 +1,16 @@
 """How to make jobs of one task without its code. Workers store these, for producers that have only a name."""
 
 import json
-from collections.abc import Collection, Mapping
-from dataclasses import asdict, dataclass, replace
-from typing import Self
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Self, TypedDict
 
+from treadle.model.dedupe import dedupe_of, first_wait
 from treadle.model.errors import InvalidArguments, suggest
+from treadle.model.keys import check_roots, gate_key, read_values
+from treadle.model.limits import LimitSetting
 from treadle.model.options import Settings, layered
-from treadle.model.records import Plan
+from treadle.model.records import Line, Plan
 from treadle.model.spec import SPEC_FIELDS, read_spec, to_text
 
 TASKS = "tasks"  # the record scope of recipes, by task name
@@ -17,6 +20,8 @@ QUEUES = "queues"  # and of queue rules, by queue name
 @dataclass(frozen=True)
 class QueueRules:
     max_size: int | None = None
+    limits: Sequence[LimitSetting] = ()
+    declared_with: Sequence[str] = ()  # the tasks of the app that stored it
 
     def dump(self) -> str:
         return to_text(asdict(self))
@@ -24,6 +29,11 @@ class QueueRules:
     @classmethod
     def load(cls, text: str | None) -> Self:
         return cls() if text is None else cls(**json.loads(text))
+
+
+class DeclaredSchedule(TypedDict):
+    timetable: dict[str, Any]
+    args: str
 
 
 @dataclass(frozen=True)
@@ -34,29 +44,67 @@ class Recipe:
     required: list[str]
     defaults: Mapping[str, str]  # as JSON text, those that have such a form
     max_payload: int
+    limits: Sequence[LimitSetting] = ()
+    schedules: Mapping[str, DeclaredSchedule] = field(default_factory=dict)  # by name
 
     @property
     def queue(self) -> str:
         return str(self.settings.get("queue", "default"))
 
     def using(self, settings: Settings) -> Self:
+        if dedupe := settings.get("dedupe"):
+            check_roots(self.task, dedupe["per"] or (), self.parameters)
         return replace(self, settings=layered(self.settings, settings)) if settings else self
 
     def plan(self, queue: QueueRules) -> Plan:
+        """What its jobs share. Those that are `keyed` add to it."""
         settings = self.settings
         spec = to_text({name: value for name, value in settings.items() if name in SPEC_FIELDS})
+        delay, dedupe = settings.get("delay", 0), settings.get("dedupe")
         return Plan(
             task=self.task,
             queue=self.queue,
             priority=settings.get("priority", 0),
             spec=spec,
-            delay=settings.get("delay", 0),
+            delay=first_wait(dedupe, delay) if dedupe else delay,
             at=settings.get("at"),
             expires=settings.get("expires"),
             keep=read_spec(spec).retention,
             max_size=queue.max_size,
             parent=settings.get("parent"),
         )
+
+    def keyed_limits(self, queue: QueueRules) -> list[LimitSetting]:
+        """Those that put something on each job. A queue's `per` passes over a task that lacks the parameter."""
+        return [
+            limit
+            for limit in (*self.limits, *queue.limits)
+            if (limit["per"] or limit["kind"] == "Ordered")
+            and all(path.partition(".")[0] in self.parameters for path in limit["per"])
+        ]
+
+    def is_keyed(self, queue: QueueRules) -> bool:
+        return bool(self.settings.get("dedupe") or self.keyed_limits(queue))
+
+    def keyed(self, plan: Plan, queue: QueueRules, args: str) -> Plan:
+        values = read_values(args, self.defaults)
+        keys, lines = {}, {}
+        for limit in self.keyed_limits(queue):
+            name, key = str(limit["name"]), gate_key(values, limit["per"])
+            if limit["kind"] == "Ordered":
+                lines[f"{name}#{key}" if key else name] = limit["skip_failed"]
+            else:
+                keys[name] = key
+        dedupe = self.settings.get("dedupe")
+        return plan._replace(
+            keys=tuple(keys.items()),
+            lines=tuple(map(Line._make, lines.items())),
+            dedupe=dedupe_of(self.task, dedupe, values) if dedupe else None,
+        )
+
+    def bare(self) -> dict[str, Any]:
+        """As JSON values, for a record or a job that will make one more job later."""
+        return asdict(replace(self, schedules={}))
 
     def dump(self) -> str:
         return to_text(asdict(self))

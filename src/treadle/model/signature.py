@@ -2,14 +2,16 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from inspect import Parameter
 from types import FrameType
 from typing import TYPE_CHECKING, Any, Never, NoReturn, NotRequired, get_type_hints
 
+from treadle.model.annotations import check_fields, item_type, without_exceptions
 from treadle.model.errors import InvalidArguments, InvalidOption
+from treadle.model.keys import check_roots
 from treadle.model.recipe import check_parameters
 from treadle.model.spec import to_text
 
@@ -39,6 +41,7 @@ class Signature:
         self._positional = [each.name for each in parameters if each.kind in _BY_POSITION]
         self._simple = all(each.kind in _BY_KEYWORD for each in parameters)
         self._all = frozenset(self.names)
+        self.assumed: dict[str, Any] = {}  # types for parameters that have no annotation
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """By parameter name. `*args` is a tuple under its own name, and `**kwargs` a dict."""
@@ -59,6 +62,20 @@ class Signature:
         bound = inspect.BoundArguments(self._signature, dict(values))
         bound.apply_defaults()
         return fn(*bound.args, **bound.kwargs)
+
+    def is_resolved(self) -> bool:
+        """Whether all that its annotations name has been defined by now."""
+        try:
+            _ = self._hints
+        except InvalidOption:
+            return False
+        return True
+
+    def check_paths(self, paths: Sequence[str], *, final: bool) -> None:
+        check_roots(self._task, paths, self.names)
+        for path in paths:
+            if "." in path and (final or self.is_resolved()):
+                check_fields(path, self._type_of(path.partition(".")[0]))
 
     def decode(self, text: str) -> dict[str, Any]:
         """With defaults applied. They are not stored, so a queued job follows the code that runs it."""
@@ -83,7 +100,8 @@ class Signature:
 
         from treadle.model.values.codec import Codec
 
-        fields = {name: hint if name in self.required else NotRequired[hint] for name, hint in self.types.items()}
+        hints = {name: self._type_of(name) for name in self.names}
+        fields = {name: hint if name in self.required else NotRequired[hint] for name, hint in hints.items()}
         shape = with_config(extra="forbid")(TypedDict("Arguments", fields))  # type: ignore[operator]
         return Codec(shape, f"The arguments of {self._task}()", named=True)
 
@@ -97,17 +115,12 @@ class Signature:
     def returns(self) -> Any:
         return self._hints.get("return", Any)
 
-    @cached_property
-    def types(self) -> dict[str, Any]:
-        types: dict[str, Any] = {}
-        for name, parameter in self._signature.parameters.items():
-            hint = self._hints.get(name, Any)
-            if parameter.kind is Parameter.VAR_POSITIONAL:
-                hint = tuple[hint, ...]  # type: ignore[valid-type]
-            elif parameter.kind is Parameter.VAR_KEYWORD:
-                hint = dict[str, hint]  # type: ignore[valid-type]
-            types[name] = hint
-        return types
+    def _type_of(self, name: str) -> Any:
+        hint = self._hints.get(name, self.assumed.get(name, Any))
+        kind = self._signature.parameters[name].kind
+        if kind is Parameter.VAR_POSITIONAL:
+            return tuple[hint, ...]  # type: ignore[valid-type]
+        return dict[str, hint] if kind is Parameter.VAR_KEYWORD else hint  # type: ignore[valid-type]
 
     @cached_property
     def _hints(self) -> dict[str, Any]:
@@ -120,6 +133,22 @@ class Signature:
         if hints.get("return") in (NoReturn, Never):
             del hints["return"]
         return hints
+
+
+class BatchSignature(Signature):
+    """The handler takes and returns lists. A job has one item of each, under the name of the handler's parameter."""
+
+    def __init__(self, fn: Callable[..., Any], task: str) -> None:
+        super().__init__(fn, task)
+        if len(self.names) != 1 or self.required != self._positional:
+            raise InvalidOption(f"{task}() must take one parameter, the list of items.")
+
+    @property
+    def returns(self) -> Any:
+        return without_exceptions(item_type(super().returns))
+
+    def _type_of(self, name: str) -> Any:
+        return item_type(super()._type_of(name))
 
 
 def _annotated(fn: Any) -> Any:

@@ -28,6 +28,7 @@ class Spec:
     keep_failed: Micros | None = _DEFAULT_KEEP.failed
     archive: bool = False  # once it completes
     archived: bool = False  # by hand, in whichever state it finished
+    tick: Micros | None = None  # of the schedule that made it
     parent: str | None = None
     correlation_id: str | None = None
     trace_id: str | None = None

@@ -15,7 +15,7 @@ from treadle.client.running import CURRENT, RunningJob
 from treadle.model import outcomes
 from treadle.model.errors import InvalidArguments, TreadleError
 from treadle.model.outcomes import StopReason
-from treadle.model.records import SECOND, Claim, Outcome, Progress, State
+from treadle.model.records import SECOND, Claim, Micros, Outcome, Progress, State
 from treadle.model.spec import read_spec
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ class Attempt(RunningJob):
             elif hub.async_middleware or hub.sync_middleware:
                 value = await self._call_through_middleware()
             else:
-                value = await definition.signature.call(definition.fn, self.args)
+                value = await self._call()
         except BaseException as caught:
             error = caught
         self._task = None
@@ -74,20 +74,28 @@ class Attempt(RunningJob):
             return False
         self._begun = True
         CURRENT.set(self)
-        if timeout := read_spec(self._claim.spec).timeout:
+        if timeout := self._timeout():
             _ = self._definition.recipe  # loading its types is no part of the handler's time
             self._deadline = time.monotonic() + timeout / SECOND
             self._runner.time(self._claim[:2], timeout / SECOND, self._deadline)
         if self._hub.events.heard:
-            self._runner.herald.during("started", self._claim)
+            self._announce_start()
         return True
 
+    def _timeout(self) -> Micros | None:
+        return read_spec(self._claim.spec).timeout
+
+    def _announce_start(self) -> None:
+        self._runner.herald.during("started", self._claim)
+
+    def _call(self) -> Any:
+        return self._definition.signature.call(self._definition.fn, self.args)
+
     def _call_blocking(self) -> Any:
-        definition = self._definition
         if not self._hub.sync_middleware:
-            return self._awaited(definition.signature.call(definition.fn, self.args))
+            return self._awaited(self._call())
         with self._sync_middleware():
-            return self._awaited(definition.signature.call(definition.fn, self.args))
+            return self._awaited(self._call())
         return None  # a middleware swallowed the error
 
     def _awaited(self, value: Any) -> Any:
@@ -109,7 +117,7 @@ class Attempt(RunningJob):
             if not definition.is_async:
                 return await asyncio.wrap_future(self._in_a_thread())
             with self._sync_middleware():
-                return await definition.signature.call(definition.fn, self.args)
+                return await self._call()
         return None
 
     def _in_a_thread(self) -> Future[Any]:
@@ -134,10 +142,13 @@ class Attempt(RunningJob):
                 stack.enter_context(around(self))
             return stack.pop_all()
 
-    def _end(self, value: Any, error: BaseException | None) -> None:
-        claim = self._claim
+    def _check_deadline(self) -> None:
         if self._deadline is not None and time.monotonic() >= self._deadline:
             self._ask_to_stop("timeout")  # the alarm cannot ring while a C call holds the GIL
+
+    def _end(self, value: Any, error: BaseException | None) -> None:
+        claim = self._claim
+        self._check_deadline()
         try:
             outcome = self._outcome(value, error)
         except Exception as unreadable:

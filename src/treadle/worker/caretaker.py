@@ -37,6 +37,7 @@ class Caretaker:
             prune = time.monotonic() >= prune_at
             try:
                 swept = keep_up(self._hub, self._trusts_leases, prune=prune)
+                next_tick = time.monotonic() + (dispatcher.ticker.tick() if dispatcher.ticker else self._rest)
             except Exception as error:
                 self._hub.report(error)
                 time.sleep(self._rest)
@@ -46,4 +47,4 @@ class Caretaker:
             if swept.attention or swept.expired or swept.lost:
                 dispatcher.changed.set()
             elif not self._closing:
-                dispatcher.attention.wait(prune_at - time.monotonic())
+                dispatcher.attention.wait(min(prune_at, next_tick) - time.monotonic())

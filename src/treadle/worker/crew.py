@@ -3,13 +3,14 @@
 An embedded worker has both halves in one process. Under a supervisor, a pipe runs through this seam.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 from treadle.model.outcomes import StopReason
 from treadle.model.records import Claim, Outcome, Progress, State
 
 Key = tuple[str, str]  # a job's id and token; a worker that lost a job may claim it again while the first still runs
+Riders = Mapping[Key, Sequence[Claim]]  # the rest of each batch, by the key of its first job
 Confirm = Callable[[Key, State | None], None]  # gets the state that the job took, or None if its lease was lost
 
 
@@ -19,7 +20,8 @@ class Crew(Protocol):
     def capacity(self) -> int:
         """The slots that it has now, free or not."""
 
-    def start(self, claims: Sequence[Claim]) -> None: ...
+    def start(self, claims: Sequence[Claim], riders: Riders) -> None:
+        """Each claim takes a slot. Its riders run in the same call of its handler, and are reported before it."""
 
     def stop(self, key: Key, reason: StopReason) -> None: ...
 

@@ -11,10 +11,13 @@ from typing import NamedTuple
 
 from treadle.client.hub import Hub
 from treadle.lifecycle.declarations import declare
+from treadle.lifecycle.schedules import Ticker
 from treadle.model.errors import IncompatibleStore, StoreUnavailable
 from treadle.model.names import new_id
-from treadle.model.records import SECOND, Demand, Exchanged, Holder, Outcome, Progress
-from treadle.worker.crew import Confirm, Crew, Key
+from treadle.model.outcomes import StopReason, unstarted
+from treadle.model.records import SECOND, Claim, Demand, Exchanged, Holder, Outcome, Progress
+from treadle.worker.batches import Batches
+from treadle.worker.crew import Confirm, Crew, Key, Riders
 from treadle.worker.lease import Lease
 from treadle.worker.settings import WorkerSettings
 from treadle.worker.waker import Waker
@@ -33,8 +36,8 @@ class Dispatcher:
 
     def __init__(self, hub: Hub, settings: WorkerSettings) -> None:
         self.tasks = settings.task_names(hub)
-        about = {"host": socket.gethostname(), "pid": os.getpid(), "queues": settings.queues, "tasks": self.tasks}
-        self.lease = Lease(hub, Holder(new_id(), round(settings.lease * SECOND), json.dumps(about)), settings.lease)
+        self.lease = Lease(hub, Holder(new_id(), round(settings.lease * SECOND)), settings.lease)
+        self.ticker: Ticker | None = None  # once it has reached the store
         self.held: set[Key] = set()  # claimed, with no outcome recorded yet
         self.claimed = 0
         self.is_watched = True  # someone waits for it to hold nothing
@@ -44,7 +47,8 @@ class Dispatcher:
         self.attention = threading.Event()  # the store has jobs that need it
         self._hub = hub
         self._settings = settings
-        self._recipes = [hub.definitions[name].recipe for name in self.tasks]
+        self._declarations = hub.declarations(self.tasks)
+        self._batches = Batches({name: each for name in self.tasks if (each := hub.definitions[name].batching)})
         self._outcomes: deque[Outcome] = deque()
         self._confirms: dict[Key, Confirm] = {}
         self._unanswered: _Exchange | None = None
@@ -66,6 +70,7 @@ class Dispatcher:
     def stop_claiming(self, *, wait: bool) -> None:
         """With `wait`, it outlasts a claim that is under way, which could take a job enqueued after this returns."""
         self._claiming = False
+        self._wake.set()
         if wait:
             with self._exchanging:
                 pass
@@ -152,9 +157,7 @@ class Dispatcher:
     def _step(self) -> float:
         """Returns how long there is nothing more to do."""
         if self._waker is None:
-            declare(self._hub.store, self._recipes, self._hub.queues)
-            self._beat()
-            self._waker = Waker(self._hub, self.nudge)
+            self._waker = self._report_for_duty()
             self.tried.set()
         if time.monotonic() >= self.lease.next_beat(busy=bool(self.held)):
             self._beat()
@@ -163,24 +166,51 @@ class Dispatcher:
             self._unanswered = self._unanswered or self._compose()
             if self._unanswered:
                 self._exchange(self._unanswered)
-        hungry = self._free(0) > 0
+            elif self._batches.in_use:
+                self._start([], [])
+        hungry = self._free(0) > 0 or self._batches.closes_at < float("inf")
         if hungry != self._waker.hungry.is_set():
             (self._waker.hungry.set if hungry else self._waker.hungry.clear)()
-        due = self.lease.next_beat(busy=bool(self.held))
+        due = min(self.lease.next_beat(busy=bool(self.held)), self._batches.closes_at)
         return (min(due, self._look_at) if hungry else due) - time.monotonic()
 
+    def _report_for_duty(self) -> Waker:
+        declare(self._hub.store, self._declarations)
+        ticker = Ticker(self._hub, self._declarations.recipes)
+        about = {"host": socket.gethostname(), "pid": os.getpid(), "queues": self._settings.queues, "tasks": self.tasks}
+        self.lease.holder = self.lease.holder._replace(about=json.dumps(about | {"since": ticker.up_since}))
+        self._beat()
+        self.ticker = ticker
+        return Waker(self._hub, self.nudge)
+
     def _free(self, leaving: int) -> int:
-        return self.crew.capacity() - len(self.held) + leaving if self._claiming else 0
+        return self.crew.capacity() - len(self.held) + self._batches.riding + leaving if self._claiming else 0
 
     def _compose(self) -> _Exchange | None:
         outcomes = [self._outcomes.popleft() for _ in range(len(self._outcomes))]
-        free = self._free(len(outcomes))
-        if not outcomes and not (free > 0 and (self._nudged or time.monotonic() >= self._look_at)):
+        demands = []
+        if self._batches.in_use:
+            self._batches.leave([outcome[:2] for outcome in outcomes])
+            demands = self._batches.top_ups(self._settings.queues, self._turn) if self._may_top_up else []
+        is_time = self._nudged or time.monotonic() >= self._look_at or (demands and not self._batches.closes_at)
+        if (free := self._free(len(outcomes))) > 0:
+            demands.append(Demand(self.tasks, self._settings.queues, free, self._turn))
+        if not outcomes and not (demands and is_time):
             return None
         self._nudged = False
         self._number += 1
-        demands = [Demand(self.tasks, self._settings.queues, free, self._turn)] if free > 0 else []
         return _Exchange(self._number, outcomes, demands)
+
+    @property
+    def _may_top_up(self) -> bool:
+        return self._claiming or self._one_round
+
+    def _start(self, claims: list[Claim], topped_up: list[str]) -> None:
+        riders: Riders = {}
+        if self._batches.in_use:
+            claims, riders = self._batches.sort(claims, topped_up, hurry=self._one_round, more=self._may_top_up)
+        if claims:
+            self.crew.start(claims, riders)
 
     def _exchange(self, exchange: _Exchange) -> None:
         keys = [outcome[:2] for outcome in exchange.outcomes]
@@ -189,10 +219,11 @@ class Dispatcher:
         reply = self._hub.store.exchange(self.lease.holder, *exchange)
         self.held.update([claim[:2] for claim in reply.claims])
         self._unanswered = None  # now, so that no fault below can start these jobs twice
-        if reply.claims:
-            self.claimed += len(reply.claims)
-            self._turn += 1
-            self.crew.start(reply.claims)
+        self.claimed += len(reply.claims)
+        self._turn += bool(reply.claims)
+        cut_short = reply.next_at is not None and reply.next_at <= reply.now
+        top_ups = [] if cut_short else [each.tasks[0] for each in exchange.demands if each.tasks is not self.tasks]
+        self._start(reply.claims, top_ups)
         if reply.overruled or self._confirms:
             self._confirm(exchange.outcomes, reply)
         self.held.difference_update(keys)
@@ -224,8 +255,10 @@ class Dispatcher:
 
     def _beat(self) -> None:
         requests = {held[:2]: held.request for held in self.lease.beat()}
-        for key in list(self.held):
-            if key not in requests:
-                self.crew.stop(key, "lost")
-            elif requests[key]:
-                self.crew.stop(key, "cancel")
+        stopping: dict[Key, StopReason] = {
+            key: "cancel" if key in requests else "lost" for key in self.held if requests.get(key, "lost")
+        }
+        for claim in self._batches.withdraw(stopping):
+            self.finished(unstarted(claim), None)
+        for key in stopping.keys() - self._batches.needed(stopping):
+            self.crew.stop(key, stopping[key])

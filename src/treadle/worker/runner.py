@@ -14,7 +14,8 @@ from treadle.model.records import Claim, Outcome, State
 from treadle.stores.protocol import DEADLINE
 from treadle.worker.alarm import Alarm
 from treadle.worker.attempt import Attempt
-from treadle.worker.crew import Desk, Key
+from treadle.worker.batch_attempt import BatchAttempt
+from treadle.worker.crew import Desk, Key, Riders
 from treadle.worker.herald import ENDINGS, Herald
 from treadle.worker.threads import Threads
 
@@ -39,10 +40,13 @@ class Runner:
     def capacity(self) -> int:
         return self._concurrency
 
-    def start(self, claims: Sequence[Claim]) -> None:
+    def start(self, claims: Sequence[Claim], riders: Riders) -> None:
         on_loop, in_threads = [], []
         for claim in claims:
-            attempt = self._attempts[claim[:2]] = Attempt(self, claim)
+            key = claim[:2]
+            is_batch = self.hub.definitions[claim.task].batching
+            attempt = BatchAttempt(self, claim, riders.get(key, ())) if is_batch else Attempt(self, claim)
+            self._attempts[key] = attempt
             if self.hub.needs_loop(claim.task):
                 on_loop.append(attempt)
             else:
@@ -76,7 +80,7 @@ class Runner:
     def finish(self, claim: Claim, outcome: Outcome, timed: bool, then: Callable[[State | None], None] | None) -> None:
         """`then` gets the state that the job took."""
         key = claim[:2]
-        del self._attempts[key]
+        self._attempts.pop(key, None)
         self._tasks.pop(key, None)
         if timed:
             self._alarm.clear(key)

@@ -99,9 +99,14 @@ class Shift:
             pass
         if (fault := dispatcher.fault) and (self._goal.one_round or isinstance(fault, IncompatibleStore)):
             raise fault
-        if (self._goal.until_empty or self._goal.one_round) and dispatcher.tried.is_set() and not fault:
-            with suppress(StoreUnavailable):
-                catch_up(self._hub, dispatcher.lease.trusts_others)
+        if dispatcher.ticker and not fault:
+            try:
+                if self._goal.until_empty or self._goal.one_round:
+                    catch_up(self._hub, dispatcher.ticker, dispatcher.lease.trusts_others)
+                else:
+                    dispatcher.ticker.tick()  # so that a new schedule has begun by the time that the worker has
+            except Exception as error:
+                self._hub.report(error)
         self._open = True
         dispatcher.is_watched = self._goal != Goal()
         self.set_paused(self._paused)

@@ -40,6 +40,10 @@ def for_the_wire(schema: Any) -> Any:
         node["type"] = "list"
     elif kind == "json-or-python" and _is_sequence(node["python_schema"]):
         return {**node["json_schema"], **_reference(node)}
+    elif kind in ("set", "frozenset") and "serialization" not in node:
+        reference = _reference(node)
+        writer = core_schema.wrap_serializer_function_ser_schema(_write_sorted, schema=node, when_used="json")
+        return {**node, "serialization": writer, **reference}
     elif kind == "datetime" and "serialization" not in node:
         reference = _reference(node)
         writer = core_schema.wrap_serializer_function_ser_schema(_write_zone, schema=node, when_used="json")
@@ -84,6 +88,12 @@ def _reference(node: dict[str, Any]) -> dict[str, Any]:
 def _is_sequence(schema: dict[str, Any]) -> bool:
     first = schema.get("steps", [schema])[0]
     return first["type"] == "is-instance" and get_origin(first["cls"]) is Sequence
+
+
+def _write_sorted(items: Any, write: Callable[[Any], Any]) -> Any:
+    """A set's own order differs between processes, and equal arguments must give equal keys."""
+    written = write(items)
+    return sorted(written, key=repr) if isinstance(items, set | frozenset) else written
 
 
 def _write_zone(moment: Any, write: Callable[[Any], Any]) -> Any:

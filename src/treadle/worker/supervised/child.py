@@ -13,7 +13,7 @@ from treadle.client.hub import Hub
 from treadle.model import outcomes
 from treadle.model.outcomes import StopReason
 from treadle.model.records import Claim, Micros, Outcome
-from treadle.worker.crew import Key
+from treadle.worker.crew import Key, Riders
 from treadle.worker.settings import STOP_PATIENCE
 from treadle.worker.signals import hold_stop_signals, kill_group
 from treadle.worker.supervised.child_main import child_main
@@ -37,6 +37,7 @@ class Child:
         self.phase: Phase = "starting"
         self.since = time.monotonic()  # of the phase
         self.jobs: dict[Key, Claim] = {}
+        self._riders: dict[Key, tuple[Key, Claim]] = {}  # each with the key of its batch
         self.jobs_given = 0
         self.unconfirmed = 0
         self.completing: set[Key] = set()
@@ -52,16 +53,17 @@ class Child:
         if self.phase == "serving":
             self.enter("retired")
 
-    def give(self, claims: list[Claim]) -> None:
+    def give(self, claims: list[Claim], riders: Riders) -> None:
         self.jobs.update({claim[:2]: claim for claim in claims})
-        self.jobs_given += len(claims)
-        self.pipe.send("start", list(map(tuple, claims)))
+        self._riders.update({claim[:2]: (leader, claim) for leader, batch in riders.items() for claim in batch})
+        self.jobs_given += len(claims) + sum(map(len, riders.values()))
+        self.pipe.send("start", (list(map(tuple, claims)), riders))
 
     def take_back(self, key: Key) -> bool:
         self.deadlines.pop(key, None)
         self.asked.pop(key, None)
         self.completing.discard(key)
-        return self.jobs.pop(key, None) is not None
+        return (self.jobs.pop(key, None) or self._riders.pop(key, None)) is not None
 
     def ask_to_stop(self, key: Key, reason: StopReason) -> None:
         if key not in self.asked and not (reason == "lost" and key in self.completing):
@@ -105,14 +107,16 @@ class Child:
             kill_group(self.process.pid)
 
     def orphans(self, now: Micros) -> list[Outcome]:
-        """The outcomes of the jobs that it held when it ended."""
+        """Gives up the jobs that it held when it ended, as their outcomes."""
+        held = [*self._riders.values(), *self.jobs.items()]
+        self._riders, self.jobs = {}, {}
         if self.phase != "killed":
-            return [outcomes.crashed(claim, now, f"Its process {self.cause_of_death}.") for claim in self.jobs.values()]
+            return [outcomes.crashed(claim, now, f"Its process {self.cause_of_death}.") for _, claim in held]
         return [
             outcomes.stopped(claim, now, self.asked[key][0])
             if key in self.asked
             else outcomes.caught_in_kill(claim, now)
-            for key, claim in self.jobs.items()
+            for key, claim in held
         ]
 
     @property

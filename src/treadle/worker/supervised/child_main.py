@@ -91,7 +91,7 @@ class _Child:
             for kind, body in messages:
                 match kind:
                     case "start":
-                        runner.start(list(map(Claim._make, body)))
+                        runner.start(list(map(Claim._make, body[0])), body[1])
                     case "stop":
                         runner.stop(*body)
                     case "settled":

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 Kind = Literal[
     # To a child
-    "start",  # claims, as plain tuples
+    "start",  # claims as plain tuples, and their riders
     "stop",  # key, reason
     "settled",  # key, state
     "ping",

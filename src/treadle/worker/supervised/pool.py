@@ -15,7 +15,7 @@ from treadle.model import outcomes
 from treadle.model.errors import TreadleError
 from treadle.model.outcomes import StopReason
 from treadle.model.records import Claim, Outcome, State
-from treadle.worker.crew import Key
+from treadle.worker.crew import Key, Riders
 from treadle.worker.dispatcher import Dispatcher
 from treadle.worker.herald import ENDINGS
 from treadle.worker.settings import WorkerSettings
@@ -44,6 +44,7 @@ class Pool:
         self._children: dict[Child, threading.Thread] = {}  # each with the thread that reads its pipe
         self._unplaced: deque[Claim] = deque()
         self._suspects: deque[Claim] = deque()
+        self._riders: dict[Key, Sequence[Claim]] = {}  # of the jobs in those two
         self._lock = threading.Lock()
         self._wake = threading.Event()
         self._has_served = self._closing = False
@@ -53,8 +54,9 @@ class Pool:
         with self._lock:
             return sum(len(child.jobs) + self._room(child) for child in self._children if not child.solitary)
 
-    def start(self, claims: Sequence[Claim]) -> None:
+    def start(self, claims: Sequence[Claim], riders: Riders) -> None:
         with self._lock:
+            self._riders.update(riders)
             for claim in claims:
                 (self._suspects if claim.errors and outcomes.is_suspect(claim) else self._unplaced).append(claim)
             self._place()
@@ -69,7 +71,8 @@ class Pool:
             for waiting in self._unplaced, self._suspects:
                 for claim in [claim for claim in waiting if claim[:2] == key]:
                     waiting.remove(claim)
-                    self._dispatcher.finished(outcomes.unstarted(claim), None)
+                    for each in (*self._riders.pop(key, ()), claim):
+                        self._dispatcher.finished(outcomes.unstarted(each), None)
         return None
 
     def kill_all(self) -> None:
@@ -113,8 +116,10 @@ class Pool:
             able = sorted((each for each in self._children if each.solitary is solitary), key=self._room)
             for index, child in enumerate(able):  # the fullest first, so that the emptiest takes what is left
                 if count := min(self._room(child), len(waiting) // (len(able) - index)):
-                    child.give([waiting.popleft() for _ in range(count)])
-                    if child.jobs_given == self._settings.max_jobs:
+                    claims = [waiting.popleft() for _ in range(count)]
+                    keys = [claim[:2] for claim in claims if claim[:2] in self._riders] if self._riders else []
+                    child.give(claims, {key: self._riders.pop(key) for key in keys})
+                    if child.jobs_given >= (self._settings.max_jobs or float("inf")):
                         self._retire(child)
 
     def _retire(self, child: Child) -> None:
@@ -176,7 +181,6 @@ class Pool:
             orphans = child.orphans(self._hub.local_now())
             # A child that holds the GIL could tell its own listeners nothing.
             untold = {key for key, (reason, _) in child.asked.items() if reason == "timeout" and child.is_silent()}
-            child.jobs.clear()
         child.pipe.close()
         if crashed and not (stopping and child.phase == "starting"):
             self._hub.logger.error("Process %s %s, with %d jobs", child.process.pid, child.cause_of_death, len(orphans))

@@ -101,6 +101,77 @@ BEGIN
     RETURN given;
 END $$;
 
+-- As in model/keys.py.
+CREATE FUNCTION treadle.canonical(value jsonb) RETURNS text LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    CASE jsonb_typeof(value)
+    WHEN 'object' THEN
+        RETURN '{' || (
+            SELECT coalesce(string_agg(to_json(name) || ':' || treadle.canonical(part), ',' ORDER BY name COLLATE "C"), '')
+            FROM jsonb_each(value) AS parts (name, part)) || '}';
+    WHEN 'array' THEN
+        RETURN '[' || (
+            SELECT coalesce(string_agg(treadle.canonical(part), ',' ORDER BY place), '')
+            FROM jsonb_array_elements(value) WITH ORDINALITY AS parts (part, place)) || ']';
+    WHEN 'number' THEN
+        RETURN trim_scale(value::numeric);
+    ELSE
+        RETURN coalesce(value::text, 'null');
+    END CASE;
+END $$;
+
+CREATE FUNCTION treadle.digest(plain text) RETURNS text LANGUAGE sql IMMUTABLE AS $$
+    SELECT left(encode(sha256(convert_to(plain, 'UTF8')), 'hex'), 32)
+$$;
+
+CREATE FUNCTION treadle.pick(given jsonb, path text) RETURNS jsonb LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+    step text;
+BEGIN
+    FOREACH step IN ARRAY string_to_array(path, '.') LOOP
+        given := given -> step;
+    END LOOP;
+    RETURN coalesce(given, 'null');
+END $$;
+
+-- The "dedupe", "keys" and "lines" of a run.
+CREATE FUNCTION treadle.keys_of(recipe jsonb, given jsonb, dedupe jsonb, limits jsonb) RETURNS jsonb LANGUAGE plpgsql AS $$
+DECLARE
+    rule jsonb;
+    paths text[];
+    key text;
+    gates jsonb := '{"keys": {}, "lines": {}}';
+BEGIN
+    given := (SELECT coalesce(jsonb_object_agg(name, treadle.readable(value)), '{}')
+        FROM jsonb_each_text(recipe -> 'defaults') AS defaults (name, value)) || given;
+    FOR rule IN SELECT jsonb_array_elements(limits) LOOP
+        paths := treadle.texts(rule -> 'per');
+        CONTINUE WHEN NOT recipe -> 'parameters' ?& ARRAY(SELECT split_part(path, '.', 1) FROM unnest(paths) AS path);
+        SELECT string_agg(treadle.canonical(treadle.pick(given, path)), ',' ORDER BY place) INTO key
+        FROM unnest(paths) WITH ORDINALITY AS each (path, place);
+        IF key COLLATE "C" !~ '^[ -~]{0,60}$' THEN
+            key := treadle.digest(key);
+        END IF;
+        IF rule ->> 'kind' = 'Ordered' THEN
+            gates := jsonb_set(gates, ARRAY['lines', concat_ws('#', rule ->> 'name', key)], rule -> 'skip_failed');
+        ELSIF key IS NOT NULL THEN
+            gates := jsonb_set(gates, ARRAY['keys', rule ->> 'name'], to_jsonb(key));
+        END IF;
+    END LOOP;
+    IF dedupe ->> 'key' IS NOT NULL THEN
+        given := dedupe -> 'key';
+    ELSIF dedupe ->> 'per' IS NOT NULL THEN
+        given := (SELECT coalesce(jsonb_object_agg(path, treadle.pick(given, path)), '{}')
+            FROM jsonb_array_elements_text(dedupe -> 'per') AS path);
+    END IF;
+    RETURN jsonb_build_object(
+        'keys', (SELECT jsonb_agg(jsonb_build_array(name, value)) FROM jsonb_each(gates -> 'keys') AS each (name, value)),
+        'lines', (SELECT jsonb_agg(jsonb_build_array(name, value)) FROM jsonb_each(gates -> 'lines') AS each (name, value)),
+        'dedupe', CASE WHEN dedupe ? 'kind' THEN jsonb_build_object(
+            'key', treadle.digest(treadle.canonical(jsonb_build_array(recipe -> 'task', dedupe -> 'kind', given))),
+            'frees', dedupe -> 'frees', 'replace', dedupe ->> 'pause' IS NOT NULL, 'max_wait', dedupe -> 'max_wait') END);
+END $$;
+
 CREATE FUNCTION treadle.run_of(task text, args text, options jsonb) RETURNS jsonb LANGUAGE plpgsql AS $$
 DECLARE
     recipe jsonb := treadle.recipe_of(task);
@@ -108,6 +179,7 @@ DECLARE
     settings jsonb := recipe -> 'settings';
     rules jsonb;
     keep jsonb;
+    dedupe jsonb := settings -> 'dedupe';
 BEGIN
     IF jsonb_typeof(options) <> 'object' OR options ?& '{delay, at}' THEN
         PERFORM treadle.invalid('The options must be a JSON object, with at most one of delay and at.');
@@ -121,9 +193,10 @@ BEGIN
             lpad(to_hex(treadle.clock() / 1000), 12, '0') || left(md5(gen_random_uuid()::text), 16))],
         'custom', CASE WHEN settings ? 'id' THEN true END,
         'args', ARRAY[args], 'task', task, 'queue', settings -> 'queue', 'priority', settings -> 'priority',
-        'delay', settings -> 'delay', 'at', settings -> 'at', 'expires', settings -> 'expires',
-        'spec', (settings - '{id, queue, priority, delay, at, expires}'::text[])::text,
+        'delay', least(greatest((settings ->> 'delay')::bigint, (dedupe ->> 'pause')::bigint), (dedupe ->> 'max_wait')::bigint),
+        'at', settings -> 'at', 'expires', settings -> 'expires',
+        'spec', (settings - '{id, queue, priority, delay, at, expires, dedupe}'::text[])::text,
         'keep', ARRAY[CASE WHEN settings -> 'archive' = 'true' THEN NULL ELSE keep END, keep, settings -> 'keep_failed'],
         'watched', false, 'max_size', rules -> 'max_size'
-    ));
+    ) || treadle.keys_of(recipe, given, dedupe, (recipe -> 'limits') || coalesce(rules -> 'limits', '[]')));
 END $$;

@@ -1,0 +1,86 @@
+"""An app's schedules."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from treadle.client.call import Call
+from treadle.client.hub import Hub
+from treadle.client.stream import Stream
+from treadle.client.twin import twin
+from treadle.client.when import Cron, Every, check_when, when_of
+from treadle.lifecycle import schedules
+from treadle.lifecycle.declarations import all_records
+from treadle.lifecycle.schedules import ADDED, CURSORS, Schedule
+from treadle.model.errors import InvalidOption
+from treadle.model.names import check_name
+from treadle.model.recipe import TASKS, Recipe
+from treadle.model.times import to_datetime
+from treadle.model.timetable import Cursor
+
+
+@dataclass(frozen=True)
+class ScheduleInfo:
+    name: str
+    task: str
+    when: Cron | Every
+    args: Mapping[str, Any]
+    next_at: datetime | None
+    ticks: int
+
+
+class Schedules(Stream[ScheduleInfo]):
+    """Schedules declared on a task follow the code. Those added here stay until removed."""
+
+    def __init__(self, hub: Hub) -> None:
+        self._hub = hub
+
+    def add(self, name: str, call: Call[Any], when: str | Cron | Every) -> None:
+        """Replaces any of that name."""
+        name, timing = check_name(name, "A schedule's name"), check_when(when, "when")
+        if not isinstance(call, Call):
+            raise InvalidOption(f"A schedule needs a call made by task.prepare(), not {call!r:.80}.")
+        if timing.args or timing.key:
+            raise InvalidOption("An added schedule takes its arguments from its call, and its name stands for a key.")
+        self._refuse_declared(name)
+        recipe, args = call._template("A schedule's call")
+        recipe.using(timing.timetable.settings)  # checks them
+        schedules.add(self._hub.store, Schedule(name, timing.timetable, recipe, args))
+
+    def remove(self, name: str) -> bool:
+        name = check_name(name, "A schedule's name")
+        if schedules.remove(self._hub.store, name):
+            return True
+        self._refuse_declared(name)
+        return False
+
+    aadd = twin(add)
+    aremove = twin(remove)
+
+    def _refuse_declared(self, name: str) -> None:
+        for definition in self._hub.definitions.values():
+            if name in definition.schedules:
+                raise InvalidOption(f"The schedule {name!r} is declared on task {definition.name}. Change it there.")
+
+    def _steps(self) -> Iterator[Sequence[ScheduleInfo]]:
+        store, own = self._hub.store, self._hub.definitions
+        # Another app's declarations stay in the store, but tick only while one of its workers is up.
+        foreign = {task for worker in store.workers() for task in json.loads(worker.about)["tasks"]} - own.keys()
+        recipes = [each.recipe for each in own.values() if each.schedules]
+        recipes += [Recipe.load(text) for text in store.lookup([(TASKS, task) for task in foreign]) if text]
+        declared = [schedule for recipe in recipes for schedule in Schedule.declared_by(recipe)]
+        cursors, now = store.lookup([(CURSORS, each.name) for each in declared]), store.now()
+        found = [
+            (each, Cursor.resumed(text, each.timetable, now)) for each, text in zip(declared, cursors, strict=True)
+        ]
+        found += [schedules.read_added(name, text) for name, text in all_records(store, ADDED).items()]
+        yield sorted((_described(*each) for each in found), key=lambda info: info.name)
+
+
+def _described(schedule: Schedule, cursor: Cursor) -> ScheduleInfo:
+    tick = schedule.timetable.next_tick(cursor)
+    next_at = None if tick is None else to_datetime(tick)
+    when = when_of(schedule.timetable)
+    return ScheduleInfo(schedule.name, schedule.recipe.task, when, json.loads(schedule.args), next_at, cursor.ticks)

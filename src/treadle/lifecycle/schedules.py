@@ -1,0 +1,141 @@
+"""Turns schedules' ticks into jobs. A tick's job lands with its cursor's move, so any number of workers make one."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from typing import Self
+
+from treadle.lifecycle.declarations import own_job, stored_rules
+from treadle.lifecycle.site import Site
+from treadle.model.names import new_id
+from treadle.model.recipe import Recipe
+from treadle.model.records import FINISHED, SECOND, Change, Micros, Put
+from treadle.model.spec import to_text
+from treadle.model.timetable import Cursor, Timetable
+from treadle.stores.protocol import Store
+
+CURSORS = "cursors"  # of the schedules that are declared in code
+ADDED = "schedules"  # those added at run time, each with its cursor
+_AGENDA = "agenda"  # their names again, sorted by their next tick
+
+_LATEST_CATCH_UP = 60 * SECOND  # a worker that is later than this was as good as down
+
+
+@dataclass(frozen=True)
+class Schedule:
+    name: str
+    timetable: Timetable
+    recipe: Recipe
+    args: str
+
+    @classmethod
+    def declared_by(cls, recipe: Recipe) -> list[Self]:
+        return [
+            cls(name, Timetable(**each["timetable"]), recipe, each["args"]) for name, each in recipe.schedules.items()
+        ]
+
+
+def read_added(name: str, text: str) -> tuple[Schedule, Cursor]:
+    timetable, recipe, args, cursor = json.loads(text)
+    return Schedule(name, Timetable(**timetable), Recipe(**recipe), args), Cursor.load(cursor)
+
+
+def rewrite_added(name: str, old: str | None, new: tuple[Schedule, Cursor] | None) -> list[Put]:
+    """Replaces the record, which must still be `old`, and moves its place in the agenda."""
+    text = None
+    if new:
+        schedule, cursor = new
+        text = to_text([asdict(schedule.timetable), schedule.recipe.bare(), schedule.args, cursor.dump()])
+    places: dict[str, str | None] = {}
+    for entry, value in (read_added(name, old) if old else None, None), (new, name):
+        if entry and (tick := entry[0].timetable.next_tick(entry[1])) is not None:
+            places[f"{tick:020d} {name}"] = value
+    return [Put(ADDED, name, text, old), *(Put(_AGENDA, place, value) for place, value in places.items())]
+
+
+def add(store: Store, schedule: Schedule) -> None:
+    """Adding it again with the same timing keeps its cursor, so an app can add it at each start."""
+    while True:
+        [old] = store.lookup([(ADDED, schedule.name)])
+        kept = read_added(schedule.name, old)[1].dump() if old else None
+        cursor = Cursor.resumed(kept, schedule.timetable, store.now())
+        if store.apply(Change(puts=rewrite_added(schedule.name, old, (schedule, cursor)))) is not None:
+            return
+
+
+def remove(store: Store, name: str) -> bool:
+    while old := store.lookup([(ADDED, name)])[0]:
+        if store.apply(Change(puts=rewrite_added(name, old, None))) is not None:
+            return True
+    return False
+
+
+class Ticker:
+    """Ticks the schedules of these recipes, and all that were added at run time."""
+
+    def __init__(self, site: Site, recipes: Sequence[Recipe]) -> None:
+        self._site = site
+        self._declared = [schedule for recipe in recipes for schedule in Schedule.declared_by(recipe)]
+        self._next: dict[str, Micros | None] = {}
+        self.up_since = site.store.now()
+
+    def tick(self) -> float:
+        """Returns the seconds until the next tick that it knows of."""
+        store = self._site.store
+        agenda = store.records(_AGENDA, limit=100)
+        if not agenda and not self._declared:
+            return float("inf")
+        now = store.now()
+        upcoming = [int(place.partition(" ")[0]) for place in agenda]
+        work = [
+            partial(self._tick_added, name) for name, tick in zip(agenda.values(), upcoming, strict=True) if tick <= now
+        ]
+        for schedule in self._declared:
+            if (tick := self._next.get(schedule.name, 0)) is not None and tick <= now:
+                work.append(partial(self._tick_declared, schedule))
+        for each in work:
+            each(now)
+        upcoming += [tick for tick in self._next.values() if tick is not None]
+        return 0 if work else (min(upcoming, default=float("inf")) - now) / SECOND
+
+    def _tick_declared(self, schedule: Schedule, now: Micros) -> None:
+        [old] = self._site.store.lookup([(CURSORS, schedule.name)])
+        # Only its first look restarts a changed schedule, or two versions in a rolling deploy would do so in turn.
+        known = old is not None and schedule.name in self._next
+        cursor = Cursor.load(str(old)) if known else Cursor.resumed(old, schedule.timetable, now)
+        change, cursor = self._advance(schedule, cursor, now, schedule.recipe.task)
+        change.puts.append(Put(CURSORS, schedule.name, cursor.dump(), old))
+        if cursor.dump() == old or self._commit(change):
+            self._next[schedule.name] = schedule.timetable.next_tick(cursor)
+
+    def _tick_added(self, name: str, now: Micros) -> None:
+        if old := self._site.store.lookup([(ADDED, name)])[0]:
+            schedule, cursor = read_added(name, old)
+            change, cursor = self._advance(schedule, cursor, now, None)
+            change.puts += rewrite_added(name, old, (schedule, cursor))
+            self._commit(change)
+
+    def _advance(self, schedule: Schedule, cursor: Cursor, now: Micros, task: str | None) -> tuple[Change, Cursor]:
+        store, timetable = self._site.store, schedule.timetable
+        ticks, passed = timetable.due(cursor, now, partial(self._served_since, task, now))
+        if ticks and timetable.overlap == "skip":
+            last = store.get([cursor.last_job], payloads=False).values() if cursor.last_job else ()
+            ticks = ticks[-1:] if all(job.state in FINISHED for job in last) else []
+        if not ticks:
+            return Change(), replace(cursor, passed=passed)
+        recipe = schedule.recipe.using(timetable.settings)
+        rules = stored_rules(store, recipe.queue)
+        jobs = [own_job(recipe.using({"at": tick, "tick": tick}), rules, new_id(), schedule.args) for tick in ticks]
+        return Change(jobs=jobs), replace(cursor, passed=passed, ticks=cursor.ticks + len(jobs), last_job=jobs[-1].id)
+
+    def _served_since(self, task: str | None, now: Micros) -> Micros:
+        """Since when a worker has been up that ticks this task's schedules, or with no task, any worker."""
+        workers = [json.loads(worker.about) for worker in self._site.store.workers()]
+        starts = [worker["since"] for worker in workers if task is None or task in worker["tasks"]]
+        return max(min([self.up_since, *starts]), now - _LATEST_CATCH_UP)
+
+    def _commit(self, change: Change) -> bool:
+        made = self._site.store.apply(change)
+        self._site.announce("enqueued", [each.id for each in made or () if each.created])
+        return made is not None

@@ -1,0 +1,59 @@
+"""Reading a handler's annotations: the fields of a type, and the items of a list."""
+
+import dataclasses
+import operator
+from collections.abc import Mapping
+from functools import reduce
+from types import NoneType, UnionType
+from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
+
+from treadle.model.errors import InvalidOption, suggest
+
+
+def choices(hint: Any) -> list[Any]:
+    """The members of a union, with no `Annotated` around them."""
+    if get_origin(hint) is Annotated:
+        return choices(get_args(hint)[0])
+    if get_origin(hint) in (Union, UnionType):
+        return [choice for member in get_args(hint) for choice in choices(member)]
+    return [hint]
+
+
+def check_fields(path: str, hint: Any) -> None:
+    """`hint` is the type of the path's first step."""
+    hints = [hint]
+    for step in path.split(".")[1:]:
+        shapes = [_fields(choice) for each in hints for choice in choices(each)]
+        if None in shapes:
+            return
+        hints = [shape[step] for shape in shapes if shape and step in shape]
+        if not hints:
+            known = [name for shape in shapes for name in shape or ()]
+            raise InvalidOption(f"per names {path!r}, but there is no field {step!r} there.{suggest(step, known)}")
+
+
+def _fields(hint: Any) -> Mapping[str, Any] | None:
+    """None if it may have any."""
+    kind = get_origin(hint) or hint
+    if hasattr(kind, "model_fields"):
+        open_ended = kind.model_config.get("extra") == "allow" or kind.__pydantic_root_model__
+        return None if open_ended else {name: each.annotation for name, each in kind.model_fields.items()}
+    if dataclasses.is_dataclass(kind) or hasattr(kind, "__total__"):
+        try:
+            return get_type_hints(kind)
+        except NameError:
+            return None
+    return None if kind is Any or not isinstance(kind, type) or issubclass(kind, Mapping) else {}
+
+
+def item_type(hint: Any) -> Any:
+    """Of `list[T]`, or of a union with one."""
+    listed = [get_args(choice)[0] for choice in choices(hint) if get_args(choice)]
+    return listed[0] if listed else Any
+
+
+def without_exceptions(hint: Any) -> Any:
+    """What is left of a batch's `T | Exception`, and None, which stands for no result."""
+    members = get_args(hint) if get_origin(hint) in (Union, UnionType) else [hint]
+    kept = [each for each in members if not (isinstance(each, type) and issubclass(each, BaseException))]
+    return Any if Any in kept else reduce(operator.or_, kept, NoneType)

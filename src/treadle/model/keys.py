@@ -1,0 +1,64 @@
+"""Keys for dedupe and limits, from a job's arguments. recipes.sql makes the same keys for callers with no Python."""
+
+import hashlib
+import json
+from collections.abc import Collection, Mapping, Sequence
+from decimal import Decimal
+from typing import Any
+
+from treadle.model.errors import InvalidOption, suggest
+from treadle.model.names import check_name
+
+Per = str | tuple[str, ...]  # parameter names, dotted for a field: "order.customer_id"
+
+_LONGEST_READABLE = 60
+
+
+def check_per(per: object, what: str) -> list[str]:
+    paths = [per] if isinstance(per, str) else per
+    if not isinstance(paths, tuple | list):
+        raise InvalidOption(f"{what}'s per must be a parameter's name or a tuple of them, not {per!r:.80}.")
+    return [check_name(path, f"{what}'s per") for path in paths]
+
+
+def check_roots(task: str, paths: Sequence[str], parameters: Collection[str]) -> None:
+    for path in paths:
+        if (root := path.partition(".")[0]) not in parameters:
+            advice = suggest(root, parameters) or f" It takes {', '.join(parameters) or 'none'}."
+            raise InvalidOption(f"per names {root!r}, but {task}() has no such parameter.{advice}")
+
+
+def read_values(args: str, defaults: Mapping[str, str]) -> dict[str, Any]:
+    values: dict[str, Any] = json.loads(args, parse_float=Decimal)
+    return {
+        name: json.loads(text, parse_float=Decimal) for name, text in defaults.items() if name not in values
+    } | values
+
+
+def pick(values: Any, path: str) -> Any:
+    """None where the path leads nowhere."""
+    for step in path.split("."):
+        values = values.get(step) if isinstance(values, dict) else None
+    return values
+
+
+def canonical(value: Any) -> str:
+    """JSON in which the order of an object's keys and the spelling of a number make no difference."""
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{canonical(key)}:{canonical(value[key])}" for key in sorted(value)) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(map(canonical, value)) + "]"
+    if isinstance(value, Decimal):
+        digits = f"{value:f}" if value else "0"
+        return digits.rstrip("0").rstrip(".") if "." in digits else digits
+    return json.dumps(value, ensure_ascii=False)
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:32]
+
+
+def gate_key(values: Mapping[str, Any], paths: Sequence[str]) -> str:
+    """Of the values alone, since tasks that share a limit may name them differently. A short one stays readable."""
+    text = ",".join(canonical(pick(values, path)) for path in paths)
+    return text if len(text) <= _LONGEST_READABLE and text.isascii() and text.isprintable() else digest(text)
