@@ -72,12 +72,13 @@ class Command:
 
 
 class Fleet:
-    def __init__(self, folder: Path, url: str, namespace: str) -> None:
+    def __init__(self, folder: Path, url: str, namespace: str, workload: str = "workload.py") -> None:
         self.folder = folder
         self.commands: list[Command] = []
         (folder / "settings.json").write_text(json.dumps({"store": url, "namespace": namespace}))
         (folder / "log").touch()
-        self.app: App = runpy.run_path(str(shutil.copy(Path(__file__).with_name("workload.py"), folder)))["app"]
+        copy = shutil.copy(Path(__file__).with_name(workload), folder / "workload.py")
+        self.app: App = runpy.run_path(str(copy))["app"]
 
     def run(self, *argv: object) -> Command:
         command = Command(list(map(str, argv)), self.folder, self.folder / f"output-{len(self.commands)}")
