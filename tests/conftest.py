@@ -74,7 +74,9 @@ BACKENDS = {
 
 REUSED = "reused_"
 # These tests never touch the schema itself, and leave no process behind that could still write to it.
-TIDY = tuple(Path(__file__).parent / name for name in ("api", "test_conformance.py", "test_store_model.py"))
+TIDY = tuple(
+    Path(__file__).parent / name for name in ("api", "test_conformance.py", "test_store_model.py", "test_app_model.py")
+)
 spare_schemas: dict[str, list[str]] = {name: [] for name in BACKENDS}
 
 
@@ -107,6 +109,26 @@ def pytest_configure(config: pytest.Config) -> None:
 @pytest.hookimpl(optionalhook=True)
 def pytest_configure_node(node) -> None:
     node.workerinput["servers"] = servers.serve()
+
+
+# Parts of the ids of long tests, longest first. Most of them only wait.
+LONG = ("thirty_seconds", "test_store_model.py", "until_the_store_can_be_reached[silence", "booked_exactly_once")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    """Each worker is dealt one stretch of the list. Long tests open the stretches, so none runs alone at the end."""
+    if not (workers := getattr(config, "workerinput", {}).get("workercount")):
+        return
+    long = dict.fromkeys(item for part in LONG for item in items if part in item.nodeid)
+    rest = [item for item in items if item not in long]
+    dealt: list[pytest.Item] = []
+    for worker in range(workers):
+        first = list(long)[worker::workers]
+        room = max(0, (len(items) - len(dealt)) // (workers - worker) - len(first))
+        dealt += first + rest[:room]
+        del rest[:room]
+    items[:] = dealt + rest
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:

@@ -1,14 +1,16 @@
 """One PostgreSQL and one Redis for a whole test run, each started when a test first asks for it.
 
-A PGlite belongs to one process, so each of xdist's workers has its own.
+A PGlite belongs to one process, so each of xdist's workers has its own, copied from one template.
 """
 
+import itertools
 import os
+import shutil
 import tempfile
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from multiprocessing.connection import Client, Listener
+from multiprocessing.connection import Client, Connection, Listener
 from pathlib import Path
 
 from treadle.stores.pglite.engine import Engine
@@ -19,6 +21,7 @@ from .redis import RedisServer
 from .server import Server
 
 _KINDS: dict[str, Callable[[], Server]] = {"postgres": PostgresServer, "redis": RedisServer}
+_TEMPLATE = "pglite_template"  # a stopped PGlite's folder: copying one is much quicker than creating one
 
 
 class SharedServers:
@@ -27,8 +30,10 @@ class SharedServers:
     def __init__(self) -> None:
         self.owner: str | None = None  # in a worker, the address that `serve` returned
         self._urls: dict[str, str] = {}
+        self._starting: dict[str, threading.Lock] = {}
         self._address: str | None = None
         self._stack = ExitStack()
+        self._redis_databases = itertools.cycle(range(16))
 
     def url(self, kind: str) -> str:
         if kind not in self._urls:
@@ -50,10 +55,16 @@ class SharedServers:
     def _obtain(self, kind: str) -> str:
         if kind == "pglite":
             put_on_path("node")
-            engine = Engine.of(Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="treadle-"))))
+            engine = Engine.of(shutil.copytree(self.url(_TEMPLATE), self._new_folder() / "jobs"))
             engine.acquire(self)
             self._stack.callback(engine.release, self)
             return f"pglite:///{engine.folder}"
+        if not self.owner and kind == _TEMPLATE:
+            put_on_path("node")
+            engine = Engine.of(self._new_folder())
+            engine.acquire(self)
+            engine.release(self)
+            return str(engine.folder)
         if not self.owner:
             return self._stack.enter_context(_KINDS[kind]()).url
         with Client(self.owner) as owner:
@@ -63,18 +74,30 @@ class SharedServers:
             raise RuntimeError(problem)
         return str(url)
 
+    def _new_folder(self) -> Path:
+        return Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="treadle-")))
+
+    def _url_for_a_worker(self, kind: str) -> str:
+        """Clearing up scans a whole Redis database, so each worker has its own, free of the others' backlogs."""
+        url = self.url(kind)
+        return f"{url.removesuffix('/0')}/{next(self._redis_databases)}" if kind == "redis" else url
+
     def _answer(self, listener: Listener) -> None:
         while True:
             try:
                 worker = listener.accept()
             except OSError:
                 return
-            with suppress(OSError, EOFError), worker:
-                kind = worker.recv()
-                try:
-                    worker.send((self.url(kind), None))
-                except Exception as error:
-                    worker.send((None, repr(error)))
+            threading.Thread(target=self._reply, args=[worker], daemon=True).start()  # some kinds are slow to start
+
+    def _reply(self, worker: Connection) -> None:
+        with suppress(OSError, EOFError), worker:
+            kind = worker.recv()
+            try:
+                with self._starting.setdefault(kind, threading.Lock()):
+                    worker.send((self._url_for_a_worker(kind), None))
+            except Exception as error:
+                worker.send((None, repr(error)))
 
 
 shared = SharedServers()
