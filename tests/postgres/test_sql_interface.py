@@ -1,15 +1,17 @@
 """The SQL interface, through psql."""
 
 import json
+import random
 import subprocess
 import sys
 from datetime import UTC, datetime
+from typing import Any
 
 import pytest
 from servers import programs
 from waiting import until
 
-from treadle import Backoff
+from treadle import Backoff, Concurrency, Debounce, Ordered, Rate, Throttle, Unique
 
 pytestmark = pytest.mark.parametrize("backend", ["postgres"], indirect=True)
 
@@ -159,3 +161,41 @@ def test_the_printed_migration_installs_a_usable_store(backend, psql, tmp_path):
         assert len(psql(f"select {fresh}.enqueue('ping')")) == 28
     finally:
         psql(f"drop schema if exists {fresh} cascade")
+
+
+def random_value(rng, depth=0):
+    def text():
+        return "".join(rng.choices('aB é😀\uffff"\\/\n\x01\x7f\u2028#,', k=rng.choice([0, 1, 2, 3, 58, 59])))
+
+    if depth < 2 and rng.random() < 0.4:
+        parts = {rng.choice(["id", text()]): random_value(rng, depth + 1) for _ in range(rng.randrange(4))}
+        return rng.choice([parts, parts, list(parts.values())])
+    numbers = [0, -0.0, 100, 100.0, 1e22, 1.5e-9, 10**30, rng.uniform(-9, 9)]
+    return rng.choice([None, True, text(), text(), "a" * rng.randint(57, 60), *numbers])
+
+
+@pytest.mark.parametrize("dedupe", [None, Unique(), Throttle(3600, per=("a.id", "b")), Debounce(3600, key="é")])
+def test_sql_and_python_make_the_same_keys(app, psql, dedupe):
+    app.queue("default", limits=[Concurrency(1, per="b"), Concurrency(1, per="c")])
+    app.task(lambda c: None, name="unrelated")
+
+    @app.task(dedupe=dedupe, limits=[Rate(1, per=("b", "a")), Ordered(per="a.id"), Ordered(skip_failed=True)])
+    def keyed(a: Any, b: Any = 2.50) -> None: ...
+
+    app.worker().run_once()
+    rng = random.Random(1)
+    calls = [{name: random_value(rng) for name in rng.choice(["a", "ab", "ba"])} for _ in range(100)]
+    ids = psql("".join(f"select treadle.enqueue('keyed', $j${json.dumps(call)}$j$);" for call in calls)).split()
+    twins = [job.id for job in app.enqueue_many(keyed.prepare(**call) for call in calls)]
+    stored = app.store.get([*ids, *twins])
+    gates = {id: (sorted(job.keys), sorted(job.lines)) for id, job in stored.items()}
+    assert [gates[id] for id in ids] == [gates[id] for id in twins]
+    assert {(len(keys), len(lines)) for keys, lines in gates.values()} == {(2, 2)}
+    assert (ids == twins) is (dedupe is not None)
+
+
+def test_a_debounced_job_from_sql_waits_and_takes_the_last_arguments(app, psql):
+    task = app.task(lambda n: None, name="save", dedupe=Debounce(3600, key="all"))
+    app.worker().run_once()
+    psql("select treadle.enqueue('save', jsonb_build_object('n', n)) from generate_series(1, 3) as n")
+    assert [(info.state, info.args) for info in task.jobs] == [("scheduled", {"n": 3})]

@@ -3,7 +3,7 @@
 from collections.abc import Coroutine
 from typing import Any, assert_type
 
-from treadle import App, Backoff, Call, Job, JobInfo, task
+from treadle import App, Backoff, Call, Cron, Every, Job, JobInfo, Rate, Unique, task
 
 app = App("memory://")
 
@@ -85,3 +85,37 @@ async def wrong_options() -> None:
 
 def wrong_result() -> str:
     return measure.enqueue("a").result()  # wrong
+
+
+names = app.topic("names", str)
+
+
+@names.subscribe
+def count(name: str) -> int:
+    return len(name)
+
+
+@names.subscribe(attempts=3, limits=[Rate(5, per="name")], dedupe=Unique())
+async def shout(name: str) -> str:
+    return name.upper()
+
+
+def double(number: int) -> int:
+    return number * 2
+
+
+@app.batch(10, wait=1)
+def save(numbers: list[int]) -> None: ...
+
+
+async def topics_batches_and_schedules() -> None:
+    assert_type(count.enqueue("a").result(), int)
+    assert_type(shout.enqueue("a").result(), str)
+    assert_type(await names.apublish("a", delay=1), list[Job[Any]])
+    save.enqueue(1)
+    await app.schedules.aadd("daily", count.prepare("a"), Cron("@daily", times=3))
+    names.publish(1)  # wrong
+    names.subscribe(double)  # wrong
+    names.subscribe(attempts=3)(double)  # wrong
+    save.enqueue([1])  # wrong
+    Every(5, missed="all")  # wrong

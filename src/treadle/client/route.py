@@ -1,6 +1,6 @@
 """Where and how a task's jobs are stored."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from treadle.client.definition import Definition
@@ -9,7 +9,7 @@ from treadle.client.running import RunningJob
 from treadle.model.errors import InvalidOption
 from treadle.model.options import Settings, layered
 from treadle.model.recipe import QueueRules, Recipe
-from treadle.model.records import Plan
+from treadle.model.records import Claim, Plan
 from treadle.model.spec import read_spec
 
 _NO_RULES = QueueRules()
@@ -42,11 +42,10 @@ class Route:
         if planned is None or planned[0] is not rules or planned[1] != claimed:
             recipe = self.recipe.using(self._inherited(parent))
             plan = recipe.plan(rules)
-            planned = self._planned = (
-                rules,
-                claimed,
-                partial(recipe.keyed, plan, rules) if recipe.is_keyed(rules) else plan,
-            )
+            keyed: Callable[[str], Plan] = partial(recipe.keyed, plan, rules)
+            if parent and parent._batch and parent.task == recipe.task and recipe.settings.get("dedupe"):
+                keyed = _from_batch(keyed, parent._batch)
+            planned = self._planned = (rules, claimed, keyed if recipe.is_keyed(rules) else plan)
         return planned[2]
 
     def _inherited(self, parent: RunningJob | None) -> Settings:
@@ -55,3 +54,14 @@ class Route:
         spec = read_spec(parent._claim.spec)
         passed = {name: value for name in ("correlation_id", "trace_id") if (value := getattr(spec, name))}
         return layered({"parent": parent.id, **passed}, self.recipe.settings)
+
+
+def _from_batch(keyed: Callable[[str], Plan], batch: Sequence[Claim]) -> Callable[[str], Plan]:
+    """A store keeps just one parent from absorbing a job, so each plan names the member that holds its key."""
+    holders = {keyed(claim.args).dedupe: claim.id for claim in batch}
+
+    def plan_of(args: str) -> Plan:
+        plan = keyed(args)
+        return plan._replace(parent=holders.get(plan.dedupe, plan.parent))
+
+    return plan_of

@@ -44,6 +44,7 @@ class RunningJob:
     _deadline: float | None = None  # on time.monotonic()
     _waiters: tuple[Callable[[], object], ...] = ()
     _completed = _completed_in_tx = False
+    _batch: tuple[Claim, ...] = ()  # all the jobs of this call of a batch handler
 
     def __init__(self, hub: Hub, definition: Definition, claim: Claim) -> None:
         self._hub = hub

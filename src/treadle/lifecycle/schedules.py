@@ -9,7 +9,7 @@ from typing import Self
 from treadle.lifecycle.declarations import own_job, stored_rules
 from treadle.lifecycle.site import Site
 from treadle.model.names import new_id
-from treadle.model.recipe import Recipe
+from treadle.model.recipe import TASKS, Recipe
 from treadle.model.records import FINISHED, SECOND, Change, Micros, Put
 from treadle.model.spec import to_text
 from treadle.model.timetable import Cursor, Timetable
@@ -125,6 +125,8 @@ class Ticker:
         if not ticks:
             return Change(), replace(cursor, passed=passed)
         recipe = schedule.recipe.using(timetable.settings)
+        if task is None and (text := store.lookup([(TASKS, recipe.task)])[0]):
+            recipe = recipe.limited_as(Recipe.load(text))  # an added schedule outlives the code that added it
         rules = stored_rules(store, recipe.queue)
         jobs = [own_job(recipe.using({"at": tick, "tick": tick}), rules, new_id(), schedule.args) for tick in ticks]
         return Change(jobs=jobs), replace(cursor, passed=passed, ticks=cursor.ticks + len(jobs), last_job=jobs[-1].id)

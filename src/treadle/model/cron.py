@@ -66,7 +66,7 @@ def next_firing(expression: str, tz: str, after: Micros) -> Micros | None:
     for moment in CronSim(expression, start if every_hour else start.replace(tzinfo=None)):
         if not every_hour:
             moment = moment.replace(tzinfo=zone, fold=0)
-            while moment.astimezone(UTC).astimezone(zone).time() != moment.time():
+            while moment.astimezone(UTC).astimezone(zone).replace(tzinfo=None) != moment.replace(tzinfo=None):
                 moment += timedelta(minutes=1)
         if (firing := to_moment(moment, "A schedule's next tick")) > after:
             return firing

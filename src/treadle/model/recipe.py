@@ -56,6 +56,9 @@ class Recipe:
             check_roots(self.task, dedupe["per"] or (), self.parameters)
         return replace(self, settings=layered(self.settings, settings)) if settings else self
 
+    def limited_as(self, newer: "Recipe") -> Self:
+        return replace(self, limits=newer.limits, parameters=newer.parameters, defaults=newer.defaults)
+
     def plan(self, queue: QueueRules) -> Plan:
         """What its jobs share. Those that are `keyed` add to it."""
         settings = self.settings

@@ -17,7 +17,8 @@ class BatchAttempt(Attempt):
 
     def __init__(self, runner: "Runner", first: Claim, riders: Sequence[Claim]) -> None:
         super().__init__(runner, first)
-        self._members = [Attempt(runner, claim) for claim in (first, *riders)]
+        self._batch = (first, *riders)
+        self._members = [Attempt(runner, claim) for claim in self._batch]
         self._rejected: dict[Attempt, InvalidArguments] = {}
 
     def _timeout(self) -> int | None:
