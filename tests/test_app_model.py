@@ -45,7 +45,7 @@ TASKS = {
     "exclusive": {"dedupe": Unique(per=KEY, until="finished")},
     "throttled": {"dedupe": Throttle(PERIOD, per=KEY)},
     "debounced": {"dedupe": Debounce(PERIOD, per=KEY, max_wait=MAX_WAIT)},
-    "ordered": {"limits": [Ordered(per=KEY), Rate(3, PERIOD)]},
+    "ordered": {"limits": [Ordered(per=KEY), Rate(2, PERIOD)]},
     "pooled": {"limits": [POOL, Rate(1, PERIOD, per=KEY)]},
     "ticking": {"limits": [POOL], "schedule": Every(PERIOD, args={"message": TICK})},
 }
@@ -129,7 +129,7 @@ class AppMachine(RuleBasedStateMachine):
             case "unique":
                 return all(each.state != "running" for each in twins)
             case "ordered":
-                return next(each for each in self.line if each in twins) is job and recent(kin) < 3
+                return next(each for each in self.line if each in twins) is job and recent(kin) < 2
             case "pooled":
                 return pool < 2 and recent(twins) < 1
             case "ticking":
@@ -255,4 +255,5 @@ class AppMachine(RuleBasedStateMachine):
 
 @pytest.mark.timeout(600)  # shrinking a failure takes minutes
 def test_an_app_behaves_as_the_model_does(backend, fresh_store) -> None:
-    run_machine(lambda: AppMachine(fresh_store), backend.name, examples=6)
+    # The code above the store is the same on each, so the cheapest one explores it most.
+    run_machine(lambda: AppMachine(fresh_store), backend.name, examples=30 if backend.name == "memory" else 6)
