@@ -1,19 +1,20 @@
 """One function for each figure. Each starts with no jobs, and checks that every job it made ran."""
 
+import secrets
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
 
 import psutil
-from workload import app, read_clock
+from workload import app, hourly, read_clock
 
-from treadle import Task
+from treadle import App, Task
 
 Add = Task[[int, int], int]
 
@@ -47,6 +48,35 @@ def drain_supervised(task: Add, jobs: int) -> float:
     return jobs / _check_and_clear(task, jobs)
 
 
+@contextmanager
+def parked(jobs: int, keys: int) -> Iterator[float]:
+    """Keeps that many jobs behind spent rate limits. Gives the seconds that a worker took to set them aside."""
+    run = secrets.token_hex(4)  # a spent limit outlives its jobs
+    _fill_hourly([f"{run}-{key}" for key in range(keys)])
+    _drain()
+    hourly.jobs.remove()
+    _fill_hourly([f"{run}-{number % keys}" for number in range(jobs)])
+    last = read_clock.using(priority=1).enqueue()  # a claim reaches it only after all the others
+    started = time.time()
+    with app.worker(concurrency=CONCURRENCY):
+        seconds = last.result(timeout=3600) - started
+    last.remove()
+    yield seconds
+    if (left := hourly.jobs.filter(state="ready").remove()) != jobs:
+        sys.exit(f"{jobs} jobs should have stayed parked, but {left} did.")
+
+
+def drain_free(on: App, task: Add, jobs: int) -> tuple[float, float]:
+    """Jobs a second, and the microseconds of CPU for each, with that of a server which the benchmark started."""
+    _fill(task, jobs - 1, on)
+    last = task.enqueue(jobs - 1, 1)
+    before = _own_cpu_seconds()
+    with on.worker(concurrency=CONCURRENCY):  # `until_empty` would wait for the parked jobs
+        last.result(timeout=3600)
+    cpu = _own_cpu_seconds() - before
+    return jobs / _check_and_clear(task, jobs), cpu / jobs * 1e6
+
+
 def pick_up(samples: int) -> tuple[float, float]:
     """The median and the 95th percentile of the milliseconds from calling `enqueue` to the handler's first line."""
     waits = []
@@ -74,9 +104,23 @@ def _cpu_seconds(processes: list[psutil.Process]) -> float:
     return sum(times.user + times.system for times in (each.cpu_times() for each in processes))
 
 
-def _fill(task: Add, jobs: int) -> None:
+def _own_cpu_seconds() -> float:
+    seconds = time.process_time()
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            times = child.cpu_times()
+            seconds += times.user + times.system + times.children_user + times.children_system
+    return seconds
+
+
+def _fill_hourly(keys: list[str]) -> None:
+    for first in range(0, len(keys), BATCH):
+        app.enqueue_many(map(hourly.prepare, keys[first : first + BATCH]))
+
+
+def _fill(task: Add, jobs: int, on: App = app) -> None:
     for first in range(0, jobs, BATCH):
-        app.enqueue_many([task.prepare(number, 1) for number in range(first, min(first + BATCH, jobs))])
+        on.enqueue_many([task.prepare(number, 1) for number in range(first, min(first + BATCH, jobs))])
 
 
 def _drain() -> None:

@@ -5,12 +5,12 @@ import os
 import platform
 import statistics
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 
-GROUPS = ("enqueue", "drain", "idle")
+GROUPS = ("enqueue", "drain", "blocked", "idle")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -23,18 +23,50 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--jobs", type=int, default=50_000, help="in each round (default: %(default)s)")
     parser.add_argument("--rounds", type=int, default=3, help="for each rate (default: %(default)s)")
+    parser.add_argument("--parked", type=int, default=100_000, help="jobs behind limits (default: %(default)s)")
     parser.add_argument("--samples", type=int, default=100, help="of the pick-up time (default: %(default)s)")
     parser.add_argument("--idle", type=float, default=10, help="seconds to watch idle CPU (default: %(default)s)")
     parser.add_argument("--only", choices=GROUPS, action="append", help="measure just this group; may be repeated")
     arguments = parser.parse_args()
-    if arguments.jobs < 10 or arguments.rounds < 1 or arguments.samples < 2 or arguments.idle <= 0:
-        parser.error("it takes at least 10 jobs, 1 round, 2 samples and some idle time")
+    if (
+        arguments.jobs < 10
+        or min(arguments.rounds, arguments.parked) < 1
+        or arguments.samples < 2
+        or arguments.idle <= 0
+    ):
+        parser.error("it takes at least 10 jobs, 1 round, 1 parked job, 2 samples and some idle time")
     return arguments
 
 
 def rate(measure: Callable[[], float], rounds: int) -> str:
-    rates = [measure() for _ in range(rounds)]
+    return spread([measure() for _ in range(rounds)])
+
+
+def spread(rates: Sequence[float]) -> str:
     return f"{statistics.median(rates):,.0f} jobs/s ({min(rates):,.0f} to {max(rates):,.0f})"
+
+
+def blocked_figures(jobs: int, rounds: int, parked: int) -> Iterator[tuple[str, str]]:
+    import measures
+    from workload import add_alone, add_async, app, control
+
+    sides = (control, add_alone), (app, add_async)
+    with closing(control):
+        control.jobs.remove()
+        for keys, where in (1, "behind one key"), (parked, f"over {parked:,} keys"):
+            with measures.parked(parked, keys) as seconds:
+                yield f"Parking {parked:,} jobs {where}", f"{seconds:.1f} s"
+                # In turns, so that a change in the machine's load falls on both.
+                pairs = [[measures.drain_free(on, task, jobs) for on, task in sides] for _ in range(rounds)]
+                speed, cpu = (statistics.median(b[at] / a[at] for a, b in pairs) - 1 for at in (0, 1))
+                alone, beside = map(drain_summary, zip(*pairs, strict=True))
+                yield "Free jobs, alone", alone
+                yield "Free jobs, beside those", f"{beside}: {speed:+.0%} in rate, {cpu:+.0%} in CPU"
+
+
+def drain_summary(rounds: Sequence[tuple[float, float]]) -> str:
+    rates, costs = zip(*rounds, strict=True)
+    return f"{spread(rates)}, {statistics.median(costs):.0f} µs of CPU a job"
 
 
 def figures(arguments: argparse.Namespace) -> Iterator[tuple[str, str]]:
@@ -51,6 +83,8 @@ def figures(arguments: argparse.Namespace) -> Iterator[tuple[str, str]]:
             if app.store.shared:
                 supervised = partial(measures.drain_supervised, task, jobs)
                 yield f"Drain, `treadle worker`, `{kind}`", rate(supervised, rounds)
+    if "blocked" in groups:
+        yield from blocked_figures(jobs, rounds, arguments.parked)
     if "idle" in groups and app.store.shared:
         yield "Idle pick-up", "{:.1f} ms median, {:.1f} ms p95".format(*measures.pick_up(arguments.samples))
         yield "Idle CPU", f"{measures.idle_cpu(arguments.idle):.1f}% of a core"

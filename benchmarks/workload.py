@@ -2,7 +2,7 @@
 
 import time
 
-from treadle import App
+from treadle import App, Rate
 
 app = App(namespace="treadle_benchmark")
 
@@ -14,6 +14,20 @@ async def add_async(a: int, b: int) -> int:
 
 @app.task
 def add_def(a: int, b: int) -> int:
+    return a + b
+
+
+@app.task(limits=[Rate(1, 3600, per="key")])
+async def hourly(key: str) -> None:
+    pass
+
+
+# On the same store, but nothing is ever parked here.
+control = App(namespace="treadle_benchmark_control")
+
+
+@control.task
+async def add_alone(a: int, b: int) -> int:
     return a + b
 
 

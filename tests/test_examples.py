@@ -89,9 +89,20 @@ def test_the_demo_starts_afresh_once_it_has_finished(tmp_path: Path) -> None:
         assert finish(start(tmp_path, DEMO, tmp_path)).startswith("Enqueued 1 jobs")
 
 
+def test_webhooks_arrive_in_order_and_within_each_customers_rate(tmp_path: Path) -> None:
+    output = finish(start(tmp_path, ROOT / "examples" / "webhooks.py"))
+
+    sent = [(event, "204") for event in "12345"]
+    for customer, expected in ("acme", [sent[0], ("2", "503"), *sent[1:]]), ("globex", sent):
+        arrivals = re.findall(rf"([\d.]+) s +{customer} +event (\d) +(\d+)", output)
+        assert [(event, status) for _, event, status in arrivals] == expected
+        # Two in each half second. Load can only make them later.
+        assert all(float(seconds) >= number // 2 * 0.5 for number, (seconds, _, _) in enumerate(arrivals))
+
+
 def test_the_benchmarks_give_every_figure(tmp_path: Path) -> None:
-    options = ["--jobs=200", "--rounds=1", "--samples=2", "--idle=0.1"]
+    options = ["--jobs=200", "--rounds=1", "--parked=200", "--samples=2", "--idle=0.1"]
 
     output = finish(start(tmp_path, ROOT / "benchmarks" / "run.py", *options))
 
-    assert len(re.findall(r"^\| (Bulk|Single|Drain|Idle).* \| \d", output, re.MULTILINE)) == 8
+    assert len(re.findall(r"^\| (Bulk|Single|Drain|Free|Parking|Idle).* \| \d", output, re.MULTILINE)) == 14
