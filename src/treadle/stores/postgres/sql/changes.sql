@@ -143,7 +143,9 @@ BEGIN
         END IF;
         PERFORM treadle.ring();
     END IF;
-    IF call_id LIKE '00%' THEN  -- now and then, so that counting stays cheap while no worker sweeps
+    -- Now and then, so that counting stays cheap while no worker sweeps. And after each page of a bulk action, which
+    -- leaves a move for each job: reading the next page would add them all up again.
+    IF call_id LIKE '00%' OR jsonb_array_length(request -> 'patches') >= 50 THEN
         PERFORM treadle.fold_moves();
     END IF;
     RETURN answer;
