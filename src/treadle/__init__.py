@@ -11,6 +11,7 @@ from treadle.client.registry import TaskDecorator, TaskOptions, task
 from treadle.client.running import RunningJob, current_job
 from treadle.client.schedules import ScheduleInfo, Schedules
 from treadle.client.stats import Stats, WorkerInfo
+from treadle.client.steps import StepError
 from treadle.client.stream import Stream
 from treadle.client.task import AsyncTask, SyncTask, Task
 from treadle.client.topic import Topic
@@ -81,6 +82,7 @@ __all__ = [
     "Schedules",
     "State",
     "Stats",
+    "StepError",
     "Store",
     "StoreUnavailable",
     "Stream",

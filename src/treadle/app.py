@@ -12,7 +12,7 @@ from types import EllipsisType, MappingProxyType, ModuleType
 from typing import Any, TypeVar, Unpack, cast
 
 from treadle.client.by_name import prepare_by_name
-from treadle.client.call import Call, Shipment
+from treadle.client.call import Call
 from treadle.client.definition import Batching
 from treadle.client.events import Listener
 from treadle.client.hub import Hub
@@ -22,6 +22,7 @@ from treadle.client.options import ENQUEUE_CHECKS, JOB_CHECKS, EnqueueOptions, J
 from treadle.client.queue import Queue
 from treadle.client.registry import Registry, TaskDecorator, TaskOptions
 from treadle.client.schedules import Schedules
+from treadle.client.shipment import Shipment
 from treadle.client.stats import Stats, WorkerInfo, read_stats, read_workers
 from treadle.client.task import Task
 from treadle.client.topic import Topic

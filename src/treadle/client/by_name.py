@@ -3,13 +3,14 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from treadle.client.call import Call
+from treadle.client.call import Call, call_with_holes
 from treadle.client.hub import Hub
 from treadle.client.route import Route
 from treadle.lifecycle.declarations import all_records, stored_rules
 from treadle.model.errors import InvalidArguments, UnknownTask, suggest
 from treadle.model.names import check_name
 from treadle.model.options import Settings
+from treadle.model.placeholder import Placeholder
 from treadle.model.recipe import TASKS, Recipe, check_parameters
 
 
@@ -25,6 +26,8 @@ def prepare_by_name(hub: Hub, task: str, args: Mapping[str, Any], settings: Sett
 
         codec = plain_codec(f"The arguments of {task}()")
     check_parameters(task, args, route.recipe.parameters, route.recipe.required)
+    if Placeholder.in_use and (call := call_with_holes(route, args, definition.signature.types if definition else {})):
+        return call
     return Call(route, codec.encode(dict(args), min(hub.max_payload, route.recipe.max_payload)))
 
 

@@ -2,13 +2,13 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from treadle.model.errors import InvalidOption
 from treadle.model.limits import owned
-from treadle.model.options import Settings
+from treadle.model.options import Settings, with_on_failure
 from treadle.model.recipe import DeclaredSchedule, Recipe, check_parameters
 from treadle.model.signature import BatchSignature, Signature, is_async
 
@@ -44,8 +44,9 @@ class Definition:
     def for_app(self, name: str, settings: Settings, max_payload: int) -> "Definition":
         bound = Definition(self.fn, name, settings, self.signature)
         bound._max_payload = max_payload
-        if any(when.args for when in bound.schedules.values()) and bound.signature.is_resolved():
-            _ = bound.recipe  # so that a schedule's bad argument fails at its declaration
+        for when in bound.schedules.values():
+            if when.args and bound.signature.is_resolved():
+                bound._arguments_of(when)  # so that a bad one fails at its declaration
         return bound
 
     def retries(self, error: BaseException) -> bool:
@@ -53,18 +54,27 @@ class Definition:
         return Exception in self._retry_on or isinstance(error, self._retry_on)
 
     @cached_property
-    def recipe(self) -> Recipe:
-        signature, limit = self.signature, self._max_payload
+    def plain_recipe(self) -> Recipe:
+        """With no schedules and no on_failure, which is how it serves as an on_failure itself."""
+        signature = self.signature
         _ = signature.arguments, signature.result  # an unusable annotation is refused before any job is stored
         self._check(final=True)
-        schedules = {
-            name: DeclaredSchedule(timetable=asdict(when.timetable), args=signature.arguments.encode(when.args, limit))
-            for name, when in self.schedules.items()
-        }
+        settings = {name: value for name, value in self.settings.items() if name != "on_failure"}
         defaults = signature.plain_defaults
         return Recipe(
-            self.name, self.settings, signature.names, signature.required, defaults, limit, self.limits, schedules
+            self.name, settings, signature.names, signature.required, defaults, self._max_payload, self.limits
         )
+
+    @cached_property
+    def recipe(self) -> Recipe:
+        schedules = {
+            name: DeclaredSchedule(timetable=asdict(when.resolved()), args=self._arguments_of(when))
+            for name, when in self.schedules.items()
+        }
+        return replace(self.plain_recipe, settings=with_on_failure(self.settings), schedules=schedules)
+
+    def _arguments_of(self, when: "When") -> str:
+        return self.signature.arguments.encode(when.args, self._max_payload)
 
     def check_settings(self, settings: Settings, *, final: bool = False) -> None:
         if dedupe := settings.get("dedupe"):

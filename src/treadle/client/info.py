@@ -37,6 +37,7 @@ class JobInfo(Generic[R]):
     finished_at: datetime | None
     archived_on: date | None
     parent: str | None  # the job that enqueued it
+    needs: Sequence[str]  # the ids of the jobs that it was enqueued to wait for
     correlation_id: str | None
     trace_id: str | None
     meta: Mapping[str, str]
@@ -66,6 +67,7 @@ class JobInfo(Generic[R]):
             finished_at=finished_at,
             archived_on=finished_at.date() if finished_at and is_archived(job) else None,
             parent=spec.parent,
+            needs=list(dict.fromkeys(job.needs)),
             correlation_id=spec.correlation_id,
             trace_id=spec.trace_id,
             meta=dict(spec.meta),
@@ -113,7 +115,7 @@ def as_stored(job: NewJob, now: Micros) -> StoredJob:
     plan = job.plan
     run_at = now + plan.delay if plan.at is None else plan.at
     state: State = "waiting" if plan.needs else "ready" if run_at <= now else "scheduled"
-    known = {name: getattr(plan, name) for name in ("task", "queue", "priority", "spec")}
+    known = {name: getattr(plan, name) for name in ("task", "queue", "priority", "spec", "needs")}
     known |= {"id": job.id, "args": job.args, "state": state, "attempt": 0, "enqueued_at": now, "run_at": run_at}
     return StoredJob._make(known.get(name) for name in StoredJob._fields)
 

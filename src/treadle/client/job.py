@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Generic, TypeVar, cast
+from typing import Any, Generic, TypeVar, cast
 
 from treadle.client.definition import Definition
 from treadle.client.hub import Hub
@@ -16,6 +16,8 @@ from treadle.lifecycle.attention import control
 from treadle.lifecycle.blockers import explain
 from treadle.lifecycle.revise import Rule
 from treadle.model.errors import JobCancelled, JobNotFound
+from treadle.model.outcomes import DEPENDENCY_CANCELLED
+from treadle.model.placeholder import Placeholder
 from treadle.model.records import FINISHED, StoredJob
 from treadle.model.times import Duration, to_seconds
 
@@ -37,6 +39,11 @@ class Job(Generic[R]):
         self._definition = definition
         self.id = id
         self.created = created  # False where an existing job absorbed the enqueue
+
+    @property
+    def future_result(self) -> R:
+        """A placeholder for its result, as on a call."""
+        return cast(R, Placeholder(self, self._definition.signature.returns if self._definition else Any))
 
     def result(self, timeout: Duration | None = None) -> R:
         """Waits for it to finish. Raises JobFailed, JobCancelled, JobNotFound or TimeoutError."""
@@ -148,7 +155,7 @@ class Job(Generic[R]):
         return f"<Job {self.id}{f' of {self._definition.name}' if self._definition else ''}>"
 
 
-_CANCELLED_BY = ("Expired",)
+_CANCELLED_BY = ("Expired", DEPENDENCY_CANCELLED)
 
 
 class _Watch(Stream[JobInfo[R]]):

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 from treadle.client.definition import Definition
 from treadle.client.hub import Hub
 from treadle.client.running import RunningJob
 from treadle.model.errors import InvalidOption
-from treadle.model.options import Settings, layered
+from treadle.model.keys import canonical, pick, read_values
+from treadle.model.options import Settings, layered, with_on_failure
 from treadle.model.recipe import QueueRules, Recipe
 from treadle.model.records import Claim, Plan
 from treadle.model.spec import read_spec
@@ -29,10 +31,30 @@ class Route:
         self.on_commit: object = settings.pop("on_commit", None)
         if self.tx is not None and self.on_commit is not None:
             raise InvalidOption("An enqueue takes tx or on_commit, not both.")
-        self.recipe = recipe.using(settings)
+        self.after: tuple[Any, ...] = settings.pop("after", ())
+        self.recipe = recipe.using(with_on_failure(settings))
         self._queue = self.recipe.queue
         self._stored_rules = queue
+        if self.after:
+            self.check_dependant()
         self._planned: tuple[QueueRules, str | None, Callable[[str], Plan] | Plan] | None = None
+
+    @property
+    def is_for_one_job(self) -> bool:
+        joins = self.tx is not None or self.on_commit is not None
+        return bool(self.custom_id or self.after or joins or "at" in self.recipe.settings)
+
+    def check_dependant(self, args: str = "{}", holes: str | None = None) -> None:
+        task = self.recipe.task
+        if self.recipe.settings.get("dedupe"):
+            raise InvalidOption(f"A call of {task} cannot both wait for other jobs and be deduped. Use dedupe=None.")
+        limits = self.recipe.keyed_limits(self.hub.queues.get(self._queue, self._stored_rules)) if holes else []
+        values = read_values(args, {}) if limits else {}
+        for path in (path for limit in limits for path in limit["per"]):
+            steps = path.split(".")
+            on_the_way = [pick(values, ".".join(steps[:length])) for length in range(1, len(steps))]
+            if str(holes) in canonical([pick(values, path), *(each for each in on_the_way if isinstance(each, str))]):
+                raise InvalidOption(f"{task}() has a limit per {path!r}, so that cannot be a future_result.")
 
     def planner(self, parent: RunningJob | None) -> Callable[[str], Plan] | Plan:
         """The plan of all its jobs, or if they have keys, a function from a job's arguments to its plan."""
@@ -51,9 +73,7 @@ class Route:
     def _inherited(self, parent: RunningJob | None) -> Settings:
         if parent is None:
             return {}
-        spec = read_spec(parent._claim.spec)
-        passed = {name: value for name in ("correlation_id", "trace_id") if (value := getattr(spec, name))}
-        return layered({"parent": parent.id, **passed}, self.recipe.settings)
+        return layered({"parent": parent.id, **read_spec(parent._claim.spec).passed_on}, self.recipe.settings)
 
 
 def _from_batch(keyed: Callable[[str], Plan], batch: Sequence[Claim]) -> Callable[[str], Plan]:

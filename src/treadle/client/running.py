@@ -1,23 +1,32 @@
 """A job as its handler sees it."""
 
 import asyncio
+import inspect
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
 from datetime import datetime
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeVar, cast, overload
 
 from treadle.client.definition import Definition
 from treadle.client.hub import Hub
+from treadle.client.steps import StepError, Steps
 from treadle.client.transactions.within import awithin, within
+from treadle.client.twin import twin
 from treadle.model.errors import InvalidOption, LeaseLost, TreadleError
 from treadle.model.names import new_id
 from treadle.model.outcomes import StopReason
 from treadle.model.records import SECOND, Claim, Holder, Outcome
 from treadle.model.spec import read_spec, to_text
-from treadle.model.times import Duration, to_datetime, to_seconds
+from treadle.model.times import Duration, to_datetime, to_micros, to_seconds
+
+if TYPE_CHECKING:
+    from treadle.client.call import Call
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 CURRENT: ContextVar["RunningJob | None"] = ContextVar("treadle.current_job", default=None)
 
@@ -43,7 +52,8 @@ class RunningJob:
     _stop_reason: StopReason | None = None
     _deadline: float | None = None  # on time.monotonic()
     _waiters: tuple[Callable[[], object], ...] = ()
-    _completed = _completed_in_tx = False
+    _completed = _completed_in_tx = _can_wait = False
+    _steps: Steps | None = None
     _batch: tuple[Claim, ...] = ()  # all the jobs of this call of a batch handler
 
     def __init__(self, hub: Hub, definition: Definition, claim: Claim) -> None:
@@ -152,6 +162,66 @@ class RunningJob:
         outcome = self._completion(result)
         self._note_joined(await awithin(self._hub.store, tx, lambda store, joined: store.settle_in(joined, outcome)))
         return None
+
+    def step(self, name: str, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Calls `fn` and stores what it returns, unless an earlier attempt did. Returns the stored value."""
+        step = self._journal().begin(name, fn)
+        if not step.is_done:
+            with step:
+                value = fn(*args, **kwargs)
+                if inspect.iscoroutine(value):
+                    value.close()
+                    raise StepError(f"The function of step {name!r} is async. Use `await job.astep(…)`.")
+            step.store(value)
+        return cast(T, step.value)
+
+    @overload
+    async def astep(self, name: str, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
+    @overload
+    async def astep(self, name: str, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
+    async def astep(self, name: str, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        step = (self._steps or await asyncio.to_thread(self._journal)).begin(name, fn)
+        if not step.is_done:
+            with step:
+                if inspect.isawaitable(value := fn(*args, **kwargs)):
+                    value = await value
+            await asyncio.to_thread(step.store, value)
+        return step.value
+
+    def sleep(self, name: str, duration: Duration) -> None:
+        """Ends this attempt and frees its slot. After `duration` the handler runs again, and passes this point."""
+        self._journal().sleep(name, to_micros(duration, "A sleep"))
+
+    @overload
+    def gather(
+        self, name: str, calls: "Iterable[Call[T]]", *, return_exceptions: Literal[False] = False
+    ) -> list[T]: ...
+    @overload
+    def gather(self, name: str, calls: "Iterable[Call[T]]", *, return_exceptions: bool) -> list[T | Exception]: ...
+    def gather(self, name: str, calls: "Iterable[Call[T]]", *, return_exceptions: bool = False) -> list[Any]:
+        """Enqueues the calls and waits as `sleep` does, until all have finished. Returns their results in order."""
+        return self._journal().gather(name, calls, return_exceptions)
+
+    @overload
+    async def agather(
+        self, name: str, calls: "Iterable[Call[T]]", *, return_exceptions: Literal[False] = False
+    ) -> list[T]: ...
+    @overload
+    async def agather(
+        self, name: str, calls: "Iterable[Call[T]]", *, return_exceptions: bool
+    ) -> list[T | Exception]: ...
+    async def agather(self, name: str, calls: "Iterable[Call[T]]", *, return_exceptions: bool = False) -> list[Any]:
+        return await asyncio.to_thread(lambda: self.gather(name, calls, return_exceptions=return_exceptions))
+
+    asleep = twin(sleep)
+
+    def _journal(self) -> Steps:
+        if self._batch:
+            raise StepError("A batch handler serves many jobs, so it cannot have steps.")
+        if self._steps is None:
+            # Two tasks of one handler may both get here, and must end up with the same one.
+            vars(self).setdefault("_steps", Steps(self))
+        return cast(Steps, self._steps)
 
     def fail(self, error: BaseException) -> None:
         """For a fetched job: as if its handler had raised this."""

@@ -47,7 +47,7 @@ class Schedules(Stream[ScheduleInfo]):
         self._refuse_declared(name)
         recipe, args = call._template("A schedule's call")
         recipe.using(timing.timetable.settings)  # checks them
-        schedules.add(self._hub.store, Schedule(name, timing.timetable, recipe, args))
+        schedules.add(self._hub.store, Schedule(name, timing.resolved(), recipe, args))
 
     def remove(self, name: str) -> bool:
         name = check_name(name, "A schedule's name")

@@ -5,7 +5,7 @@ from copy import copy
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, ParamSpec, Self, TypeVar, Unpack
 
-from treadle.client.call import Call
+from treadle.client.call import Call, call_with_holes
 from treadle.client.definition import Definition
 from treadle.client.fetch import fetch
 from treadle.client.filters import Conditions
@@ -16,9 +16,10 @@ from treadle.client.options import ENQUEUE_CHECKS, EnqueueOptions
 from treadle.client.route import Route
 from treadle.client.running import RunningJob
 from treadle.client.twin import twin
-from treadle.model.errors import TreadleError
+from treadle.model.errors import InvalidOption, TreadleError
 from treadle.model.names import check_name
 from treadle.model.options import Settings, check_options, layered
+from treadle.model.placeholder import Placeholder
 from treadle.model.records import Selection
 from treadle.model.times import Duration
 
@@ -70,7 +71,10 @@ class Task(Generic[P, R]):
         if route is None or route.definition is not definition:
             route = self._route()
         signature = definition.signature
-        return Call(route, signature.arguments.encode(signature.bind(args, kwargs), route.hub.max_payload))
+        values = signature.bind(args, kwargs)
+        if Placeholder.in_use and (call := call_with_holes(route, values, signature.types)):
+            return call
+        return Call(route, signature.arguments.encode(values, route.hub.max_payload))
 
     def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
         """Returns once the store has the job."""
@@ -87,6 +91,16 @@ class Task(Generic[P, R]):
         return fetch(self._hub, self._binding.definition, limit, lease)
 
     afetch = twin(fetch)
+
+    def _as_on_failure(self) -> Settings:
+        hub, recipe = self._hub, self._binding.definition.plain_recipe
+        route = Route(hub, recipe, self._settings | {"on_failure": None}, None)
+        if route.is_for_one_job or not recipe.parameters or recipe.required not in ([], recipe.parameters[:1]):
+            raise InvalidOption(
+                f"For on_failure, {self.name}() must need one argument, the failed job's id, "
+                "and have no id, at, tx, on_commit or after. Otherwise pass a prepared call."
+            )
+        return {"recipe": route.recipe.bare(), "parameter": recipe.parameters[0]}
 
     def _route(self) -> Route:
         definition = self._binding.definition

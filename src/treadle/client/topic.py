@@ -6,11 +6,12 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic, Protocol, Self, TypeVar, Unpack, cast, overload
 
 from treadle.client.by_name import route_by_name
-from treadle.client.call import Call, Shipment
+from treadle.client.call import Call
 from treadle.client.hub import Hub
 from treadle.client.job import Job
 from treadle.client.options import ENQUEUE_CHECKS, EnqueueOptions
 from treadle.client.registry import Registry, TaskDecorator, TaskOptions
+from treadle.client.shipment import Shipment
 from treadle.client.task import Task
 from treadle.client.twin import twin
 from treadle.lifecycle.declarations import TOPICS, all_records, topic_scope

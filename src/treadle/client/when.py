@@ -10,7 +10,7 @@ from treadle.client.options import JOB_CHECKS, JobOptions
 from treadle.model.cron import check_expression, check_zone
 from treadle.model.errors import InvalidOption
 from treadle.model.names import check_choice, check_count, check_name
-from treadle.model.options import Check, check_arguments, check_options, optional
+from treadle.model.options import Check, check_arguments, check_options, optional, with_on_failure
 from treadle.model.records import SECOND
 from treadle.model.times import Duration, to_micros, to_moment
 from treadle.model.timetable import Timetable
@@ -41,6 +41,9 @@ class When:
         self.key: str | None = settings.pop("key", None)
         timing = {name: settings.pop(name) for name in _TIMING if name in settings}
         self.timetable = replace(timetable, settings=settings, **timing)
+
+    def resolved(self) -> Timetable:
+        return replace(self.timetable, settings=with_on_failure(self.timetable.settings))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, When) and self.timetable == other.timetable

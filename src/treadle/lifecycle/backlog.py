@@ -2,11 +2,13 @@
 
 from collections.abc import Collection, Iterator, Sequence
 
+from treadle.lifecycle import edges
 from treadle.model.records import PAUSED, Lane, Selection, State, StoredJob
 from treadle.stores.protocol import Store
 
 _PAGE = 200
 _QUEUED: tuple[State, ...] = ("ready", "retrying")
+_UNDECIDED: tuple[State, ...] = (*_QUEUED, "waiting")
 
 
 def pages(
@@ -46,11 +48,12 @@ def is_empty(store: Store, tasks: Collection[str], queues: Collection[str] | Non
     lanes = lanes_of(before.lanes)
     if before.attention or any(lane.counts.get("running") for lane in lanes):
         return False
-    paused = paused_among(store, {lane.queue for lane in before.lanes})
-    left = [lane for lane in lanes if lane.queue not in paused and any(map(lane.counts.get, _QUEUED))]
-    for lane in left:
-        for page in pages(store, Selection(lane.task, lane.queue, _QUEUED), payloads=False, size=50):
-            if _any_can_run(store, page, paused):
+    outlook = _Outlook(store, paused_among(store, {lane.queue for lane in before.lanes}))
+    left = [lane for lane in lanes if lane.queue not in outlook.paused and any(map(lane.counts.get, _UNDECIDED))]
+    for states in _QUEUED, ("waiting",):
+        for lane in (lane for lane in left if any(map(lane.counts.get, states))):
+            found = pages(store, Selection(lane.task, lane.queue, states), payloads=False, size=50)
+            if any(map(outlook.any_will_run, found)):
                 return False
     if not left:
         return True
@@ -58,19 +61,33 @@ def is_empty(store: Store, tasks: Collection[str], queues: Collection[str] | Non
     return not after.attention and lanes_of(after.lanes) == lanes
 
 
-def _any_can_run(store: Store, jobs: list[StoredJob], paused: set[str]) -> bool:
-    ahead = jobs_ahead(store, jobs)
-    return any(not any(_is_stuck(store, front, paused) for front in ahead[job.id].values()) for job in jobs)
+class _Outlook:
+    """Follows jobs to what they wait on, looking at each once."""
 
+    def __init__(self, store: Store, paused: set[str]) -> None:
+        self.paused = paused
+        self._store = store
+        self._seen: set[str] = set()
 
-def _is_stuck(store: Store, front: StoredJob, paused: set[str]) -> bool:
-    """Whether it holds up its line until a person acts."""
-    seen, fronts = set(), [front]
-    while fronts:
-        job = fronts.pop()
-        if job.state == "failed" or (job.queue in paused and job.state != "running"):
-            return True
-        if job.id not in seen and len(job.lines) > 1:
-            seen.add(job.id)
-            fronts += jobs_ahead(store, [job])[job.id].values()
-    return False
+    def any_will_run(self, jobs: list[StoredJob]) -> bool:
+        """Whether any is running or can start, or waits on one that is or can."""
+        while jobs := [job for job in jobs if job.id not in self._seen]:
+            self._seen.update(job.id for job in jobs)
+            queued = [job for job in jobs if job.state in _QUEUED and job.queue not in self.paused]
+            ahead = jobs_ahead(self._store, queued)
+            if any(job.state == "running" or job.attention for job in jobs) or any(
+                not any(map(self._holds_up, ahead[job.id].values())) for job in queued
+            ):
+                return True
+            ids = {
+                id for job in jobs if job.state == "waiting" for page in edges.needs(self._store, job.id) for id in page
+            }
+            jobs = list(self._store.get(list(ids - self._seen), payloads=False).values()) if ids else []
+            jobs += [front for fronts in ahead.values() for front in fronts.values()]
+        return False
+
+    def _holds_up(self, front: StoredJob) -> bool:
+        """Whether the front of a line may never move by itself. If it does, that is found when it is followed."""
+        if front.state == "running":
+            return False
+        return front.state != "scheduled" or front.queue in self.paused

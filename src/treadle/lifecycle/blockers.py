@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 
+from treadle.lifecycle import edges
 from treadle.lifecycle.backlog import jobs_ahead, paused_among
 from treadle.model.limits import describe_gate
 from treadle.model.records import StoredJob
@@ -12,12 +13,12 @@ from treadle.stores.protocol import Store
 def explain(store: Store, jobs: Sequence[StoredJob]) -> dict[str, str]:
     """By job id, for those that something holds back."""
     ready = [job for job in jobs if job.state == "ready"]
+    reasons = {job.id: _awaited(store, job) for job in jobs if job.state == "waiting"}
     if not ready:
-        return {}
+        return reasons
     paused = paused_among(store, {job.queue for job in ready})
     workers = [json.loads(worker.about) for worker in store.workers()]
     ahead = jobs_ahead(store, ready)
-    reasons = {}
     for job in ready:
         able = [worker for worker in workers if job.task in worker["tasks"]]
         if job.queue in paused:
@@ -32,3 +33,10 @@ def explain(store: Store, jobs: Sequence[StoredJob]) -> dict[str, str]:
         elif job.parked_on:
             reasons[job.id] = describe_gate(job.parked_on)
     return reasons
+
+
+def _awaited(store: Store, job: StoredJob) -> str:
+    ids = list(next(edges.needs(store, job.id, 2), ())) or list(dict.fromkeys(job.needs))[:2]
+    if not ids or not (parent := store.get(ids[:1], payloads=False).get(ids[0])):
+        return "other jobs, which a worker has yet to look at"
+    return f"job {parent.id} of {parent.task}, which is {parent.state}" + (", and others" if len(ids) > 1 else "")

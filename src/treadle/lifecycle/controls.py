@@ -31,17 +31,22 @@ def retry(job: StoredJob, now: Micros, queue: str | None = None) -> Patch | None
     fields: Fields = {"state": "ready", "run_at": now}
     if queue is not None:
         fields["queue"] = queue
+    spec = read_spec(job.spec)
     if job.state in FINISHED:
-        fields |= {"attempt": 0, "result": None, "progress": None}
-        if read_spec(job.spec).archived:
-            fields |= _filed(job, archived=False)
+        text = amend_spec(job.spec, archived=False, ended_by=None, run=spec.run + (job.state == "completed"))
+        fields |= {"attempt": 0, "result": None, "progress": None, "spec": text, "keep": read_spec(text).retention}
+        # Its mark revives the dependants that it ended, and has its own parents looked at again.
+        fields |= {"state": "waiting" if spec.awaits else "ready", "attention": job.watched or spec.awaits}
+    elif job.state == "scheduled" and job.started_at is not None:
+        fields["spec"] = amend_spec(job.spec, wakes=spec.wakes + 1)
     return Patch(job.id, job.version, fields)
 
 
 def archive(job: StoredJob) -> Patch | None:
     if job.state not in FINISHED or is_archived(job):
         return None
-    return Patch(job.id, job.version, _filed(job, archived=True))
+    spec = amend_spec(job.spec, archived=True)
+    return Patch(job.id, job.version, {"spec": spec, "keep": read_spec(spec).retention})
 
 
 def is_archived(job: StoredJob) -> bool:
@@ -60,8 +65,3 @@ def granted(job: StoredJob, request: Request) -> Fields:
 def _request(job: StoredJob, request: Request, fields: Fields) -> Patch:
     fields.update({"request": request} if job.state == "running" else granted(job, request))
     return Patch(job.id, job.version, fields)
-
-
-def _filed(job: StoredJob, *, archived: bool) -> Fields:
-    spec = amend_spec(job.spec, archived=archived)
-    return {"spec": spec, "keep": read_spec(spec).retention}

@@ -16,13 +16,21 @@ def revise(site: Site, jobs: Sequence[StoredJob], rule: Rule) -> list[Patch]:
         patches = [patch for job in groups.pop() if (patch := rule(job))]
         if not patches:
             continue
-        if site.store.apply(Change(patches)) is not None:
+        if commit(site, Change(patches)):
             landed += patches
             continue
         found = site.store.get([patch.id for patch in patches], payloads=False)
         fresh = [found[patch.id] for patch in patches if patch.id in found]
         # In halves, or one busy job would keep all the others from landing.
         groups += [fresh[len(fresh) // 2 :], fresh[: len(fresh) // 2]]
-    for state in "failed", "cancelled":
-        site.announce(state, [each.id for each in landed if each.fields and each.fields.get("state") == state])
     return landed
+
+
+def commit(site: Site, change: Change) -> bool:
+    """Applies it and tells the listeners. False if it was stale."""
+    if (made := site.store.apply(change)) is None:
+        return False
+    for state in "failed", "cancelled":
+        site.announce(state, [each.id for each in change.patches if each.fields and each.fields.get("state") == state])
+    site.announce("enqueued", [each.id for each in made if each.created])
+    return True

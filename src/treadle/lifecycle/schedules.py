@@ -7,6 +7,7 @@ from functools import partial
 from typing import Self
 
 from treadle.lifecycle.declarations import own_job, stored_rules
+from treadle.lifecycle.revise import commit
 from treadle.lifecycle.site import Site
 from treadle.model.names import new_id
 from treadle.model.recipe import TASKS, Recipe
@@ -106,7 +107,7 @@ class Ticker:
         cursor = Cursor.load(str(old)) if known else Cursor.resumed(old, schedule.timetable, now)
         change, cursor = self._advance(schedule, cursor, now, schedule.recipe.task)
         change.puts.append(Put(CURSORS, schedule.name, cursor.dump(), old))
-        if cursor.dump() == old or self._commit(change):
+        if cursor.dump() == old or commit(self._site, change):
             self._next[schedule.name] = schedule.timetable.next_tick(cursor)
 
     def _tick_added(self, name: str, now: Micros) -> None:
@@ -114,7 +115,7 @@ class Ticker:
             schedule, cursor = read_added(name, old)
             change, cursor = self._advance(schedule, cursor, now, None)
             change.puts += rewrite_added(name, old, (schedule, cursor))
-            self._commit(change)
+            commit(self._site, change)
 
     def _advance(self, schedule: Schedule, cursor: Cursor, now: Micros, task: str | None) -> tuple[Change, Cursor]:
         store, timetable = self._site.store, schedule.timetable
@@ -136,8 +137,3 @@ class Ticker:
         workers = [json.loads(worker.about) for worker in self._site.store.workers()]
         starts = [worker["since"] for worker in workers if task is None or task in worker["tasks"]]
         return max(min([self.up_since, *starts]), now - _LATEST_CATCH_UP)
-
-    def _commit(self, change: Change) -> bool:
-        made = self._site.store.apply(change)
-        self._site.announce("enqueued", [each.id for each in made or () if each.created])
-        return made is not None

@@ -14,6 +14,7 @@ EventKind = Literal[
 class Site(Protocol):
     store: Store
     logger: logging.Logger
+    max_payload: int
 
     def announce(self, kind: EventKind, ids: Sequence[str]) -> None:
         """Tells this process's listeners, if it has any."""

@@ -23,7 +23,7 @@ def check_fields(path: str, hint: Any) -> None:
     """`hint` is the type of the path's first step."""
     hints = [hint]
     for step in path.split(".")[1:]:
-        shapes = [_fields(choice) for each in hints for choice in choices(each)]
+        shapes = [fields_of(choice) for each in hints for choice in choices(each)]
         if None in shapes:
             return
         hints = [shape[step] for shape in shapes if shape and step in shape]
@@ -32,7 +32,7 @@ def check_fields(path: str, hint: Any) -> None:
             raise InvalidOption(f"per names {path!r}, but there is no field {step!r} there.{suggest(step, known)}")
 
 
-def _fields(hint: Any) -> Mapping[str, Any] | None:
+def fields_of(hint: Any) -> Mapping[str, Any] | None:
     """None if it may have any."""
     kind = get_origin(hint) or hint
     if hasattr(kind, "model_fields"):

@@ -104,17 +104,27 @@ def check_options(options: Mapping[str, Any], checks: Mapping[str, Check], where
 def _advice(name: str, known: Collection[str]) -> str:
     if name in TASK_CHECKS or name == "schedule":
         return " Give it where the task is declared."
-    if name in ENQUEUE_CHECKS:
+    if name in ENQUEUE_CHECKS or name == "after":
         return " Give it to task.using(), for one job."
     return suggest(_ELSEWHERE.get(name, name), known) or f" Its options are {', '.join(known)}."
 
 
+def with_on_failure(settings: Settings) -> Settings:
+    """Turns its task or call into a setting. That waits for first use, when the task has been registered."""
+    handler = settings.get("on_failure")
+    return (
+        {**settings, "on_failure": handler._as_on_failure()} if handler and not isinstance(handler, dict) else settings
+    )
+
+
 def layered(base: Settings, over: Settings) -> Settings:
-    """`over` wins. Its time replaces a time of either kind, and its meta adds to what is there."""
+    """`over` wins. Its time replaces a time of either kind, and its meta and after add to what is there."""
     settings = {**base, **over}
     for given, other in ("delay", "at"), ("at", "delay"):
         if given in over:
             settings.pop(other, None)
     if "meta" in base and "meta" in over:
         settings["meta"] = {**base["meta"], **over["meta"]}
+    if "after" in base and "after" in over:
+        settings["after"] = base["after"] + over["after"]
     return settings

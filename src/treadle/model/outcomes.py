@@ -13,6 +13,8 @@ from treadle.model.times import Duration, to_datetime, to_micros
 StopReason = Literal["timeout", "cancel", "lost", "shutdown"]
 
 WORKER_LOST = "WorkerLost"
+DEPENDENCY_FAILED = "DependencyFailed"
+DEPENDENCY_CANCELLED = "DependencyCancelled"
 _ERRORS_KEPT = 10
 _LONGEST_MESSAGE = 2000
 _LONGEST_TRACEBACK = 16_000

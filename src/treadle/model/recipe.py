@@ -74,6 +74,7 @@ class Recipe:
             expires=settings.get("expires"),
             keep=read_spec(spec).retention,
             max_size=queue.max_size,
+            watched=bool(settings.get("on_failure")),
             parent=settings.get("parent"),
         )
 

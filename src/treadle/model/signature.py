@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from inspect import Parameter
-from types import FrameType
+from types import FrameType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, Never, NoReturn, NotRequired, get_type_hints
 
 from treadle.model.annotations import check_fields, item_type, without_exceptions
@@ -94,14 +94,17 @@ class Signature:
         return plain
 
     @cached_property
+    def types(self) -> dict[str, Any]:
+        return {name: self._type_of(name) for name in self.names}
+
+    @cached_property
     def arguments(self) -> "Codec":
         from pydantic import with_config
         from typing_extensions import TypedDict
 
         from treadle.model.values.codec import Codec
 
-        hints = {name: self._type_of(name) for name in self.names}
-        fields = {name: hint if name in self.required else NotRequired[hint] for name, hint in hints.items()}
+        fields = {name: hint if name in self.required else NotRequired[hint] for name, hint in self.types.items()}
         shape = with_config(extra="forbid")(TypedDict("Arguments", fields))  # type: ignore[operator]
         return Codec(shape, f"The arguments of {self._task}()", named=True)
 
@@ -156,6 +159,24 @@ def _annotated(fn: Any) -> Any:
     while isinstance(fn, partial):
         fn = fn.func
     return fn if inspect.isroutine(fn) or hasattr(fn, "__wrapped__") else fn.__call__
+
+
+def return_type(fn: Any) -> Any:
+    """What a step's function is declared to return."""
+    while isinstance(fn, partial):
+        fn = fn.func
+    if isinstance(fn, type):
+        return fn
+    target = _annotated(fn)
+    written = getattr(target, "__annotations__", {}).get("return", Any)
+    # Only this annotation is read, since the others may name types that are not imported at run time.
+    alone = SimpleNamespace(__annotations__={"return": written})
+    scope = getattr(inspect.unwrap(target), "__globals__", {})
+    try:
+        hint = get_type_hints(alone, scope, _enclosing_scope(target) or None, include_extras=True)["return"]
+    except NameError as error:
+        raise InvalidOption(f"The return annotation of {target!r} cannot be read: {error}.") from error
+    return Any if hint in (NoReturn, Never) else hint
 
 
 def is_async(fn: Callable[..., Any]) -> bool:

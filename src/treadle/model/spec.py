@@ -33,6 +33,20 @@ class Spec:
     correlation_id: str | None = None
     trace_id: str | None = None
     meta: Mapping[str, str] = field(default_factory=dict)
+    on_failure: Mapping[str, Any] | None = (
+        None  # a "recipe", and its "args" or the "parameter" that takes this job's id
+    )
+    awaits: bool = False  # it has yet to get what it needs of its parents
+    tied: int | None = None  # how many of its needs have their edges, until all do
+    holes: str | None = None  # the mark of the placeholders in its arguments
+    ended_by: str | None = None  # the job whose failure or cancelling ended it, and whose retry revives it
+    run: int = 0  # rises when it is run again after completing, which forgets its steps
+    wakes: int = 0  # rises when a person cuts its sleep short
+
+    @property
+    def passed_on(self) -> dict[str, str]:
+        """To the jobs that it makes."""
+        return {name: value for name in ("correlation_id", "trace_id") if (value := getattr(self, name))}
 
     @property
     def retention(self) -> Retention:

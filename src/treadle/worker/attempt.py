@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from treadle.client.running import CURRENT, RunningJob
 from treadle.model import outcomes
-from treadle.model.errors import InvalidArguments, TreadleError
+from treadle.model.errors import InvalidArguments, JobCancelled, TreadleError
 from treadle.model.outcomes import StopReason
 from treadle.model.records import SECOND, Claim, Micros, Outcome, Progress, State
 from treadle.model.spec import read_spec
@@ -27,6 +27,7 @@ _TIME_TO_RETURN = 0.5  # for an async handler that is waiting for the stop, befo
 class Attempt(RunningJob):
     _task: "asyncio.Task[Any] | None" = None  # while an async handler can be cancelled
     _begun = _completing = False
+    _can_wait = True
     _latest_progress: str | None = None
     _offloaded: Sequence[Future[Any]] = ()  # what an async handler has sent to threads
 
@@ -167,8 +168,14 @@ class Attempt(RunningJob):
             return Outcome(claim.id, claim.token, "completed")  # the store has it already, and this changes nothing
         if not self._begun:
             return outcomes.unstarted(claim)
+        if self._steps and self._steps.suspension:  # even if the handler caught what unwinds it
+            return self._steps.suspension
         if self._stop_reason:
             return outcomes.stopped(claim, hub.local_now(), self._stop_reason, error)
+        if self._steps and (failure := self._steps.failure) and error is failure:
+            # Another attempt would meet the same. Retrying that job revives this one.
+            outcome = outcomes.raised(claim, hub.local_now(), failure, retry=False)
+            return outcome._replace(state="cancelled") if isinstance(error, JobCancelled) else outcome
         if error is not None:
             # Arguments that this worker rejects may suit a newer one.
             retry = self._args is None or self._definition.retries(error)
@@ -234,5 +241,7 @@ _ENDINGS = {
     "completed": (logging.DEBUG, "completed"),
     "retrying": (logging.WARNING, "will be retried"),
     "failed": (logging.ERROR, "failed for good"),
+    "scheduled": (logging.DEBUG, "is sleeping"),
+    "waiting": (logging.DEBUG, "is waiting for the jobs that it gathered"),
     "cancelled": (logging.INFO, "was stopped"),
 }

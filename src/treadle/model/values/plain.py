@@ -1,7 +1,7 @@
-"""Values with no declared type."""
+"""Codecs that belong to no task, and matching values against a filter."""
 
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 from treadle.model.values.codec import Codec
@@ -11,6 +11,16 @@ from treadle.model.values.shape import attributes
 @cache
 def plain_codec(subject: str) -> Codec:
     return Codec(Any, subject)
+
+
+def codec_for(hint: Any, subject: str) -> Codec:
+    try:
+        return _remembered(hint, subject)
+    except TypeError:  # an annotation need not be hashable
+        return Codec(hint, subject)
+
+
+_remembered = lru_cache(maxsize=512)(Codec)
 
 
 def contains(value: Any, wanted: Any) -> bool:

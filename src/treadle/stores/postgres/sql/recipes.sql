@@ -197,6 +197,6 @@ BEGIN
         'at', settings -> 'at', 'expires', settings -> 'expires',
         'spec', (settings - '{id, queue, priority, delay, at, expires, dedupe}'::text[])::text,
         'keep', ARRAY[CASE WHEN settings -> 'archive' = 'true' THEN NULL ELSE keep END, keep, settings -> 'keep_failed'],
-        'watched', false, 'max_size', rules -> 'max_size'
+        'watched', settings ->> 'on_failure' IS NOT NULL, 'max_size', rules -> 'max_size'
     ) || treadle.keys_of(recipe, given, dedupe, (recipe -> 'limits') || coalesce(rules -> 'limits', '[]')));
 END $$;

@@ -1,0 +1,146 @@
+"""A dependant's side: tying it to its parents, and then letting it run or ending it.
+
+Each function writes under the version that it read. If that is stale it gives up, since the job keeps its mark.
+"""
+
+from collections.abc import Sequence
+
+from treadle.lifecycle import edges
+from treadle.lifecycle.revise import revise
+from treadle.lifecycle.site import Site
+from treadle.model.outcomes import DEPENDENCY_CANCELLED, DEPENDENCY_FAILED, add_error, read_errors
+from treadle.model.placeholder import fill
+from treadle.model.records import FINISHED, Change, Fields, Micros, Patch, Put, StoredJob
+from treadle.model.spec import amend_spec, read_spec
+
+_FEW = 20
+
+
+def tie_together(site: Site, jobs: Sequence[StoredJob]) -> set[str]:
+    """The common case in one write: new jobs with a few parents, none of them finished. Returns those that it did."""
+    store = site.store
+    whole = store.get([job.id for job in jobs]) if jobs else {}
+    small = [job for job in whole.values() if job.state == "waiting" and read_spec(job.spec).tied == 0]
+    small = [job for job in small if len(job.needs) <= _FEW]
+    parents = store.get(list({need for job in small for need in job.needs}), payloads=False) if small else {}
+    small = [job for job in small if all(need in parents and parents[need].state not in FINISHED for need in job.needs)]
+    fields: dict[str, Fields] = {
+        need: {} if parents[need].watched else {"watched": True} for job in small for need in job.needs
+    }
+    versions = {id: parents[id].version for id in fields} | {job.id: job.version for job in small}
+    puts = []
+    for job in small:
+        fields[job.id] = fields.get(job.id, {}) | {"spec": amend_spec(job.spec, tied=None), "attention": False}
+        puts += _ties(job, range(len(job.needs)))
+    patches = [Patch(id, versions[id], each) for id, each in fields.items()]
+    return {job.id for job in small} if small and store.apply(Change(patches, _distinct(puts))) is not None else set()
+
+
+def tie(site: Site, job: StoredJob) -> StoredJob | None:
+    """Writes its edges a page at a time. Its count of them makes sure that no page is written twice."""
+    whole = site.store.get([job.id]).get(job.id)
+    while whole and job.state == "waiting" and (done := read_spec(job.spec).tied) is not None:
+        end = min(done + edges.PAGE, len(whole.needs))
+        spec = amend_spec(job.spec, tied=None if end == len(whole.needs) else end)
+        change = Change([Patch(job.id, job.version, {"spec": spec})], _distinct(_ties(whole, range(done, end))))
+        if site.store.apply(change) is None or not (fresh := site.store.get([job.id], payloads=False)):
+            return None
+        job = fresh[job.id]
+    return job if whole and job.state == "waiting" else None
+
+
+def _ties(job: StoredJob, positions: range) -> list[Put]:
+    holes = read_spec(job.spec).holes
+    # An absorbed call can put one parent in both groups, so any job with holes takes every result.
+    return [put for at in positions for put in edges.tie(job.needs[at], job.id, "result" if holes else "after")]
+
+
+def _distinct(puts: list[Put]) -> list[Put]:
+    return list({put[:2]: put for put in puts}.values())
+
+
+def find_obstacle(site: Site, job: StoredJob) -> tuple[str, StoredJob | None] | None:
+    """Takes what finished parents have to give, and has the others report when they finish.
+    Returns a parent that failed, was cancelled or is gone, if there is one."""
+    store = site.store
+    for page in edges.needs(store, job.id):
+        while page:
+            unwatched = [each for each in store.get(list(page), payloads=False).values() if _is_unwatched(each)]
+            revise(
+                site,
+                unwatched,
+                lambda each: Patch(each.id, each.version, {"watched": True}) if _is_unwatched(each) else None,
+            )
+            parents = store.get(list(page), payloads=False)
+            over = {id: kind for id, kind in page.items() if id not in parents or parents[id].state in FINISHED}
+            for id, kind in over.items():
+                if kind != "gather" and (id not in parents or parents[id].state != "completed"):
+                    return id, parents.get(id)
+            page = {} if not over or _collect(site, job.id, over) else _still_unmet(site, job.id, page)
+    return None
+
+
+def _is_unwatched(job: StoredJob) -> bool:
+    """A failed one too, since it may be retried."""
+    return not job.watched and job.state != "completed"
+
+
+def _collect(site: Site, dependant: str, over: dict[str, str]) -> bool:
+    parents = site.store.get(list(over))
+    puts = []
+    for id, kind in over.items():
+        parent = parents.get(id)
+        if (parent and parent.state not in FINISHED) or (
+            kind != "gather" and not (parent and parent.state == "completed")
+        ):
+            return False
+        puts += edges.delivery(dependant, id, kind, parent)
+        if not parent or parent.state == "completed":
+            puts.append(edges.untie(id, dependant))
+    return site.store.apply(Change(puts=puts)) is not None
+
+
+def _still_unmet(site: Site, dependant: str, page: dict[str, str]) -> dict[str, str]:
+    kinds = site.store.lookup([edges.need_key(dependant, id) for id in page])
+    return {id: kind for id, kind in zip(page, kinds, strict=True) if kind}
+
+
+def has_unmet_needs(site: Site, job: StoredJob) -> bool:
+    return next(edges.needs(site.store, job.id, 1), None) is not None
+
+
+def ended(job: StoredJob, parent_id: str, parent: StoredJob | None, now: Micros) -> Patch:
+    named = f"It needs job {parent_id}" + (f" of {parent.task}" if parent else "")
+    fields: Fields = {"spec": amend_spec(job.spec, ended_by=parent_id), "attention": job.watched}
+    if parent and parent.state == "failed":
+        errors = add_error(job.errors, job.attempt, now, DEPENDENCY_FAILED, f"{named}, which failed.{_cause(parent)}")
+        return Patch(job.id, job.version, fields | {"state": "failed", "errors": errors})
+    what = "cancelled" if parent and parent.request != "remove" else "removed"
+    errors = add_error(job.errors, job.attempt, now, DEPENDENCY_CANCELLED, f"{named}, which was {what}.")
+    return Patch(job.id, job.version, fields | {"state": "cancelled", "errors": errors})
+
+
+def _cause(failed: StoredJob) -> str:
+    """Down a chain it stays the first error, and does not grow by a sentence at each link."""
+    for last in read_errors(failed.errors)[-1:]:
+        if last.type == DEPENDENCY_FAILED:
+            return "".join(last.message.partition(" Cause: ")[1:])
+        return f" Cause: {last.type}: {last.message}"
+    return ""
+
+
+def released(site: Site, job: StoredJob, now: Micros) -> Patch:
+    """For a job whose needs are all met."""
+    fields: Fields = {"state": "ready" if job.run_at <= now else "scheduled", "run_at": max(job.run_at, now)}
+    fields |= {"spec": amend_spec(job.spec, awaits=False, holes=None), "attention": False}
+    if (mark := read_spec(job.spec).holes) and (whole := site.store.get([job.id]).get(job.id)):
+        results = [each[1] if each else "null" for each in edges.read_inputs(site.store, job.id, list(whole.needs))]
+        args = fill(whole.args, mark, results.__getitem__)
+        if len(args.encode()) > site.max_payload:
+            message = (
+                f"With the results that it waited for, its arguments exceed max_payload, {site.max_payload} bytes."
+            )
+            errors = add_error(job.errors, job.attempt, now, "PayloadTooLarge", message)
+            return Patch(job.id, job.version, {"state": "failed", "errors": errors, "attention": job.watched})
+        fields["args"] = args
+    return Patch(job.id, job.version, fields)
