@@ -6,15 +6,15 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
 
 import psutil
-from workload import app, hourly, read_clock
+from workload import app, hourly, read_clock, total
 
-from treadle import App, Task
+from treadle import App, Call, Task
 
 Add = Task[[int, int], int]
 
@@ -77,6 +77,23 @@ def drain_free(on: App, task: Add, jobs: int) -> tuple[float, float]:
     return jobs / _check_and_clear(task, jobs), cpu / jobs * 1e6
 
 
+def fan_in(task: Add, width: int) -> float:
+    def build() -> Call[int]:
+        return total.prepare([task.prepare(number, 1).future_result for number in range(width)])
+
+    return _graph_seconds(build, jobs=width + 1, expected=width * (width + 1) // 2)
+
+
+def chain(task: Add, length: int) -> float:
+    def build() -> Call[int]:
+        link = task.prepare(0, 1)
+        for _ in range(length - 1):
+            link = task.prepare(link.future_result, 1)
+        return link
+
+    return _graph_seconds(build, jobs=length, expected=length)
+
+
 def pick_up(samples: int) -> tuple[float, float]:
     """The median and the 95th percentile of the milliseconds from calling `enqueue` to the handler's first line."""
     waits = []
@@ -98,6 +115,21 @@ def idle_cpu(seconds: float) -> float:
         before = _cpu_seconds(family)
         time.sleep(seconds)
         return (_cpu_seconds(family) - before) / seconds * 100
+
+
+def _graph_seconds(build: Callable[[], Call[int]], jobs: int, expected: int) -> float:
+    """From preparing the first call to holding the last one's result."""
+    with app.worker(concurrency=CONCURRENCY, poll=60):  # so that a link which waits for a poll shows
+        warm_up = total.enqueue([total.prepare([]).future_result])
+        warm_up.result(timeout=3600)
+        started = time.perf_counter()
+        result = build().enqueue().result(timeout=3600)
+        seconds = time.perf_counter() - started
+    completed = app.jobs.filter(state="completed").count() - 2  # less the warm-up
+    if (result, completed) != (expected, jobs):
+        sys.exit(f"{jobs} jobs should have given {expected}, but {completed} gave {result}.")
+    app.jobs.remove()
+    return seconds
 
 
 def _cpu_seconds(processes: list[psutil.Process]) -> float:

@@ -10,7 +10,7 @@ from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 
-GROUPS = ("enqueue", "drain", "blocked", "idle")
+GROUPS = ("enqueue", "drain", "blocked", "graphs", "idle")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -24,17 +24,21 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--jobs", type=int, default=50_000, help="in each round (default: %(default)s)")
     parser.add_argument("--rounds", type=int, default=3, help="for each rate (default: %(default)s)")
     parser.add_argument("--parked", type=int, default=100_000, help="jobs behind limits (default: %(default)s)")
+    parser.add_argument("--fan-in", type=int, default=10_000, help="jobs in the wider one (default: %(default)s)")
+    parser.add_argument("--chain", type=int, default=1000, help="jobs in the longer one (default: %(default)s)")
     parser.add_argument("--samples", type=int, default=100, help="of the pick-up time (default: %(default)s)")
     parser.add_argument("--idle", type=float, default=10, help="seconds to watch idle CPU (default: %(default)s)")
     parser.add_argument("--only", choices=GROUPS, action="append", help="measure just this group; may be repeated")
     arguments = parser.parse_args()
     if (
-        arguments.jobs < 10
+        min(arguments.jobs, arguments.fan_in, arguments.chain) < 10
         or min(arguments.rounds, arguments.parked) < 1
         or arguments.samples < 2
         or arguments.idle <= 0
     ):
-        parser.error("it takes at least 10 jobs, 1 round, 1 parked job, 2 samples and some idle time")
+        parser.error(
+            "it takes at least 10 jobs in a round or a graph, 1 round, 1 parked job, 2 samples and some idle time"
+        )
     return arguments
 
 
@@ -69,6 +73,17 @@ def drain_summary(rounds: Sequence[tuple[float, float]]) -> str:
     return f"{spread(rates)}, {statistics.median(costs):.0f} µs of CPU a job"
 
 
+def graph_figures(fan_in: int, chain: int) -> Iterator[tuple[str, str]]:
+    import measures
+    from workload import add_async
+
+    for shape, measure, size in ("Fan-in", measures.fan_in, fan_in), ("Chain", measures.chain, chain):
+        small = measure(add_async, size // 10)
+        yield f"{shape} of {size // 10:,}", f"{small:.2f} s"
+        large = measure(add_async, size)
+        yield f"{shape} of {size:,}", f"{large:.2f} s, {large / small:.1f} times as long"
+
+
 def figures(arguments: argparse.Namespace) -> Iterator[tuple[str, str]]:
     import measures
     from workload import add_async, add_def, app
@@ -85,6 +100,8 @@ def figures(arguments: argparse.Namespace) -> Iterator[tuple[str, str]]:
                 yield f"Drain, `treadle worker`, `{kind}`", rate(supervised, rounds)
     if "blocked" in groups:
         yield from blocked_figures(jobs, rounds, arguments.parked)
+    if "graphs" in groups:
+        yield from graph_figures(arguments.fan_in, arguments.chain)
     if "idle" in groups and app.store.shared:
         yield "Idle pick-up", "{:.1f} ms median, {:.1f} ms p95".format(*measures.pick_up(arguments.samples))
         yield "Idle CPU", f"{measures.idle_cpu(arguments.idle):.1f}% of a core"

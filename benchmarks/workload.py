@@ -17,6 +17,11 @@ def add_def(a: int, b: int) -> int:
     return a + b
 
 
+@app.task
+async def total(numbers: list[int]) -> int:
+    return sum(numbers)
+
+
 @app.task(limits=[Rate(1, 3600, per="key")])
 async def hourly(key: str) -> None:
     pass

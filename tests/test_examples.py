@@ -15,6 +15,7 @@ from treadle import App
 
 ROOT = Path(__file__).parent.parent
 DEMO = ROOT / "examples" / "find_duplicates.py"
+PIPELINE = ROOT / "examples" / "pipeline.py"
 FILES = 100
 
 # What to pass each example to keep it short.
@@ -100,9 +101,39 @@ def test_webhooks_arrive_in_order_and_within_each_customers_rate(tmp_path: Path)
         assert all(float(seconds) >= number // 2 * 0.5 for number, (seconds, _, _) in enumerate(arrivals))
 
 
+def test_the_pipeline_counts_every_document_and_skips_what_is_not_text(tmp_path: Path) -> None:
+    (tmp_path / "inner").mkdir()
+    (tmp_path / "a.txt").write_text("Treadle treadle, needle.")
+    (tmp_path / "inner" / "b.md").write_text("A treadle and a needle and a bobbin.")
+    (tmp_path / "binary.txt").write_bytes(b"\xff\xfe")
+
+    output = finish(start(tmp_path, PIPELINE, tmp_path))
+
+    assert "Read 2 of 3 documents. Commonest words: treadle (3), needle (2), bobbin (1)." in output
+
+
+def test_cancelling_the_pipeline_cancels_its_children_and_its_dependant(tmp_path: Path) -> None:
+    (tmp_path / "a.txt").write_text("treadle")
+    with closing(App(store_url(tmp_path))) as app:
+        app.queue("documents").pause()  # holds the pipeline at its fan-out
+        process = start(tmp_path, PIPELINE, tmp_path)
+        try:
+            assert process.stdout and "%" in process.stdout.readline()  # it is watching, and ready for Ctrl-C
+            until(lambda: app.jobs.filter(task="survey", state="waiting").count() == 1)
+        finally:
+            process.send_signal(signal.SIGINT)
+
+        assert "Cancelled." in finish(process, 130)
+        assert {info.task: info.state for info in app.jobs} == dict.fromkeys(
+            ["survey", "count_words", "summarise"], "cancelled"
+        )
+
+
 def test_the_benchmarks_give_every_figure(tmp_path: Path) -> None:
-    options = ["--jobs=200", "--rounds=1", "--parked=200", "--samples=2", "--idle=0.1"]
+    options = ["--jobs=200", "--rounds=1", "--parked=200", "--samples=2", "--idle=0.1", "--fan-in=20", "--chain=20"]
 
     output = finish(start(tmp_path, ROOT / "benchmarks" / "run.py", *options))
 
-    assert len(re.findall(r"^\| (Bulk|Single|Drain|Free|Parking|Idle).* \| \d", output, re.MULTILINE)) == 14
+    assert (
+        len(re.findall(r"^\| (Bulk|Single|Drain|Free|Parking|Fan-in|Chain|Idle).* \| \d", output, re.MULTILINE)) == 18
+    )

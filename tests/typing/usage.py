@@ -3,7 +3,7 @@
 from collections.abc import Coroutine
 from typing import Any, assert_type
 
-from treadle import App, Backoff, Call, Cron, Every, Job, JobInfo, Rate, Unique, task
+from treadle import App, Backoff, Call, Cron, Every, Job, JobInfo, Rate, Unique, current_job, task
 
 app = App("memory://")
 
@@ -119,3 +119,54 @@ async def topics_batches_and_schedules() -> None:
     names.subscribe(attempts=3)(double)  # wrong
     save.enqueue([1])  # wrong
     Every(5, missed="all")  # wrong
+
+
+@app.task
+def total(numbers: list[int]) -> int:
+    return sum(numbers)
+
+
+def graphs() -> None:
+    text, length = repeat.prepare("a"), measure.enqueue("a")
+    assert_type(text.future_result, str)
+    assert_type(length.future_result, int)
+    assert_type(halve.enqueue(measure.prepare(text.future_result).future_result), Job[float])
+    assert_type(total.enqueue([length.future_result, 1]), Job[int])
+    measure.using(after=[text, length]).enqueue("a")
+    halve.enqueue(text.future_result)  # wrong
+    measure.prepare(length.future_result)  # wrong
+    total.enqueue([text.future_result])  # wrong
+    halve.enqueue(length)  # wrong
+    measure.using(after=[length.id])  # wrong
+
+
+def failure_handlers() -> None:
+    app.task(on_failure=measure)
+    app.task(on_failure=halve.prepare(1))
+    halve.using(on_failure=count)
+    halve.using(on_failure=None)
+    App("memory://", defaults={"on_failure": measure})
+    measure.using(on_failure=halve)  # wrong
+    measure.using(on_failure=split)  # wrong
+    measure.using(on_failure=print)  # wrong
+
+
+async def fetch(url: str) -> bytes:
+    return url.encode()
+
+
+async def steps() -> None:
+    job = current_job()
+    assert_type(job.step("double", double, 1), int)
+    assert_type(job.step("split", split.fn, "a b", on=" "), list[str])
+    assert_type(await job.astep("fetch", fetch, "a"), bytes)
+    assert_type(await job.astep("double", double, 1), int)
+    assert_type(job.gather("measure", [measure.prepare("a")]), list[int])
+    assert_type(await job.agather("repeat", map(repeat.prepare, "ab")), list[str])
+    job.step("double", double, "1")  # wrong
+    job.step("double", double)  # wrong
+    await job.astep("fetch", fetch, 1)  # wrong
+    job.gather("measure", [measure.enqueue("a")])  # wrong
+    sum(job.gather("measure", [measure.prepare("a")], return_exceptions=True))  # wrong
+    sum(await job.agather("measure", [measure.prepare("a")], return_exceptions=True))  # wrong
+    job.sleep("rest", "1s")  # wrong
