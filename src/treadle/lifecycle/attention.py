@@ -65,6 +65,7 @@ class _Visit:
 
     def attend(self, jobs: Sequence[StoredJob]) -> None:
         self._now = self._store.now()
+        jobs = [kept for job in jobs if (kept := self._keep_inputs(job))]
         tied = waiting.tie_together(
             self._site, [job for job in jobs if read_spec(job.spec).tied == 0 and not job.errors]
         )
@@ -82,13 +83,27 @@ class _Visit:
             self.changed.update(patch.id for patch in change.patches if patch.fields)
         return landed
 
+    def _tied(self, marked: StoredJob) -> StoredJob | None:
+        """None if it has moved on meanwhile."""
+        job = waiting.tie(self._site, marked) if read_spec(marked.spec).tied is not None else marked
+        return job if job and job.attention and job.state == marked.state else None
+
+    def _keep_inputs(self, marked: StoredJob) -> StoredJob | None:
+        """A person may end a job before its first review, and retry it after its parents have been pruned."""
+        spec = read_spec(marked.spec)
+        if marked.state not in FINISHED or not spec.awaits or spec.ended_by or marked.request:
+            return marked
+        if job := self._tied(marked):
+            list(waiting.obstacles(self._site, job))
+        return job
+
     def _review(self, marked: StoredJob) -> None:
-        if not (job := waiting.tie(self._site, marked) if read_spec(marked.spec).tied is not None else marked):
+        if not (job := self._tied(marked)):
             return
-        if obstacle := waiting.find_obstacle(self._site, job):
-            self._commit(Change([waiting.ended(job, *obstacle, self._now), *_unchanged(obstacle[1])]))
-        elif waiting.has_unmet_needs(self._site, job):
-            self._store.apply(Change([Patch(job.id, job.version, {"attention": False})]))
+        if found := list(waiting.obstacles(self._site, job)):
+            self._commit(Change([waiting.ended(job, *found[0], self._now), *_unchanged(found[0][1])]))
+        elif change := waiting.left_waiting(self._site, job):
+            self._store.apply(change)
         else:
             self._commit(Change([waiting.released(self._site, job, self._now)]))
 
@@ -145,8 +160,12 @@ class _Visit:
         return waiting.released(self._site, job, self._now)
 
     def _end(self, job: StoredJob | None, parent: StoredJob) -> None:
-        while job and job.state == "waiting":
-            if self._commit(Change([waiting.ended(job, parent.id, parent, self._now), *_unchanged(parent)])):
+        # With no such need, it is another job that took a removed dependant's custom id.
+        while job and job.state == "waiting" and self._store.lookup([edges.need_key(job.id, parent.id)])[0]:
+            # A marked one is left to its review, which first takes the other parents' results.
+            again = Patch(job.id, job.version, {"attention": True})
+            patch = again if job.attention else waiting.ended(job, parent.id, parent, self._now)
+            if self._commit(Change([patch, *_unchanged(parent)])):
                 return
             found = self._store.get([job.id, parent.id], payloads=False)
             if parent.id not in found or found[parent.id].version != parent.version:
@@ -158,15 +177,12 @@ class _Visit:
         while job.state in ("failed", "cancelled") and not job.request and read_spec(job.spec).ended_by == parent.id:
             if job.attention:
                 self.changed |= attend(self._site, [job])
-            elif (obstacle := waiting.find_obstacle(self._site, job)) and obstacle[1]:
+            elif (obstacle := next(waiting.obstacles(self._site, job), None)) and obstacle[1]:
                 patch = Patch(job.id, job.version, {"spec": amend_spec(job.spec, ended_by=obstacle[0])})
                 if self._commit(Change([patch, *_unchanged(obstacle[1])])):
                     return
             else:
-                fields: Fields = {"state": "waiting", "attempt": 0, "attention": True}
-                self._commit(
-                    Change([Patch(job.id, job.version, fields | {"spec": amend_spec(job.spec, ended_by=None)})])
-                )
+                self._commit(Change([_revived(job)]))
             if not (found := self._store.get([job.id], payloads=False)):
                 return
             job = found[job.id]
@@ -190,13 +206,24 @@ class _Visit:
         change = Change()
         for job in jobs:
             removed = job.request == "remove" and job.state in FINISHED
-            change.patches.append(Patch(job.id, job.version, None if removed else {"attention": False}))
+            patch = Patch(job.id, job.version, None if removed else {"attention": False})
+            change.patches.append(_revived(job) if self._missed_a_retry(job) else patch)
             change.puts += self._untied[job.id]
             if job.state == "failed":
                 change.jobs += self._on_failure(job)
         if jobs and not commit(self._site, change) and len(jobs) > 1:
             self._unmark(jobs[: len(jobs) // 2])
             self._unmark(jobs[len(jobs) // 2 :])
+
+    def _missed_a_retry(self, job: StoredJob) -> bool:
+        """Whether the gathered child that ended it was retried while its handler was still unwinding."""
+        spec = read_spec(job.spec)
+        if job.state not in ("failed", "cancelled") or job.request or spec.awaits or not spec.ended_by:
+            return False
+        child = self._store.get([spec.ended_by], payloads=False).get(spec.ended_by)
+        if not child or child.state in ("failed", "cancelled"):
+            return False
+        return self._store.lookup([edges.input_key(job.id, child.id)])[0] is not None
 
     def _on_failure(self, job: StoredJob) -> list[NewJob]:
         spec = read_spec(job.spec)
@@ -205,6 +232,11 @@ class _Visit:
         recipe = Recipe(**handler["recipe"]).using({"parent": job.id, **spec.passed_on})
         args = handler.get("args") or to_text({handler["parameter"]: job.id})
         return [own_job(recipe, stored_rules(self._store, recipe.queue), new_id(), args)]
+
+
+def _revived(job: StoredJob) -> Patch:
+    fields: Fields = {"state": "waiting", "attempt": 0, "attention": True}
+    return Patch(job.id, job.version, fields | {"spec": amend_spec(job.spec, ended_by=None)})
 
 
 def _unchanged(job: StoredJob | None) -> list[Patch]:

@@ -63,5 +63,7 @@ def granted(job: StoredJob, request: Request) -> Fields:
 
 
 def _request(job: StoredJob, request: Request, fields: Fields) -> Patch:
+    if read_spec(job.spec).ended_by:  # a person ends it now, so no other job's retry may revive it
+        fields["spec"] = amend_spec(job.spec, ended_by=None)
     fields.update({"request": request} if job.state == "running" else granted(job, request))
     return Patch(job.id, job.version, fields)

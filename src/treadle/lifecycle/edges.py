@@ -24,6 +24,20 @@ def tie(parent: str, dependant: str, kind: str) -> list[Put]:
     return [Put(job_scope(parent), f"dependant:{dependant}", kind), Put(job_scope(dependant), f"need:{parent}", kind)]
 
 
+def retie(parent: str, dependant: str, kind: str) -> list[Put]:
+    """It lands only while the need stands."""
+    return [Put(*dependant_key(parent, dependant), kind), standing(dependant, parent, kind)]
+
+
+def standing(dependant: str, parent: str, kind: str) -> Put:
+    """Changes nothing, and is stale once the need is met."""
+    return Put(*need_key(dependant, parent), kind, kind)
+
+
+def dependant_key(parent: str, dependant: str) -> tuple[str, str]:
+    return job_scope(parent), f"dependant:{dependant}"
+
+
 def untie(parent: str, dependant: str) -> Put:
     return Put(job_scope(parent), f"dependant:{dependant}", None)
 

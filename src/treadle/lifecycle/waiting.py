@@ -3,7 +3,7 @@
 Each function writes under the version that it read. If that is stale it gives up, since the job keeps its mark.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from treadle.lifecycle import edges
 from treadle.lifecycle.revise import revise
@@ -39,14 +39,14 @@ def tie_together(site: Site, jobs: Sequence[StoredJob]) -> set[str]:
 def tie(site: Site, job: StoredJob) -> StoredJob | None:
     """Writes its edges a page at a time. Its count of them makes sure that no page is written twice."""
     whole = site.store.get([job.id]).get(job.id)
-    while whole and job.state == "waiting" and (done := read_spec(job.spec).tied) is not None:
+    while whole and (done := read_spec(job.spec).tied) is not None:
         end = min(done + edges.PAGE, len(whole.needs))
         spec = amend_spec(job.spec, tied=None if end == len(whole.needs) else end)
         change = Change([Patch(job.id, job.version, {"spec": spec})], _distinct(_ties(whole, range(done, end))))
         if site.store.apply(change) is None or not (fresh := site.store.get([job.id], payloads=False)):
             return None
         job = fresh[job.id]
-    return job if whole and job.state == "waiting" else None
+    return job if whole else None
 
 
 def _ties(job: StoredJob, positions: range) -> list[Put]:
@@ -59,25 +59,50 @@ def _distinct(puts: list[Put]) -> list[Put]:
     return list({put[:2]: put for put in puts}.values())
 
 
-def find_obstacle(site: Site, job: StoredJob) -> tuple[str, StoredJob | None] | None:
+def obstacles(site: Site, job: StoredJob) -> Iterator[tuple[str, StoredJob | None]]:
     """Takes what finished parents have to give, and has the others report when they finish.
-    Returns a parent that failed, was cancelled or is gone, if there is one."""
-    store = site.store
-    for page in edges.needs(store, job.id):
+    Yields, for each page of them, one that failed, was cancelled or is gone, if there is one."""
+    for page in edges.needs(site.store, job.id):
         while page:
-            unwatched = [each for each in store.get(list(page), payloads=False).values() if _is_unwatched(each)]
-            revise(
-                site,
-                unwatched,
-                lambda each: Patch(each.id, each.version, {"watched": True}) if _is_unwatched(each) else None,
-            )
-            parents = store.get(list(page), payloads=False)
+            parents = site.store.get(list(page), payloads=False)
+            if _watch(site, job.id, page, parents):
+                page = _still_unmet(site, job.id, page)
+                continue
             over = {id: kind for id, kind in page.items() if id not in parents or parents[id].state in FINISHED}
-            for id, kind in over.items():
-                if kind != "gather" and (id not in parents or parents[id].state != "completed"):
-                    return id, parents.get(id)
-            page = {} if not over or _collect(site, job.id, over) else _still_unmet(site, job.id, page)
-    return None
+            giving = {
+                id: kind
+                for id, kind in over.items()
+                if kind == "gather" or (id in parents and parents[id].state == "completed")
+            }
+            # Even for a job that is about to end: by the time that it is revived, these may have been pruned.
+            if giving and not _collect(site, job, giving):
+                if (fresh := site.store.get([job.id], payloads=False).get(job.id)) is None or (
+                    fresh.version != job.version
+                ):
+                    return
+                page = _still_unmet(site, job.id, page)
+                continue
+            if blocking := [id for id in over if id not in giving]:
+                yield blocking[0], parents.get(blocking[0])
+            break
+
+
+def _watch(site: Site, dependant: str, page: dict[str, str], parents: dict[str, StoredJob]) -> bool:
+    """False if, as they were read, all that may yet finish would tell the dependant."""
+    if unwatched := list(filter(_is_unwatched, parents.values())):
+        revise(
+            site,
+            unwatched,
+            lambda each: Patch(each.id, each.version, {"watched": True}) if _is_unwatched(each) else None,
+        )
+        return True
+    # A job that took a removed parent's custom id has none of its edges.
+    live = [each for each in parents.values() if each.state != "completed"]
+    kinds = site.store.lookup([edges.dependant_key(each.id, dependant) for each in live]) if live else []
+    if strangers := [each for each, kind in zip(live, kinds, strict=True) if not kind]:
+        puts = [put for each in strangers for put in edges.retie(each.id, dependant, page[each.id])]
+        site.store.apply(Change([Patch(each.id, each.version, {}) for each in strangers], puts))
+    return bool(strangers)
 
 
 def _is_unwatched(job: StoredJob) -> bool:
@@ -85,7 +110,8 @@ def _is_unwatched(job: StoredJob) -> bool:
     return not job.watched and job.state != "completed"
 
 
-def _collect(site: Site, dependant: str, over: dict[str, str]) -> bool:
+def _collect(site: Site, job: StoredJob, over: dict[str, str]) -> bool:
+    """Under the job's version: once its mark is cleared, nobody would notice that its last need was met."""
     parents = site.store.get(list(over))
     puts = []
     for id, kind in over.items():
@@ -94,10 +120,10 @@ def _collect(site: Site, dependant: str, over: dict[str, str]) -> bool:
             kind != "gather" and not (parent and parent.state == "completed")
         ):
             return False
-        puts += edges.delivery(dependant, id, kind, parent)
+        puts += edges.delivery(job.id, id, kind, parent)
         if not parent or parent.state == "completed":
-            puts.append(edges.untie(id, dependant))
-    return site.store.apply(Change(puts=puts)) is not None
+            puts.append(edges.untie(id, job.id))
+    return site.store.apply(Change([Patch(job.id, job.version, {})], puts)) is not None
 
 
 def _still_unmet(site: Site, dependant: str, page: dict[str, str]) -> dict[str, str]:
@@ -107,6 +133,13 @@ def _still_unmet(site: Site, dependant: str, page: dict[str, str]) -> dict[str, 
 
 def has_unmet_needs(site: Site, job: StoredJob) -> bool:
     return next(edges.needs(site.store, job.id, 1), None) is not None
+
+
+def left_waiting(site: Site, job: StoredJob) -> Change | None:
+    """Clears its mark, unless another reviewer meets the need meanwhile. None if it has no need left."""
+    for id, kind in next(edges.needs(site.store, job.id, 1), {}).items():
+        return Change([Patch(job.id, job.version, {"attention": False})], [edges.standing(job.id, id, kind)])
+    return None
 
 
 def ended(job: StoredJob, parent_id: str, parent: StoredJob | None, now: Micros) -> Patch:
