@@ -6,7 +6,7 @@ Each function writes under the version that it read. If that is stale it gives u
 from collections.abc import Iterator, Sequence
 
 from treadle.lifecycle import edges
-from treadle.lifecycle.revise import revise
+from treadle.lifecycle.revise import commit, revise
 from treadle.lifecycle.site import Site
 from treadle.model.outcomes import DEPENDENCY_CANCELLED, DEPENDENCY_FAILED, add_error, read_errors
 from treadle.model.placeholder import fill
@@ -14,15 +14,18 @@ from treadle.model.records import FINISHED, Change, Fields, Micros, Patch, Put, 
 from treadle.model.spec import amend_spec, read_spec
 
 _FEW = 20
+_SMALL = 16_384  # characters of a result that is copied into many jobs at once
 
 
 def tie_together(site: Site, jobs: Sequence[StoredJob]) -> set[str]:
-    """The common case in one write: new jobs with a few parents, none of them finished. Returns those that it did."""
+    """The common cases in one write: new jobs with a few parents, all completed or none finished.
+    Returns those that it did."""
     store = site.store
     whole = store.get([job.id for job in jobs]) if jobs else {}
     small = [job for job in whole.values() if job.state == "waiting" and read_spec(job.spec).tied == 0]
     small = [job for job in small if len(job.needs) <= _FEW]
     parents = store.get(list({need for job in small for need in job.needs}), payloads=False) if small else {}
+    served = _release_together(site, small, parents)
     small = [job for job in small if all(need in parents and parents[need].state not in FINISHED for need in job.needs)]
     fields: dict[str, Fields] = {
         need: {} if parents[need].watched else {"watched": True} for job in small for need in job.needs
@@ -33,7 +36,21 @@ def tie_together(site: Site, jobs: Sequence[StoredJob]) -> set[str]:
         fields[job.id] = fields.get(job.id, {}) | {"spec": amend_spec(job.spec, tied=None), "attention": False}
         puts += _ties(job, range(len(job.needs)))
     patches = [Patch(id, versions[id], each) for id, each in fields.items()]
-    return {job.id for job in small} if small and store.apply(Change(patches, _distinct(puts))) is not None else set()
+    tied = small and store.apply(Change(patches, _distinct(puts))) is not None
+    return served | {job.id for job in small if tied}
+
+
+def _release_together(site: Site, jobs: list[StoredJob], parents: dict[str, StoredJob]) -> set[str]:
+    """A wide fan-out's parent often completes before its dependants are tied, and then they need no edges."""
+    done = {id for id, parent in parents.items() if parent.state == "completed"}
+    jobs = [job for job in jobs if done.issuperset(job.needs)]
+    ids = list({need for job in jobs for need in job.needs})[: edges.PAGE]
+    found = site.store.get(ids).values() if ids else ()
+    results = {each.id: each.result or "null" for each in found if each.state == "completed"}
+    jobs = [job for job in jobs if all(len(results.get(need, "")) in range(1, _SMALL) for need in job.needs)]
+    now = site.store.now() if jobs else 0
+    patches = [_filled(site, job, [results[need] for need in job.needs], now) for job in jobs]
+    return {job.id for job in jobs} if jobs and commit(site, Change(patches)) else set()
 
 
 def tie(site: Site, job: StoredJob) -> StoredJob | None:
@@ -164,16 +181,19 @@ def _cause(failed: StoredJob) -> str:
 
 def released(site: Site, job: StoredJob, now: Micros) -> Patch:
     """For a job whose needs are all met."""
-    fields: Fields = {"state": "ready" if job.run_at <= now else "scheduled", "run_at": max(job.run_at, now)}
-    fields |= {"spec": amend_spec(job.spec, awaits=False, holes=None), "attention": False}
-    if (mark := read_spec(job.spec).holes) and (whole := site.store.get([job.id]).get(job.id)):
+    if read_spec(job.spec).holes and (whole := site.store.get([job.id]).get(job.id)):
         results = [each[1] if each else "null" for each in edges.read_inputs(site.store, job.id, list(whole.needs))]
-        args = fill(whole.args, mark, results.__getitem__)
-        if len(args.encode()) > site.max_payload:
-            message = (
-                f"With the results that it waited for, its arguments exceed max_payload, {site.max_payload} bytes."
-            )
+        return _filled(site, job._replace(args=whole.args), results, now)
+    return _filled(site, job, [], now)
+
+
+def _filled(site: Site, job: StoredJob, results: list[str], now: Micros) -> Patch:
+    fields: Fields = {"state": "ready" if job.run_at <= now else "scheduled", "run_at": max(job.run_at, now)}
+    fields |= {"spec": amend_spec(job.spec, awaits=False, holes=None, tied=None), "attention": False}
+    if mark := read_spec(job.spec).holes:
+        fields["args"] = fill(job.args, mark, results.__getitem__)
+        if len(fields["args"].encode()) > site.max_payload:
+            message = f"With the results that it needs, its arguments exceed max_payload, {site.max_payload} bytes."
             errors = add_error(job.errors, job.attempt, now, "PayloadTooLarge", message)
             return Patch(job.id, job.version, {"state": "failed", "errors": errors, "attention": job.watched})
-        fields["args"] = args
     return Patch(job.id, job.version, fields)
