@@ -52,7 +52,7 @@ class Attempt(RunningJob):
         hub, definition = self._hub, self._definition
         try:
             if definition.is_async:
-                self._task = asyncio.current_task()
+                self._task = asyncio.current_task(self._runner.loop)
             if not self._begin():
                 pass
             elif hub.async_middleware or hub.sync_middleware:

@@ -17,6 +17,8 @@ Confirm = Callable[[Key, State | None], None]  # gets the state that the job too
 class Crew(Protocol):
     """Runs attempts. No method blocks, and each claim ends in exactly one outcome."""
 
+    is_remote: bool  # it runs them in other processes
+
     def capacity(self) -> int:
         """The slots that it has now, free or not."""
 

@@ -23,6 +23,7 @@ from treadle.worker.settings import WorkerSettings
 from treadle.worker.waker import Waker
 
 _PAUSE_AFTER_FAULT = 0.25
+_WORTH_HALVING = 32  # slots; with fewer, the second exchange costs more than the overlap gains
 
 
 class _Exchange(NamedTuple):
@@ -186,6 +187,11 @@ class Dispatcher:
     def _free(self, leaving: int) -> int:
         return self.crew.capacity() - len(self.held) + self._batches.riding + leaving if self._claiming else 0
 
+    def _largest_claim(self) -> int:
+        """Half of the slots at a time, so that other processes run one half while the store deals with the other."""
+        capacity = self.crew.capacity()
+        return (capacity + 1) // 2 if self.crew.is_remote and capacity >= _WORTH_HALVING else capacity
+
     def _compose(self) -> _Exchange | None:
         outcomes = [self._outcomes.popleft() for _ in range(len(self._outcomes))]
         demands = []
@@ -193,8 +199,8 @@ class Dispatcher:
             self._batches.leave([outcome[:2] for outcome in outcomes])
             demands = self._batches.top_ups(self._settings.queues, self._turn) if self._may_top_up else []
         is_time = self._nudged or time.monotonic() >= self._look_at or (demands and not self._batches.closes_at)
-        if (free := self._free(len(outcomes))) > 0:
-            demands.append(Demand(self.tasks, self._settings.queues, free, self._turn))
+        if (wanted := min(self._free(len(outcomes)), self._largest_claim())) > 0:
+            demands.append(Demand(self.tasks, self._settings.queues, wanted, self._turn))
         if not outcomes and not (demands and is_time):
             return None
         self._nudged = False

@@ -21,6 +21,8 @@ from treadle.worker.threads import Threads
 
 
 class Runner:
+    is_remote = False
+
     def __init__(self, hub: Hub, desk: Desk, concurrency: int, resources: Any) -> None:
         self.hub = hub
         self.desk = desk

@@ -21,6 +21,7 @@ from treadle.worker.supervised.pipe import Pipe
 
 Phase = Literal["starting", "serving", "retired", "quitting", "killed"]
 
+_SHORT = 500  # characters
 _FROZEN_AFTER = 3.0  # seconds
 
 
@@ -54,10 +55,13 @@ class Child:
             self.enter("retired")
 
     def give(self, claims: list[Claim], riders: Riders) -> None:
+        # With nothing unread in its pipe, a short message cannot block, and need not wait for the sending thread.
+        is_short = len(claims) == 1 and not riders and len(claims[0].args) < _SHORT and claims[0].errors is None
+        send = self.pipe.send_now if is_short and not self.jobs and len(claims[0].spec) < _SHORT else self.pipe.send
         self.jobs.update({claim[:2]: claim for claim in claims})
         self._riders.update({claim[:2]: (leader, claim) for leader, batch in riders.items() for claim in batch})
         self.jobs_given += len(claims) + sum(map(len, riders.values()))
-        self.pipe.send("start", (list(map(tuple, claims)), riders))
+        send("start", (list(map(tuple, claims)), riders))
 
     def take_back(self, key: Key) -> bool:
         self.deadlines.pop(key, None)

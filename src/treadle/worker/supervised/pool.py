@@ -36,6 +36,8 @@ class PoolSettings:
 
 
 class Pool:
+    is_remote = True
+
     def __init__(self, hub: Hub, dispatcher: Dispatcher, worker: WorkerSettings, settings: PoolSettings) -> None:
         self._hub = hub
         self._dispatcher = dispatcher
