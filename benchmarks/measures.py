@@ -24,7 +24,7 @@ BATCH = 1000
 
 def bulk_enqueue(task: Add, jobs: int) -> float:
     started = time.perf_counter()
-    _fill(task, jobs)
+    fill(task, jobs)
     return _checked_rate(task, jobs, time.perf_counter() - started)
 
 
@@ -36,14 +36,14 @@ def single_enqueue(task: Add, jobs: int) -> float:
 
 
 def drain_embedded(task: Add, jobs: int) -> float:
-    _fill(task, jobs)
+    fill(task, jobs)
     _drain()
     return jobs / _check_and_clear(task, jobs)
 
 
 def drain_supervised(task: Add, jobs: int) -> float:
-    _fill(task, jobs)
-    with _supervisor("--until-empty") as process:
+    fill(task, jobs)
+    with supervisor("--until-empty") as process:
         process.wait()
     return jobs / _check_and_clear(task, jobs)
 
@@ -68,7 +68,7 @@ def parked(jobs: int, keys: int) -> Iterator[float]:
 
 def drain_free(on: App, task: Add, jobs: int) -> tuple[float, float]:
     """Jobs a second, and the microseconds of CPU for each, with that of a server which the benchmark started."""
-    _fill(task, jobs - 1, on)
+    fill(task, jobs - 1, on)
     last = task.enqueue(jobs - 1, 1)
     before = _own_cpu_seconds()
     with on.worker(concurrency=CONCURRENCY):  # `until_empty` would wait for the parked jobs
@@ -110,8 +110,8 @@ def pick_up(samples: int) -> tuple[float, float]:
 def idle_cpu(seconds: float) -> float:
     """The percentage of one core that a supervisor and its children use together."""
     with _idle_supervisor() as process:
-        supervisor = psutil.Process(process.pid)
-        family = [supervisor, *supervisor.children(recursive=True)]
+        parent = psutil.Process(process.pid)
+        family = [parent, *parent.children(recursive=True)]
         before = _cpu_seconds(family)
         time.sleep(seconds)
         return (_cpu_seconds(family) - before) / seconds * 100
@@ -137,7 +137,12 @@ def _cpu_seconds(processes: list[psutil.Process]) -> float:
 
 
 def _own_cpu_seconds() -> float:
-    seconds = time.process_time()
+    return time.process_time() + server_cpu_seconds()
+
+
+def server_cpu_seconds() -> float:
+    """Of this process's living children."""
+    seconds = 0.0
     for child in psutil.Process().children(recursive=True):
         with suppress(psutil.NoSuchProcess):
             times = child.cpu_times()
@@ -150,7 +155,7 @@ def _fill_hourly(keys: list[str]) -> None:
         app.enqueue_many(map(hourly.prepare, keys[first : first + BATCH]))
 
 
-def _fill(task: Add, jobs: int, on: App = app) -> None:
+def fill(task: Add, jobs: int, on: App = app) -> None:
     for first in range(0, jobs, BATCH):
         on.enqueue_many([task.prepare(number, 1) for number in range(first, min(first + BATCH, jobs))])
 
@@ -181,11 +186,11 @@ def _check_and_clear(task: Add, jobs: int) -> float:
 
 
 @contextmanager
-def _supervisor(*options: str) -> Iterator["subprocess.Popen[bytes]"]:
+def supervisor(*options: str, environment: dict[str, str] | None = None) -> Iterator["subprocess.Popen[bytes]"]:
     treadle = Path(sys.executable).with_name("treadle")
     command = [str(treadle), "worker", "workload:app", "--concurrency", str(CONCURRENCY), *options]
     with tempfile.TemporaryFile("w+") as log:
-        process = subprocess.Popen(command, cwd=Path(__file__).parent, stdout=log, stderr=log)
+        process = subprocess.Popen(command, cwd=Path(__file__).parent, env=environment, stdout=log, stderr=log)
         try:
             yield process
         finally:
@@ -197,7 +202,7 @@ def _supervisor(*options: str) -> Iterator["subprocess.Popen[bytes]"]:
 
 @contextmanager
 def _idle_supervisor() -> Iterator["subprocess.Popen[bytes]"]:
-    with _supervisor() as process:
+    with supervisor() as process:
         read_clock.enqueue().result(timeout=60)
         time.sleep(1)
         yield process

@@ -10,7 +10,8 @@ from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 
-GROUPS = ("enqueue", "drain", "blocked", "graphs", "idle")
+GROUPS = ("enqueue", "drain", "blocked", "graphs", "idle", "footprint", "scale")
+THROWAWAY = ("sqlite", "postgres", "redis", "pglite")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -24,6 +25,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--jobs", type=int, default=50_000, help="in each round (default: %(default)s)")
     parser.add_argument("--rounds", type=int, default=3, help="for each rate (default: %(default)s)")
     parser.add_argument("--parked", type=int, default=100_000, help="jobs behind limits (default: %(default)s)")
+    parser.add_argument("--crowd", type=int, default=1_000_000, help="jobs not to be taken (default: %(default)s)")
+    parser.add_argument("--tasks", type=int, default=500, help="to declare (default: %(default)s)")
     parser.add_argument("--fan-in", type=int, default=10_000, help="jobs in the wider one (default: %(default)s)")
     parser.add_argument("--chain", type=int, default=1000, help="jobs in the longer one (default: %(default)s)")
     parser.add_argument("--samples", type=int, default=100, help="of the pick-up time (default: %(default)s)")
@@ -31,13 +34,14 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--only", choices=GROUPS, action="append", help="measure just this group; may be repeated")
     arguments = parser.parse_args()
     if (
-        min(arguments.jobs, arguments.fan_in, arguments.chain) < 10
-        or min(arguments.rounds, arguments.parked) < 1
+        min(arguments.jobs, arguments.crowd, arguments.fan_in, arguments.chain) < 10
+        or min(arguments.rounds, arguments.parked, arguments.tasks) < 1
         or arguments.samples < 2
         or arguments.idle <= 0
     ):
         parser.error(
-            "it takes at least 10 jobs in a round or a graph, 1 round, 1 parked job, 2 samples and some idle time"
+            "it takes at least 10 jobs in a round, a crowd or a graph, 1 round, 1 parked job, 1 task, 2 samples "
+            "and some idle time"
         )
     return arguments
 
@@ -84,6 +88,48 @@ def graph_figures(fan_in: int, chain: int) -> Iterator[tuple[str, str]]:
         yield f"{shape} of {size:,}", f"{large:.2f} s, {large / small:.1f} times as long"
 
 
+def footprint_figures(jobs: int, rounds: int, *, tidy: bool) -> Iterator[tuple[str, str]]:
+    import scale
+
+    yield "`import treadle`", f"{scale.import_milliseconds(rounds):.0f} ms"
+    with scale.site(tidy=tidy) as site:
+        if site.app.store.description.startswith(("redis", "valkey")):
+            yield "A finished job in Redis", f"{site.redis_bytes(jobs):.0f} bytes"
+        if site.app.store.shared:
+            yield "Worker process, at its peak", f"{site.drain_supervised(jobs).memory:.0f} MB"
+
+
+def scale_figures(jobs: int, rounds: int, crowd: int, tasks: int, *, tidy: bool) -> Iterator[tuple[str, str]]:
+    import scale
+
+    site = partial(scale.site, tidy=tidy)
+
+    def drain(declared: int, *, spread: bool = False) -> float:
+        with site(declared) as new:
+            return new.drain(jobs, spread=spread)
+
+    with site() as crowded:
+        crowded.crowd(crowd)
+        cases: dict[str, Callable[[], float]] = {
+            "One task, alone": partial(drain, 1),
+            f"Beside {crowd:,} jobs that it cannot take": partial(crowded.drain, jobs),
+            f"With {tasks} tasks declared": partial(drain, tasks),
+            f"With {tasks} tasks that all have work": partial(drain, tasks, spread=True),
+        }
+        # In turns, so that a change in the machine's load falls on all.
+        turns = [[measure() for measure in cases.values()] for _ in range(rounds)]
+        for at, name in enumerate(cases):
+            kept = statistics.median(turn[at] / turn[0] for turn in turns)
+            yield name, spread([turn[at] for turn in turns]) + (f", {kept:.0%} of the rate alone" if at else "")
+        if not crowded.app.store.shared:
+            return
+    for processes, count in (1, jobs), (2, jobs), (4, jobs), (1, jobs * 10):
+        with site() as new:
+            speed, cpu, memory = new.drain_supervised(count, processes)
+        server = f", {cpu:.0f} µs of the server's CPU a job" if cpu else ""
+        yield f"{count:,} jobs, `--processes {processes}`", f"{speed:,.0f} jobs/s, {memory:.0f} MB a process{server}"
+
+
 def figures(arguments: argparse.Namespace) -> Iterator[tuple[str, str]]:
     import measures
     from workload import add_async, add_def, app
@@ -105,6 +151,11 @@ def figures(arguments: argparse.Namespace) -> Iterator[tuple[str, str]]:
     if "idle" in groups and app.store.shared:
         yield "Idle pick-up", "{:.1f} ms median, {:.1f} ms p95".format(*measures.pick_up(arguments.samples))
         yield "Idle CPU", f"{measures.idle_cpu(arguments.idle):.1f}% of a core"
+    tidy = arguments.store not in THROWAWAY
+    if "footprint" in groups:
+        yield from footprint_figures(jobs, rounds, tidy=tidy)
+    if "scale" in groups:
+        yield from scale_figures(jobs, rounds, arguments.crowd, arguments.tasks, tidy=tidy)
 
 
 @contextmanager

@@ -1,10 +1,11 @@
 """The app that the benchmarks run. `treadle worker` imports it too, so its store comes from $TREADLE_URL."""
 
+import os
 import time
 
 from treadle import App, Rate
 
-app = App(namespace="treadle_benchmark")
+app = App(namespace=os.environ.get("BENCHMARK_NAMESPACE", "treadle_benchmark"))
 
 
 @app.task

@@ -131,9 +131,11 @@ def test_cancelling_the_pipeline_cancels_its_children_and_its_dependant(tmp_path
 
 def test_the_benchmarks_give_every_figure(tmp_path: Path) -> None:
     options = ["--jobs=200", "--rounds=1", "--parked=200", "--samples=2", "--idle=0.1", "--fan-in=20", "--chain=20"]
+    options += ["--crowd=200", "--tasks=5"]
 
     output = finish(start(tmp_path, ROOT / "benchmarks" / "run.py", *options))
 
     assert (
         len(re.findall(r"^\| (Bulk|Single|Drain|Free|Parking|Fan-in|Chain|Idle).* \| \d", output, re.MULTILINE)) == 18
     )
+    assert len(re.findall(r"^\| (`import|Worker|One task|Beside|With|[\d,]+ jobs).* \| \d", output, re.MULTILINE)) == 10
