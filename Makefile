@@ -16,7 +16,7 @@ export UV_PROJECT_ENVIRONMENT := .venv
 # The tests start hundreds of processes, and each would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint format bench lock runtime setup servers
+.PHONY: demo test lint format bench bench-self lock runtime setup servers
 
 demo: runtime
 	@$(BIN)/python examples/find_duplicates.py $(ARGS)
@@ -34,7 +34,11 @@ format: setup
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 
+# Against other queues, each in an environment of its own on $(PYTHON). One of them needs 3.12 or newer.
 bench: setup
+	@PYTHONPATH=tests:benchmarks $(BIN)/python -m peers --uv $(UV) --python $(PYTHON) $(ARGS)
+
+bench-self: setup
 	@PYTHONPATH=tests $(BIN)/python benchmarks/run.py $(ARGS)
 
 # Finds PostgreSQL, Redis, PgBouncer and Node, or installs them.

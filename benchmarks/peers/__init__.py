@@ -1,0 +1,1 @@
+"""Compares Treadle with other Python queues. `make bench` runs it."""

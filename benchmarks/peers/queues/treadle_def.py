@@ -1,0 +1,36 @@
+import os
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+from treadle import App
+
+from ..tally import URL, record
+from . import Arguments
+
+SETTINGS = "def handler, `treadle worker` with no options"
+
+app = App(URL)
+
+
+@app.task
+def handle(number: int, text: str, sent: float) -> int:
+    return record(number, text, sent)
+
+
+def connect() -> None:
+    app.jobs.count()
+
+
+def enqueue_each(jobs: Iterable[Arguments]) -> None:
+    for job in jobs:
+        handle.enqueue(*job)
+
+
+def enqueue_bulk(jobs: Iterable[Arguments]) -> None:
+    app.enqueue_many([handle.prepare(*job) for job in jobs])
+
+
+def work() -> None:
+    program = str(Path(sys.executable).with_name("treadle"))
+    os.execv(program, [program, "worker", f"{__name__}:app"])
