@@ -5,7 +5,20 @@ from itertools import count
 
 import pytest
 
-from treadle.model.records import LIMITS, PAUSED, SECOND, Change, Demand, Holder, Line, NewJob, Outcome, Plan, Put
+from treadle.model.records import (
+    LIMITS,
+    PAUSED,
+    SECOND,
+    Change,
+    Demand,
+    Holder,
+    Line,
+    NewJob,
+    Outcome,
+    Patch,
+    Plan,
+    Put,
+)
 from treadle.stores.sqlite import SqliteStore
 
 BACKLOG = 10_000
@@ -127,3 +140,27 @@ def test_new_limits_do_not_stir_a_whole_line():
     in_line(bench)
     bench.limit("t", {"name": "one", "max": 1})
     assert bench.cost(bench.claim_all) < BACKLOG / 5
+
+
+def test_one_plain_enqueue_writes_two_rows():
+    bench = Bench()
+    bench.add(1, Plan("t"))
+    before = bench.store.client.total_changes
+
+    bench.add(1, Plan("t"))
+
+    assert bench.store.client.total_changes - before == 2
+
+
+def test_a_seq_that_only_its_job_recorded_is_not_used_again():
+    bench = Bench()
+    bench.add(1, Plan("t"))
+    bench.add(1, Plan("t"))
+    last = bench.store.get(["job2"])["job2"]
+    bench.store.apply(Change(patches=[Patch(last.id, last.version, None)]))
+    listener = bench.store.listen()
+
+    bench.add(1, Plan("t"))
+
+    assert bench.store.get(["job3"])["job3"].seq > last.seq
+    assert listener.wait(0)

@@ -1,6 +1,7 @@
 """Choosing the jobs that start."""
 
 from collections import defaultdict
+from functools import partial
 from heapq import heappop, heappush
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ PARKING = 2000  # jobs that one exchange may park, which bounds how long it hold
 WINDOW = 1000  # candidates in one read
 
 _NO_FEATURES = [None] * 5
+_claim = partial(tuple.__new__, Claim)  # runs no Python code, as the class's own constructor would
 
 
 class Candidate(NamedTuple):
@@ -113,7 +115,7 @@ class Claimer:
             if args is None:
                 args = self._tx.sql.value("large_args", seq)
             _, queue, task = self._lanes[lane]
-            claims.append(Claim(id, self._token, task, queue, args, spec, attempt + 1, errors, enqueued_at, run_at))
+            claims.append(_claim((id, self._token, task, queue, args, spec, attempt + 1, errors, enqueued_at, run_at)))
             since = run_at if run_at > enqueued_at else enqueued_at  # max() is slow for this loop
             self._waits[lane].append(now - since if since < now else 0)
 

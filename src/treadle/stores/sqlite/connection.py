@@ -77,7 +77,7 @@ class Connection:
                     raise
 
     def _try(self, work: Callable[[sqlite3.Connection, Sql], T], deadline: float) -> T:
-        if not self.lock.acquire(timeout=max(deadline - time.monotonic(), 0)):
+        if not (self.lock.acquire(False) or self.lock.acquire(timeout=max(deadline - time.monotonic(), 0))):
             raise StoreUnavailable(f"{self._description} is unavailable: another thread is keeping it busy.")
         try:
             if self._open is None:

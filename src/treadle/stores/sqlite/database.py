@@ -6,6 +6,7 @@ import sqlite3
 import stat
 import tempfile
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -24,6 +25,7 @@ from treadle.stores.sqlite.statements import Sql
 T = TypeVar("T")
 
 WAL_LIMIT = 8 << 20  # bytes that the log may reach before a checkpoint
+_WAL_LOOKS = 0.002  # seconds between looks at its size: on Linux, a look makes the next sync a third slower
 _NO_OWN_CHECKPOINTS = "PRAGMA wal_autocheckpoint = 0", f"PRAGMA journal_size_limit = {WAL_LIMIT}"
 
 # Closing any descriptor of a file drops all of the process's POSIX locks on it. So no thread may connect to a new
@@ -127,6 +129,7 @@ class FileDatabase(Database):
         self.bell = Bell(f"{os.path.realpath(path)}:{namespace}")
         self._path = path
         self._log = f"{path}-wal"
+        self._next_look = 0.0
         self.namespace = namespace
         self._migrate = migrate
         self._writer = Connection(self._connect, namespace, description)
@@ -160,8 +163,11 @@ class FileDatabase(Database):
         connection while the other checkpoints rules that out. FULL and RESTART would take the lock themselves, but
         they go on without it when it is busy.
         """
+        if (now := time.monotonic()) < self._next_look:
+            return
         try:
             if os.stat(self._log).st_size <= WAL_LIMIT:
+                self._next_look = now + _WAL_LOOKS
                 return
         except OSError:
             return

@@ -7,11 +7,15 @@ from operator import attrgetter
 from treadle.model.errors import JobIdTaken, JobNotFound, QueueFull
 from treadle.model.records import Dedupe, Enqueued, Micros, NewJob, Plan, State
 from treadle.stores.sqlite.gates import EXPIRED
-from treadle.stores.sqlite.statements import to_json
+from treadle.stores.sqlite.schema import check_format
+from treadle.stores.sqlite.statements import Sql, to_json
 from treadle.stores.sqlite.transaction import LARGE, Job, Transaction
 from treadle.stores.sqlite.transitions import move, unpark
 
 SET_SIZE = 2000  # jobs in one statement, which bounds its JSON parameter
+
+_features = attrgetter("delay", "at", "expires", "max_size", "watched", "dedupe", "keys", "lines", "needs")
+_NO_FEATURES = _features(Plan(""))
 
 
 def enqueue(tx: Transaction, jobs: Sequence[NewJob]) -> list[Enqueued]:
@@ -32,6 +36,24 @@ def enqueue(tx: Transaction, jobs: Sequence[NewJob]) -> list[Enqueued]:
                 for job in batch:
                     results.append(_store_one(tx, job, first + len(results), absorbed))
     return results
+
+
+def can_append(jobs: Sequence[NewJob]) -> bool:
+    return len(jobs) == 1 and _features(jobs[0].plan) == _NO_FEATURES and len(jobs[0].args) <= LARGE
+
+
+def append(sql: Sql, now: Micros, job: NewJob) -> bool:
+    """The common enqueue, of one plain job that is due, in the fewest statements and pages.
+
+    Its new seq is the signal to listeners. If the lane is new or the id taken, it leaves the job to `enqueue`.
+    """
+    id, args, plan, _ = job
+    for found_format, seq, lane in sql.run("place_to_append", plan.queue, plan.task, id):
+        check_format(found_format)
+        sql.run("append_job", seq, id, args, lane, plan.priority, now, now, *plan.keep, plan.spec)
+        sql.run("count_appended", lane)
+        return True
+    return False
 
 
 def _as_set(plan: Plan, jobs: Sequence[NewJob]) -> dict[str, str] | None:

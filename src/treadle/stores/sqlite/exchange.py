@@ -40,10 +40,7 @@ def exchange(
         _promote(tx)
     if outlook.gate_opens_at is not None and outlook.gate_opens_at <= tx.now:
         tx.gates.wake_due(OPENINGS)
-    # The claim finds lanes by their counts, and jobs by the ready index.
-    tx.gates.flush()
-    if any(tally["ready"] > 0 for tally in tx.tallies.values()):
-        tx.flush_tallies()
+    tx.gates.flush()  # puts their scouts in the ready index
 
     token = f"{holder.id}:{number}"
     claims: list[Claim] = []

@@ -68,6 +68,9 @@ class SqliteStore:
         return time.time_ns() // 1000 if self.clock is None else self.clock()
 
     def enqueue(self, jobs: Sequence[NewJob]) -> list[Enqueued]:
+        if enqueue.can_append(jobs) and self._database.write(lambda sql: enqueue.append(sql, self.now(), jobs[0])):
+            self._wake_listeners()
+            return [Enqueued(jobs[0].id, True)]
         return self._write(lambda tx: enqueue.enqueue(tx, jobs))
 
     def exchange(
@@ -133,8 +136,11 @@ class SqliteStore:
 
         result, signalled = self._database.write(run)
         if signalled:
-            if self._database.bell:
-                self._database.bell.ring()
-            for listener in self._listeners.copy():
-                listener.nudge()
+            self._wake_listeners()
         return result
+
+    def _wake_listeners(self) -> None:
+        if self._database.bell:
+            self._database.bell.ring()
+        for listener in self._listeners.copy():
+            listener.nudge()

@@ -95,6 +95,8 @@ def delete(tx: Transaction, job: Job) -> None:
 
 def erase(tx: Transaction, seqs: Sequence[int], ids: Sequence[str]) -> None:
     """Deletes the rows of jobs that hold nothing and are no longer counted."""
+    if seqs:
+        tx.reserve(0)  # records the last seq, which may be that of one of these
     tx.sql.run("delete_jobs", to_json(seqs))
     tx.sql.run("delete_payloads", to_json(seqs))
     tx.sql.run("delete_scopes", to_json([job_scope(id) for id in ids]))

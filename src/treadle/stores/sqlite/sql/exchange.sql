@@ -34,11 +34,18 @@ SELECT json_group_array(json_array(seq, lane, state)) FROM (
 -- name: promote
 UPDATE ns_jobs SET state = 'ready', version = version + 1 WHERE seq IN (SELECT value FROM json_each(?))
 
+-- name: claimable
+ns_jobs INDEXED BY ns_ready WHERE state = 'ready' AND parked_on IS NULL
+
 -- name: busy_lanes
-SELECT json_group_array(json_array(id, queue, task)) FROM ns_lanes AS busy INDEXED BY ns_busy
-WHERE ready > 0
-    AND NOT EXISTS (SELECT 1 FROM ns_records WHERE scope = 'paused' AND name = busy.queue)
-    AND EXISTS (SELECT 1 FROM ns_jobs INDEXED BY ns_ready WHERE lane = busy.id AND state = 'ready' AND parked_on IS NULL)
+-- Hops from one lane to the next in the ready index. An index of lanes would cost every write another page.
+WITH RECURSIVE busy (id) AS (
+    SELECT min(lane) FROM {claimable}
+    UNION ALL
+    SELECT (SELECT min(lane) FROM {claimable} AND lane > busy.id) FROM busy WHERE id IS NOT NULL
+)
+SELECT json_group_array(json_array(id, queue, task)) FROM busy CROSS JOIN ns_lanes USING (id)
+WHERE NOT EXISTS (SELECT 1 FROM ns_records WHERE scope = 'paused' AND name = queue)
 
 -- name: candidate
 -- The fields of `Candidate`, in order.

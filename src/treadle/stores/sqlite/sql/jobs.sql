@@ -1,7 +1,10 @@
 -- Storing jobs, changing them one at a time, and counting them.
 
+-- name: last_seq
+max(ns_meta.seq, coalesce((SELECT max(seq) FROM ns_jobs), 0))
+
 -- name: reserve
-UPDATE ns_meta SET seq = seq + ? RETURNING seq, treadle_format
+UPDATE ns_meta SET seq = {last_seq} + ? RETURNING seq, treadle_format
 
 -- name: take_lock
 UPDATE ns_meta SET seq = seq WHERE 0
@@ -47,6 +50,18 @@ INSERT INTO ns_jobs (seq, id, args, {planned_columns}) VALUES (?, ?, ?, ?, ?, ?,
 -- The batch is an object of args by id, as an array of pairs would be parsed again for each field.
 INSERT OR IGNORE INTO ns_jobs (seq, id, args, {planned_columns})
 SELECT ? + rowid, key, value, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ? FROM json_each(?)
+
+-- name: place_to_append
+SELECT treadle_format, {last_seq} + 1, ns_lanes.id FROM ns_meta CROSS JOIN ns_lanes
+WHERE queue = ? AND task = ? AND NOT EXISTS (SELECT 1 FROM ns_jobs WHERE id = ?)
+
+-- name: append_job
+INSERT INTO ns_jobs (
+    seq, id, args, lane, state, priority, enqueued_at, run_at, watched, keep_completed, keep_cancelled, keep_failed, spec
+) VALUES (?, ?, ?, ?, 'ready', ?, ?, ?, 0, ?, ?, ?, ?)
+
+-- name: count_appended
+UPDATE ns_lanes SET ready = ready + 1 WHERE id = ?
 
 -- name: changes
 SELECT changes()

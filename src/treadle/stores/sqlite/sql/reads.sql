@@ -10,7 +10,7 @@ SELECT name FROM pragma_table_info('ns_meta')
 SELECT treadle_format FROM ns_meta
 
 -- name: last_signal
-SELECT signal FROM ns_meta
+SELECT signal + {last_seq} FROM ns_meta
 
 -- name: stored_columns
 -- The fields of `StoredJob`, in order, up to its payloads.
@@ -39,9 +39,17 @@ SELECT seq FROM ns_jobs WHERE seq < ? ORDER BY seq DESC LIMIT ?
 -- name: selected_lanes
 SELECT id FROM ns_lanes WHERE task = coalesce(?, task) AND queue = coalesce(?, queue)
 
+-- name: listed
+ns_jobs INDEXED BY ns_listed WHERE state != 'running' AND (state != 'ready' OR priority != 0 OR parked_on IS NOT NULL)
+
+-- name: unlisted_ready
+ns_jobs INDEXED BY ns_ready WHERE state = 'ready' AND parked_on IS NULL AND priority = 0
+
 -- name: page_of_state
-SELECT seq FROM ns_jobs INDEXED BY ns_listed
-WHERE lane IN ({selected_lanes}) AND state = ? AND state != 'running' AND seq < ? ORDER BY seq DESC LIMIT ?
+SELECT seq FROM {listed} AND lane IN ({selected_lanes}) AND state = ? AND seq < ? ORDER BY seq DESC LIMIT ?
+
+-- name: page_of_unlisted_ready
+SELECT seq FROM {unlisted_ready} AND lane IN ({selected_lanes}) AND seq < ? ORDER BY seq DESC LIMIT ?
 
 -- name: page_of_running
 SELECT seq FROM ns_jobs INDEXED BY ns_held
@@ -61,8 +69,10 @@ SELECT
     queue, task,
     (
         SELECT min(since) FROM (
-            SELECT max(enqueued_at, run_at) AS since FROM ns_jobs INDEXED BY ns_listed
-            WHERE lane = ns_lanes.id AND state = 'ready' AND state != 'running' ORDER BY seq LIMIT 100
+            SELECT seq, max(enqueued_at, run_at) AS since FROM {listed} AND lane = ns_lanes.id AND state = 'ready'
+            UNION ALL
+            SELECT seq, max(enqueued_at, run_at) FROM {unlisted_ready} AND lane = ns_lanes.id
+            ORDER BY seq LIMIT 100
         )
     ),
     waiting, scheduled, ready, running, retrying, completed, failed, cancelled,

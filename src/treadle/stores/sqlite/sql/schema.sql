@@ -2,8 +2,8 @@
 
 CREATE TABLE ns_meta (
     treadle_format INTEGER NOT NULL,
-    seq INTEGER NOT NULL DEFAULT 0,  -- the last one given out
-    signal INTEGER NOT NULL DEFAULT 0  -- rises when listeners should look again
+    seq INTEGER NOT NULL DEFAULT 0,  -- the last one given out, unless a stored job has a later one
+    signal INTEGER NOT NULL DEFAULT 0  -- this or the last seq rises when listeners should look again
 );
 
 -- The jobs of one task in one queue: how many are in each state, and their totals.
@@ -26,7 +26,6 @@ CREATE TABLE ns_lanes (
     wait_time INTEGER DEFAULT 0,
     UNIQUE (queue, task)
 );
-CREATE INDEX ns_busy ON ns_lanes (queue, task) WHERE ready > 0;
 
 -- Long text comes last, so that reading the other columns follows no overflow page.
 CREATE TABLE ns_jobs (
@@ -68,8 +67,10 @@ CREATE INDEX ns_ready ON ns_jobs (lane, priority, seq) WHERE state = 'ready' AND
 CREATE INDEX ns_parked ON ns_jobs (parked_on, lane, priority, seq) WHERE parked_on IS NOT NULL;
 CREATE INDEX ns_due ON ns_jobs (run_at) WHERE state = 'scheduled' OR state = 'retrying';
 CREATE INDEX ns_held ON ns_jobs (holder) WHERE holder IS NOT NULL;
--- Running jobs are few and ns_held has them. Leaving them out saves two index writes a job.
-CREATE INDEX ns_listed ON ns_jobs (lane, state, seq) WHERE state != 'running';
+-- ns_held has the running jobs, which are few, and ns_ready has the unparked ones of priority 0 in order of seq.
+-- Leaving those out saves four index writes a job.
+CREATE INDEX ns_listed ON ns_jobs (lane, state, seq)
+WHERE state != 'running' AND (state != 'ready' OR priority != 0 OR parked_on IS NOT NULL);
 CREATE INDEX ns_expiring ON ns_jobs (expires_at) WHERE expires_at IS NOT NULL;
 CREATE INDEX ns_marked ON ns_jobs (marked_at) WHERE marked_at IS NOT NULL;
 CREATE INDEX ns_prunable ON ns_jobs (prune_at) WHERE prune_at IS NOT NULL AND marked_at IS NULL;
