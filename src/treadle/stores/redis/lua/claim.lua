@@ -16,7 +16,7 @@ end
 
 local function count_start(lane, enqueued_at, run_at)
   local since = run_at > enqueued_at and run_at or enqueued_at
-  lane.started = lane.started + 1
+  lane.started, lane.running = lane.started + 1, lane.running + 1
   if since < now then lane.wait_time = lane.wait_time + (now - since) end
 end
 
@@ -72,7 +72,8 @@ local function open_cursor(queue, source, lane, priority, seq)
     old.closed = true
     if precedes(old, {priority = priority, seq = seq}) then priority, seq = old.priority, old.seq end
   end
-  local cursor = {source = source, lane = lane, priority = priority, seq = seq, size = old and 2}
+  local cursor = {source = source, lane = lane, priority = priority, seq = seq}
+  if old then cursor.size = 2 end
   queue.cursors[source] = cursor
   push(queue.heap, cursor)
 end
@@ -93,8 +94,7 @@ end
 local function advance(queue, cursor, goal)
   local lane, ids, records, rival = lane_of(cursor.lane), cursor.ids, cursor.records, queue.heap[1]
   local free = cursor.plain and #rules_of(lane) == 0
-  local source, running, held = PREFIX .. cursor.source, listed_key(lane.name, RUNNING), held_key(request.holder)
-  local token = request.token
+  local source, held, token = PREFIX .. cursor.source, held_key(request.holder), request.token
   changed_sources[cursor.source] = true
   for at = cursor.at, #ids do
     local id, record = ids[at], records[at]
@@ -104,7 +104,6 @@ local function advance(queue, cursor, goal)
     if claimed >= goal or parked >= PARKING or (rival and precedes(rival, cursor)) then return true end
     if free and rest > #record then -- `start_or_park` would only move and count it
       defer('ZREM', source, id)
-      defer('SADD', running, ref(seq, id))
       defer('SADD', held, id)
       defer('HSET', JOBS, id, pack(
         RECORD, RUNNING, 0, version + 1, attempt + 1, priority, seq, origin, enqueued_at, run_at, now, NEVER,
@@ -165,7 +164,7 @@ local function queues_with_work(demand, tasks)
   local busy, queues, named = call('ZRANGE', BUSY, '0', '-1', 'WITHSCORES'), {}, {}
   local wants_task = matcher(tasks, #busy / 2)
   for at = 1, #busy, 2 do
-    local kind, name, task = string.match(busy[at], '^(%a+:)([^\31]*)\31(.*)')
+    local kind, lane, name, task = string.match(busy[at], '^(%a+:)(([^\31]*)\31(.*))')
     if wants_task(task) then
       if named[name] == nil then
         local wanted = demand.queues == NULL or string.find(demand.queues, SEP .. name .. SEP, 1, true)
@@ -174,7 +173,7 @@ local function queues_with_work(demand, tasks)
       end
       if named[name] then
         local score, plain = tonumber(busy[at + 1]), kind == PLAIN
-        open_cursor(named[name], busy[at], name .. SEP .. task, plain and 0 or score, plain and score or 0)
+        open_cursor(named[name], busy[at], lane, plain and 0 or score, plain and score or 0)
       end
     end
   end

@@ -63,8 +63,8 @@ local function lane_of(name)
     local at = string.find(name, SEP, 1, true)
     lane = {
       name = name, queue = string.sub(name, 1, at - 1), task = string.sub(name, at + 1),
-      -- What this script adds to the queue's unfinished jobs, and to the totals.
-      size = 0, started = 0, completed = 0, failed = 0, run_time = 0, wait_time = 0,
+      -- What this script adds to the queue's unfinished jobs, to its own running ones, and to the totals.
+      size = 0, running = 0, started = 0, completed = 0, failed = 0, run_time = 0, wait_time = 0,
     }
     lanes[name] = lane
   end

@@ -1,9 +1,10 @@
--- The indexes. Besides these, each lane has a sorted set of ids by seq for each state: see `listed_key`.
+-- The indexes. Besides these, each lane has sorted sets of ids by seq for its states: see `listed_key`.
 
 local BUSY = PREFIX .. 'busy' -- each source that has jobs, by the score of its first
 local DUE, EXPIRING, MARKED = PREFIX .. 'due', PREFIX .. 'expiring', PREFIX .. 'marked' -- refs by time
 local PRUNES = PREFIX .. 'prunes' -- each second that has a list of jobs to prune
 local SIZES, TOTALS, PULSES = PREFIX .. 'sizes', PREFIX .. 'totals', PREFIX .. 'pulses'
+local RUNS = PREFIX .. 'runs' -- how many jobs of each lane are running, if any are
 local SUMS = '<ddddd' -- the fields of `Totals`
 local DEDUPE, SPENT = PREFIX .. 'dedupe', PREFIX .. 'spent' -- who holds each key, and when timed ones are free
 
@@ -11,7 +12,7 @@ local DEDUPE, SPENT = PREFIX .. 'dedupe', PREFIX .. 'spent' -- who holds each ke
 -- lists them too, so most jobs are in one index at a time. The RANKED one has refs by priority.
 local PLAIN, RANKED = 'plain:', 'ranked:'
 
--- For RUNNING it is a set of refs, as few jobs run at once. For READY it leaves out those in the PLAIN source.
+-- For READY it leaves out those in the PLAIN source. Running jobs are few, and are found through their holders.
 local function listed_key(lane, state)
   return PREFIX .. 'state' .. string.char(48 + state) .. ':' .. lane
 end

@@ -10,7 +10,6 @@ end
 local function index(job)
   local state, id, seq = job.state, job.id, job.seq
   if state == RUNNING then
-    defer('SADD', listed_key(job.lane, state), ref(seq, id))
     defer('SADD', held_key(holder_of(job)), id)
     return
   elseif state == READY and not job.parked_on then
@@ -28,7 +27,6 @@ end
 local function unindex(job)
   local state, id, seq = job.state, job.id, job.seq
   if state == RUNNING then
-    defer('SREM', listed_key(job.lane, state), ref(seq, id))
     defer('SREM', held_key(holder_of(job)), id)
     return
   elseif state == READY and not job.parked_on then
@@ -50,28 +48,44 @@ local function flush_sources()
   end
 end
 
--- True if the field is new.
-local function add_sums(key, field, lane)
-  local old = call('HGET', key, field)
-  local started, completed, failed, run_time, wait_time = 0, 0, 0, 0, 0
-  if old then started, completed, failed, run_time, wait_time = unpack_from(SUMS, old) end
-  call('HSET', key, field, pack(
-    SUMS, started + lane.started, completed + lane.completed, failed + lane.failed,
-    run_time + lane.run_time, wait_time + lane.wait_time
-  ))
-  return not old
+-- `additions` has what to add to each of the fields. True if one of them is new.
+local function add_sums(key, fields, additions)
+  local is_new = false
+  for at, old in ipairs(fetch(key, fields)) do
+    local more, started, completed, failed, run_time, wait_time = additions[fields[at]], 0, 0, 0, 0, 0
+    if old then started, completed, failed, run_time, wait_time = unpack_from(SUMS, old) else is_new = true end
+    defer('HSET', key, fields[at], pack(
+      SUMS, started + more.started, completed + more.completed, failed + more.failed,
+      run_time + more.run_time, wait_time + more.wait_time
+    ))
+  end
+  return is_new
 end
 
 local function flush_lanes()
   flush_sources()
+  local sizes, lane_names, queue_names, queues = {}, {}, {}, {}
   for name, lane in pairs(lanes) do
-    if lane.size ~= 0 then call('HINCRBY', SIZES, lane.queue, digits(lane.size)) end
+    sizes[lane.queue] = (sizes[lane.queue] or 0) + lane.size
+    if lane.running ~= 0 and call('HINCRBY', RUNS, name, digits(lane.running)) == 0 then call('HDEL', RUNS, name) end
     if lane.started + lane.completed + lane.failed > 0 then
-      local second = digits(math.floor(now / SECOND))
-      add_sums(TOTALS, name, lane)
-      if add_sums(PREFIX .. 'pulse:' .. second, lane.queue, lane) then call('ZADD', PULSES, second, second) end
+      local sums = queues[lane.queue]
+      if not sums then
+        sums = {started = 0, completed = 0, failed = 0, run_time = 0, wait_time = 0}
+        queues[lane.queue], queue_names[#queue_names + 1] = sums, lane.queue
+      end
+      for field, sum in pairs(sums) do sums[field] = sum + lane[field] end
+      lane_names[#lane_names + 1] = name
     elseif lane.joined then
       call('HSETNX', TOTALS, name, pack(SUMS, 0, 0, 0, 0, 0))
     end
+  end
+  for queue, size in pairs(sizes) do
+    if size ~= 0 then call('HINCRBY', SIZES, queue, digits(size)) end
+  end
+  if lane_names[1] then
+    local second = digits(math.floor(now / SECOND))
+    add_sums(TOTALS, lane_names, lanes)
+    if add_sums(PREFIX .. 'pulse:' .. second, queue_names, queues) then call('ZADD', PULSES, second, second) end
   end
 end

@@ -3,8 +3,12 @@
 local LIMITS = scope_keys('limits')
 local REOPENING = PREFIX .. 'reopening' -- exists while some gate may not have been woken since the limits changed
 
+local limited -- whether there is any record of limits
+
 -- Those that the whole lane must pass come first.
 local function rules_of(lane)
+  if limited == nil then limited = call('EXISTS', LIMITS) == 1 end
+  if not limited then return NONE end
   if not lane.rules then
     local rules, keyed = {}, {}
     for _, record in ipairs(call('HMGET', LIMITS, 'task:' .. lane.task, 'queue:' .. lane.queue)) do

@@ -34,15 +34,12 @@ local function settle(outcomes)
       elseif rest > #record and states[at] == COMPLETED and errors[at] == NULL and not refunds[at] then
         -- `release` and `admit` would only move and count it.
         local lane = lane_of(name)
-        if not lane.running_key then
-          lane.running_key, lane.completed_key = listed_key(name, RUNNING), listed_key(name, COMPLETED)
-        end
+        if not lane.completed_key then lane.completed_key = listed_key(name, COMPLETED) end
         if not held_keys[token] then held_keys[token] = held_key(holder_of({token = token})) end
         if lists[keep] == nil then
           local time = kept_for(keep, COMPLETED)
           lists[keep] = time and prune_list(now + time) or false
         end
-        defer('SREM', lane.running_key, ref(seq, id))
         defer('SREM', held_keys[token], id)
         defer('ZADD', lane.completed_key, digits(seq), id)
         if lists[keep] then defer('RPUSH', lists[keep], id) end
@@ -50,7 +47,8 @@ local function settle(outcomes)
           RECORD, COMPLETED, COMPLETED, version + 1, attempt, priority, seq, origin, enqueued_at, run_at, started_at,
           now, token, name, keep, spec, args, place(RESULTS, id, given(results[at]), result)
         ))
-        lane.size, lane.completed, lane.run_time = lane.size - 1, lane.completed + 1, lane.run_time + (now - started_at)
+        lane.size, lane.running = lane.size - 1, lane.running - 1
+        lane.completed, lane.run_time = lane.completed + 1, lane.run_time + (now - started_at)
         instead = nil
       else
         local job = decode(id, record)

@@ -100,6 +100,7 @@ local function release(job)
   if job.state < COMPLETED then
     local lane = lane_of(job.lane)
     lane.size = lane.size - 1
+    if job.state == RUNNING then lane.running = lane.running - 1 end
   end
 end
 

@@ -35,6 +35,7 @@ local function change_queue(job, queue)
   if to == from then return end
   unpark(job)
   from.size, to.size = from.size - is_unfinished(job.state), to.size + is_unfinished(job.state)
+  if job.state == RUNNING then from.running, to.running = from.running - 1, to.running + 1 end
   job.lane, to.joined = to.name, true
 end
 

@@ -1,5 +1,5 @@
 #!lua flags=no-writes
--- include: base record jobs keys heap rows
+-- include: base record jobs keys heap holders rows
 
 local MOST_JOBS, MOST_BYTES = 1000, 4 * 1024 * 1024
 
@@ -18,11 +18,12 @@ local function read(key, below, size)
   if entries[1] then queue_up({priority = 0, key = #entries == size * 2 and key, size = size}, entries, 1) end
 end
 
-local function read_running(key)
+local function read_running(names)
   local seqs, ids, entries = {}, {}, {}
-  for _, member in ipairs(call('SMEMBERS', key)) do
-    local seq = unpack_from('>d', member)
-    if seq < before then seqs[#seqs + 1], ids[seq] = seq, id_of(member) end
+  for _, holder in ipairs(call('ZRANGE', LEASES, '0', '-1')) do
+    for _, job in ipairs(held_jobs(holder)) do
+      if names[job.lane] and job.seq < before then seqs[#seqs + 1], ids[job.seq] = job.seq, job.id end
+    end
   end
   table.sort(seqs)
   for at = #seqs, 1, -1 do
@@ -32,15 +33,18 @@ local function read_running(key)
   queue_up({priority = 0}, entries, 1)
 end
 
+local running = {} -- the lanes whose running jobs are wanted
 for _, name in ipairs(call('HKEYS', TOTALS)) do
   local lane = lane_of(name)
   if (given(request.task) or lane.task) == lane.task and (given(request.queue) or lane.queue) == lane.queue then
     for _, state in ipairs(request.states) do
-      if state == RUNNING then read_running(listed_key(name, state)) else read(listed_key(name, state), before, 1) end
+      if state ~= RUNNING then read(listed_key(name, state), before, 1) end
+      if state == RUNNING and call('HEXISTS', RUNS, name) == 1 then running[name] = true end
       if state == READY then read(PREFIX .. PLAIN .. name, before, 1) end
     end
   end
 end
+if next(running) then read_running(running) end
 
 local found, bytes = {}, 0
 while heap[1] and #found < math.min(request.limit, MOST_JOBS) and bytes < MOST_BYTES do

@@ -27,8 +27,9 @@ local function read_lanes()
   for at = 1, #totals, 2 do
     local name, counts = totals[at], {}
     for state = WAITING, CANCELLED do
-      counts[state] = call(state == RUNNING and 'SCARD' or 'ZCARD', listed_key(name, state))
+      counts[state] = call('ZCARD', listed_key(name, state))
     end
+    counts[RUNNING] = tonumber(call('HGET', RUNS, name)) or 0
     counts[READY] = counts[READY] + call('ZCARD', PREFIX .. PLAIN .. name)
     local lane, sums = lane_of(name), sums_text(unpack_from(SUMS, totals[at + 1]))
     table.insert(found, {lane.queue, lane.task, counts, sums, counts[READY] > 0 and ready_since(name)})
