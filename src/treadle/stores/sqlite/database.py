@@ -215,7 +215,7 @@ class FileDatabase(Database):
             raise schema.not_installed(self.description)
         self._configure(connection)
         connection.execute("PRAGMA temp_store = MEMORY")
-        connection.execute("PRAGMA cache_size = -32768")
+        connection.execute("PRAGMA cache_size = -4096")  # in KB; a long drain fills it, so it adds to a worker's size
         connection.execute("PRAGMA secure_delete = FAST")  # some builds zero every freed page, doubling the writes
         if connection.execute("PRAGMA journal_mode = WAL").fetchall() != [("wal",)]:
             raise IncompatibleStore(f"{self.description} cannot use write-ahead logging. Put it on a local disk.")
