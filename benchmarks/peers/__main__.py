@@ -34,7 +34,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--measure", choices=MEASURES, action="append", help="only this figure; may be repeated")
     parser.add_argument("--rounds", type=int, default=2, help="of each measure (default: %(default)s)")
     parser.add_argument("--scale", type=float, default=1, help="multiplies the job counts (default: %(default)s)")
-    parser.add_argument("--samples", type=int, default=25, help="of pick-up, in each round (default: %(default)s)")
+    parser.add_argument("--samples", type=int, default=20, help="of pick-up, in each round (default: %(default)s)")
     parser.add_argument("--chart", type=Path, help="where to draw it (default: docs/benchmark.svg, for a whole run)")
     parser.add_argument("--python", default=sys.executable, help="for every queue; oban needs 3.12 or newer")
     parser.add_argument("--uv", default="uv", help="the program that installs them")
@@ -83,7 +83,7 @@ class Stores(ExitStack):
 
 
 def job_count(entrant: Entrant, trial: str, scale: float) -> int:
-    jobs = {"small": entrant.jobs, "single": min(entrant.jobs // 3, 4000), "large": min(entrant.jobs // 4, 1500)}
+    jobs = {"small": entrant.jobs, "single": min(entrant.jobs // 3, 3000), "large": min(entrant.jobs // 4, 1500)}
     return max(round(jobs[trial] * scale), 200)
 
 

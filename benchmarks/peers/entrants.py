@@ -23,7 +23,7 @@ REQUIREMENTS = {
     "bullmq": ["bullmq==3.4.4", REDIS, UVLOOP],
     "celery": ["celery[redis]==5.7.0", REDIS],
     "pgqueuer": ["pgqueuer[asyncpg]==1.6.0", UVLOOP],
-    "oban": ["oban==0.7.0", "psycopg[binary]", UVLOOP],
+    "oban": ["oban==0.7.0", "psycopg[binary]==3.3.11", UVLOOP],  # compiles erlpack, so needs a C++ compiler
     "huey": ["huey==3.5.6"],
     "taskito": ["taskito==0.22.0"],
     "treadle": ["--reinstall-package=treadle", ".[postgres,redis]", REDIS, UVLOOP],
@@ -64,7 +64,7 @@ ENTRANTS = [
     Entrant("postgres", "bare", 70_000, "ceiling", _NO_PICKUP),
     Entrant("sqlite", "treadle", 50_000, "treadle"),
     Entrant("sqlite", "huey", 7_000),
-    Entrant("sqlite", "taskito", 4_000),
+    Entrant("sqlite", "taskito", 3_000),
     Entrant("sqlite", "bare", 120_000, "ceiling", _NO_PICKUP),
 ]
 

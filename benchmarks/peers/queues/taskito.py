@@ -5,13 +5,13 @@ from taskito import Queue
 from ..tally import CONCURRENCY, SQLITE_PATH, record
 from . import Arguments
 
-SETTINGS = "def handler, 4 threads, batch 100, 1 ms poll, results stored; does not sync each commit"
+SETTINGS = "async handler, 100 workers, batch 100, 1 ms poll, results stored; does not sync each commit"
 
-queue = Queue(SQLITE_PATH, workers=4, scheduler_batch_size=CONCURRENCY, scheduler_poll_interval_ms=1)
+queue = Queue(SQLITE_PATH, workers=CONCURRENCY, scheduler_batch_size=CONCURRENCY, scheduler_poll_interval_ms=1)
 
 
 @queue.task(name="handle")
-def handle(number: int, text: str, sent: float) -> int:
+async def handle(number: int, text: str, sent: float) -> int:
     return record(number, text, sent)
 
 
