@@ -40,7 +40,7 @@ def single(queue: Queue, jobs: int, samples: int) -> dict[str, float]:
     with _worker(jobs, jobs + samples) as worker:
         _checked_tally(worker, jobs, SMALL)
         if samples:
-            time.sleep(0.2)
+            time.sleep(0.6)  # some queues are still settling the backlog
             for number in range(jobs, jobs + samples):
                 time.sleep(0.02 + number % 10 * 0.00213)  # uneven, so as not to keep step with a poll
                 queue.enqueue_each(_stamped(number))
