@@ -1,13 +1,15 @@
 """What an exchange costs, in pages read."""
 
 import json
+import threading
 from contextlib import closing
 
 import psycopg
 import pytest
 
 from treadle.model.records import SECOND
-from treadle.testing.conformance.driver import TASKS, WORKER, Driver, numbered, rule
+from treadle.stores.postgres import PostgresStore, vacuum
+from treadle.testing.conformance.driver import TASKS, WORKER, Driver, new, numbered, rule
 
 pytestmark = pytest.mark.parametrize("backend", ["postgres"], indirect=True)
 
@@ -71,3 +73,43 @@ def test_claims_work_beside_an_old_snapshot_and_recover_after_it(backend, jobs, 
         assert cost() < 5000  # less than a page for each job that the snapshot keeps
     sql(f"VACUUM {backend.namespace}.live")
     assert cost() < 3 * fresh
+
+
+@pytest.mark.parametrize("analyzed", [False, True], ids=["no statistics", "analyzed when empty"])
+def test_many_busy_tasks_add_little(backend, jobs, sql, analyzed):
+    if analyzed:
+        sql(f"VACUUM ANALYZE {backend.namespace}.live")
+    tasks = numbered(500, "task")
+    explain = f"EXPLAIN (ANALYZE, BUFFERS, FORMAT JSON) SELECT {backend.namespace}.call_exchange(%s, %s)"
+
+    def claim(number):
+        request = {"holder": ["measured", SECOND], "number": number, "demands": [[tasks, None, 10, 0]]}
+        [[[found]]] = sql(explain, [json.dumps(request | {"tokens": {}, "results": {}, "outcomes": []}), jobs.now])
+        return found["Plan"]["Shared Hit Blocks"] + found["Plan"]["Shared Read Blocks"]
+
+    jobs.add(*numbered(30), task=tasks[0])
+    alone = min(map(claim, (1, 2, 3)))
+    jobs.store.enqueue([new(f"{task}-{n}", task=task) for task in tasks for n in range(10)])
+    assert min(map(claim, (4, 5, 6))) < 3 * alone
+    assert len(jobs.store.heartbeat(WORKER._replace(id="measured"))) == 60
+
+
+def test_a_long_drain_vacuums_without_waiting_for_autovacuum(backend, sql, monkeypatch):
+    monkeypatch.setattr(vacuum, "EVERY", 10)
+    with closing(PostgresStore.from_url(backend.url, backend.namespace)) as store:
+        jobs = Driver(store)
+        jobs.add(*numbered(20))
+        assert len(jobs.claim(20)) == 20
+    for thread in threading.enumerate():
+        if thread.name == "treadle-vacuum":
+            thread.join()
+    # A table has no estimate of its size until its first vacuum.
+    assert sql(f"SELECT relpages FROM pg_class WHERE oid = '{backend.namespace}.live'::regclass").fetchone()[0] > 0
+
+
+def test_single_enqueues_keep_counting_cheap_with_no_worker(backend, jobs, sql):
+    [(folding,)] = sql("SELECT min(n)::text FROM generate_series(1, 100000) AS n WHERE hashtext(n::text) & 1023 = 0")
+    for id in ("a", "b", folding):
+        jobs.add(id)
+    assert sql(f"SELECT count(*) FROM {backend.namespace}.moves").fetchone() == (0,)
+    assert jobs.counts() == {"ready": 3}

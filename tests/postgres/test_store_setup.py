@@ -1,6 +1,7 @@
 """Opening a PostgreSQL store: its URL, its schema, and a user's own pool."""
 
 import multiprocessing
+import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -120,3 +121,11 @@ def test_a_users_pool_is_used_as_it_is_and_stays_open(backend, store, autocommit
 def test_an_async_pool_is_refused(backend):
     with pytest.raises(InvalidOption, match="AsyncConnectionPool"):
         PostgresStore.from_pool(AsyncConnectionPool(backend.url, open=False), backend.namespace)
+
+
+def test_a_session_that_loses_its_prepared_statements_goes_on(backend, store):
+    with opened(backend) as each:
+        assert each.enqueue([new("a")]) == [("a", True)]
+        each._link.query("DEALLOCATE ALL", (), time.monotonic() + 10)  # as a pooler might
+        assert each.enqueue([new("b")]) == [("b", True)]
+        assert each.enqueue([new("b")]) == [("b", False)]

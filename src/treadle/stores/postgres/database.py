@@ -2,7 +2,7 @@
 
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import psycopg
@@ -32,6 +32,7 @@ class Database:
         self._link = link
         self._namespace = namespace
         self._migrate = migrate
+        self._add_plain = f'SELECT "{namespace}".add_plain({", ".join(["%s"] * 11)})'
         self._identity: str | None = None  # known once the schema is found usable
 
     def call(self, name: str, request: Any, now: Micros | None, on_doubt: Callable[[], None] | None = None) -> Any:
@@ -40,19 +41,18 @@ class Database:
         allowance = len(params[0]) / _BYTES_A_SECOND
         deadline = time.monotonic() + DEADLINE + allowance
 
-        def attempt() -> str | None:
-            if self._identity is None:
-                self._prepare(deadline, install=self._migrate)
-            # Half of the time, so that there is some left to try a new connection.
-            return self._link.query(sql, params, min(deadline, time.monotonic() + DEADLINE / 2 + allowance))
-
         def doubt() -> None:
             nonlocal params
             if on_doubt:
                 on_doubt()
                 params = _params(request, now)
 
-        return from_json(self._persist(attempt, deadline, doubt) or "")
+        return from_json(self._persist(lambda: self._attempt(sql, params, deadline, allowance), deadline, doubt) or "")
+
+    def add_plain(self, values: Sequence[str | None], now: Micros | None, on_doubt: Callable[[], None]) -> bool:
+        params = (*values, None if now is None else str(now))
+        deadline = time.monotonic() + DEADLINE
+        return self._persist(lambda: self._attempt(self._add_plain, params, deadline), deadline, on_doubt) == "t"
 
     def call_in(self, tx: UserTransaction, name: str, request: Any, now: Micros | None) -> Any:
         if tx.dialect != "postgresql":
@@ -67,6 +67,12 @@ class Database:
     def prepare(self, *, install: bool) -> None:
         deadline = time.monotonic() + DEADLINE
         self._persist(lambda: self._prepare(deadline, install=install), deadline, lambda: None)
+
+    def _attempt(self, sql: str, params: Sequence[str | None], deadline: float, allowance: float = 0) -> str | None:
+        if self._identity is None:
+            self._prepare(deadline, install=self._migrate)
+        # Half of the time, so that there is some left to try a new connection.
+        return self._link.query(sql, params, min(deadline, time.monotonic() + DEADLINE / 2 + allowance))
 
     def _statement(self, name: str) -> str:
         return f"""SELECT "{self._namespace}".call_{name}(%s::text::jsonb, nullif(%s::text, '')::bigint)::text"""

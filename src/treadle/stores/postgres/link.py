@@ -22,6 +22,9 @@ class Link(Protocol):
         fails or the connection breaks, and Treadle's own if it cannot connect.
         """
 
+    def run_aside(self, sql: str) -> None:
+        """Runs slow upkeep on a connection of its own. It does nothing where that would hold up other calls."""
+
     def reset(self) -> None:
         """Stops using the connections that it has, as they may lead to a server that is no longer the primary."""
 

@@ -1,9 +1,9 @@
 """Where a call gets its connection."""
 
 import os
-import threading
 import time
 import weakref
+from queue import Empty, SimpleQueue
 from typing import Any
 
 import psycopg
@@ -27,12 +27,17 @@ class OwnPool:
     def __init__(self, address: Address) -> None:
         self.address = address
         self._idle: list[Connection] = []
-        self._free = threading.Semaphore(MAX_CONNECTIONS)
+        self._free: SimpleQueue[None] = SimpleQueue()  # a semaphore, but written in C
+        for _ in range(MAX_CONNECTIONS):
+            self._free.put(None)
         weakref.finalize(self, _close_all, self._idle, os.getpid())
 
     def take(self, deadline: float) -> Connection:
-        if not self._free.acquire(timeout=max(deadline - time.monotonic(), 0)):
-            raise StoreUnavailable(f"All {MAX_CONNECTIONS} connections to {self.address.description} stayed busy.")
+        try:
+            self._free.get(timeout=max(deadline - time.monotonic(), 0))
+        except Empty:
+            where = self.address.description
+            raise StoreUnavailable(f"All {MAX_CONNECTIONS} connections to {where} stayed busy.") from None
         try:
             return self._idle.pop()
         except IndexError:
@@ -40,13 +45,13 @@ class OwnPool:
         try:
             return self.address.connect(deadline)
         except BaseException:
-            self._free.release()
+            self._free.put(None)
             raise
 
     def give(self, connection: Connection) -> None:
         if not connection.closed:
             self._idle.append(connection)
-        self._free.release()
+        self._free.put(None)
 
     def close_idle(self) -> None:
         _close_all(self._idle, os.getpid())

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from itertools import groupby
 from operator import attrgetter
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from treadle.model.records import Change, Expect, NewJob, Outcome, Plan
 
 RUN_SIZE = 2000  # bounds the arrays of one statement, and what one absorbed job sends down the slow path
+_SMALL = 1024  # bytes of arguments, as in `is_large`
 
 
 def runs(jobs: Sequence[NewJob]) -> list[dict[str, Any]]:
@@ -38,6 +40,22 @@ def _plan(plan: Plan, custom_id: bool) -> dict[str, Any]:
     if custom_id:
         fields["custom"] = True
     return fields
+
+
+def plain(job: NewJob) -> tuple[str | None, ...] | None:
+    """The arguments of `add_plain` but the last, or None if the job needs more than that."""
+    if job.custom_id or job.plan.needs or len(job.args) > _SMALL or len(job.args.encode()) > _SMALL:
+        return None
+    shared = _plain_plan(job.plan)
+    return shared and (job.id, job.args, *shared)
+
+
+@lru_cache(maxsize=1024)
+def _plain_plan(plan: Plan) -> tuple[str | None, ...] | None:
+    if plan != Plan(plan.task, plan.queue, plan.priority, plan.spec, plan.delay, keep=plan.keep):
+        return None
+    values = plan.task, plan.queue, plan.priority, plan.spec, plan.delay, *plan.keep
+    return tuple(None if value is None else str(value) for value in values)
 
 
 def change(change: Change) -> dict[str, Any]:

@@ -3,7 +3,9 @@
 import os
 import time
 from collections.abc import Sequence
+from contextlib import closing
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import psycopg
 from psycopg.pq import TransactionStatus
@@ -14,6 +16,8 @@ from treadle.stores.postgres import wire
 from treadle.stores.postgres.listener import NotifyListener
 from treadle.stores.postgres.pools import MAX_CONNECTIONS, Connection, OwnPool, UserPool, inherited
 from treadle.stores.protocol import DEADLINE, Listener
+
+_ASIDE_SECONDS = 600.0
 
 
 class ServerLink:
@@ -27,6 +31,8 @@ class ServerLink:
         self._client = client
         self._pid = os.getpid()
         self._read_committed: bool | None = None  # whether that is the sessions' default
+        self._prepares = self.shared and isinstance(pool, OwnPool)  # a user's sessions are not ours to fill
+        self._prepared: WeakKeyDictionary[Connection, dict[str, bytes]] = WeakKeyDictionary()
 
     @property
     def client(self) -> ConnectionPool[Any]:
@@ -43,14 +49,26 @@ class ServerLink:
         try:
             if self._read_committed is None:
                 self._read_committed = _inspect(connection, deadline)
-            return (wire.run if self._read_committed else wire.run_read_committed)(pgconn, sql, params, deadline)
+            if not self._read_committed:
+                return wire.run_read_committed(pgconn, sql, params, deadline)
+            if params and (names := self._statements(connection, deadline)) is not None:
+                return wire.run_prepared(pgconn, names, sql, params, deadline)
+            return wire.run(pgconn, sql, params, deadline)
         except psycopg.errors.ReadOnlySqlTransaction:
             pgconn.finish()
             raise
+        except (psycopg.errors.InvalidSqlStatementName, psycopg.errors.DuplicatePreparedStatement):
+            self._prepares = False  # the session is shared after all, and nothing ran
+            return wire.run(pgconn, sql, params, deadline)
         finally:
             if pgconn.transaction_status != TransactionStatus.IDLE:  # broken, or interrupted before its reply
                 pgconn.finish()
             pool.give(connection)
+
+    def run_aside(self, sql: str) -> None:
+        if self.shared:
+            with closing(self._pool.address.connect(time.monotonic() + DEADLINE)) as connection:
+                wire.run(connection.pgconn, sql, (), time.monotonic() + _ASIDE_SECONDS)
 
     def reset(self) -> None:
         self._current_pool().close_idle()
@@ -63,6 +81,17 @@ class ServerLink:
         if isinstance(self._pool, OwnPool) and (client := self._client):
             self._client = None
             client.close()
+
+    def _statements(self, connection: Connection, deadline: float) -> dict[str, bytes] | None:
+        """What the connection has prepared, or None if it may not have a session to itself."""
+        if self._prepares and (names := self._prepared.get(connection)) is not None:
+            return names
+        # A pooler makes up the process id that it tells its clients.
+        pgconn = connection.pgconn
+        if self._prepares and wire.run(pgconn, "SELECT pg_backend_pid()", (), deadline) == str(pgconn.backend_pid):
+            return self._prepared.setdefault(connection, {})
+        self._prepares = False
+        return None
 
     def _current_pool(self) -> OwnPool | UserPool:
         if self._pid != os.getpid():  # a user's pool does not survive a fork either

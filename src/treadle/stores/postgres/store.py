@@ -31,6 +31,7 @@ from treadle.stores.postgres.database import Database
 from treadle.stores.postgres.link import Link
 from treadle.stores.postgres.pools import OwnPool, UserPool
 from treadle.stores.postgres.server import ServerLink
+from treadle.stores.postgres.vacuum import Vacuum
 from treadle.stores.protocol import Listener, UserTransaction
 
 
@@ -46,6 +47,7 @@ class PostgresStore:
         self._link = link
         self._namespace = namespace
         self._database = Database(link, namespace, migrate=migrate)
+        self._vacuum = Vacuum(link, namespace)
         self._in_doubt: set[str] = set()  # holders with an exchange that may still be on its way
 
     @classmethod
@@ -76,6 +78,10 @@ class PostgresStore:
         return self._call("now", None) if self.clock is None else self.clock()
 
     def enqueue(self, jobs: Sequence[NewJob]) -> list[Enqueued]:
+        if len(jobs) == 1 and (values := requests.plain(jobs[0])):
+            doubts: list[None] = []
+            if self._database.add_plain(values, self._test_time(), lambda: doubts.append(None)) or doubts:
+                return [Enqueued(jobs[0].id, True)]
         return self.apply(Change(jobs=list(jobs))) or []
 
     def enqueue_in(self, tx: UserTransaction, jobs: Sequence[NewJob]) -> list[Enqueued]:
@@ -85,8 +91,8 @@ class PostgresStore:
     def exchange(
         self, holder: Holder, number: int, outcomes: Sequence[Outcome], demands: Sequence[Demand]
     ) -> Exchanged:
-        wanted = [
-            (list(tasks), None if queues is None else list(queues), limit, turn)
+        wanted = [  # the server searches an object's keys by halves, and a list from end to end
+            (dict.fromkeys(tasks), None if queues is None else list(queues), limit, turn)
             for tasks, queues, limit, turn in demands
         ]
         request = {"holder": holder, "number": number, "demands": wanted, **requests.outcomes(outcomes)}
@@ -99,7 +105,9 @@ class PostgresStore:
             doubt()
         now, batches, overruled, next_at, attention = self._database.call("exchange", request, self._test_time(), doubt)
         self._in_doubt.discard(holder.id)
-        return Exchanged(now, replies.claims(batches, f"{holder.id}:{number}"), overruled, next_at, attention)
+        claims = replies.claims(batches, f"{holder.id}:{number}")
+        self._vacuum.count(len(claims))
+        return Exchanged(now, claims, overruled, next_at, attention)
 
     def settle_in(self, tx: UserTransaction, outcome: Outcome) -> bool:
         return bool(self._database.call_in(tx, "settle_in", outcome, self._test_time()))

@@ -32,6 +32,19 @@ def run(pgconn: PGconn, sql: str, params: Sequence[str | None], deadline: float)
     return _answer(pgconn, deadline)
 
 
+def run_prepared(
+    pgconn: PGconn, names: dict[str, bytes], sql: str, params: Sequence[str | None], deadline: float
+) -> str | None:
+    """`names` has the statements that this session has prepared."""
+    if (name := names.get(sql)) is None:
+        name = b"treadle_%d" % len(names)
+        pgconn.send_prepare(name, _numbered(sql, len(params)))
+        _answer(pgconn, deadline)
+        names[sql] = name
+    pgconn.send_query_prepared(name, [None if each is None else each.encode() for each in params])
+    return _answer(pgconn, deadline)
+
+
 def run_read_committed(pgconn: PGconn, sql: str, params: Sequence[str | None], deadline: float) -> str | None:
     """For a session with a stricter default. Two statements share a round trip only if they have no parameters."""
     escape = pq.Escaping(pgconn).escape_literal

@@ -1,7 +1,7 @@
 -- Small parts that the other files share.
 
 CREATE FUNCTION treadle.clock() RETURNS bigint LANGUAGE sql AS $$
-    SELECT (extract(epoch FROM clock_timestamp()) * 1000000)::bigint
+    SELECT (date_part('epoch', clock_timestamp()) * 1000000)::bigint
 $$;
 
 -- A hash needs no row, which an open transaction that was first to use a lane would keep locked.
@@ -39,22 +39,22 @@ END $$;
 
 -- A notifying transaction holds a lock of the whole server through its commit, so only one at a time does.
 -- Listeners look again shortly after each notification, for the commits that overlapped it.
-CREATE FUNCTION treadle.ring() RETURNS void LANGUAGE plpgsql AS $$
-BEGIN
-    IF pg_try_advisory_xact_lock(treadle.lock_key('ring')) THEN
-        PERFORM pg_notify('treadle.wake', '');
-    END IF;
-END $$;
+CREATE FUNCTION treadle.ring() RETURNS boolean LANGUAGE sql AS $$
+    SELECT CASE WHEN pg_try_advisory_xact_lock(treadle.lock_key('ring'))
+        THEN pg_notify('treadle.wake', '') IS NOT NULL ELSE false END
+$$;
 
 CREATE FUNCTION treadle.ring_at_commit() RETURNS trigger LANGUAGE plpgsql AS $$
+DECLARE
+    rang boolean := treadle.ring();  -- an assignment skips the executor, which PERFORM would start
 BEGIN
-    PERFORM treadle.ring();
     RETURN NULL;
 END $$;
 
--- Deferred, so that a user's long transaction does not keep the others from ringing.
+-- Deferred, so that a user's long transaction does not keep the others from ringing. A condition is parsed again for
+-- each statement, so this one is a single constant.
 CREATE CONSTRAINT TRIGGER ring AFTER INSERT ON treadle.moves INITIALLY DEFERRED FOR EACH ROW
-    WHEN (NEW.state IN ('ready', 'scheduled', 'retrying', 'waiting')) EXECUTE FUNCTION treadle.ring_at_commit();
+    WHEN (NEW.state = ANY ('{ready, scheduled, retrying, waiting}')) EXECUTE FUNCTION treadle.ring_at_commit();
 CREATE CONSTRAINT TRIGGER ring AFTER INSERT ON treadle.wakeups INITIALLY DEFERRED FOR EACH ROW
     EXECUTE FUNCTION treadle.ring_at_commit();
 

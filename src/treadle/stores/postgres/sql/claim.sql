@@ -11,9 +11,11 @@ CREATE TYPE treadle.haul AS (
 );
 
 -- The lanes that have a job to claim. It reads each from its end, where there are no entries of jobs already taken.
+-- The first test of `lane` is always true, and is there to select its index.
 CREATE VIEW treadle.busy_lanes AS
 WITH RECURSIVE busy AS (
-    (SELECT lane, queue, task FROM treadle.live WHERE state = 'ready' AND parked_on IS NULL ORDER BY lane DESC LIMIT 1)
+    (SELECT lane, queue, task FROM treadle.live
+    WHERE state = 'ready' AND parked_on IS NULL AND lane <= 9223372036854775807 ORDER BY lane DESC LIMIT 1)
     UNION ALL
     SELECT lower.* FROM busy, LATERAL (
         SELECT lane, queue, task FROM treadle.live
@@ -22,11 +24,33 @@ WITH RECURSIVE busy AS (
 )
 SELECT * FROM busy;
 
+-- Likewise the queues, each with the task of its last job.
+CREATE VIEW treadle.busy_queues AS
+WITH RECURSIVE busy AS (
+    (SELECT queue, task FROM treadle.live
+    WHERE state = 'ready' AND parked_on IS NULL AND queue >= '' ORDER BY queue DESC LIMIT 1)
+    UNION ALL
+    SELECT lower.* FROM busy, LATERAL (
+        SELECT queue, task FROM treadle.live
+        WHERE state = 'ready' AND parked_on IS NULL AND queue < busy.queue ORDER BY queue DESC LIMIT 1
+    ) AS lower
+)
+SELECT * FROM busy;
+
+-- Those of the queues that have a job of one of the tasks.
+CREATE FUNCTION treadle.queues_with(queues text[], tasks jsonb) RETURNS text[] LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN ARRAY(SELECT DISTINCT queue FROM treadle.busy_lanes WHERE queue = ANY (queues) AND tasks ? task ORDER BY 1);
+END $$;
+
 -- The rules of each task in a queue that has any, or NULL if none has.
 CREATE FUNCTION treadle.rules_of(queue text, tasks text[]) RETURNS jsonb LANGUAGE plpgsql AS $$
 BEGIN
+    IF NOT EXISTS (SELECT FROM treadle.records WHERE scope = 'limits') THEN
+        RETURN NULL;
+    END IF;
     RETURN (
-        SELECT jsonb_object_agg(task, rules) FROM unnest(tasks) AS task, LATERAL (
+        SELECT jsonb_object_agg(task, rules) FROM (SELECT DISTINCT unnest(tasks) AS task) AS wanted, LATERAL (
             SELECT jsonb_agg(rule ORDER BY rule -> 'keyed', name DESC, n) AS rules
             FROM treadle.records, jsonb_array_elements(value::jsonb) WITH ORDINALITY AS each (rule, n)
             WHERE scope = 'limits' AND name = ANY (ARRAY['task:' || task, 'queue:' || queue])
@@ -63,31 +87,56 @@ BEGIN
     RETURN haul;
 END $$;
 
--- The next ready jobs of the lanes, after a place in the order of claims. Nothing is locked yet, since locking each
--- lane's first jobs would hide from other workers many that this one will not take.
-CREATE FUNCTION treadle.next_jobs(lanes bigint[], after bigint[], size integer, OUT seen tid[], OUT last bigint[])
-LANGUAGE plpgsql AS $$
+-- A queue's next ready jobs of the wanted tasks, after a place in the order of claims. Nothing is locked yet, since
+-- locking all that it reads would hide from other workers many jobs that this one will not take.
+CREATE FUNCTION treadle.next_jobs(
+    in_queue text, wanted jsonb, after bigint[], size integer, OUT seen tid[], OUT tasks text[], OUT last bigint[]
+) LANGUAGE plpgsql STABLE AS $$
 DECLARE
     after_priority integer := after[1];
     after_seq bigint := after[2];
+    reach integer := size + 20;  -- a few jobs of other tasks may be in the way
 BEGIN
-    SELECT array_agg(ctid), ARRAY[max(priority), (array_agg(seq))[count(*)]] INTO seen, last FROM (
-        SELECT job.* FROM unnest(lanes) AS wanted, LATERAL (
+    -- Usually they are at the front of the queue, and then it does not matter how many lanes are busy.
+    SELECT array_agg(ctid), array_agg(task), ARRAY[max(priority), (array_agg(seq))[count(*)]] INTO seen, tasks, last
+    FROM (
+        SELECT * FROM (
+            SELECT ctid, task, priority, seq FROM treadle.live
+            WHERE queue = in_queue AND state = 'ready' AND parked_on IS NULL
+                AND (priority, seq) > (after_priority, after_seq)
+            ORDER BY priority, seq LIMIT reach
+        ) AS front
+        WHERE wanted ? task LIMIT size
+    ) AS next;
+    IF cardinality(seen) = size THEN
+        RETURN;
+    END IF;
+    PERFORM FROM treadle.live
+    WHERE queue = in_queue AND state = 'ready' AND parked_on IS NULL AND (priority, seq) > (after_priority, after_seq)
+    ORDER BY priority, seq OFFSET reach - 1 LIMIT 1;
+    IF NOT FOUND THEN
+        RETURN;
+    END IF;
+    SELECT array_agg(ctid), array_agg(task), ARRAY[max(priority), (array_agg(seq))[count(*)]] INTO seen, tasks, last
+    FROM (
+        SELECT busy.task, job.* FROM treadle.busy_lanes AS busy, LATERAL (
             SELECT ctid, priority, seq FROM treadle.live
-            WHERE lane = wanted AND state = 'ready' AND parked_on IS NULL
+            WHERE lane = busy.lane AND state = 'ready' AND parked_on IS NULL
                 AND (priority, seq) > (after_priority, after_seq)
             ORDER BY priority, seq LIMIT size
         ) AS job
+        WHERE busy.queue = in_queue AND wanted ? busy.task
         ORDER BY priority, seq LIMIT size
     ) AS next;
 END $$;
 
--- Claims up to `wanted` jobs from the lanes of one queue.
-CREATE FUNCTION treadle.take(haul treadle.haul, in_queue text, tasks text[], lanes bigint[], wanted integer)
+-- Claims up to `wanted` jobs of the tasks from one queue.
+CREATE FUNCTION treadle.take(haul treadle.haul, in_queue text, tasks jsonb, wanted integer)
 RETURNS treadle.haul LANGUAGE plpgsql AS $$
 DECLARE
     goal integer := haul.jobs + wanted;
     rules jsonb;
+    limited boolean := false;  -- it has met a rule, and holds the gate lock
     after bigint[] := '{-2147483648, 0}';
     size integer := least(wanted, 1000);
     next record;
@@ -98,13 +147,15 @@ DECLARE
     verdict record;
     taken jsonb;
 BEGIN
-    IF treadle.rules_of(in_queue, tasks) IS NOT NULL THEN
-        PERFORM treadle.lock_gates();
-        rules := treadle.rules_of(in_queue, tasks);  -- again, or jobs could park after a new rule had woken the gate
-    END IF;
     WHILE haul.jobs < goal AND haul.effort > 0 LOOP
-        next := treadle.next_jobs(lanes, after, size);
+        next := treadle.next_jobs(in_queue, tasks, after, size);
         EXIT WHEN next.seen IS NULL;
+        rules := treadle.rules_of(in_queue, next.tasks);
+        IF rules IS NOT NULL AND NOT limited THEN
+            PERFORM treadle.lock_gates();
+            limited := true;
+            CONTINUE;  -- to read again, or jobs could park after a new rule had woken the gate
+        END IF;
         after := next.last;
         -- A row that has changed since it was seen has another ctid, and is left out. Locking can follow a row to its
         -- new ctid without testing that again, so the test is repeated outside, where OFFSET keeps it.
@@ -167,10 +218,8 @@ DECLARE
     wanted_tasks jsonb := demand -> 0;
     wanted_queues jsonb := nullif(demand -> 1, 'null');
     queues text[];
-    tasks text[];
-    lanes text[];
-    turns integer[];  -- indexes into those three
-    wet integer[];
+    certain boolean;  -- that each of them has work for the demand
+    wet text[];
     total integer;
     first integer;
     share integer;
@@ -178,37 +227,33 @@ DECLARE
     wanted integer;
     had integer;
 BEGIN
-    SELECT array_agg(queue), array_agg(its_tasks::text), array_agg(its_lanes::text), array_agg(n::integer)
-    INTO queues, tasks, lanes, turns
-    FROM (
-        SELECT queue, array_agg(task) AS its_tasks, array_agg(lane) AS its_lanes,
-            row_number() OVER (ORDER BY queue) AS n
-        FROM treadle.busy_lanes
-        WHERE wanted_tasks ? task AND coalesce(wanted_queues ? queue, true)
-            AND (SELECT name FROM treadle.records WHERE scope = 'paused' AND name = queue) IS NULL
-        GROUP BY queue ORDER BY queue
-    ) AS busy;
-    IF queues IS NULL THEN
+    SELECT array_agg(queue ORDER BY queue), bool_and(wanted_tasks ? task) INTO queues, certain FROM treadle.busy_queues
+    WHERE coalesce(wanted_queues ? queue, true)
+        AND (SELECT name FROM treadle.records WHERE scope = 'paused' AND name = queue) IS NULL;
+    IF cardinality(queues) > 1 AND NOT certain THEN  -- a queue with no work must not count in the turns
+        queues := treadle.queues_with(queues, wanted_tasks);
+    END IF;
+    IF coalesce(cardinality(queues), 0) = 0 THEN
         RETURN haul;
     END IF;
-    total := cardinality(turns);
+    total := cardinality(queues);
     first := ((demand ->> 3)::bigint % total + total) % total;
-    turns := turns[first + 1:] || turns[:first];
+    queues := queues[first + 1:] || queues[:first];
     WHILE total > 0 AND haul.jobs < goal AND haul.effort > 0 LOOP
         share := (goal - haul.jobs) / total;
         extra := (goal - haul.jobs) % total;
-        wet := turns;
+        wet := queues;
         FOR n IN 1 .. total LOOP
             wanted := share + (n <= extra)::integer;
             EXIT WHEN wanted = 0;
             had := haul.jobs;
-            haul := treadle.take(haul, queues[turns[n]], tasks[turns[n]]::text[], lanes[turns[n]]::bigint[], wanted);
+            haul := treadle.take(haul, queues[n], wanted_tasks, wanted);
             IF haul.jobs < had + wanted THEN
                 wet[n] := NULL;
             END IF;
         END LOOP;
-        turns := array_remove(wet[extra + 1:] || wet[:extra], NULL);
-        total := cardinality(turns);
+        queues := array_remove(wet[extra + 1:] || wet[:extra], NULL);
+        total := cardinality(queues);
     END LOOP;
     RETURN haul;
 END $$;

@@ -45,3 +45,8 @@ BEGIN
         entered = so_far.entered + excluded.entered, elapsed = so_far.elapsed + excluded.elapsed;
     RETURN cardinality(batch) = bound;
 END $$;
+
+-- For a caller whose own plans are not pinned.
+CREATE FUNCTION treadle.call_fold() RETURNS boolean LANGUAGE sql AS $$
+    SELECT treadle.fold_moves()
+$$;

@@ -260,3 +260,30 @@ BEGIN
     END IF;
     RETURN to_json(absorbed);
 END $$;
+
+-- Stores one small job that has a random id and uses no feature, at a fraction of the cost of `call_change`.
+-- False, with nothing written, if the id is stored already.
+CREATE FUNCTION treadle.add_plain(
+    job_id text, args text, task text, queue text, priority integer, spec text, delay bigint,
+    keep_completed bigint, keep_cancelled bigint, keep_failed bigint, now bigint
+) RETURNS boolean LANGUAGE plpgsql
+SET enable_seqscan = off SET plan_cache_mode = force_generic_plan SET lock_timeout = 2000 AS $$
+DECLARE
+    turn text := pg_advisory_xact_lock(treadle.lock_key('call:' || job_id));  -- copies take turns
+    lane bigint := treadle.lane_of(queue, task);
+    state text := CASE WHEN delay <= 0 THEN 'ready' ELSE 'scheduled' END;
+BEGIN
+    now := coalesce(now, treadle.clock());
+    IF EXISTS (SELECT FROM treadle.stored WHERE id = job_id) THEN
+        RETURN false;
+    END IF;
+    INSERT INTO treadle.live (seq, id, args, lane, version, enqueued_at, run_at, keep_completed, keep_cancelled,
+        keep_failed, priority, attempt, watched, state, queue, task, spec)
+    VALUES (nextval('treadle.seq'), job_id, args, lane, 1, now, now + delay, keep_completed, keep_cancelled,
+        keep_failed, priority, 0, false, state, queue, task, spec);
+    INSERT INTO treadle.moves VALUES (now, 1, queue, task, NULL, state);
+    IF hashtext(job_id) & 1023 = 0 THEN  -- now and then, so that counting stays cheap while no worker sweeps
+        PERFORM treadle.call_fold();
+    END IF;
+    RETURN true;
+END $$;

@@ -47,10 +47,14 @@ CREATE TABLE treadle.live (
     errors text,
     result text
 );
--- A plain job is in the primary key and one other index at a time.
-CREATE INDEX live_ready ON treadle.live (lane, priority, seq) WHERE state = 'ready' AND parked_on IS NULL;
+-- A plain job is in the primary key, and in the first two while it is ready or the third while it runs.
+-- IS NOT NULL keeps each for queries that test its first column. A plan for an empty table would take either.
+CREATE INDEX live_queued ON treadle.live (queue, priority, seq)
+    WHERE state = 'ready' AND parked_on IS NULL AND queue IS NOT NULL;
+CREATE INDEX live_ready ON treadle.live (lane, priority, seq)
+    WHERE state = 'ready' AND parked_on IS NULL AND lane IS NOT NULL;
 CREATE INDEX live_held ON treadle.live (holder) WHERE holder IS NOT NULL;
--- The jobs that neither of those can list by seq.
+-- The jobs that none of those can list by seq.
 CREATE INDEX live_listed ON treadle.live (lane, state, seq)
     WHERE holder IS NULL AND (state <> 'ready' OR parked_on IS NOT NULL OR priority <> 0);
 CREATE INDEX live_parked ON treadle.live (parked_on, lane, priority, seq) WHERE parked_on IS NOT NULL;
