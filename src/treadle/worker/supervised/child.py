@@ -21,7 +21,7 @@ from treadle.worker.supervised.pipe import Pipe
 
 Phase = Literal["starting", "serving", "retired", "quitting", "killed"]
 
-_SHORT = 500  # characters
+_FEW = 10 if sys.platform == "linux" else 1  # short claims that surely fit in a pipe's buffer
 _FROZEN_AFTER = 3.0  # seconds
 
 
@@ -56,8 +56,8 @@ class Child:
 
     def give(self, claims: list[Claim], riders: Riders) -> None:
         # With nothing unread in its pipe, a short message cannot block, and need not wait for the sending thread.
-        is_short = len(claims) == 1 and not riders and len(claims[0].args) < _SHORT and claims[0].errors is None
-        send = self.pipe.send_now if is_short and not self.jobs and len(claims[0].spec) < _SHORT else self.pipe.send
+        is_short = not self.jobs and not riders and len(claims) <= _FEW and all(map(_is_short, claims))
+        send = self.pipe.send_now if is_short else self.pipe.send
         self.jobs.update({claim[:2]: claim for claim in claims})
         self._riders.update({claim[:2]: (leader, claim) for leader, batch in riders.items() for claim in batch})
         self.jobs_given += len(claims) + sum(map(len, riders.values()))
@@ -127,6 +127,10 @@ class Child:
     def cause_of_death(self) -> str:
         code = self.process.exitcode or 0
         return f"exited with code {code}" if code >= 0 else f"was ended by signal {-code} ({signal.strsignal(-code)})"
+
+
+def _is_short(claim: Claim) -> bool:
+    return claim.errors is None and len(claim.args) + len(claim.spec) < 1000
 
 
 def _start(process: BaseProcess) -> None:

@@ -1,5 +1,6 @@
 """The messages between a supervisor and a child, and the pipe that carries them."""
 
+import pickle
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
@@ -47,7 +48,7 @@ class Pipe:
         """Ends when the other process does."""
         with suppress(EOFError, OSError):
             while True:
-                yield self._connection.recv()
+                yield pickle.loads(self._connection.recv_bytes())
 
     def close(self) -> None:
         self._outbox.put(None)
@@ -62,5 +63,6 @@ class Pipe:
                 return
 
     def _write(self, messages: list[Message]) -> None:
+        data = pickle.dumps(messages)  # Treadle's own plain values; a job's payload stays JSON text
         with self._writing, suppress(OSError):  # the receiving thread deals with a broken pipe
-            self._connection.send(messages)
+            self._connection.send_bytes(data)
