@@ -45,7 +45,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 Lifespan = Callable[["App"], AbstractContextManager[Any] | AbstractAsyncContextManager[Any]]
 
 _NO_ARGS: Mapping[str, Any] = MappingProxyType({})
-_LARGEST_PAYLOAD = 256 * 2**20  # every store holds a value of this size
+_LARGEST_PAYLOAD = 64 * 2**20  # every store moves a value of this size within a call's deadline
 
 
 class App:

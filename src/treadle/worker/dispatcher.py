@@ -24,6 +24,7 @@ from treadle.worker.waker import Waker
 
 _PAUSE_AFTER_FAULT = 0.25
 _WORTH_HALVING = 32  # slots; with fewer, the second exchange costs more than the overlap gains
+_FULL_LOAD = 16 << 20  # characters of results; an exchange too large for the store would be sent again for ever
 
 
 class _Exchange(NamedTuple):
@@ -192,8 +193,17 @@ class Dispatcher:
         capacity = self.crew.capacity()
         return (capacity + 1) // 2 if self.crew.is_remote and capacity >= _WORTH_HALVING else capacity
 
+    def _next_outcomes(self) -> list[Outcome]:
+        outcomes, size = [], 0
+        for _ in range(len(self._outcomes)):
+            outcomes.append(outcome := self._outcomes.popleft())
+            if outcome.result and (size := size + len(outcome.result)) >= _FULL_LOAD:
+                self._wake.set()  # for the rest
+                break
+        return outcomes
+
     def _compose(self) -> _Exchange | None:
-        outcomes = [self._outcomes.popleft() for _ in range(len(self._outcomes))]
+        outcomes = self._next_outcomes()
         demands = []
         if self._batches.in_use:
             self._batches.leave([outcome[:2] for outcome in outcomes])

@@ -7,7 +7,7 @@ CREATE TYPE treadle.haul AS (
     now bigint,
     jobs integer,
     batches json[],  -- each has a list for every field of a claim but the token
-    effort integer  -- what is left of its bound on parking and unparking
+    effort integer  -- what is left of its bound on parking, unparking and the weight of its reply
 );
 
 -- The lanes that have a job to claim. It reads each from its end, where there are no entries of jobs already taken.
@@ -57,6 +57,12 @@ BEGIN
         ) AS found
         WHERE rules IS NOT NULL
     );
+END $$;
+
+-- The effort of sending a job's large arguments. A reply that took too long would be asked for again for ever.
+CREATE FUNCTION treadle.weight(job_id text) RETURNS integer LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (SELECT octet_length(args) / 32768 FROM treadle.payloads WHERE id = job_id);
 END $$;
 
 -- Starts locked jobs. `taken` has their permits, by id.
@@ -143,6 +149,7 @@ DECLARE
     chosen tid[];
     plain boolean;
     gated boolean;
+    weight bigint;
     job record;
     verdict record;
     taken jsonb;
@@ -160,15 +167,19 @@ BEGIN
         -- A row that has changed since it was seen has another ctid, and is left out. Locking can follow a row to its
         -- new ctid without testing that again, so the test is repeated outside, where OFFSET keeps it.
         SELECT array_agg(ctid), bool_and(dedupe IS NULL AND coalesce(expires_at > haul.now, true)),
-            bool_or(lines IS NOT NULL OR scouting IS NOT NULL)
-        INTO chosen, plain, gated
+            bool_or(lines IS NOT NULL OR scouting IS NOT NULL),
+            coalesce(sum(treadle.weight(id)) FILTER (WHERE large), 0)
+        INTO chosen, plain, gated, weight
         FROM (
-            SELECT ctid, dedupe, expires_at, lines, scouting FROM treadle.live
+            SELECT ctid, id, args IS NULL AS large, dedupe, expires_at, lines, scouting FROM treadle.live
             WHERE ctid = ANY (next.seen) AND holder IS NULL OFFSET 0 FOR UPDATE SKIP LOCKED
         ) AS locked
         WHERE ctid = ANY (next.seen);
 
-        IF plain AND NOT gated AND rules IS NULL AND cardinality(chosen) <= goal - haul.jobs THEN
+        IF plain AND NOT gated AND rules IS NULL AND cardinality(chosen) <= goal - haul.jobs
+            AND weight <= haul.effort
+        THEN
+            haul.effort := haul.effort - weight;
             haul := treadle.start_jobs(haul, chosen, NULL);
             EXIT WHEN cardinality(next.seen) < size;
             size := least(goal - haul.jobs, 1000);
@@ -190,6 +201,9 @@ BEGIN
             haul.effort := haul.effort - verdict.scouts - (verdict.shut IS NOT NULL)::integer;
             IF verdict.shut IS NULL THEN
                 chosen := chosen || job.ctid;
+                IF weight > 0 THEN
+                    haul.effort := haul.effort - coalesce(treadle.weight(job.id), 0);
+                END IF;
             END IF;
             IF verdict.taken IS NOT NULL THEN
                 taken := taken || jsonb_build_object(job.id, verdict.taken);
@@ -199,7 +213,7 @@ BEGIN
                 size := 1;
                 EXIT;
             END IF;
-            EXIT WHEN haul.jobs + cardinality(chosen) = goal;
+            EXIT WHEN haul.jobs + cardinality(chosen) = goal OR (weight > 0 AND haul.effort <= 0);
         END LOOP;
         IF cardinality(chosen) > 0 THEN
             haul := treadle.start_jobs(haul, chosen, taken);

@@ -1,10 +1,11 @@
 -- Choosing the jobs that start.
 
-local PARKING = 500 -- jobs that one exchange may park
+local EFFORT = 500 -- of one exchange: parking a job takes 1, and so does each WEIGHT bytes of a job's arguments
+local WEIGHT = 65536 -- a reply that took too long would be asked for again for ever
 local WINDOW = 500 -- candidates in one read
 local PAUSED = scope_keys('paused')
 
-local claims, claimed, parked = {}, 0, 0 -- `claims` has the fields of each `Claim` but its token, end to end
+local claims, claimed, spent = {}, 0, 0 -- `claims` has the fields of each `Claim` but its token, end to end
 
 local function add_claim(id, lane, args, spec, attempt, errors, enqueued_at, run_at)
   local at = claimed * 9
@@ -12,6 +13,7 @@ local function add_claim(id, lane, args, spec, attempt, errors, enqueued_at, run
   claims[at + 4], claims[at + 5], claims[at + 6] = payload(ARGS, id, args), spec, attempt
   claims[at + 7], claims[at + 8], claims[at + 9] = errors or false, enqueued_at, run_at
   claimed = claimed + 1
+  if args == APART then spent = spent + math.floor(#(claims[at + 4] or '') / WEIGHT) end
 end
 
 local function count_start(lane, enqueued_at, run_at)
@@ -38,7 +40,7 @@ local function start_or_park(job)
   unindex(job)
   job.scouting = nil
   if shut then
-    parked = parked + 1
+    spent = spent + 1
     join_gate(job, shut)
   else
     start(job, names, rules)
@@ -101,7 +103,7 @@ local function advance(queue, cursor, goal)
     local _, _, version, attempt, priority, seq, origin, enqueued_at, run_at, _, _, _, name, keep, spec, args, result,
       rest = unpack_from(RECORD, record)
     cursor.at, cursor.priority, cursor.seq = at, priority, seq
-    if claimed >= goal or parked >= PARKING or (rival and precedes(rival, cursor)) then return true end
+    if claimed >= goal or spent >= EFFORT or (rival and precedes(rival, cursor)) then return true end
     if free and rest > #record then -- `start_or_park` would only move and count it
       defer('ZREM', source, id)
       defer('SADD', held, id)
@@ -126,7 +128,7 @@ end
 -- Claims `count` jobs from one queue. False if it came short.
 local function take(queue, count)
   local goal, heap = claimed + count, queue.heap
-  while claimed < goal and parked < PARKING and heap[1] do
+  while claimed < goal and spent < EFFORT and heap[1] do
     local cursor = pop(heap)
     if not cursor.closed then
       if not cursor.ids then refill(cursor, math.ceil((goal - claimed) / (#heap + 1))) end

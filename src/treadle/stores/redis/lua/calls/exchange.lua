@@ -56,7 +56,7 @@ call('SET', receipt_key, cmsgpack.pack(asked, request.origin, overruled), 'PX', 
 flush()
 
 local next_at = false
-if short and (behind or parked >= PARKING) then
+if short and (behind or spent >= EFFORT) then
   next_at = now
 elseif short then
   local due, opens = lowest_score(DUE), lowest_score(OPENING)
