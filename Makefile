@@ -16,7 +16,7 @@ export UV_PROJECT_ENVIRONMENT := .venv
 # The tests start hundreds of processes, and each would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint format bench bench-self lock runtime setup servers
+.PHONY: demo test lint format bench bench-self chaos lock runtime setup servers soak
 
 demo: runtime
 	@$(BIN)/python examples/find_duplicates.py $(ARGS)
@@ -40,6 +40,13 @@ bench: setup
 
 bench-self: setup
 	@PYTHONPATH=tests $(BIN)/python benchmarks/run.py $(ARGS)
+
+chaos: servers
+	@PYTHONPATH=tests $(BIN)/python -m chaos $(ARGS)
+
+# Fails if memory, the store's size or claim time grows under steady load.
+soak: servers
+	@PYTHONPATH=tests $(BIN)/python benchmarks/soak.py $(ARGS)
 
 # Finds PostgreSQL, Redis, PgBouncer and Node, or installs them.
 servers: setup

@@ -112,7 +112,13 @@ def pytest_configure_node(node) -> None:
 
 
 # Parts of the ids of long tests, longest first. Most of them only wait.
-LONG = ("thirty_seconds", "test_store_model.py", "until_the_store_can_be_reached[silence", "booked_exactly_once")
+LONG = (
+    "thirty_seconds",
+    "test_store_model.py",
+    "under_chaos",
+    "until_the_store_can_be_reached[silence",
+    "booked_exactly_once",
+)
 
 
 @pytest.hookimpl(trylast=True)

@@ -1,0 +1,57 @@
+"""Runs the stores side by side, and exits with 1 if the checker finds a problem."""
+
+import argparse
+import shutil
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+from .mutations import MUTATIONS
+from .plan import WEIGHTS
+from .trial import Trial
+
+
+def conduct(name: str, trial: Trial) -> bool:
+    folder, began = Path(tempfile.mkdtemp(prefix=f"treadle-chaos-{name}-")), time.monotonic()
+    report = trial.run(folder)
+    passed = bool(trial.mutation.caught_as & set(report.problems)) if trial.mutation else not report.problems
+    verdict = ("caught" if trial.mutation else "clean") if passed else f"FAILED, with its logs in {folder}"
+    counts = f"{report.jobs.total():,} jobs, {report.faults.total()} faults, {report.reruns:,} reruns"
+    lines = [f"{name}: {verdict}. {counts}, {time.monotonic() - began:.0f} s"]
+    lines += [f"  {dict(each.most_common())}" for each in (report.jobs, report.faults) if each]
+    for check, found in report.problems.items():
+        lines += [f"  {check}: {len(found)}", *(f"    {each:.500}" for each in found[: 1 if passed else 5])]
+    print("\n".join(lines), flush=True)
+    if passed:
+        shutil.rmtree(folder)
+    return passed
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="make chaos", description=__doc__)
+    parser.add_argument("--stores", nargs="+", choices=list(WEIGHTS), default=list(WEIGHTS))
+    parser.add_argument("--jobs", type=int, default=100_000, help="in all")
+    parser.add_argument("--faults", type=int, default=160, help="in all")
+    parser.add_argument("--seconds", type=float, default=45, help="over which jobs and faults are spread")
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--mutations", action="store_true", help="break the store three ways, and see each caught")
+    options = parser.parse_args()
+    if options.mutations:
+        trials = {
+            name: Trial("sqlite", 1000, each.faults, 20, options.seed, patience=8, mutation=each)
+            for name, each in MUTATIONS.items()
+        }
+    else:
+        jobs, faults = (-(-total // len(options.stores)) for total in (options.jobs, options.faults))
+        trials = {
+            store: Trial(store, jobs, faults, options.seconds, options.seed, patience=max(60, options.seconds))
+            for store in options.stores
+        }
+    with ProcessPoolExecutor(len(trials)) as pool:
+        return 0 if all(list(pool.map(conduct, trials, trials.values()))) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

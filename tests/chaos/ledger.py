@@ -1,0 +1,18 @@
+"""The user's own table, which transactional jobs write to."""
+
+import sqlite3
+from typing import Any
+
+
+def is_sql(url: str) -> bool:
+    return url.startswith(("sqlite", "postgres"))
+
+
+def connect(url: str, timeout: float = 10) -> Any:
+    if not url.startswith("sqlite"):
+        import psycopg  # slow to import, and processes start all through a run
+
+        return psycopg.connect(url)
+    connection = sqlite3.connect(url.removeprefix("sqlite:///"), timeout=timeout)
+    connection.execute("PRAGMA wal_autocheckpoint = 0")  # as docs/stores.md asks
+    return connection
