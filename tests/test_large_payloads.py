@@ -38,3 +38,22 @@ def test_results_that_together_pass_the_size_of_a_request_all_land(backend):
     app.worker(concurrency=together.parties).run(until_empty=True)
     assert app.stats().counts["completed"] == together.parties
     app.close()
+
+
+@pytest.mark.parametrize("backend", ["postgres"], indirect=True)
+def test_a_large_result_reaches_many_dependants(backend):
+    app = App(backend.url, namespace=backend.namespace)
+
+    @app.task
+    def report() -> str:
+        return "x" * 7 * MIB
+
+    @app.task(queue="later")
+    def measure(text: str) -> int:
+        return len(text)
+
+    parent = report.enqueue()
+    app.enqueue_many(measure.prepare(parent.future_result) for _ in range(40))
+    app.worker(queues=["default"]).drain(100)
+    assert app.stats().counts["ready"] == 40
+    app.close()

@@ -148,8 +148,8 @@ class _Visit:
             # One that has moved on since it was marked is marked again.
             seen = {parent.id: parent.state for parent, _, _ in pairs}
             owed = [each for each in owed if each[0] in whole and whole[each[0]].state == seen[each[0]]]
-            puts = [put for parent, id, kind in owed for put in edges.delivery(id, parent, kind, whole[parent])]
-            if not puts or self._store.apply(Change(puts=puts)) is not None:
+            loads = edges.loads(edges.delivery(id, parent, kind, whole[parent]) for parent, id, kind in owed)
+            if all(self._store.apply(Change(puts=puts)) is not None for puts in loads):
                 return
 
     def _let_go(self, job: StoredJob) -> Patch | None:

@@ -9,10 +9,10 @@
 A record for each pair, and no list of them, is what keeps a wide fan-in linear.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Literal
 
-from treadle.model.records import Put, StoredJob, job_scope
+from treadle.model.records import FULL_LOAD, Put, StoredJob, job_scope
 from treadle.stores.protocol import Store
 
 Kind = Literal["result", "after", "gather"]  # only a job that gathered is told of a failure, and not ended by it
@@ -57,6 +57,19 @@ def delivery(dependant: str, parent: str, kind: str, finished: StoredJob | None)
         return [met]
     text = f"{finished.state} {finished.result or 'null'}" if finished else "cancelled null"
     return [met, Put(*input_key(dependant, parent), text)]
+
+
+def loads(deliveries: Iterable[list[Put]]) -> Iterator[list[Put]]:
+    """Groups them into writes of a size that a store takes."""
+    load: list[Put] = []
+    size = 0
+    for puts in deliveries:
+        load += puts
+        if (size := size + sum(len(put.value or "") for put in puts)) >= FULL_LOAD:
+            yield load
+            load, size = [], 0
+    if load:
+        yield load
 
 
 def read_inputs(store: Store, dependant: str, parents: list[str]) -> Iterator[tuple[str, str] | None]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from treadle.lifecycle.site import Site
-from treadle.model.records import Change, Patch, StoredJob
+from treadle.model.records import FULL_LOAD, Change, Patch, StoredJob
 
 Rule = Callable[[StoredJob], Patch | None]
 
@@ -13,7 +13,9 @@ def revise(site: Site, jobs: Sequence[StoredJob], rule: Rule) -> list[Patch]:
     landed: list[Patch] = []
     groups = [jobs]
     while groups:
-        patches = [patch for job in groups.pop() if (patch := rule(job))]
+        patches, rest = _one_load(groups.pop(), rule)
+        if rest:
+            groups.append(rest)
         if not patches:
             continue
         if commit(site, Change(patches)):
@@ -24,6 +26,17 @@ def revise(site: Site, jobs: Sequence[StoredJob], rule: Rule) -> list[Patch]:
         # In halves, or one busy job would keep all the others from landing.
         groups += [fresh[len(fresh) // 2 :], fresh[: len(fresh) // 2]]
     return landed
+
+
+def _one_load(jobs: Sequence[StoredJob], rule: Rule) -> tuple[list[Patch], Sequence[StoredJob]]:
+    """The patches that fit one write, and the jobs that are left."""
+    patches, size = [], 0
+    for done, job in enumerate(jobs, 1):
+        if patch := rule(job):
+            patches.append(patch)
+            if (size := size + len(patch.fields.get("args", "") if patch.fields else "")) >= FULL_LOAD:
+                return patches, jobs[done:]
+    return patches, ()
 
 
 def commit(site: Site, change: Change) -> bool:

@@ -130,17 +130,18 @@ def _is_unwatched(job: StoredJob) -> bool:
 def _collect(site: Site, job: StoredJob, over: dict[str, str]) -> bool:
     """Under the job's version: once its mark is cleared, nobody would notice that its last need was met."""
     parents = site.store.get(list(over))
-    puts = []
+    deliveries = []
     for id, kind in over.items():
         parent = parents.get(id)
         if (parent and parent.state not in FINISHED) or (
             kind != "gather" and not (parent and parent.state == "completed")
         ):
             return False
-        puts += edges.delivery(job.id, id, kind, parent)
+        deliveries.append(puts := edges.delivery(job.id, id, kind, parent))
         if not parent or parent.state == "completed":
             puts.append(edges.untie(id, job.id))
-    return site.store.apply(Change([Patch(job.id, job.version, {})], puts)) is not None
+    unchanged = [Patch(job.id, job.version, {})]
+    return all(site.store.apply(Change(unchanged, load)) is not None for load in edges.loads(deliveries))
 
 
 def _still_unmet(site: Site, dependant: str, page: dict[str, str]) -> dict[str, str]:

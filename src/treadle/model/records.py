@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple, TypedDict, get_args
 
 Micros = int
 SECOND: Micros = 1_000_000
+FULL_LOAD = 16 << 20  # characters of values that end a batch; a write too large for the store would never land
 
 State = Literal["waiting", "scheduled", "ready", "running", "retrying", "completed", "failed", "cancelled"]
 STATES: tuple[State, ...] = get_args(State)

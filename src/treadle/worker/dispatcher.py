@@ -15,7 +15,7 @@ from treadle.lifecycle.schedules import Ticker
 from treadle.model.errors import IncompatibleStore, StoreUnavailable
 from treadle.model.names import new_id
 from treadle.model.outcomes import StopReason, unstarted
-from treadle.model.records import SECOND, Claim, Demand, Exchanged, Holder, Outcome, Progress
+from treadle.model.records import FULL_LOAD, SECOND, Claim, Demand, Exchanged, Holder, Outcome, Progress
 from treadle.worker.batches import Batches
 from treadle.worker.crew import Confirm, Crew, Key, Riders
 from treadle.worker.lease import Lease
@@ -24,7 +24,6 @@ from treadle.worker.waker import Waker
 
 _PAUSE_AFTER_FAULT = 0.25
 _WORTH_HALVING = 32  # slots; with fewer, the second exchange costs more than the overlap gains
-_FULL_LOAD = 16 << 20  # characters of results; an exchange too large for the store would be sent again for ever
 
 
 class _Exchange(NamedTuple):
@@ -197,7 +196,7 @@ class Dispatcher:
         outcomes, size = [], 0
         for _ in range(len(self._outcomes)):
             outcomes.append(outcome := self._outcomes.popleft())
-            if outcome.result and (size := size + len(outcome.result)) >= _FULL_LOAD:
+            if outcome.result and (size := size + len(outcome.result)) >= FULL_LOAD:
                 self._wake.set()  # for the rest
                 break
         return outcomes
