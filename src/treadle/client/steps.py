@@ -67,7 +67,9 @@ class Steps:
             return self._scatter(name, list(calls))
         ids, tasks = json.loads(stored)
         inputs = dict(zip(ids, edges.read_inputs(self._hub.store, self._job.id, ids), strict=True))
-        unwell = self._hub.store.get([id for id, each in inputs.items() if each and each[0] != "completed"])
+        unwell = edges.read_whole(
+            self._hub.store, [id for id, each in inputs.items() if each and each[0] != "completed"]
+        )
         # Those that were cancelled along with this job are revived along with it.
         own = [each for each in unwell.values() if read_spec(each.spec).ended_by == self._job.id]
         control(self._hub, own, lambda each: controls.retry(each, self._hub.store.now()))

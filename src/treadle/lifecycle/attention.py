@@ -144,7 +144,7 @@ class _Visit:
         while pairs:
             kinds = self._store.lookup([edges.need_key(id, parent.id) for parent, id, _ in pairs])
             owed = [(parent.id, id, kind) for (parent, id, _), kind in zip(pairs, kinds, strict=True) if kind]
-            whole = self._store.get(list({parent for parent, _, _ in owed})) if owed else {}
+            whole = edges.read_whole(self._store, {parent for parent, _, _ in owed})
             # One that has moved on since it was marked is marked again.
             seen = {parent.id: parent.state for parent, _, _ in pairs}
             owed = [each for each in owed if each[0] in whole and whole[each[0]].state == seen[each[0]]]

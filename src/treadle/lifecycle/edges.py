@@ -18,6 +18,7 @@ from treadle.stores.protocol import Store
 Kind = Literal["result", "after", "gather"]  # only a job that gathered is told of a failure, and not ended by it
 
 PAGE = 500
+_FEW = 20
 
 
 def tie(parent: str, dependant: str, kind: str) -> list[Put]:
@@ -72,10 +73,16 @@ def loads(deliveries: Iterable[list[Put]]) -> Iterator[list[Put]]:
         yield load
 
 
+def read_whole(store: Store, ids: Collection[str]) -> dict[str, StoredJob]:
+    """With payloads, a few at a time: a page of large ones would not arrive within a call's deadline."""
+    ids = list(ids)
+    return {id: job for start in range(0, len(ids), _FEW) for id, job in store.get(ids[start : start + _FEW]).items()}
+
+
 def read_inputs(store: Store, dependant: str, parents: list[str]) -> Iterator[tuple[str, str] | None]:
     """The state and the result that each delivered, a page at a time since results may be large."""
-    for start in range(0, len(parents), 100):
-        for text in store.lookup([input_key(dependant, parent) for parent in parents[start : start + 100]]):
+    for start in range(0, len(parents), _FEW):
+        for text in store.lookup([input_key(dependant, parent) for parent in parents[start : start + _FEW]]):
             yield None if text is None else text.partition(" ")[::2]
 
 

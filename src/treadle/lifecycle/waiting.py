@@ -21,7 +21,7 @@ def tie_together(site: Site, jobs: Sequence[StoredJob]) -> set[str]:
     """The common cases in one write: new jobs with a few parents, all completed or none finished.
     Returns those that it did."""
     store = site.store
-    whole = store.get([job.id for job in jobs]) if jobs else {}
+    whole = edges.read_whole(store, [job.id for job in jobs])
     small = [job for job in whole.values() if job.state == "waiting" and read_spec(job.spec).tied == 0]
     small = [job for job in small if len(job.needs) <= _FEW]
     parents = store.get(list({need for job in small for need in job.needs}), payloads=False) if small else {}
@@ -45,7 +45,7 @@ def _release_together(site: Site, jobs: list[StoredJob], parents: dict[str, Stor
     done = {id for id, parent in parents.items() if parent.state == "completed"}
     jobs = [job for job in jobs if done.issuperset(job.needs)]
     ids = list({need for job in jobs for need in job.needs})[: edges.PAGE]
-    found = site.store.get(ids).values() if ids else ()
+    found = edges.read_whole(site.store, ids).values()
     results = {each.id: each.result or "null" for each in found if each.state == "completed"}
     jobs = [job for job in jobs if all(len(results.get(need, "")) in range(1, _SMALL) for need in job.needs)]
     now = site.store.now() if jobs else 0
@@ -129,7 +129,7 @@ def _is_unwatched(job: StoredJob) -> bool:
 
 def _collect(site: Site, job: StoredJob, over: dict[str, str]) -> bool:
     """Under the job's version: once its mark is cleared, nobody would notice that its last need was met."""
-    parents = site.store.get(list(over))
+    parents = edges.read_whole(site.store, over)
     deliveries = []
     for id, kind in over.items():
         parent = parents.get(id)
