@@ -40,8 +40,7 @@ def route_by_name(hub: Hub, task: str, settings: Settings) -> Route:
         definition.check_settings(settings)
         return Route(hub, definition.recipe, settings, None)
     [stored] = hub.store.lookup([(TASKS, task)])
-    if stored is None:
-        known = [*hub.definitions, *all_records(hub.store, TASKS)]
+    if (recipe := Recipe.load(stored)) is None:
+        known = [*hub.definitions, *all_records(hub.store, TASKS).keys() - {task}]
         raise unknown_task(task, known, " The store learns of a task when a worker that has it starts.")
-    recipe = Recipe.load(stored)
     return Route(hub, recipe, settings, None, stored_rules(hub.store, settings.get("queue", recipe.queue)))

@@ -117,7 +117,7 @@ def _arguments_test(hub: Hub, wanted: Mapping[str, Any]) -> Callable[[StoredJob]
         plain = wanted
 
     def test(job: StoredJob) -> bool:
-        with suppress(ValueError):  # arguments that cannot be read match nothing
+        with suppress(ValueError, RecursionError):  # arguments that cannot be read match nothing
             if contains(json.loads(job.args), plain):
                 return True
             if definition := hub.definitions.get(job.task):

@@ -1,6 +1,5 @@
 """A job as users see it."""
 
-import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import date, datetime
@@ -13,6 +12,7 @@ from treadle.model.outcomes import ErrorInfo, read_errors
 from treadle.model.records import Micros, NewJob, State, StoredJob
 from treadle.model.signature import Signature
 from treadle.model.spec import read_spec
+from treadle.model.stored import parsed
 from treadle.model.times import to_datetime
 
 R = TypeVar("R", covariant=True)
@@ -46,7 +46,7 @@ class JobInfo(Generic[R]):
 
     def __init__(self, job: StoredJob, signature: Signature | None = None, blocked_by: str | None = None) -> None:
         spec = read_spec(job.spec)
-        progress, message = json.loads(job.progress) if job.progress else (None, None)
+        progress, message = parsed(job.progress, _progress) or (None, None)
         finished_at = None if job.finished_at is None else to_datetime(job.finished_at)
         vars(self).update(
             _job=job,
@@ -79,14 +79,18 @@ class JobInfo(Generic[R]):
         if self._signature:
             with suppress(InvalidArguments):
                 return self._signature.decode(self._job.args)
-        values: dict[str, Any] = json.loads(self._job.args)
+        values: dict[str, Any] | None = parsed(self._job.args, lambda found: {**found})
+        if values is None:
+            raise TreadleError(f"The stored arguments of job {self.id} are corrupt.")
         return values
 
     @property
     def result(self) -> R | None:
         if (text := self._job.result) is None:
             return None
-        value: R = self._signature.result.decode(text) if self._signature else json.loads(text)
+        if (boxed := parsed(text, lambda found: [found])) is None:
+            raise TreadleError(f"The stored result of job {self.id} is corrupt.")
+        value: R = self._signature.result.decode(text) if self._signature else boxed[0]
         return value
 
     @cached_property
@@ -108,6 +112,11 @@ class JobInfo(Generic[R]):
 
     def __repr__(self) -> str:
         return f"<JobInfo {self.id} of {self.task}: {self.state}, attempt {self.attempt} of {self.attempts}>"
+
+
+def _progress(found: Any) -> tuple[float | None, str | None]:
+    percent, message = found
+    return percent if isinstance(percent, int | float) else None, message if isinstance(message, str) else None
 
 
 def as_stored(job: NewJob, now: Micros) -> StoredJob:

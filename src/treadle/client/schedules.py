@@ -69,13 +69,13 @@ class Schedules(Stream[ScheduleInfo]):
         # Another app's declarations stay in the store, but tick only while one of its workers is up.
         foreign = {task for worker in store.workers() for task in json.loads(worker.about)["tasks"]} - own.keys()
         recipes = [each.recipe for each in own.values() if each.schedules]
-        recipes += [Recipe.load(text) for text in store.lookup([(TASKS, task) for task in foreign]) if text]
+        recipes += filter(None, map(Recipe.load, store.lookup([(TASKS, task) for task in foreign])))
         declared = [schedule for recipe in recipes for schedule in Schedule.declared_by(recipe)]
         cursors, now = store.lookup([(CURSORS, each.name) for each in declared]), store.now()
         found = [
             (each, Cursor.resumed(text, each.timetable, now)) for each, text in zip(declared, cursors, strict=True)
         ]
-        found += [schedules.read_added(name, text) for name, text in all_records(store, ADDED).items()]
+        found += filter(None, (schedules.read_added(*each) for each in all_records(store, ADDED).items()))
         yield sorted((_described(*each) for each in found), key=lambda info: info.name)
 
 

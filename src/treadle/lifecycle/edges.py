@@ -9,7 +9,7 @@
 A record for each pair, and no list of them, is what keeps a wide fan-in linear.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Literal
 
 from treadle.model.records import FULL_LOAD, Put, StoredJob, job_scope

@@ -1,18 +1,20 @@
 """Turns schedules' ticks into jobs. A tick's job lands with its cursor's move, so any number of workers make one."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 from treadle.lifecycle.declarations import own_job, stored_rules
 from treadle.lifecycle.revise import commit
 from treadle.lifecycle.site import Site
+from treadle.model.errors import IncompatibleStore, StoreUnavailable, TreadleError
 from treadle.model.names import new_id
 from treadle.model.recipe import TASKS, Recipe
 from treadle.model.records import FINISHED, SECOND, Change, Micros, Put
 from treadle.model.spec import to_text
+from treadle.model.stored import parsed
 from treadle.model.timetable import Cursor, Timetable
 from treadle.stores.protocol import Store
 
@@ -21,6 +23,7 @@ ADDED = "schedules"  # those added at run time, each with its cursor
 _AGENDA = "agenda"  # their names again, sorted by their next tick
 
 _LATEST_CATCH_UP = 60 * SECOND  # a worker that is later than this was as good as down
+_REST = 60 * SECOND  # for a schedule that failed to tick
 
 
 @dataclass(frozen=True)
@@ -37,9 +40,17 @@ class Schedule:
         ]
 
 
-def read_added(name: str, text: str) -> tuple[Schedule, Cursor]:
-    timetable, recipe, args, cursor = json.loads(text)
-    return Schedule(name, Timetable(**timetable), Recipe(**recipe), args), Cursor.load(cursor)
+def read_added(name: str, text: str | None) -> tuple[Schedule, Cursor] | None:
+    """None if it is absent or corrupt."""
+
+    def build(found: Any) -> tuple[Schedule, Cursor] | None:
+        timetable, recipe, args, cursor_text = found
+        schedule = Schedule(name, Timetable(**timetable), Recipe.of(recipe), args)
+        if not (cursor := Cursor.load(cursor_text)) or cursor.timing != schedule.timetable.timing:
+            return None
+        return (schedule, cursor) if isinstance(json.loads(args), dict) else None
+
+    return parsed(text, build)
 
 
 def rewrite_added(name: str, old: str | None, new: tuple[Schedule, Cursor] | None) -> list[Put]:
@@ -49,7 +60,7 @@ def rewrite_added(name: str, old: str | None, new: tuple[Schedule, Cursor] | Non
         schedule, cursor = new
         text = to_text([asdict(schedule.timetable), schedule.recipe.bare(), schedule.args, cursor.dump()])
     places: dict[str, str | None] = {}
-    for entry, value in (read_added(name, old) if old else None, None), (new, name):
+    for entry, value in (read_added(name, old), None), (new, name):
         if entry and (tick := entry[0].timetable.next_tick(entry[1])) is not None:
             places[f"{tick:020d} {name}"] = value
     return [Put(ADDED, name, text, old), *(Put(_AGENDA, place, value) for place, value in places.items())]
@@ -59,14 +70,14 @@ def add(store: Store, schedule: Schedule) -> None:
     """Adding it again with the same timing keeps its cursor, so an app can add it at each start."""
     while True:
         [old] = store.lookup([(ADDED, schedule.name)])
-        kept = read_added(schedule.name, old)[1].dump() if old else None
+        kept = found[1].dump() if (found := read_added(schedule.name, old)) else None
         cursor = Cursor.resumed(kept, schedule.timetable, store.now())
         if store.apply(Change(puts=rewrite_added(schedule.name, old, (schedule, cursor)))) is not None:
             return
 
 
 def remove(store: Store, name: str) -> bool:
-    while old := store.lookup([(ADDED, name)])[0]:
+    while (old := store.lookup([(ADDED, name)])[0]) is not None:
         if store.apply(Change(puts=rewrite_added(name, old, None))) is not None:
             return True
     return False
@@ -79,43 +90,63 @@ class Ticker:
         self._site = site
         self._declared = [schedule for recipe in recipes for schedule in Schedule.declared_by(recipe)]
         self._next: dict[str, Micros | None] = {}
+        self._resting: dict[tuple[str, str], Micros] = {}  # until when, by scope and name
         self.up_since = site.store.now()
 
     def tick(self) -> float:
         """Returns the seconds until the next tick that it knows of."""
         store = self._site.store
-        agenda = store.records(_AGENDA, limit=100)
+        agenda = store.records(_AGENDA, limit=100 + len(self._resting))
         if not agenda and not self._declared:
             return float("inf")
         now = store.now()
-        upcoming = [int(place.partition(" ")[0]) for place in agenda]
-        work = [
-            partial(self._tick_added, name) for name, tick in zip(agenda.values(), upcoming, strict=True) if tick <= now
-        ]
+        self._resting = {key: until for key, until in self._resting.items() if until > now}
+        work: dict[tuple[str, str], tuple[Micros, Callable[[Micros], None]]] = {
+            (_AGENDA, place): (int(place.partition(" ")[0]), partial(self._tick_added, place)) for place in agenda
+        }
         for schedule in self._declared:
-            if (tick := self._next.get(schedule.name, 0)) is not None and tick <= now:
-                work.append(partial(self._tick_declared, schedule))
-        for each in work:
-            each(now)
-        upcoming += [tick for tick in self._next.values() if tick is not None]
-        return 0 if work else (min(upcoming, default=float("inf")) - now) / SECOND
+            if (tick := self._next.get(schedule.name, 0)) is not None:
+                work[CURSORS, schedule.name] = tick, partial(self._tick_declared, schedule)
+        soonest = float("inf")
+        for key, (tick, run) in work.items():
+            soonest = min(soonest, due := self._resting.get(key, tick))
+            if due <= now:
+                self._alone(key, run, now)
+        return max(0, soonest - now) / SECOND
+
+    def _alone(self, key: tuple[str, str], run: Callable[[Micros], None], now: Micros) -> None:
+        """One schedule's fault holds up no other. It is tried again, since it may be mended, or suit another worker."""
+        try:
+            run(now)
+        except (StoreUnavailable, IncompatibleStore):
+            raise
+        except Exception as error:
+            self._resting[key] = now + _REST
+            self._site.logger.error("A schedule cannot tick: %s", key[1], exc_info=error)
 
     def _tick_declared(self, schedule: Schedule, now: Micros) -> None:
         [old] = self._site.store.lookup([(CURSORS, schedule.name)])
         # Only its first look restarts a changed schedule, or two versions in a rolling deploy would do so in turn.
-        known = old is not None and schedule.name in self._next
-        cursor = Cursor.load(str(old)) if known else Cursor.resumed(old, schedule.timetable, now)
+        known = Cursor.load(old) if schedule.name in self._next else None
+        cursor = known or Cursor.resumed(old, schedule.timetable, now)
         change, cursor = self._advance(schedule, cursor, now, schedule.recipe.task)
         change.puts.append(Put(CURSORS, schedule.name, cursor.dump(), old))
         if cursor.dump() == old or commit(self._site, change):
             self._next[schedule.name] = schedule.timetable.next_tick(cursor)
 
-    def _tick_added(self, name: str, now: Micros) -> None:
-        if old := self._site.store.lookup([(ADDED, name)])[0]:
-            schedule, cursor = read_added(name, old)
-            change, cursor = self._advance(schedule, cursor, now, None)
-            change.puts += rewrite_added(name, old, (schedule, cursor))
-            commit(self._site, change)
+    def _tick_added(self, place: str, now: Micros) -> None:
+        name = place.partition(" ")[2]
+        [old] = self._site.store.lookup([(ADDED, name)])
+        change, new = Change(), None
+        if found := read_added(name, old):
+            change, cursor = self._advance(*found, now, None)
+            new = found[0], cursor
+        elif old is not None:
+            raise TreadleError(f"The stored schedule {name!r} is corrupt. Add it again, or remove it.")
+        change.puts += rewrite_added(name, old, new)
+        if all(put[:2] != (_AGENDA, place) for put in change.puts):
+            change.puts.append(Put(_AGENDA, place, None))  # left by a corrupt record, which could not name its place
+        commit(self._site, change)
 
     def _advance(self, schedule: Schedule, cursor: Cursor, now: Micros, task: str | None) -> tuple[Change, Cursor]:
         store, timetable = self._site.store, schedule.timetable
@@ -126,8 +157,8 @@ class Ticker:
         if not ticks:
             return Change(), replace(cursor, passed=passed)
         recipe = schedule.recipe.using(timetable.settings)
-        if task is None and (text := store.lookup([(TASKS, recipe.task)])[0]):
-            recipe = recipe.limited_as(Recipe.load(text))  # an added schedule outlives the code that added it
+        if task is None and (newer := Recipe.load(store.lookup([(TASKS, recipe.task)])[0])):
+            recipe = recipe.limited_as(newer)  # an added schedule outlives the code that added it
         rules = stored_rules(store, recipe.queue)
         jobs = [own_job(recipe.using({"at": tick, "tick": tick}), rules, new_id(), schedule.args) for tick in ticks]
         return Change(jobs=jobs), replace(cursor, passed=passed, ticks=cursor.ticks + len(jobs), last_job=jobs[-1].id)

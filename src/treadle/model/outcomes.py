@@ -1,13 +1,13 @@
 """What becomes of a job when an attempt ends without a result, and the errors that it remembers."""
 
-import json
 import traceback
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Literal
+from typing import Any, Literal
 
 from treadle.model.records import SECOND, Claim, Micros, Outcome
 from treadle.model.spec import Spec, read_spec, to_text
+from treadle.model.stored import parsed, shaped
 from treadle.model.times import Duration, to_datetime, to_micros
 
 StopReason = Literal["timeout", "cancel", "lost", "shutdown"]
@@ -45,8 +45,21 @@ class ErrorInfo:
     traceback: str
 
 
+_ERROR = {"attempt": int, "at": int, "type": str, "message": str, "traceback": str}
+_UNREADABLE = {"attempt": 0, "at": 0, "type": "Corrupt", "message": "Earlier errors cannot be read.", "traceback": ""}
+
+
+def _entries(text: str | None) -> list[dict[str, Any]]:
+    entries = parsed(text or "[]", lambda found: [_entry(each) for each in found] if isinstance(found, list) else None)
+    return [_UNREADABLE] if entries is None else entries
+
+
+def _entry(fields: Any) -> dict[str, Any]:
+    return shaped({name: fields[name] for name in _ERROR}, _ERROR)
+
+
 def read_errors(text: str | None) -> list[ErrorInfo]:
-    return [ErrorInfo(**{**each, "at": to_datetime(each["at"])}) for each in json.loads(text or "[]")]
+    return [ErrorInfo(**{**each, "at": to_datetime(each["at"])}) for each in _entries(text)]
 
 
 def add_error(text: str | None, attempt: int, now: Micros, type: str, message: str, trace: str = "") -> str:
@@ -57,7 +70,7 @@ def add_error(text: str | None, attempt: int, now: Micros, type: str, message: s
         "message": _printable(message[:_LONGEST_MESSAGE]),
         "traceback": _printable(_without_middle(trace)),
     }
-    return to_text([*json.loads(text or "[]"), entry][-_ERRORS_KEPT:])
+    return to_text([*_entries(text), entry][-_ERRORS_KEPT:])
 
 
 def _printable(text: str) -> str:

@@ -1,6 +1,5 @@
 """How to make jobs of one task without its code. Workers store these, for producers that have only a name."""
 
-import json
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self, TypedDict
@@ -12,9 +11,18 @@ from treadle.model.limits import LimitSetting
 from treadle.model.options import Settings, layered
 from treadle.model.records import Line, Plan
 from treadle.model.spec import SPEC_FIELDS, read_spec, to_text
+from treadle.model.stored import parsed, shaped
 
 TASKS = "tasks"  # the record scope of recipes, by task name
 QUEUES = "queues"  # and of queue rules, by queue name
+
+_RULES = {"max_size": int | None, "limits": list, "declared_with": list}
+_RECIPE = {
+    **dict.fromkeys(("settings", "defaults", "schedules"), dict),
+    **dict.fromkeys(("parameters", "required", "limits"), list),
+    "task": str,
+    "max_payload": int,
+}
 
 
 @dataclass(frozen=True)
@@ -28,7 +36,8 @@ class QueueRules:
 
     @classmethod
     def load(cls, text: str | None) -> Self:
-        return cls() if text is None else cls(**json.loads(text))
+        """A corrupt record counts as none, until a worker that declares the queue writes it again."""
+        return parsed(text, lambda fields: cls(**shaped(fields, _RULES))) or cls()
 
 
 class DeclaredSchedule(TypedDict):
@@ -114,8 +123,13 @@ class Recipe:
         return to_text(asdict(self))
 
     @classmethod
-    def load(cls, text: str) -> Self:
-        return cls(**json.loads(text))
+    def load(cls, text: str | None) -> Self | None:
+        """A corrupt record counts as none, until a worker that has the task writes it again."""
+        return parsed(text, cls.of)
+
+    @classmethod
+    def of(cls, fields: Any) -> Self:
+        return cls(**shaped(fields, _RECIPE))
 
 
 def check_parameters(task: str, given: Collection[str], parameters: Collection[str], required: Collection[str]) -> None:

@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from functools import lru_cache
 from types import MappingProxyType
-from typing import Any
+from typing import Any, get_args
 
-from treadle.model.backoff import Backoff
+from treadle.model.backoff import Backoff, Growth
 from treadle.model.records import Micros, Retention
+from treadle.model.stored import parsed, shaped
 
 DEFAULT_BACKOFF = Backoff.exponential()
 _DEFAULT_KEEP = Retention()
@@ -42,6 +43,7 @@ class Spec:
     ended_by: str | None = None  # the job whose failure or cancelling ended it, and whose retry revives it
     run: int = 0  # rises when it is run again after completing, which forgets its steps
     wakes: int = 0  # rises when a person cuts its sleep short
+    corrupt: bool = False  # this stands in for text that cannot be read, and its job must not run
 
     @property
     def passed_on(self) -> dict[str, str]:
@@ -55,19 +57,36 @@ class Spec:
         return Retention(None if self.archive else self.keep, self.keep, self.keep_failed)
 
 
-SPEC_FIELDS = frozenset(each.name for each in fields(Spec))
+_SHAPE = {
+    **dict.fromkeys(("attempts", "run", "wakes"), int),
+    **dict.fromkeys(("timeout", "keep", "keep_failed", "tick", "tied"), int | None),
+    **dict.fromkeys(("archive", "archived", "awaits"), bool),
+    **dict.fromkeys(("parent", "correlation_id", "trace_id", "holes", "ended_by"), str | None),
+    "backoff": list,
+    "meta": dict,
+    "on_failure": dict | None,
+}
+_BACKOFF = {"growth": str, "first": int, "cap": int | None, "jitter": int | float}
+_CORRUPT = Spec(attempts=1, corrupt=True)
+SPEC_FIELDS = frozenset(_SHAPE)
 
 
 @lru_cache(maxsize=256)
 def read_spec(text: str) -> Spec:
-    """Leaves out what it does not know, which a newer producer may have written."""
-    known = {name: value for name, value in json.loads(text).items() if name in SPEC_FIELDS}
+    """It never raises, so that one corrupt job stops no work on others."""
+    return parsed(text, _spec) or _CORRUPT
+
+
+def _spec(fields: Any) -> Spec:
+    known = shaped(fields, _SHAPE)
     if "backoff" in known:
-        known["backoff"] = Backoff(*known["backoff"])
+        known["backoff"] = backoff = Backoff(**shaped(dict(zip(_BACKOFF, known["backoff"], strict=False)), _BACKOFF))
+        if backoff.growth not in get_args(Growth) or not 0 <= backoff.jitter <= 1:
+            raise ValueError("backoff")
     if "meta" in known:
         known["meta"] = MappingProxyType(known["meta"])  # the cache shares it between jobs
     return Spec(**known)
 
 
 def amend_spec(text: str, **changes: Any) -> str:
-    return to_text({**json.loads(text), **changes})
+    return text if read_spec(text).corrupt else to_text({**json.loads(text), **changes})

@@ -1,6 +1,5 @@
 """A schedule as the store keeps it, and which of its ticks are due."""
 
-import json
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
@@ -8,8 +7,10 @@ from typing import Any, Self
 from treadle.model.cron import next_firing
 from treadle.model.records import SECOND, Micros
 from treadle.model.spec import to_text
+from treadle.model.stored import parsed, shaped
 
 _MOST_TICKS = 200  # in one round
+_CURSOR = {"timing": str, "began": int, "passed": int, "ticks": int, "last_job": str | None}
 
 
 @dataclass(frozen=True)
@@ -76,12 +77,13 @@ class Cursor:
     @classmethod
     def resumed(cls, text: str | None, timetable: Timetable, now: Micros) -> Self:
         """The stored cursor if it is for this timing, and otherwise one that starts from now."""
-        stored = None if text is None else cls.load(text)
+        stored = cls.load(text)
         return stored if stored and stored.timing == timetable.timing else cls(timetable.timing, now, now)
 
     def dump(self) -> str:
         return to_text(asdict(self))
 
     @classmethod
-    def load(cls, text: str) -> Self:
-        return cls(**json.loads(text))
+    def load(cls, text: str | None) -> Self | None:
+        """A corrupt one counts as none, so its schedule begins again."""
+        return parsed(text, lambda fields: cls(**shaped(fields, _CURSOR)))

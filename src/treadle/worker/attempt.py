@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AsyncExitStack, ExitStack
 from contextvars import copy_context
@@ -90,7 +90,12 @@ class Attempt(RunningJob):
         self._runner.herald.during("started", self._claim)
 
     def _call(self) -> Any:
-        return self._definition.signature.call(self._definition.fn, self.args)
+        return self._definition.signature.call(self._definition.fn, self._arguments())
+
+    def _arguments(self) -> Mapping[str, Any]:
+        if read_spec(self._claim.spec).corrupt:
+            raise outcomes.Fail(f"Its stored options are corrupt: {self._claim.spec!r:.200}")
+        return self.args
 
     def _call_blocking(self) -> Any:
         if not self._hub.sync_middleware:

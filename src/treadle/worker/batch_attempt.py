@@ -19,7 +19,7 @@ class BatchAttempt(Attempt):
         super().__init__(runner, first)
         self._batch = (first, *riders)
         self._members = [Attempt(runner, claim) for claim in self._batch]
-        self._rejected: dict[Attempt, InvalidArguments] = {}
+        self._rejected: dict[Attempt, Exception] = {}
 
     def _timeout(self) -> int | None:
         return min(filter(None, (member._timeout() for member in self._members)), default=None)
@@ -32,8 +32,8 @@ class BatchAttempt(Attempt):
         items: list[Any] = []
         for member in self._members:
             try:
-                items += member.args.values()
-            except InvalidArguments as error:
+                items += member._arguments().values()
+            except (InvalidArguments, Fail) as error:
                 self._rejected[member] = error
         if not items:
             return _nothing() if self._definition.is_async else None

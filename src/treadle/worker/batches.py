@@ -85,4 +85,5 @@ class Batches:
 
 def _runs_alone(claim: Claim) -> bool:
     """A job on its last attempt must not fail for good because another made the whole batch raise."""
-    return claim.attempt > 1 and (claim.attempt >= read_spec(claim.spec).attempts or is_suspect(claim))
+    spec = read_spec(claim.spec)  # the first job's stands for the whole batch, so it must be sound
+    return spec.corrupt or (claim.attempt > 1 and (claim.attempt >= spec.attempts or is_suspect(claim)))

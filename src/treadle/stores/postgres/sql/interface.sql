@@ -17,12 +17,13 @@ CREATE FUNCTION treadle.spec_field(spec text, name text) RETURNS text LANGUAGE p
 BEGIN
     RETURN spec::jsonb ->> name;
 EXCEPTION WHEN data_exception THEN
-    RETURN regexp_replace(spec, '\\u(0000|d[89a-f]..)', '\\u003f', 'g')::jsonb ->> name;
+    RETURN treadle.readable(regexp_replace(spec, '\\u(0000|d[89a-f]..)', '\\u003f', 'g')) ->> name;
 END $$;
 
 CREATE VIEW treadle.jobs AS
 SELECT id, task, queue, state, priority, attempt,
-    coalesce(treadle.spec_field(spec, 'attempts')::integer, 10) AS attempts,
+    least(coalesce(substring(treadle.spec_field(spec, 'attempts') FROM '^[0-9]+$'), '10')::numeric, 2147483647)::integer
+        AS attempts,
     treadle.readable(coalesce(args, treadle.large_args(id))) AS args,
     treadle.readable(result) AS result,
     treadle.readable(coalesce(errors, '[]')) AS errors,
@@ -64,7 +65,7 @@ CREATE FUNCTION treadle.with_error(job treadle.live, type text, message text, no
 $$;
 
 -- Ends an attempt that gave no result. With no `delay`, the job waits as its backoff says.
-CREATE FUNCTION treadle.end_attempt(job treadle.live, type text, message text, retry boolean, delay bigint)
+CREATE FUNCTION treadle.end_sound_attempt(job treadle.live, type text, message text, retry boolean, delay bigint)
 RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     now bigint := treadle.clock();
@@ -77,6 +78,17 @@ BEGIN
     retry := retry AND job.attempt < coalesce(treadle.spec_field(job.spec, 'attempts')::integer, 10);
     RETURN treadle.settle_one(jsonb_build_array(job.id, job.token, CASE WHEN retry THEN 'retrying' ELSE 'failed' END,
         NULL, treadle.with_error(job, type, message, now), delay, false), true, now) IS NULL;
+END $$;
+
+-- A job whose spec or errors are corrupt fails alone, or it would stop every claim of its task.
+CREATE FUNCTION treadle.end_attempt(job treadle.live, type text, message text, retry boolean, delay bigint)
+RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN treadle.end_sound_attempt(job, type, message, retry, delay);
+EXCEPTION WHEN data_exception THEN
+    job.spec := '{}';
+    job.errors := NULL;
+    RETURN treadle.end_sound_attempt(job, type, message, false, delay);
 END $$;
 
 CREATE FUNCTION treadle.claim(task text, jobs integer DEFAULT 1, lease interval DEFAULT '60 seconds')
