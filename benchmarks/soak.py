@@ -1,6 +1,7 @@
 """Steady load with short retention. Exits non-zero if a worker's memory, the store's size or its claim time grows.
 
 The store's clock runs fast, so that a short run spans many times the least retention and the hour of statistics.
+Redis keeps receipts for a real minute, so a run of under three minutes can mistake their build-up for growth.
 """
 
 import argparse
