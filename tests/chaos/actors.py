@@ -50,14 +50,14 @@ class Actor:
         if self._proxy:
             self._proxy.close()
 
-    def child(self) -> int | None:
+    def child(self, but: int = 0) -> int | None:
         """Waits for one that has loaded the workload."""
         deadline = time.monotonic() + PATIENCE
         while self.process.poll() is None and time.monotonic() < deadline:
             for path in self._output.parent.glob(f"handler-*-{self.process.pid}.log"):
                 with suppress(psutil.NoSuchProcess):
                     child = psutil.Process(int(path.stem.split("-")[1]))
-                    if child.ppid() == self.process.pid and child.status() != psutil.STATUS_ZOMBIE:
+                    if child.pid != but and child.ppid() == self.process.pid and child.status() != psutil.STATUS_ZOMBIE:
                         return int(child.pid)
             time.sleep(0.05)
         return None
@@ -84,6 +84,8 @@ class Actor:
         if pid == self.process.pid:
             self.process.wait()
             self._start()
+        elif self.child(but=pid) is None and self._output.read_text().endswith("as it started.\n"):
+            self._start()  # a supervisor gives up if its first child dies before it is ready
 
     def _freeze(self, pid: int, seconds: float) -> bool:
         """Returns whether that locked the store."""

@@ -8,7 +8,8 @@ def is_sql(url: str) -> bool:
     return url.startswith(("sqlite", "postgres"))
 
 
-def connect(url: str, timeout: float = 10) -> Any:
+def connect(url: str, timeout: float = 60) -> Any:
+    """SQLite's own wait for the lock can starve for many seconds behind busy workers, hence the long timeout."""
     if not url.startswith("sqlite"):
         import psycopg  # slow to import, and processes start all through a run
 
