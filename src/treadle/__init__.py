@@ -2,10 +2,12 @@
 
 from treadle.app import App
 from treadle.client.call import Call
+from treadle.client.graph import Graph
 from treadle.client.info import JobFailed, JobInfo
 from treadle.client.job import Job
 from treadle.client.jobs import Jobs
 from treadle.client.options import EnqueueOptions, JobOptions
+from treadle.client.overview import Activity, LimitInfo, QueueInfo
 from treadle.client.queue import Queue
 from treadle.client.registry import TaskDecorator, TaskOptions, task
 from treadle.client.running import RunningJob, current_job
@@ -43,6 +45,7 @@ from treadle.stores.protocol import Store
 from treadle.worker.worker import Worker
 
 __all__ = [
+    "Activity",
     "App",
     "AsyncTask",
     "Backoff",
@@ -56,6 +59,7 @@ __all__ = [
     "EventKind",
     "Every",
     "Fail",
+    "Graph",
     "IncompatibleStore",
     "InvalidArguments",
     "InvalidOption",
@@ -68,12 +72,14 @@ __all__ = [
     "JobOptions",
     "Jobs",
     "LeaseLost",
+    "LimitInfo",
     "NoSubscribers",
     "Ordered",
     "PayloadTooLarge",
     "Per",
     "Queue",
     "QueueFull",
+    "QueueInfo",
     "Rate",
     "Retry",
     "RunningJob",

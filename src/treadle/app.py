@@ -19,6 +19,7 @@ from treadle.client.hub import Hub
 from treadle.client.job import Job
 from treadle.client.jobs import Jobs
 from treadle.client.options import ENQUEUE_CHECKS, JOB_CHECKS, EnqueueOptions, JobOptions
+from treadle.client.overview import Activity, LimitInfo, QueueInfo, read_activity, read_limits, read_queues, read_topics
 from treadle.client.queue import Queue
 from treadle.client.registry import Registry, TaskDecorator, TaskOptions
 from treadle.client.schedules import Schedules
@@ -159,6 +160,21 @@ class App:
         """The live ones."""
         return read_workers(self._hub)
 
+    def queues(self) -> list[QueueInfo]:
+        return read_queues(self._hub)
+
+    def activity(self, span: Duration = 3600, step: Duration = 60, *, queue: str | None = None) -> list[Activity]:
+        """What happened in each step of the last `span`, which is an hour at most. The last step is still open."""
+        return read_activity(self._hub, span, step, queue)
+
+    def limits(self, most: int = 100) -> list[LimitInfo]:
+        """Those that hold jobs back, each key apart, the longest backlog first."""
+        return read_limits(self._hub, check_count(most, "most"))
+
+    def topics(self) -> Mapping[str, Sequence[str]]:
+        """The subscribers of each."""
+        return read_topics(self._hub)
+
     def on(self, kind: EventKind, listener: Listener | None = None) -> Any:
         """Listens to what happens in this process. With no listener, it is a decorator."""
         return self._hub.events.add(kind, listener, once=False)
@@ -208,6 +224,10 @@ class App:
     astats = twin(stats)
     aworkers = twin(workers)
     amigrate = twin(migrate)
+    aqueues = twin(queues)
+    aactivity = twin(activity)
+    alimits = twin(limits)
+    atopics = twin(topics)
     aclose = twin(close)
 
     def __repr__(self) -> str:

@@ -4,7 +4,12 @@ from typing import Any
 
 import click
 
+from treadle.cli.connect import store_options
+from treadle.cli.enqueue import enqueue
+from treadle.cli.jobs import jobs
+from treadle.cli.logs import printable
 from treadle.cli.migrate import migrate
+from treadle.cli.status import health, queues, schedules, stats, workers
 from treadle.cli.worker import worker
 from treadle.model.errors import TreadleError
 
@@ -14,10 +19,19 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except TreadleError as error:
-            raise click.ClickException(str(error)) from error
+            raise click.ClickException(printable(str(error))) from error
+        except click.UsageError as error:
+            if not isinstance(error, click.exceptions.NoArgsIsHelpError):
+                error.ctx = None  # with no context, it prints one line
+            raise
 
 
-@click.group(cls=_Commands, commands=[migrate, worker], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=_Commands,
+    commands=[enqueue, health, jobs, migrate, queues, schedules, stats, worker, workers],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+@store_options
 @click.version_option(package_name="treadle")
-def main() -> None:
+def main(**where: str | None) -> None:
     """Treadle, a typed and durable job queue."""

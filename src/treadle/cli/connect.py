@@ -11,15 +11,24 @@ from treadle.app import App
 from treadle.cli.target import load_app
 
 
-def with_app(command: Callable[..., None]) -> Callable[..., None]:
-    """Adds --app, --store and --namespace, and passes the app first. From a bare URL, it creates no tables."""
+def store_options(command: Callable[..., None]) -> Callable[..., None]:
+    command = click.option("--namespace", help="With --store. [env: TREADLE_NAMESPACE; default: treadle]")(command)
+    command = click.option("--store", metavar="URL", help="Or just its store. [env: TREADLE_URL]")(command)
+    return click.option("--app", "target", metavar="MODULE:APP", help="The app. [env: TREADLE_APP]")(command)
 
-    @click.option("--app", "target", metavar="MODULE:APP", help="The app. [env: TREADLE_APP]")
-    @click.option("--store", metavar="URL", help="Or just its store. [env: TREADLE_URL]")
-    @click.option("--namespace", envvar="TREADLE_NAMESPACE", help="With --store. [default: treadle]")
+
+def given_anywhere(name: str, here: str | None) -> str | None:
+    """These options can come before the command's name or after it."""
+    return here or click.get_current_context().find_root().params.get(name)
+
+
+def with_app(command: Callable[..., None]) -> Callable[..., None]:
+    """Passes the app first. From a bare URL, it creates no file and no tables."""
+
+    @store_options
     @wraps(command)
-    def connected(target: str | None, store: str | None, namespace: str | None, **options: Any) -> None:
-        app = _open(target, store, namespace)
+    def connected(**options: Any) -> None:
+        app = _open(*(given_anywhere(name, options.pop(name)) for name in ("target", "store", "namespace")))
         try:
             command(app, **options)
         finally:
@@ -29,10 +38,11 @@ def with_app(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _open(target: str | None, store: str | None, namespace: str | None) -> App:
-    if target and store:
-        raise click.UsageError("Give --app or --store, not both.")
+    if target and (store or namespace):
+        raise click.UsageError("--app has its own store and namespace. Give --app or --store, not both.")
     if not store and (target := target or os.environ.get("TREADLE_APP")):
         return load_app(target)
     if store := store or os.environ.get("TREADLE_URL"):
-        return App(store, namespace=(namespace or "treadle").strip(), migrate=False)
+        namespace = namespace or os.environ.get("TREADLE_NAMESPACE") or "treadle"
+        return App(store, namespace=namespace.strip(), migrate=False)
     raise click.UsageError("Say where the jobs are: --app MODULE:APP or --store URL, or TREADLE_APP or TREADLE_URL.")

@@ -1,22 +1,47 @@
 """Logging for a worker whose app has set up none."""
 
+import json
 import logging
 import re
+from datetime import UTC, datetime
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+from treadle.client.running import CURRENT
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_ABOUT_A_JOB = "job_id", "task", "attempt"
 
 
 def printable(text: str) -> str:
     """A job's text must not steer the terminal."""
-    return _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 class _TextFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
+        job = None if hasattr(record, "job_id") else CURRENT.get()
+        record.job = f" [{job.task} {job.id} #{job.attempt}]" if job else ""
         return printable(super().format(record))
 
 
-def set_up_logging(level: str) -> None:
+class _JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        entry: dict[str, object] = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(),
+            "level": record.levelname,
+            "logger": record.name,
+            "message": record.getMessage(),
+        }
+        if job := CURRENT.get():  # so that a handler's own records say which job they are from
+            entry |= dict(zip(_ABOUT_A_JOB, (job.id, job.task, job.attempt), strict=True))
+        entry |= {name: getattr(record, name) for name in _ABOUT_A_JOB if hasattr(record, name)}
+        if record.exc_info:
+            entry["exception"] = self.formatException(record.exc_info)
+        return json.dumps(entry, default=str)
+
+
+def set_up_logging(level: str, format: str) -> None:
+    """JSON replaces any set-up of the app's, since it was asked for."""
     handler = logging.StreamHandler()
-    handler.setFormatter(_TextFormatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
-    logging.basicConfig(level=level.upper(), handlers=[handler])
+    text = _TextFormatter("%(asctime)s %(levelname)s %(name)s%(job)s: %(message)s")
+    handler.setFormatter(_JsonFormatter() if format == "json" else text)
+    logging.basicConfig(level=level.upper(), handlers=[handler], force=format == "json")

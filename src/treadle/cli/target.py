@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+import traceback
 from pathlib import Path
 
 import click
@@ -20,9 +21,11 @@ def load_app(target: str) -> App:
         sys.path.insert(0, here)
     try:
         module = importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        if not f"{name}.".startswith(f"{error.name}."):
-            raise  # the module itself lacks something, and its traceback says where
+    except Exception as error:
+        if not (isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}.")):
+            raise click.ClickException(
+                f"Importing {name} failed{_place(error)}: {type(error).__name__}: {error}"
+            ) from None
         nearby = [each.stem for each in Path.cwd().glob("*.py")]
         raise click.ClickException(
             f"There is no module {name!r} in {here} or installed.{suggest(name, nearby)}"
@@ -38,3 +41,11 @@ def load_app(target: str) -> App:
         raise click.ClickException(f"{name}:{attribute} is a {found}, not a treadle.App.{advice}")
     what = f"no App named {attribute!r}" if attribute else "several apps" if apps else "no App"
     raise click.ClickException(f"The module {name} has {what}.{advice}")
+
+
+def _place(error: Exception) -> str:
+    """The deepest line of the user's own code."""
+    here = str(Path.cwd())
+    frames = [each for each in traceback.extract_tb(error.__traceback__) if each.filename.startswith(here)]
+    own = [each for each in frames if "site-packages" not in each.filename]
+    return f" at {Path(own[-1].filename).relative_to(here)}, line {own[-1].lineno}" if own else ""

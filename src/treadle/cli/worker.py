@@ -1,12 +1,14 @@
 """`treadle worker`"""
 
+import os
 import re
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import click
 
+from treadle.cli import parsing
+from treadle.cli.connect import given_anywhere
 from treadle.cli.logs import set_up_logging
 from treadle.cli.target import load_app
 from treadle.client.hub import Hub
@@ -20,10 +22,6 @@ _COUNT = click.IntRange(min=1)
 _LEVELS = click.Choice(["debug", "info", "warning", "error"], case_sensitive=False)
 
 
-def _names(ctx: click.Context, parameter: click.Parameter, given: Sequence[str]) -> list[str] | None:
-    return [name for each in given for name in each.split(",") if name.strip()] if given else None
-
-
 def _bytes(ctx: click.Context, parameter: click.Parameter, given: str | None) -> int | None:
     if given is None:
         return None
@@ -34,20 +32,33 @@ def _bytes(ctx: click.Context, parameter: click.Parameter, given: str | None) ->
 
 
 @click.command(context_settings={"show_default": True})
-@click.argument("target", metavar="MODULE:APP", envvar="TREADLE_APP")
+@click.argument("target", metavar="MODULE:APP", required=False)
+@click.option("--app", metavar="MODULE:APP", help="The same as the argument. [env: TREADLE_APP]")
 @click.option("--concurrency", "-c", type=_COUNT, default=10, help="Jobs at once in each process.")
 @click.option("--processes", "-p", type=_COUNT, default=1, help="Processes that run handlers.")
-@click.option("--queue", "-q", "queues", multiple=True, callback=_names, help="Serve only these queues. Repeatable.")
-@click.option("--task", "-t", "tasks", multiple=True, callback=_names, help="Run only these tasks. Repeatable.")
+@click.option(
+    "--queue", "-q", "queues", multiple=True, callback=parsing.names, help="Serve only these queues. Repeatable."
+)
+@click.option("--task", "-t", "tasks", multiple=True, callback=parsing.names, help="Run only these tasks. Repeatable.")
 @click.option("--lease", type=float, default=15, help="Seconds until others take over, should this worker die.")
 @click.option("--grace", type=float, default=25, help="Seconds that running jobs get at shutdown.")
 @click.option("--until-empty", is_flag=True, help="Exit once nothing is ready, running or retrying.")
 @click.option("--max-jobs", type=_COUNT, help="Replace a process after this many jobs.")
 @click.option("--max-memory", callback=_bytes, metavar="MB", help="Replace a process that a job leaves above this.")
 @click.option("--log-level", type=_LEVELS, default="info", help="For an app that sets up no logging of its own.")
-def worker(target: str, log_level: str, until_empty: bool, **options: Any) -> None:
+@click.option("--log-format", type=click.Choice(["text", "json"], case_sensitive=False), default="text")
+@click.option("--reload", is_flag=True, help="Restart when a Python file changes. For development.")
+def worker(target: str | None, app: str | None, reload: bool, until_empty: bool, **options: Any) -> None:
     """Run an app's jobs, in child processes that are replaced if they die or hang."""
-    load = partial(_load, target, log_level)
+    if not (target := given_anywhere("target", target or app) or os.environ.get("TREADLE_APP")):
+        raise click.UsageError("A worker needs its app, such as `treadle worker jobs:app`, or TREADLE_APP.")
+    if given_anywhere("store", None):
+        raise click.UsageError("A worker uses its app's store. To choose that from outside, set TREADLE_URL.")
+    if reload:
+        from treadle.cli.reload import run_reloading
+
+        return run_reloading(["worker", target, *_as_flags(options)])
+    load = partial(_load, target, options["log_level"], options["log_format"])
     hub = load()
     if not hub.store.shared:
         raise click.ClickException(
@@ -60,21 +71,30 @@ def worker(target: str, log_level: str, until_empty: bool, **options: Any) -> No
         hub, options["queues"], options["tasks"], options["concurrency"], options["lease"], _POLL, options["grace"]
     )
     pool = PoolSettings(load, options["processes"], options["max_jobs"], options["max_memory"])
-    _introduce(hub, settings, pool)
+    _introduce(hub, settings, pool, as_log=options["log_format"] == "json")
     if not supervise(hub, settings, pool, until_empty=until_empty):
         raise SystemExit(1)
+    return None
 
 
-def _load(target: str, log_level: str) -> Hub:
+def _as_flags(options: dict[str, Any]) -> list[str]:
+    given = {name: ",".join(value) if isinstance(value, list) else value for name, value in options.items()}
+    given |= {"queue": given.pop("queues"), "task": given.pop("tasks")}
+    if given["max_memory"]:
+        given["max_memory"] = f"{options['max_memory'] / 2**20:f}"
+    return [f"--{name.replace('_', '-')}={value}" for name, value in given.items() if value is not None]
+
+
+def _load(target: str, log_level: str, log_format: str) -> Hub:
     app = load_app(target)
-    set_up_logging(log_level)  # after the import, so that the app's own set-up wins
+    set_up_logging(log_level, log_format)  # after the import, so that the app's own set-up wins
     return app._hub
 
 
-def _introduce(hub: Hub, settings: WorkerSettings, pool: PoolSettings) -> None:
+def _introduce(hub: Hub, settings: WorkerSettings, pool: PoolSettings, *, as_log: bool) -> None:
     declared = sorted({*hub.queues, *(each.recipe.queue for each in hub.definitions.values())})
     queues = ", ".join(settings.queues) if settings.queues else f"all ({', '.join(declared)})"
-    click.echo(
+    (hub.logger.info if as_log else click.echo)(
         f"Treadle worker: {pool.processes} x {settings.concurrency} jobs at once\n"
         f"  store   {hub.store.description}\n"
         f"  queues  {queues}\n"

@@ -12,6 +12,7 @@ from treadle.lifecycle.controls import is_archived
 from treadle.model.errors import InvalidOption
 from treadle.model.names import check_choice, check_name
 from treadle.model.options import Check, check_arguments, check_meta, check_options
+from treadle.model.outcomes import read_errors
 from treadle.model.records import STATES, Selection, State, StoredJob
 from treadle.model.spec import read_spec
 from treadle.model.times import to_datetime, to_moment
@@ -23,6 +24,7 @@ class Filters(TypedDict, total=False):
     state: State | Sequence[State]
     args: Mapping[str, Any]  # the arguments contain these values
     meta: Mapping[str, str]
+    error: str  # the type of the last error
     parent: str
     correlation_id: str
     archived: bool | date
@@ -82,6 +84,7 @@ _CHECKS: dict[str, Check] = {
     "state": _states,
     "args": check_arguments,
     "meta": check_meta,
+    "error": check_name,
     "parent": check_name,
     "correlation_id": check_name,
     "archived": _archived,
@@ -100,6 +103,8 @@ def _test(hub: Hub, name: str, wanted: Any) -> Callable[[StoredJob], bool]:
             return lambda job: is_archived(job) is wanted
         case "archived":
             return lambda job: is_archived(job) and to_datetime(job.finished_at or 0).date() == wanted
+        case "error":
+            return lambda job: any(last.type.casefold() == wanted.casefold() for last in read_errors(job.errors)[-1:])
         case "since":
             return lambda job: job.enqueued_at >= wanted
         case "until":

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, Generic, TypeVar, cast
 
 from treadle.client.definition import Definition
+from treadle.client.graph import Graph, read_graph
 from treadle.client.hub import Hub
 from treadle.client.info import JobFailed, JobInfo
 from treadle.client.stream import Stream
@@ -16,6 +17,7 @@ from treadle.lifecycle.attention import control
 from treadle.lifecycle.blockers import explain
 from treadle.lifecycle.revise import Rule
 from treadle.model.errors import JobCancelled, JobNotFound
+from treadle.model.names import check_count, check_name
 from treadle.model.outcomes import DEPENDENCY_CANCELLED
 from treadle.model.placeholder import Placeholder
 from treadle.model.records import FINISHED, StoredJob
@@ -74,13 +76,18 @@ class Job(Generic[R]):
         """State and progress as they change, to the end. It may skip a change that another soon replaces."""
         return _Watch(self)
 
+    def graph(self, limit: int = 40) -> Graph:
+        """Up to `limit` jobs that it is tied to, nearest first: by dependency, or by one enqueueing another."""
+        return read_graph(self._hub, self._read(payloads=True), check_count(limit, "The limit"))
+
     def cancel(self) -> bool:
         """Stops a running job too."""
         return self._control(controls.cancel)
 
-    def retry(self) -> bool:
-        """Runs it now, a finished one with fresh attempts."""
-        return self._control(partial(controls.retry, now=self._hub.store.now()))
+    def retry(self, *, queue: str | None = None) -> bool:
+        """Runs it now, a finished one with fresh attempts. With `queue`, it moves there."""
+        queue = None if queue is None else check_name(queue, "The queue")
+        return self._control(partial(controls.retry, now=self._hub.store.now(), queue=queue))
 
     def fail(self, reason: str) -> bool:
         """Moves it to the dead-letter queue."""
@@ -95,6 +102,7 @@ class Job(Generic[R]):
         return self._control(controls.remove)
 
     ainfo = twin(info)
+    agraph = twin(graph)
     acancel = twin(cancel)
     aretry = twin(retry)
     afail = twin(fail)

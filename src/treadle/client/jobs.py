@@ -1,6 +1,7 @@
 """A query over stored jobs, and actions on all that it matches."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from copy import copy
 from functools import partial
 from typing import Self, TypeVar, Unpack
 
@@ -34,6 +35,7 @@ class Jobs(Stream[JobInfo[R]]):
         self._hub = hub
         self._conditions = conditions or Conditions()
         self._signature = signature
+        self._advance: Callable[[int], object] = lambda done: None
 
     def filter(self, **filters: Unpack[Filters]) -> Self:
         """Narrows the query: a job must meet every condition, of this call and of earlier ones."""
@@ -42,17 +44,39 @@ class Jobs(Stream[JobInfo[R]]):
     def take(self, limit: int, *, after: str | None = None) -> list[JobInfo[R]]:
         """`after` is the id of the last job of the page before."""
         check_count(limit, "The limit", least=0)
-        before = None
-        if after is not None:
-            after = check_name(after, "after")
-            if not (last := self._hub.store.get([after], payloads=False).get(after)):
-                raise JobNotFound.of(after)
-            before = last.seq
+        before = self._position(after)
         taken: list[StoredJob] = []
         found = self._pages(before, payloads=True, size=_PAGE if self._conditions.tests else min(limit, _PAGE))
         while len(taken) < limit and (page := next(found, None)):
             taken += page
         return self._described(taken[:limit])
+
+    def search(
+        self, limit: int, *, after: str | None = None, within: int = 2000
+    ) -> tuple[list[JobInfo[R]], str | None]:
+        """As `take`, but it looks at about `within` jobs at most, so it is quick however few match.
+        It also returns the `after` to go on from, or None at the end."""
+        check_count(limit, "The limit")
+        conditions = self._conditions
+        found: list[StoredJob] = []
+        size = _PAGE if conditions.tests else min(limit + 1, _PAGE)
+        onward = None
+        for page in pages(
+            self._hub.store, conditions.selection, self._position(after), payloads=conditions.reads_args, size=size
+        ):
+            found += filter(conditions.passes, page)
+            within -= len(page)
+            if len(found) > limit or within <= 0:
+                onward = (found[limit - 1] if len(found) > limit else page[-1]).id
+                break
+        whole = self._hub.store.get([job.id for job in found[:limit]])
+        return self._described([whole[job.id] for job in found[:limit] if job.id in whole]), onward
+
+    def reporting(self, advance: Callable[[int], object]) -> Self:
+        """The same query, whose actions call `advance` with the number of jobs in each page that they have done."""
+        other = copy(self)
+        other._advance = advance
+        return other
 
     def count(self) -> int:
         if self._conditions.tests:
@@ -82,6 +106,7 @@ class Jobs(Stream[JobInfo[R]]):
         return self._control(self._pages(), controls.remove)
 
     atake = twin(take)
+    asearch = twin(search)
     acount = twin(count)
     aretry = twin(retry)
     acancel = twin(cancel)
@@ -94,6 +119,14 @@ class Jobs(Stream[JobInfo[R]]):
 
     def _steps(self) -> Iterator[Sequence[JobInfo[R]]]:
         return map(self._described, self._pages(payloads=True))
+
+    def _position(self, after: str | None) -> int | None:
+        if after is None:
+            return None
+        after = check_name(after, "after")
+        if not (last := self._hub.store.get([after], payloads=False).get(after)):
+            raise JobNotFound.of(after)
+        return last.seq
 
     def _described(self, jobs: list[StoredJob]) -> list[JobInfo[R]]:
         reasons = explain(self._hub.store, jobs)
@@ -122,4 +155,8 @@ class Jobs(Stream[JobInfo[R]]):
         def if_still_selected(job: StoredJob) -> Patch | None:
             return rule(job) if self._conditions.selects(job.task, job.queue, job.state) else None
 
-        return sum(control(self._hub, page, if_still_selected) for page in found)
+        changed = 0
+        for page in found:
+            changed += control(self._hub, page, if_still_selected)
+            self._advance(len(page))
+        return changed

@@ -8,7 +8,7 @@ from datetime import datetime, timedelta
 from treadle.client.hub import Hub
 from treadle.lifecycle.declarations import TOPICS, all_records
 from treadle.model.recipe import QUEUES
-from treadle.model.records import PAUSED, SECOND, STATES, State
+from treadle.model.records import PAUSED, SECOND, STATES, Snapshot, State, Totals
 from treadle.model.times import to_datetime
 
 _THROUGHPUT_SPAN = 60
@@ -17,13 +17,16 @@ _THROUGHPUT_SPAN = 60
 @dataclass(frozen=True)
 class Stats:
     counts: Mapping[State, int]
-    total_completed: int  # the totals outlive pruning
+    total_started: int  # attempts; the totals outlive pruning
+    total_completed: int
     total_failed: int
+    total_wait: timedelta  # of the attempts that started, since each was due
     total_time: timedelta  # of the attempts that completed
     mean_time: timedelta
     throughput: float  # jobs completed a second, over the last 60 s
     oldest_ready: timedelta
     queues: Sequence[str]
+    tasks: Sequence[str]  # that have had a job
     topics: Sequence[str]
 
 
@@ -39,23 +42,38 @@ class WorkerInfo:
 
 
 def read_stats(hub: Hub, queue: str | None = None) -> Stats:
+    snapshot, queues = take_snapshot(hub)
+    if queue:
+        return summed(snapshot, [queue], [])
+    return summed(snapshot, queues, sorted({*hub.subscriptions, *all_records(hub.store, TOPICS)}))
+
+
+def take_snapshot(hub: Hub) -> tuple[Snapshot, list[str]]:
+    """With the name of every queue that has had a job, or is declared or paused."""
     snapshot = hub.store.stats(_THROUGHPUT_SPAN * SECOND, _THROUGHPUT_SPAN * SECOND)
-    lanes = [lane for lane in snapshot.lanes if queue in (None, lane.queue)]
-    completed = sum(lane.totals.completed for lane in lanes)
-    total_time = timedelta(microseconds=sum(lane.totals.run_time for lane in lanes))
-    recent = sum(pulse.totals.completed for pulse in snapshot.pulses if queue in (None, pulse.queue))
+    named = {*hub.queues, *all_records(hub.store, QUEUES), *all_records(hub.store, PAUSED)}
+    return snapshot, sorted(named | {lane.queue for lane in snapshot.lanes})
+
+
+def summed(snapshot: Snapshot, queues: list[str], topics: list[str]) -> Stats:
+    wanted = set(queues)
+    lanes = [lane for lane in snapshot.lanes if lane.queue in wanted]
+    totals = Totals(*map(sum, zip(*(lane.totals for lane in lanes), strict=True)))
+    recent = sum(pulse.totals.completed for pulse in snapshot.pulses if pulse.queue in wanted)
     ready_since = min((lane.ready_since for lane in lanes if lane.ready_since is not None), default=snapshot.now)
-    named = [queue] if queue else [*hub.queues, *all_records(hub.store, QUEUES), *all_records(hub.store, PAUSED)]
     return Stats(
         counts={state: sum(lane.counts.get(state, 0) for lane in lanes) for state in STATES},
-        total_completed=completed,
-        total_failed=sum(lane.totals.failed for lane in lanes),
-        total_time=total_time,
-        mean_time=total_time / max(completed, 1),
+        total_started=totals.started,
+        total_completed=totals.completed,
+        total_failed=totals.failed,
+        total_wait=timedelta(microseconds=totals.wait_time),
+        total_time=timedelta(microseconds=totals.run_time),
+        mean_time=timedelta(microseconds=totals.run_time) / max(totals.completed, 1),
         throughput=recent / _THROUGHPUT_SPAN,
         oldest_ready=timedelta(microseconds=max(0, snapshot.now - ready_since)),
-        queues=sorted({*named, *(lane.queue for lane in lanes)}),
-        topics=[] if queue else sorted({*hub.subscriptions, *all_records(hub.store, TOPICS)}),
+        queues=queues,
+        tasks=sorted({lane.task for lane in lanes}),
+        topics=topics,
     )
 
 

@@ -1,0 +1,175 @@
+"""`treadle jobs`"""
+
+import json
+import sys
+from collections.abc import Callable
+from itertools import islice
+from typing import Any
+
+import click
+from rich.text import Text
+
+from treadle import App, JobInfo, Jobs
+from treadle.cli import parsing
+from treadle.cli.connect import with_app
+from treadle.cli.logs import printable
+from treadle.cli.output import console, json_option, print_json, print_table, progress_bar, shortened
+from treadle.model.errors import suggest
+
+_FIELDS = [name for name in JobInfo.__annotations__ if not name.startswith("_")] + ["args", "result", "errors"]
+_FILTERS = [
+    click.option("--state", "-s", multiple=True, callback=parsing.names, help="Repeatable."),
+    click.option("--task", "-t"),
+    click.option("--queue", "-q"),
+    click.option("--arg", "args", multiple=True, callback=parsing.json_pairs, metavar="NAME=VALUE", help="Repeatable."),
+    click.option("--meta", multiple=True, callback=parsing.pairs, metavar="NAME=VALUE", help="Repeatable."),
+    click.option("--error", metavar="TYPE", help="The type of the last error."),
+    click.option("--parent", metavar="ID"),
+    click.option("--correlation-id"),
+    click.option("--archived/--not-archived", default=None),
+    click.option("--since", callback=parsing.moment_or_age, metavar="TIME", help="Or an age, such as 2h."),
+    click.option("--until", callback=parsing.moment_or_age, metavar="TIME"),
+]
+
+
+def _with_filters(command: Callable[..., None]) -> Callable[..., None]:
+    for option in reversed(_FILTERS):
+        command = option(command)
+    return command
+
+
+def _given(filters: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in filters.items() if value is not None}
+
+
+def _nothing_matches(app: App, filters: dict[str, Any]) -> str:
+    known = {"queue": app.stats().queues, "task": app.stats().tasks}
+    advice = (suggest(filters[kind], names) for kind, names in known.items() if filters.get(kind) not in (None, *names))
+    return "No jobs match." + "".join(advice)
+
+
+def _record(info: JobInfo[Any]) -> dict[str, Any]:
+    return {name: getattr(info, name) for name in _FIELDS}
+
+
+@click.group()
+def jobs() -> None:
+    """Find, inspect and mend jobs."""
+
+
+@jobs.command("list")
+@_with_filters
+@click.option("--limit", "-n", type=click.IntRange(min=0), help="0 is all. [default: 50, or all with --json]")
+@json_option
+@with_app
+def list_jobs(app: App, limit: int | None, as_json: bool, **filters: Any) -> None:
+    """List jobs, newest first."""
+    query = app.jobs.filter(**_given(filters))
+    if as_json:
+        for info in islice(query, limit or None):
+            print_json(_record(info))
+        return
+    limit = 50 if limit is None else limit
+    found = query.take(limit + 1) if limit else list(query)
+    rows = [
+        (each.id, each.task, each.queue, each.state, f"{each.attempt}/{each.attempts}", each.enqueued_at, _note(each))
+        for each in found[: limit or None]
+    ]
+    headings = "ID", "Task", "Queue", "State", "Attempt", "Enqueued", "Note"
+    print_table(headings, rows, "" if rows else _nothing_matches(app, filters))
+    if len(found) > len(rows):
+        click.echo(f"These are the newest {limit}. For all, give --limit 0.", err=True)
+
+
+def _note(info: JobInfo[Any]) -> str:
+    if info.blocked_by:
+        return info.blocked_by
+    if info.errors and info.state in ("failed", "retrying", "cancelled"):
+        return shortened(f"{info.errors[-1].type}: {info.errors[-1].message}", 100)
+    if info.state == "running" and info.progress is not None:
+        return shortened(f"{info.progress:.0f}% {info.progress_message or ''}", 100)
+    return shortened(json.dumps(info.args, ensure_ascii=False), 60)
+
+
+@jobs.command()
+@click.argument("id")
+@json_option
+@with_app
+def show(app: App, id: str, as_json: bool) -> None:
+    """Show all of one job, with its errors."""
+    record = _record(app.job(id).info())
+    if as_json:
+        return print_json(record)
+    errors, screen = record.pop("errors"), console()
+    for name, value in record.items():
+        if name == "args" or (name == "result" and record["state"] == "completed"):
+            value = json.dumps(value, ensure_ascii=False)
+        if value not in (None, [], {}):
+            text = ", ".join(value) if name == "needs" else str(value)
+            screen.print(Text.assemble((f"{name.replace('_', ' '):17}", "bold"), printable(text)), soft_wrap=True)
+    for error in errors:
+        screen.print(Text(f"\nAttempt {error.attempt}, {error.at:%Y-%m-%d %H:%M:%S} UTC", "bold red"))
+        screen.print(Text(printable(error.traceback.rstrip() or f"{error.type}: {error.message}")), soft_wrap=True)
+    return None
+
+
+def _add_action(name: str, done: str, summary: str, *options: Callable[[Any], Any]) -> None:
+    @click.argument("ids", nargs=-1)
+    @_with_filters
+    @click.option("--all", "everything", is_flag=True, help="Every job, with no filter.")
+    @click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
+    @json_option
+    @with_app
+    def act(app: App, ids: tuple[str, ...], everything: bool, yes: bool, as_json: bool, **given: Any) -> None:
+        arguments = {"reason": given.pop("reason")} if "reason" in given else {}
+        moving = _given({"queue": given.pop("to_queue", None)})
+        filters = _given(given)
+        if bool(ids) == bool(filters or everything):
+            raise click.UsageError("Give either job ids, or filters such as --state failed, or --all.")
+        if ids:
+            changed = _act_on_each(app, ids, name, arguments | moving)
+        else:
+            query = app.jobs.filter(**filters)
+            if not (count := query.count()):
+                click.echo(_nothing_matches(app, filters), err=True)
+            changed = _act_on_all(query, count, name, arguments | moving, ask=not yes) if count else 0
+        print_json({"changed": changed}) if as_json else click.echo(f"{done} {_jobs(changed)}.")
+        if changed < len(set(ids)):
+            raise SystemExit(1)
+
+    for option in options:
+        act = option(act)
+    jobs.command(name, help=f"{summary} Takes ids, or filters.")(act)
+
+
+def _act_on_each(app: App, ids: tuple[str, ...], action: str, arguments: dict[str, Any]) -> int:
+    found = [app.job(id).info() for id in dict.fromkeys(ids)]  # so that a mistyped id changes nothing
+    refused = [info for info in found if not getattr(app.job(info.id), action)(**arguments)]
+    for info in refused:
+        click.echo(f"Cannot {action} job {info.id}, which is {info.state}.", err=True)
+    return len(found) - len(refused)
+
+
+def _act_on_all(query: Jobs[Any], count: int, action: str, arguments: dict[str, Any], *, ask: bool) -> int:
+    if ask:
+        try:
+            click.confirm(f"{action.capitalize()} {_jobs(count)}?", abort=True, err=True)
+        except click.Abort:
+            raise click.ClickException(
+                "Nothing was changed." + ("" if sys.stdin.isatty() else " Give --yes.")
+            ) from None
+    with progress_bar(action.capitalize(), count) as advance:
+        return int(getattr(query.reporting(advance), action)(**arguments))
+
+
+def _jobs(count: int) -> str:
+    return f"{count:,} job{'' if count == 1 else 's'}"
+
+
+_add_action("retry", "Retried", "Run jobs now, finished ones afresh.", click.option("--to-queue", help="Move them."))
+_add_action("cancel", "Cancelled", "Cancel jobs, running ones too.")
+_add_action(
+    "fail", "Failed", "Move jobs to the dead-letter queue.", click.option("--reason", default="Failed by hand.")
+)
+_add_action("archive", "Archived", "Keep finished jobs for ever.")
+_add_action("remove", "Removed", "Delete jobs.")

@@ -1,0 +1,97 @@
+"""Tables for people, and JSON lines for scripts."""
+
+import dataclasses
+import json
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import UTC, date, datetime, timedelta
+from math import isfinite
+from typing import Any
+
+import click
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+from rich.table import Table
+from rich.text import Text
+
+from treadle.cli.logs import printable
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object a line.")
+
+_COLOURS = {"failed": "red", "retrying": "yellow", "running": "cyan", "completed": "green", "paused": "yellow"}
+
+
+def console() -> Console:
+    """Into a pipe, no line is wrapped or cut."""
+    return Console(highlight=False, width=None if sys.stdout.isatty() else 10_000)
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    made = Table(box=None, pad_edge=False, header_style="bold")
+    for heading in headings:
+        made.add_column(heading, overflow="fold", no_wrap=heading in ("ID", "State"))
+    for row in rows:
+        made.add_row(*map(cell, row))
+    return made
+
+
+def cell(value: object) -> Text:
+    """As `Text`, so that nothing in a job is read as markup."""
+    if isinstance(value, datetime):
+        seconds = (datetime.now(UTC) - value).total_seconds()
+        text = f"{span(seconds)} ago" if seconds > -0.5 else f"in {span(-seconds)}"
+    elif isinstance(value, timedelta):
+        text = span(value.total_seconds()) if value else "-"
+    else:
+        text = "-" if value is None else f"{value:,}" if type(value) is int else str(value)
+    return Text(printable(text).replace("\n", " "), style=_COLOURS.get(text, ""))
+
+
+def span(seconds: float) -> str:
+    for unit, size in ("d", 86_400), ("h", 3600), ("min", 60), ("s", 1):
+        if seconds >= size * (1 if unit == "s" else 2):
+            return f"{seconds / size:.0f} {unit}"
+    return f"{max(seconds, 0) * 1000:.0f} ms"
+
+
+def shortened(text: str, width: int) -> str:
+    return text if len(text) <= width else text[: width - 1] + "…"
+
+
+def print_table(headings: Sequence[str], rows: Sequence[Sequence[object]], empty: str) -> None:
+    if not rows:
+        return click.echo(empty)
+    screen = console()
+    with screen.capture() as captured:
+        screen.print(table(headings, rows))
+    return click.echo("\n".join(line.rstrip() for line in captured.get().splitlines()), color=screen.is_terminal)
+
+
+def print_json(value: object) -> None:
+    click.echo(json.dumps(_plain(value)))
+
+
+def _plain(value: Any) -> Any:
+    if dataclasses.is_dataclass(value):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        return {key: _plain(part) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    if isinstance(value, date):
+        return value.isoformat()
+    if isinstance(value, timedelta):
+        return value.total_seconds()
+    if isinstance(value, float) and not isfinite(value):
+        return json.dumps(value)  # strict parsers refuse a bare NaN
+    return value if isinstance(value, str | int | float | None) else str(value)
+
+
+@contextmanager
+def progress_bar(title: str, total: int) -> Iterator[Callable[[int], None]]:
+    """Gives a function that advances it. It shows only on a terminal."""
+    columns = *Progress.get_default_columns(), MofNCompleteColumn()
+    with Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
+        task = bar.add_task(title, total=total)
+        yield lambda done: bar.advance(task, done)

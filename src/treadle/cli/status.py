@@ -1,0 +1,142 @@
+"""The commands that say how the queue is doing: `queues`, `schedules`, `workers`, `stats` and `health`."""
+
+import socket
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import click
+from rich.console import Group
+from rich.live import Live
+
+from treadle import App, QueueInfo, State
+from treadle.cli import parsing
+from treadle.cli.connect import with_app
+from treadle.cli.output import cell, console, json_option, print_json, print_table, span, table
+from treadle.model.errors import suggest
+
+_SHOWN: tuple[State, ...] = "waiting", "scheduled", "ready", "running", "retrying", "failed"
+_QUEUE_HEADINGS = "Queue", *(state.capitalize() for state in _SHOWN), "Oldest", "Workers", "Note"
+
+
+def _print(items: Sequence[Any], as_json: bool, headings: Sequence[str], rows: Sequence[Any], empty: str) -> None:
+    if not as_json:
+        return print_table(headings, rows, empty)
+    for item in items:
+        print_json(item)
+    return None
+
+
+def _queue_row(queue: QueueInfo) -> list[object]:
+    note = "paused" if queue.paused else f"no worker for {', '.join(queue.unserved)}" if queue.unserved else ""
+    return [queue.name, *(queue.stats.counts[state] for state in _SHOWN), queue.stats.oldest_ready, queue.workers, note]
+
+
+@click.command()
+@click.argument("action", type=click.Choice(["list", "pause", "resume"], case_sensitive=False), default="list")
+@click.argument("names", nargs=-1)
+@json_option
+@with_app
+def queues(app: App, action: str, names: tuple[str, ...], as_json: bool) -> None:
+    """List the queues, or pause or resume some for every worker."""
+    found = app.queues()
+    names, known = tuple(name.strip() for name in names), [queue.name for queue in found]
+    for name in names:
+        if name not in known:
+            raise click.ClickException(f"There is no queue {name!r}.{suggest(name, known)}")
+    if action != "list":
+        if not names:
+            raise click.UsageError(f"Name the queue to {action}.")
+        for name in names:
+            getattr(app.queue(name), action)()
+        found = app.queues()
+    found = [queue for queue in found if queue.name in names or not names]
+    _print(found, as_json, _QUEUE_HEADINGS, list(map(_queue_row, found)), "No queue has had a job yet.")
+
+
+@click.command()
+@json_option
+@with_app
+def schedules(app: App, as_json: bool) -> None:
+    """List the schedules."""
+    found = list(app.schedules)
+    rows = [(each.name, each.task, each.when, each.next_at, each.ticks) for each in found]
+    _print(found, as_json, ("Name", "Task", "When", "Next", "Ticks"), rows, "There are no schedules.")
+
+
+@click.command()
+@json_option
+@with_app
+def workers(app: App, as_json: bool) -> None:
+    """List the live workers."""
+    found = app.workers()
+    rows = [
+        (
+            each.id,
+            each.host,
+            str(each.pid),
+            each.running,
+            each.seen_at,
+            ", ".join(each.queues or ["all"]),
+            len(each.tasks),
+        )
+        for each in found
+    ]
+    _print(found, as_json, ("ID", "Host", "PID", "Running", "Seen", "Queues", "Tasks"), rows, "No worker is running.")
+
+
+@click.command()
+@click.option("--watch", "-w", is_flag=True, help="Go on, once a second.")
+@json_option
+@with_app
+def stats(app: App, watch: bool, as_json: bool) -> None:
+    """Show the totals, each queue, and the limits that hold jobs back."""
+    with suppress(KeyboardInterrupt):
+        if watch and not as_json and sys.stdout.isatty():
+            with Live(console=console(), auto_refresh=False) as live:
+                while True:
+                    live.update(_summary(app), refresh=True)
+                    time.sleep(1)
+        while True:
+            print_json(app.stats()) if as_json else console().print(_summary(app))
+            if not watch:
+                return
+            time.sleep(1)
+
+
+def _summary(app: App) -> Group:
+    totals = app.stats()
+    headline = (
+        f"{totals.total_completed:,} completed and {totals.total_failed:,} failed in all. "
+        f"{totals.throughput:,.1f} a second over the last minute. Mean run {span(totals.mean_time.total_seconds())}."
+    )
+    parts: list[Any] = [cell(headline), "", table(_QUEUE_HEADINGS, map(_queue_row, app.queues()))]
+    if limits := app.limits(10):
+        parts += [
+            "",
+            table(("Held back by", "Backlog", "In front"), [(each.name, each.backlog, each.first) for each in limits]),
+        ]
+    return Group(*parts)
+
+
+@click.command()
+@click.option("--worker", "needs_worker", is_flag=True, help="Also require a live worker on this host.")
+@click.option("--max-wait", callback=parsing.duration, metavar="DURATION", help="Also fail if a job has waited longer.")
+@json_option
+@with_app
+def health(app: App, needs_worker: bool, max_wait: float | None, as_json: bool) -> None:
+    """Exit with 0 if the store answers, and 1 if not."""
+    problems = [
+        f"a job has waited {span(waited)} in queue {queue.name!r}"
+        for queue in app.queues()
+        if max_wait is not None and not queue.paused and (waited := queue.stats.oldest_ready.total_seconds()) > max_wait
+    ]
+    if needs_worker and all(worker.host != socket.gethostname() for worker in app.workers()):
+        problems.append("no worker is running on this host")
+    if as_json:
+        print_json({"healthy": not problems, "problems": problems})
+    else:
+        click.echo(f"Unhealthy: {'; '.join(problems)}." if problems else "Healthy.")
+    raise SystemExit(bool(problems))

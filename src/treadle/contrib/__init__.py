@@ -1,0 +1,1 @@
+"""Integrations. Each needs its extra."""
