@@ -33,6 +33,8 @@ class Hub:
         self.sync_middleware: list[Callable[[Any], AbstractContextManager[Any]]] = []
         self.async_middleware: list[Callable[[Any], AbstractAsyncContextManager[Any]]] = []
         self.lifespan: Callable[[], AbstractContextManager[Any] | AbstractAsyncContextManager[Any]] | None = None
+        # For tracing. It surrounds each write of new jobs, and yields those to store in their place.
+        self.around_send: Callable[[list[NewJob]], AbstractContextManager[list[NewJob]]] | None = None
         self.enqueues = Combiner(self._enqueue_together)
         self.peeks = Combiner(self._peek_together)
 

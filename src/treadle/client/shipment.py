@@ -39,14 +39,20 @@ class Shipment:
         if self._included is not None:
             self._watch_parents()
 
-    def send(self) -> list[Job[Any]]:
+    def send(self, wrapped: bool = False) -> list[Job[Any]]:
+        if self._hub.around_send and self.jobs and not wrapped:
+            with self._hub.around_send(self.jobs) as self.jobs:
+                return self.send(wrapped=True)
         if self._on_commit is not None or not self.jobs:
             return self._defer()
         if self._tx is None:
             return self._stored(self._hub.store.enqueue(self.jobs))
         return self._stored(within(self._hub.store, self._tx, lambda store, tx: store.enqueue_in(tx, self.jobs)))
 
-    async def asend(self) -> list[Job[Any]]:
+    async def asend(self, wrapped: bool = False) -> list[Job[Any]]:
+        if self._hub.around_send and self.jobs and not wrapped:
+            with self._hub.around_send(self.jobs) as self.jobs:
+                return await self.asend(wrapped=True)
         if self._on_commit is not None or not self.jobs:
             return self._defer()
         if self._tx is None:
@@ -161,6 +167,9 @@ def gathered(hub: Hub, calls: list[Call[Any]], own_lines: Collection[str]) -> tu
     shipment = Shipment(hub, calls)
     if shipment._tx is not None or shipment._on_commit is not None:
         raise StepError("A gathered call cannot have tx or on_commit.")
+    if hub.around_send and shipment.jobs:
+        with hub.around_send(shipment.jobs) as shipment.jobs:
+            pass  # they are stored later, in the write that suspends their parent
     plans = {id(job.plan): job.plan._replace(watched=True, max_size=None) for job in shipment.jobs}
     if any(line.gate in own_lines for plan in plans.values() for line in plan.lines):
         raise StepError("A gathered call has this job's own Ordered key, so each would wait for the other for ever.")
