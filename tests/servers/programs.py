@@ -26,6 +26,7 @@ PACKAGES = {
     "redis-server": Package(("redis-server", "valkey-server"), 7, ("redis-server",), ("redis-server", "valkey-server")),
     "pgbouncer": Package(("pgbouncer",), 1, ("pgbouncer",), ("pgbouncer",)),
     "node": Package(("node",), 20, ("nodejs", "npm"), ("nodejs",)),
+    "chromium": Package(("chromium", "chromium-browser", "google-chrome"), 111, ("chromium",), ()),
 }
 BESIDE = {"initdb": "postgres", "psql": "postgres", "pg_dump": "postgres", "npm": "node"}
 

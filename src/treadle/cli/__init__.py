@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from treadle.cli.connect import store_options
+from treadle.cli.dashboard import dashboard
 from treadle.cli.enqueue import enqueue
 from treadle.cli.jobs import jobs
 from treadle.cli.logs import printable
@@ -28,7 +29,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[enqueue, health, jobs, migrate, queues, schedules, stats, worker, workers],
+    commands=[dashboard, enqueue, health, jobs, migrate, queues, schedules, stats, worker, workers],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @store_options

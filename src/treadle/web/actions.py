@@ -1,0 +1,44 @@
+"""The requests that change something. Each sends the browser back to a page that says what it did."""
+
+from starlette.concurrency import run_in_threadpool
+from starlette.datastructures import FormData
+from starlette.requests import Request
+from starlette.responses import RedirectResponse, Response
+
+from treadle.app import App
+from treadle.model.names import check_choice
+from treadle.web.links import Links
+from treadle.web.search import Search
+from treadle.web.verbs import carry_out, check_verb
+
+
+async def on_chosen(request: Request) -> Response:
+    app, form = await _read(request)
+    verb = check_verb(form.get("action"))
+    # Lists show the newest first, and jobs that are revived together should keep their order.
+    jobs = [app.job(str(id)) for id in form.getlist("id")][:: -1 if verb in ("retry", "move") else 1]
+    changed = await run_in_threadpool(lambda: sum(carry_out(verb, job, str(form.get("to", ""))) for job in jobs))
+    return _back(request, form, did=verb, n=changed)
+
+
+async def on_matching(request: Request) -> Response:
+    app, form = await _read(request)
+    verb = check_verb(form.get("action"))
+    # `counted_at` spares the jobs that came after the person saw the count.
+    jobs = Search(form).jobs(app).filter(**Search({"until": form.get("counted_at", "")}).filters())
+    return _back(request, form, did=verb, n=await run_in_threadpool(carry_out, verb, jobs, str(form.get("to", ""))))
+
+
+async def on_queue(request: Request) -> Response:
+    app, form = await _read(request)
+    verb = check_choice(form.get("action"), "The action", ("pause", "resume"))
+    await run_in_threadpool(getattr(app.queue(str(form.get("queue", ""))), verb))
+    return _back(request, form, did=verb)
+
+
+async def _read(request: Request) -> tuple[App, FormData]:
+    return request.app.state.treadle, await request.form(max_files=0)
+
+
+def _back(request: Request, form: FormData, **outcome: object) -> Response:
+    return RedirectResponse(Links(request).back(str(form.get("back", "/")), **outcome), 303)

@@ -1,0 +1,43 @@
+"""Turns a template into a response."""
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, Response
+
+from treadle.model.records import STATES
+from treadle.web import display
+from treadle.web.links import Links
+from treadle.web.verbs import VERBS, notice
+
+_templates = Environment(
+    loader=PackageLoader("treadle.web"),
+    autoescape=True,
+    undefined=StrictUndefined,
+    auto_reload=False,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_templates.globals.update(STATES=STATES, VERBS=VERBS)
+_templates.filters.update(
+    span=display.span,
+    relative=display.relative,
+    number=display.number,
+    counted=display.counted,
+    cut=display.cut,
+    payload=display.payload,
+)
+
+
+def render(request: Request, template: str, status: int = 200, **values: object) -> Response:
+    common = {
+        "link": Links(request),
+        "read_only": request.app.state.read_only,
+        "notice": notice(request.query_params),
+        "closed": False,
+    }
+    text = _templates.get_template(f"{template}.html").render(common | values)
+    return HTMLResponse(text.encode(errors="backslashreplace"), status)  # a job's text may hold lone surrogates
+
+
+def trouble(request: Request, status: int, title: str, detail: str, *, closed: bool = False) -> Response:
+    return render(request, "trouble", status, title=title, detail=detail, code=status, closed=closed)

@@ -1,0 +1,65 @@
+"""The dashboard's routes, and the pages for what goes wrong."""
+
+from pathlib import Path
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Mount, Route
+from starlette.staticfiles import StaticFiles
+from starlette.types import ASGIApp
+
+from treadle.app import App
+from treadle.model.errors import InvalidArguments, InvalidOption, JobNotFound, TreadleError
+from treadle.web import actions, pages
+from treadle.web.guard import Authorize, Guard
+from treadle.web.rendering import trouble
+
+
+def dashboard(app: App, *, authorize: Authorize, read_only: bool = False) -> ASGIApp:
+    """An ASGI app to mount under any prefix. `authorize`, sync or async, takes each request and returns True to
+    let it in."""
+    if not isinstance(app, App):
+        raise InvalidOption(f"The dashboard needs a treadle App, not {app!r:.80}.")
+    if not callable(authorize):
+        raise InvalidOption(f"authorize must be a function that takes the request, not {authorize!r:.80}.")
+    site = Starlette(
+        routes=[
+            Route("/", pages.overview),
+            Route("/jobs", pages.jobs),
+            Route("/jobs/{id:path}", pages.job),
+            Route("/job", pages.job),
+            Route("/failures", pages.failures),
+            Route("/schedules", pages.schedules),
+            Route("/workers", pages.workers),
+            Route("/topics", pages.topics),
+            Route("/limits", pages.limits),
+            Route("/confirm", pages.confirm),
+            Route("/metrics", pages.metrics),
+            Route("/change/jobs", actions.on_chosen, methods=["POST"]),
+            Route("/change/matching", actions.on_matching, methods=["POST"]),
+            Route("/change/queue", actions.on_queue, methods=["POST"]),
+            Mount("/static", StaticFiles(directory=Path(__file__).with_name("static"))),
+        ],
+        middleware=[Middleware(Guard, authorize=authorize, read_only=read_only)],
+        exception_handlers={TreadleError: _explain, HTTPException: _explain},
+    )
+    site.state.treadle, site.state.read_only = app, read_only
+    return site
+
+
+def _explain(request: Request, error: Exception) -> Response:
+    match error:
+        case HTTPException(status_code=404):
+            return trouble(request, 404, "No such page", "The dashboard has nothing at this address.")
+        case HTTPException():
+            response = trouble(request, error.status_code, "That cannot be done", error.detail)
+            response.headers.update(error.headers or {})
+            return response
+        case JobNotFound():
+            return trouble(request, 404, "No such job", str(error))
+        case InvalidArguments():
+            return trouble(request, 400, "That cannot be done", str(error))
+    return trouble(request, 503, "The store is not answering", str(error))
