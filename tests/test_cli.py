@@ -89,6 +89,7 @@ def test_a_file_is_enqueued_all_or_none(send, treadle, tmp_path):
     good = '\ufeff{"task": "send", "args": {"to": "a", "text": "é"}, "priority": 2}\r\n\r\n'
     file.write_text(good + '{"task": "send", "args": {"too": "a"}}\r\n', newline="")
     assert "Line 3 of" in treadle("enqueue", "--file", file, code=1)
+    assert "is a JSON array" in treadle("enqueue", "--file", "-", input="[\n{}\n]", code=1)
     assert send.jobs.count() == 0
     file.write_text(good, newline="")
     assert treadle("enqueue", "--file", file) == "Enqueued 1.\n"
@@ -114,9 +115,35 @@ def test_a_mistake_gets_one_line(send, treadle, arguments, code, message):
     assert message in line
 
 
-def test_reading_creates_no_store(tmp_path):
-    result = CliRunner().invoke(main, ["--store", f"sqlite:///{tmp_path}/typo.db", "stats"])
-    assert (result.exit_code, "typo.db" in result.output, list(tmp_path.iterdir())) == (1, True, [])
+@pytest.mark.parametrize("scheme", ["sqlite", "pglite"])
+def test_reading_creates_no_store(tmp_path, scheme):
+    result = CliRunner().invoke(main, ["--store", f"{scheme}:///{tmp_path}/typo", "stats"])
+    assert (result.exit_code, "There is no store at" in result.output, list(tmp_path.iterdir())) == (1, True, [])
+
+
+def test_migrate_creates_a_store(tmp_path):
+    for command, said in ("migrate", "up to date"), ("stats", "No queue has had a job"):
+        assert said in CliRunner().invoke(main, ["--store", f"sqlite:///{tmp_path}/new.db", command]).output
+
+
+def test_a_namespace_is_not_ignored_for_the_app_in_the_environment():
+    result = CliRunner().invoke(main, ["stats", "--namespace", "other"], env={"TREADLE_APP": "jobs:app"})
+    assert (result.exit_code, "its own namespace" in result.output) == (2, True)
+
+
+@on_one_store
+@pytest.mark.skipif(os.name != "posix", reason="It needs a pseudo-terminal.")
+def test_a_narrow_terminal_folds_no_cell(send, backend):
+    send.using(queue="monthly-customer-reports").enqueue("a", "b")
+    screen, terminal = os.openpty()
+    where = "--store", backend.url, "--namespace", backend.namespace
+    env = os.environ | {"COLUMNS": "80", "TERM": "dumb"}
+    subprocess.run([sys.executable, "-m", "treadle", "queues", *where], stdout=terminal, env=env, check=True)
+    os.close(terminal)
+    with open(screen, "rb") as output:
+        headings, row, note = (output.readline().decode().rstrip() for _ in range(3))
+    assert headings.split() == ["Queue", "Ready", "Oldest"]
+    assert (row.split()[:2], note) == (["monthly-customer-reports", "1"], "  no worker for send")
 
 
 def test_a_reloading_worker_runs_the_new_code_and_logs_json(tmp_path):

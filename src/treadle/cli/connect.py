@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from functools import wraps
+from pathlib import Path
 from typing import Any
 
 import click
@@ -41,8 +42,21 @@ def _open(target: str | None, store: str | None, namespace: str | None) -> App:
     if target and (store or namespace):
         raise click.UsageError("--app has its own store and namespace. Give --app or --store, not both.")
     if not store and (target := target or os.environ.get("TREADLE_APP")):
+        if namespace:
+            raise click.UsageError("TREADLE_APP has its own namespace. Give --store with --namespace.")
         return load_app(target)
     if store := store or os.environ.get("TREADLE_URL"):
         namespace = namespace or os.environ.get("TREADLE_NAMESPACE") or "treadle"
-        return App(store, namespace=namespace.strip(), migrate=False)
+        app = App(store, namespace=namespace.strip(), migrate=False)
+        if click.get_current_context().command.name != "migrate":
+            _check_exists(app.store.description)
+        return app
     raise click.UsageError("Say where the jobs are: --app MODULE:APP or --store URL, or TREADLE_APP or TREADLE_URL.")
+
+
+def _check_exists(url: str) -> None:
+    """Before connecting, since PGlite would make a whole database just to find no tables in it."""
+    scheme, _, path = url.partition(":///")
+    sign = {"sqlite": Path(path), "pglite": Path(path, "data")}.get(scheme)
+    if sign and not os.path.exists(sign):
+        raise click.ClickException(f"There is no store at {path}. Check the path, or make one with `treadle migrate`.")

@@ -56,18 +56,21 @@ def enqueue(
 
 
 def _read(app: App, task: str | None, file: IO[str], options: dict[str, Any]) -> list[Call[Any]]:
+    name = getattr(file, "name", "<stdin>")
     try:
         lines = list(file)
     except UnicodeDecodeError:
-        raise click.ClickException(f"{file.name} is not UTF-8 text. Nothing was stored.") from None
+        raise click.ClickException(f"{name} is not UTF-8 text. Nothing was stored.") from None
+    if lines and lines[0].lstrip().startswith("["):
+        raise click.ClickException(f"{name} is a JSON array. Give one object a line, as `jq -c '.[]'` prints.")
     calls = []
     with progress_bar("Checking", len(lines)) as advance:
         for number, line in enumerate(lines, 1):
             try:
                 if line.strip():
-                    calls.append(_call(app, task, _object(line), options))
+                    calls.append(_call(app, task, _object(line.rstrip()), options))
             except (InvalidArguments, UnknownTask, click.BadParameter) as error:
-                raise click.ClickException(f"Line {number} of {file.name}: {error} Nothing was stored.") from None
+                raise click.ClickException(f"Line {number} of {name}: {error} Nothing was stored.") from None
             advance(1)
     return calls
 

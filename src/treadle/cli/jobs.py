@@ -75,7 +75,7 @@ def list_jobs(app: App, limit: int | None, as_json: bool, **filters: Any) -> Non
         (each.id, each.task, each.queue, each.state, f"{each.attempt}/{each.attempts}", each.enqueued_at, _note(each))
         for each in found[: limit or None]
     ]
-    headings = "ID", "Task", "Queue", "State", "Attempt", "Enqueued", "Note"
+    headings = "ID", "Task", "Queue", "State", "Try", "Enqueued", "Note"
     print_table(headings, rows, "" if rows else _nothing_matches(app, filters))
     if len(found) > len(rows):
         click.echo(f"These are the newest {limit}. For all, give --limit 0.", err=True)

@@ -12,13 +12,13 @@ from typing import Any
 import click
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
-from rich.table import Table
 from rich.text import Text
 
 from treadle.cli.logs import printable
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object a line.")
 
+_GAP = "  "
 _COLOURS = {"failed": "red", "retrying": "yellow", "running": "cyan", "completed": "green", "paused": "yellow"}
 
 
@@ -27,13 +27,24 @@ def console() -> Console:
     return Console(highlight=False, width=None if sys.stdout.isatty() else 10_000)
 
 
-def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
-    made = Table(box=None, pad_edge=False, header_style="bold")
-    for heading in headings:
-        made.add_column(heading, overflow="fold", no_wrap=heading in ("ID", "State"))
-    for row in rows:
-        made.add_row(*map(cell, row))
-    return made
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Text:
+    """No cell is folded, so that an id can be copied. On a narrow terminal, each note gets a line of its own, and if
+    that is not enough, columns of zeros go."""
+    lines = [[Text(heading, "bold") for heading in headings], *([*map(cell, row)] for row in rows)]
+    widths = {at: max(line[at].cell_len for line in lines) + len(_GAP) for at in range(len(headings))}
+    room = console().width + len(_GAP)
+    notes_below = headings[-1] == "Note" and sum(widths.values()) > room
+    if notes_below:
+        widths.popitem()
+    if sum(widths.values()) > room:
+        widths = {at: width for at, width in widths.items() if any(line[at].plain != "0" for line in lines[1:])}
+    printed = []
+    for line in lines:
+        printed.append(Text().join(line[at] + " " * (width - line[at].cell_len) for at, width in widths.items()))
+        printed[-1].rstrip()
+        if notes_below and line is not lines[0] and line[-1]:
+            printed.append(Text(_GAP) + line[-1])
+    return Text("\n").join(printed)
 
 
 def cell(value: object) -> Text:
@@ -64,8 +75,8 @@ def print_table(headings: Sequence[str], rows: Sequence[Sequence[object]], empty
         return click.echo(empty)
     screen = console()
     with screen.capture() as captured:
-        screen.print(table(headings, rows))
-    return click.echo("\n".join(line.rstrip() for line in captured.get().splitlines()), color=screen.is_terminal)
+        screen.print(table(headings, rows), soft_wrap=True)
+    return click.echo(captured.get(), nl=False, color=screen.is_terminal)
 
 
 def print_json(value: object) -> None:

@@ -10,11 +10,12 @@ from typing import Any
 import click
 from rich.console import Group
 from rich.live import Live
+from rich.text import Text
 
 from treadle import App, QueueInfo, State
 from treadle.cli import parsing
 from treadle.cli.connect import with_app
-from treadle.cli.output import cell, console, json_option, print_json, print_table, span, table
+from treadle.cli.output import console, json_option, print_json, print_table, span, table
 from treadle.model.errors import suggest
 
 _SHOWN: tuple[State, ...] = "waiting", "scheduled", "ready", "running", "retrying", "failed"
@@ -27,6 +28,11 @@ def _print(items: Sequence[Any], as_json: bool, headings: Sequence[str], rows: S
     for item in items:
         print_json(item)
     return None
+
+
+def _unused(app: App) -> str:
+    """Redis has no tables to miss, so there this is the only sign of a mistyped namespace."""
+    return f"No queue has had a job in this namespace of {app.store.description}."
 
 
 def _queue_row(queue: QueueInfo) -> list[object]:
@@ -53,7 +59,7 @@ def queues(app: App, action: str, names: tuple[str, ...], as_json: bool) -> None
             getattr(app.queue(name), action)()
         found = app.queues()
     found = [queue for queue in found if queue.name in names or not names]
-    _print(found, as_json, _QUEUE_HEADINGS, list(map(_queue_row, found)), "No queue has had a job yet.")
+    _print(found, as_json, _QUEUE_HEADINGS, list(map(_queue_row, found)), _unused(app))
 
 
 @click.command()
@@ -107,17 +113,18 @@ def stats(app: App, watch: bool, as_json: bool) -> None:
 
 
 def _summary(app: App) -> Group:
+    if not (found := app.queues()):
+        return Group(Text(_unused(app)))
     totals = app.stats()
     headline = (
         f"{totals.total_completed:,} completed and {totals.total_failed:,} failed in all. "
-        f"{totals.throughput:,.1f} a second over the last minute. Mean run {span(totals.mean_time.total_seconds())}."
+        f"Mean run {span(totals.mean_time.total_seconds())}.\n"
+        f"{totals.throughput:,.1f} completed a second over the last minute."
     )
-    parts: list[Any] = [cell(headline), "", table(_QUEUE_HEADINGS, map(_queue_row, app.queues()))]
+    parts: list[Any] = [headline, "", table(_QUEUE_HEADINGS, map(_queue_row, found))]
     if limits := app.limits(10):
-        parts += [
-            "",
-            table(("Held back by", "Backlog", "In front"), [(each.name, each.backlog, each.first) for each in limits]),
-        ]
+        rows = [(each.backlog, each.first, f"held back by {each.name}") for each in limits]
+        parts += ["", table(("Backlog", "In front", "Note"), rows)]
     return Group(*parts)
 
 
