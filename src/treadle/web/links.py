@@ -30,7 +30,7 @@ class Links:
         """`to` comes from a form, so it may only be a path here."""
         if not to.startswith("/") or to[1:2] in ("/", "\\") or not to.isprintable():
             to = "/"
-        return f"{self._root}{to}{'&' if '?' in to else '?'}{urlencode(query)}"
+        return self._root + (f"{to}{'&' if '?' in to else '?'}{urlencode(query)}" if query else to)
 
 
 def _address(path: str, query: dict[str, object] | dict[str, str]) -> str:

@@ -28,7 +28,7 @@ _templates.filters.update(
 )
 
 
-def render(request: Request, template: str, status: int = 200, **values: object) -> Response:
+def render(request: Request, template: str, status: int = 200, /, **values: object) -> Response:
     common = {
         "link": Links(request),
         "read_only": request.app.state.read_only,

@@ -1,0 +1,72 @@
+"""Times the dashboard's pages over a crowded store: `PYTHONPATH=tests python benchmarks/dashboard.py [STORE]`."""
+
+import argparse
+import logging
+import secrets
+import statistics
+import tempfile
+import time
+from contextlib import closing
+
+from servers.shared import shared as servers
+from starlette.testclient import TestClient
+
+from treadle import App, Ordered
+from treadle.web import dashboard
+
+BATCH, ROUNDS = 5000, 9
+
+
+def crowd(app: App, jobs: int) -> str:
+    """2% have failed, 2% have completed, 100 keys are blocked, and the rest wait. Returns one job's id."""
+
+    @app.task(name="work", attempts=1)
+    async def work(number: int) -> None:
+        if number % 2:
+            raise ValueError(number)
+
+    @app.task(name="ordered", attempts=1, limits=[Ordered(per="key")])
+    async def ordered(key: int) -> None:
+        raise KeyError(key)
+
+    ran = jobs // 25
+    app.enqueue_many(ordered.prepare(number % 100) for number in range(300))
+    middle = app.enqueue_many(work.prepare(number) for number in range(ran))[ran // 2]
+    with app.worker(concurrency=200):
+        while app.stats().total_failed + app.stats().total_completed < ran + 100:
+            time.sleep(0.1)
+    for start in range(ran + 300, jobs, BATCH):
+        task = work.using(queue=f"queue-{start // BATCH % 10}")
+        app.enqueue_many(task.prepare(number) for number in range(start, min(start + BATCH, jobs)))
+    return middle.id
+
+
+def measure(app: App, id: str) -> None:
+    searches = "", "?state=failed", "?queue=queue-3&task=work", f"?after={id}", '?args={"number":-1}', "?error=OSError"
+    others = f"/jobs/{id}", "/failures", "/limits", "/workers", "/schedules", "/topics", "/metrics"
+    with TestClient(dashboard(app, authorize=lambda request: True)) as client:
+        for path in "/", *(f"/jobs{each}" for each in searches), *others:
+            times = []
+            for _ in range(ROUNDS):
+                began = time.perf_counter()
+                client.get(path).raise_for_status()
+                times.append((time.perf_counter() - began) * 1000)
+            print(f"{path.replace(id, 'ID'):32} median {statistics.median(times):4.0f} ms, worst {max(times):4.0f} ms")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("store", nargs="?", choices=["sqlite", "postgres", "redis"], default="sqlite")
+    parser.add_argument("--jobs", type=int, default=1_000_000)
+    options = parser.parse_args()
+    logging.disable()
+    with tempfile.TemporaryDirectory() as folder, closing(servers):
+        url = f"sqlite:///{folder}/jobs.db" if options.store == "sqlite" else servers.url(options.store)
+        with closing(App(url, namespace=f"treadle_benchmark_{secrets.token_hex(4)}")) as app:
+            id = crowd(app, options.jobs)
+            print(f"{app.jobs.count():,} jobs on {options.store}")
+            measure(app, id)
+
+
+if __name__ == "__main__":
+    main()
