@@ -11,6 +11,7 @@ from contextlib import closing
 
 import pytest
 
+from treadle import App
 from treadle.model.errors import IncompatibleStore, StoreUnavailable
 from treadle.model.records import SECOND, Demand, Holder, NewJob, Plan, Selection
 from treadle.stores.sqlite import SqliteStore
@@ -21,6 +22,7 @@ posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
 PRELUDE = """
 import os, sys
 from pathlib import Path
+from treadle import App
 from treadle.model.errors import *
 from treadle.model.records import *
 from treadle.stores.sqlite import SqliteStore
@@ -247,3 +249,11 @@ def test_memory_waits_for_a_transaction_on_its_client():
         store.client.execute("ROLLBACK")
         enqueued.result()
     assert ids(store) == {"a"}
+
+
+def test_an_app_connects_to_a_store_object_only_when_used_and_can_migrate_it(tmp_path):
+    app = App(SqliteStore.file(tmp_path / "new.db", "treadle", migrate=False))
+    assert list(tmp_path.iterdir()) == []
+    app.migrate()
+    assert app.jobs.count() == 0
+    app.close()

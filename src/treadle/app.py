@@ -36,7 +36,7 @@ from treadle.model.options import check_options
 from treadle.model.recipe import QueueRules
 from treadle.model.times import Duration, to_seconds
 from treadle.stores.default import default_store
-from treadle.stores.protocol import SqlStore, Store
+from treadle.stores.protocol import Store
 from treadle.stores.urls import adopt_client, open_store
 from treadle.worker.settings import WorkerSettings
 from treadle.worker.worker import Worker
@@ -69,7 +69,7 @@ class App:
             store = default_store(caller.f_globals, caller.f_code.co_filename, namespace, migrate=migrate)
         elif isinstance(store, str):
             store = open_store(store, namespace, migrate=migrate)
-        elif not isinstance(store, Store):
+        elif not hasattr(store, "exchange"):  # isinstance would read `client`, and so connect
             store = adopt_client(store, namespace, migrate=migrate)
         self._hub = Hub(
             store,
@@ -213,8 +213,8 @@ class App:
 
     def migrate(self) -> None:
         """Creates or upgrades the store's tables now, even with migrate=False."""
-        if isinstance(self.store, SqlStore):
-            self.store.migrate()
+        if install := getattr(self.store, "migrate", None):
+            install()
         self.store.stats()
 
     def close(self) -> None:

@@ -13,8 +13,7 @@ from treadle.lifecycle.declarations import declare
 def migrate(app: App, only_print: bool) -> None:
     """Create or upgrade the store's tables. With --app, also declare its tasks for the SQL interface."""
     if not only_print:
-        if install := getattr(app.store, "migrate", None):
-            install()
+        app.migrate()
         declare(app.store, app._hub.declarations(app.tasks))
         click.echo(f"{app.store.description} is up to date.")
     elif script := getattr(app.store, "migration_sql", None):

@@ -162,7 +162,6 @@ class UserTransaction(Protocol):
         they are marked `%s` and are all text, and the statement has no other `%`."""
 
 
-@runtime_checkable
 class SqlStore(Store, Protocol):
     """A store that can write inside a user's transaction.
 
