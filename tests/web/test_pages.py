@@ -93,9 +93,9 @@ def test_schedules_and_topics_are_listed(app):
 def test_a_search_says_when_it_looked_at_only_a_part(app):
     echo, client = echo_task(app), mounted(app)
     needle = echo.enqueue("needle")
-    app.enqueue_many(echo.prepare("hay") for _ in range(2100))
+    app.enqueue_many(echo.prepare("hay") for _ in range(1100))
     text = client.get("/jobs", params={"args": '{"value": "needle"}'}).text
-    assert "looked at only about 2,000 jobs" in text
+    assert "looked at only about 1,000 jobs" in text
     (older,) = (each for each in addresses(text) if "after=" in each)
     assert f"/jobs/{needle.id}" in client.get(f"http://testserver{older}").text
 

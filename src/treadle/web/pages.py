@@ -15,7 +15,7 @@ from treadle.web.rendering import render
 from treadle.web.search import Search
 from treadle.web.verbs import check_verb
 
-_PAGE, _SCANNED, _GROUPED, _GLANCED, _LIMITS = 50, 2000, 500, 100, 50
+_PAGE, _SCANNED, _GROUPED, _GLANCED, _LIMITS = 50, 1000, 500, 100, 50
 _MINUTES = 5, 15, 60
 
 
