@@ -150,7 +150,7 @@ class Ticker:
 
     def _advance(self, schedule: Schedule, cursor: Cursor, now: Micros, task: str | None) -> tuple[Change, Cursor]:
         store, timetable = self._site.store, schedule.timetable
-        ticks, passed = timetable.due(cursor, now, partial(self._served_since, task, now))
+        ticks, passed = self._due(timetable, cursor, now, task)
         if ticks and timetable.overlap == "skip":
             last = store.get([cursor.last_job], payloads=False).values() if cursor.last_job else ()
             ticks = ticks[-1:] if all(job.state in FINISHED for job in last) else []
@@ -162,6 +162,9 @@ class Ticker:
         rules = stored_rules(store, recipe.queue)
         jobs = [own_job(recipe.using({"at": tick, "tick": tick}), rules, new_id(), schedule.args) for tick in ticks]
         return Change(jobs=jobs), replace(cursor, passed=passed, ticks=cursor.ticks + len(jobs), last_job=jobs[-1].id)
+
+    def _due(self, timetable: Timetable, cursor: Cursor, now: Micros, task: str | None) -> tuple[list[Micros], Micros]:
+        return timetable.due(cursor, now, partial(self._served_since, task, now))
 
     def _served_since(self, task: str | None, now: Micros) -> Micros:
         """Since when a worker has been up that ticks this task's schedules, or with no task, any worker."""

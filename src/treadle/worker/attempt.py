@@ -113,7 +113,7 @@ class Attempt(RunningJob):
             self._task = asyncio.current_task()
             return await value
 
-        return asyncio.run_coroutine_threadsafe(cancellably(), self._runner.loop).result()
+        return self._runner.run_from_thread(cancellably())
 
     async def _call_through_middleware(self) -> Any:
         definition = self._definition
@@ -160,6 +160,8 @@ class Attempt(RunningJob):
         except Exception as unreadable:
             # What the store holds of this job is corrupt. It must fail alone, and not stop the worker.
             outcome = outcomes.raised(claim._replace(errors=None), self._hub.local_now(), unreadable, retry=False)
+        if error is not None:
+            self._runner.note_error(claim, error)
         then = None
         if self._completed_in_tx:
             then = partial(self._log_unless_committed, outcome, error)

@@ -1,11 +1,11 @@
 """Runs attempts in this process: async handlers on one event loop, and blocking ones in threads."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from contextvars import copy_context
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from treadle.client.hub import Hub
 from treadle.client.running import CURRENT
@@ -18,6 +18,8 @@ from treadle.worker.batch_attempt import BatchAttempt
 from treadle.worker.crew import Desk, Key, Riders
 from treadle.worker.herald import ENDINGS, Herald
 from treadle.worker.threads import Threads
+
+R = TypeVar("R", bound="Runner")
 
 
 class Runner:
@@ -75,6 +77,12 @@ class Runner:
         """Whether its task was cancelled before its first step, and so will never report."""
         return key in self._tasks and self._tasks[key].cancelled()
 
+    def run_from_thread(self, pending: Coroutine[Any, Any, Any]) -> Any:
+        return asyncio.run_coroutine_threadsafe(pending, self.loop).result()
+
+    def note_error(self, claim: Claim, error: BaseException) -> None:
+        """For the test kit, which raises it again."""
+
     def time(self, key: Key, timeout: float, deadline: float) -> None:
         self._alarm.set(key, deadline)
         self.desk.timing(key, timeout)
@@ -113,7 +121,7 @@ class Runner:
 
 
 @asynccontextmanager
-async def open_runner(hub: Hub, desk: Desk, concurrency: int) -> AsyncIterator[Runner]:
+async def open_runner(hub: Hub, desk: Desk, concurrency: int, kind: type[R]) -> AsyncIterator[R]:
     """A runner on the current loop, inside the app's lifespan."""
     async with AsyncExitStack() as stack:
         resources = None
@@ -123,6 +131,6 @@ async def open_runner(hub: Hub, desk: Desk, concurrency: int) -> AsyncIterator[R
                 resources = await stack.enter_async_context(lifespan)
             else:
                 resources = stack.enter_context(lifespan)
-        runner = Runner(hub, desk, concurrency, resources)
+        runner = kind(hub, desk, concurrency, resources)
         stack.push_async_callback(runner.close)
         yield runner

@@ -36,7 +36,7 @@ class _Run:
 
     async def serve(self) -> None:
         try:
-            async with open_runner(self._hub, self.shift.dispatcher, self._settings.concurrency) as runner:
+            async with open_runner(self._hub, self.shift.dispatcher, self._settings.concurrency, Runner) as runner:
                 self.runner = runner
                 conducted = asyncio.wrap_future(in_thread(lambda: self.shift.conduct(runner), "treadle-shift"))
                 try:

@@ -15,7 +15,7 @@ Work = Callable[[SqlStore, UserTransaction], T]
 
 
 def within(store: Store, tx: object, work: Work[T]) -> T:
-    sql_store, joined = _sql_store(store), join(tx)
+    sql_store, joined = _sql_store(store), _join(store, tx)
     if joined.is_async:
         raise InvalidOption(f"tx is an async {type(tx).__name__}, so await the async twin, such as aenqueue.")
     return work(sql_store, joined)
@@ -23,7 +23,7 @@ def within(store: Store, tx: object, work: Work[T]) -> T:
 
 async def awithin(store: Store, tx: object, work: Work[T]) -> T:
     """The work runs in a thread, and hands each statement back to this task, which owns the connection."""
-    sql_store, joined = _sql_store(store), join(tx)
+    sql_store, joined = _sql_store(store), _join(store, tx)
     if not joined.is_async:
         return work(sql_store, joined)  # a blocking connection may belong to this thread
     loop = asyncio.get_running_loop()
@@ -62,6 +62,11 @@ async def awithin(store: Store, tx: object, work: Work[T]) -> T:
     if cancelled:
         raise cancelled
     return answer.result()
+
+
+def _join(store: Store, tx: object) -> Joined:
+    """The test kit's store takes anything for a transaction, and runs no statement on it."""
+    return Joined("sqlite", lambda sql, params: ()) if getattr(store, "ignores_transactions", False) else join(tx)
 
 
 def _sql_store(store: Store) -> SqlStore:

@@ -64,7 +64,7 @@ class _Child:
         self._confirms: dict[Key, Confirm] = {}
 
     async def serve(self, hub: Hub, concurrency: int) -> None:
-        async with open_runner(hub, self, concurrency) as runner:
+        async with open_runner(hub, self, concurrency, Runner) as runner:
             told_to_quit = asyncio.Event()
             threading.Thread(target=self._obey, args=[runner, told_to_quit], name="treadle-orders", daemon=True).start()
             self._pipe.send("ready")

@@ -1,0 +1,69 @@
+"""Runs attempts as a worker does, but one at a time and in the caller's thread."""
+
+import asyncio
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from treadle.client.hub import Hub
+from treadle.model.records import Claim, Outcome, Progress
+from treadle.worker.crew import Confirm, Desk, Key
+from treadle.worker.runner import Runner
+from treadle.worker.threads import Threads
+
+
+@contextmanager
+def outside_the_loop() -> Iterator[None]:
+    """A blocking handler has no running loop under a worker. Django checks for that, and so does `asyncio.run`."""
+    loop = asyncio._get_running_loop()
+    asyncio._set_running_loop(None)
+    try:
+        yield
+    finally:
+        asyncio._set_running_loop(loop)
+
+
+def run_on_new_loop(main: Coroutine[Any, Any, Any]) -> Any:
+    """Unlike `asyncio.run`, it leaves alone any loop that the test has set or is running."""
+    with outside_the_loop(), asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
+        return runner.run(main)
+
+
+class _ThisThread(Threads):
+    def submit(self, calls: Sequence[Callable[[], object]]) -> None:
+        with outside_the_loop():
+            for call in calls:
+                call()
+
+
+class Reports:
+    """A desk that only collects."""
+
+    def __init__(self) -> None:
+        self.outcomes: asyncio.Queue[tuple[Outcome, Confirm | None]] = asyncio.Queue()
+        self.progress: dict[str, Progress] = {}
+
+    def finished(self, outcome: Outcome, confirm: Confirm | None) -> None:
+        self.outcomes.put_nowait((outcome, confirm))
+
+    def progressed(self, progress: Progress) -> None:
+        self.progress[progress.id] = progress
+
+    def timing(self, key: Key, timeout: float) -> None:
+        pass
+
+    def completing(self, key: Key) -> None:
+        pass
+
+
+class InlineRunner(Runner):
+    def __init__(self, hub: Hub, desk: Desk, concurrency: int, resources: Any) -> None:
+        super().__init__(hub, desk, concurrency, resources)
+        self.threads = _ThisThread(0, "")
+        self.errors: dict[str, BaseException] = {}  # by job id
+
+    def note_error(self, claim: Claim, error: BaseException) -> None:
+        self.errors[claim.id] = error
+
+    def run_from_thread(self, pending: Coroutine[Any, Any, Any]) -> Any:
+        return run_on_new_loop(pending)
