@@ -116,7 +116,9 @@ def _driver(store: str, extra: str) -> Iterator[None]:
     try:
         yield
     except ImportError as error:
-        raise IncompatibleStore(f"{store} needs its driver: install Treadle with the extra [{extra}].") from error
+        raise IncompatibleStore(
+            f"{store} needs its driver: the extra treadle[{extra}]. In a clone, run pip install '.[{extra}]'."
+        ) from error
 
 
 _OPENERS: dict[str, Callable[[str, str, str, bool], Store]] = {

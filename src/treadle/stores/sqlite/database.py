@@ -7,7 +7,6 @@ import stat
 import tempfile
 import threading
 import time
-import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -17,7 +16,7 @@ from urllib.parse import quote
 
 from treadle.model.errors import IncompatibleStore, StoreUnavailable
 from treadle.stores.protocol import DEADLINE
-from treadle.stores.sqlite import schema
+from treadle.stores.sqlite import forks, schema
 from treadle.stores.sqlite.bell import Bell
 from treadle.stores.sqlite.connection import Connection, bind, transact
 from treadle.stores.sqlite.statements import Sql
@@ -40,6 +39,7 @@ class Database:
     namespace: str
     shared: bool
     bell: Bell | None = None
+    connections: tuple[Connection, ...] = ()  # that a fork must not inherit
     _writer: Connection
     _reader: Connection
 
@@ -77,6 +77,9 @@ class Database:
     def close(self) -> None:
         pass
 
+    def disown(self) -> None:
+        pass
+
     def _before_write(self, connection: sqlite3.Connection) -> None:
         pass
 
@@ -91,7 +94,7 @@ class MemoryDatabase(Database):
         self.namespace = namespace
         self._mark = secrets.randbits(30) + 1  # tells it from other databases in memory
         self._writer = self._reader = Connection(self._connect, namespace, self.description)
-        _forks.watch(self)
+        forks.watch(self)
 
     def _connect(self) -> sqlite3.Connection:
         schema.check_library()
@@ -135,7 +138,7 @@ class FileDatabase(Database):
         self._writer = Connection(self._connect, namespace, description)
         self._reader = Connection(self._connect, namespace, description)
         self.connections = self._writer, self._reader  # in the order that their locks are taken
-        _forks.watch(self)
+        forks.watch(self)
 
     def client(self) -> sqlite3.Connection:
         self.open(DEADLINE)
@@ -250,44 +253,3 @@ class BroadcastDatabase(FileDatabase):
         if not stat.S_ISDIR(found.st_mode) or not private:
             raise IncompatibleStore(f"{folder} is not a folder that only this user can open. Remove it and try again.")
         return super()._ensure_file()
-
-
-class _Forks:
-    """Closes every connection to a file before a fork.
-
-    SQLite keeps a file's lock state for the whole process. A child that inherits it believes that it holds its
-    parent's locks, even on a new connection.
-    """
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._databases: weakref.WeakSet[Database] = weakref.WeakSet()
-        self._locked: list[Connection] = []
-
-    def watch(self, database: Database) -> None:
-        with self._lock:
-            self._databases.add(database)
-
-    def before(self) -> None:
-        self._lock.acquire()
-        for database in self._databases:
-            for connection in database.connections if isinstance(database, FileDatabase) else ():
-                connection.lock.acquire()
-                self._locked.append(connection)
-                connection.disconnect()
-
-    def after(self) -> None:
-        while self._locked:
-            self._locked.pop().lock.release()
-        self._lock.release()
-
-    def in_child(self) -> None:
-        for database in self._databases:
-            if isinstance(database, MemoryDatabase):
-                database.disown()
-        self.after()
-
-
-_forks = _Forks()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_forks.before, after_in_parent=_forks.after, after_in_child=_forks.in_child)
