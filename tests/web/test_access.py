@@ -1,6 +1,7 @@
 """Who is let in, and what may change things."""
 
 import pytest
+from starlette.exceptions import HTTPException
 from starlette.testclient import TestClient
 
 from treadle import App, InvalidOption
@@ -30,6 +31,16 @@ def test_authorize_decides(app, authorize):
     response = client.get("/", headers={"x-user": "admin"})
     assert response.status_code == 200
     assert "default-src 'none'" in response.headers["content-security-policy"]
+
+
+@pytest.mark.parametrize(("status", "header", "value"), [(401, "www-authenticate", "Basic"), (303, "location", "/in")])
+def test_authorize_may_raise_its_own_refusal(app, status, header, value):
+    async def challenge(request):
+        raise HTTPException(status, headers={header: value})
+
+    response = mounted(app, authorize=challenge).post("/change/queue", data=PAUSE, follow_redirects=False)
+    assert (response.status_code, response.headers[header]) == (status, value)
+    assert not app.queue("default").is_paused()
 
 
 def test_authorize_is_required_and_only_true_admits(app):

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 
 from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import MutableHeaders
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -40,9 +41,15 @@ class Guard:
     async def _refusal(self, request: Request) -> Response | None:
         # The page that refuses needs these two, and they hold no data.
         path = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
-        if path not in ("/static/dashboard.css", "/static/icon.svg") and not await self._admits(request):
-            advice = "Sign in first, or open the address that the dashboard printed when it started."
-            return trouble(request, 403, "This dashboard is closed", advice, closed=True)
+        if path not in ("/static/dashboard.css", "/static/icon.svg"):
+            try:
+                if not await self._admits(request):
+                    raise HTTPException(403)
+            except HTTPException as refusal:  # `authorize` may raise its own, to ask for a password or to redirect
+                advice = "Sign in first, or open the address that the dashboard printed when it started."
+                page = trouble(request, refusal.status_code, "This dashboard is closed", advice, closed=True)
+                page.headers.update(refusal.headers or {})
+                return page
         if request.method in ("GET", "HEAD"):
             return None
         if self._read_only:
