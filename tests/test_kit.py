@@ -47,6 +47,17 @@ def test_handlers_run_in_the_callers_thread_and_see_its_transaction(app, sandbox
         assert (sandbox.drain(), job.result(0), job.info().progress) == (1, [5, "resource"], 50)
 
 
+def test_progress_is_stored_while_the_handler_runs(app, sandbox):
+    @app.task
+    def report() -> None:
+        current_job().progress(50)
+        current_job().complete(tx=object())
+
+    job = report.enqueue()
+    sandbox.drain()
+    assert (job.info().state, job.info().progress) == ("completed", 50)
+
+
 def test_async_handlers_run_on_the_callers_loop(app, sandbox):
     heard = []
     app.on("completed", lambda info: heard.append(info.result))

@@ -37,17 +37,17 @@ class _ThisThread(Threads):
 
 
 class Reports:
-    """A desk that only collects."""
+    """A desk that collects outcomes, and writes progress at once so that a test can watch it."""
 
-    def __init__(self) -> None:
+    def __init__(self, write_progress: Callable[[Sequence[Progress]], object]) -> None:
         self.outcomes: asyncio.Queue[tuple[Outcome, Confirm | None]] = asyncio.Queue()
-        self.progress: dict[str, Progress] = {}
+        self._write_progress = write_progress
 
     def finished(self, outcome: Outcome, confirm: Confirm | None) -> None:
         self.outcomes.put_nowait((outcome, confirm))
 
     def progressed(self, progress: Progress) -> None:
-        self.progress[progress.id] = progress
+        self._write_progress([progress])
 
     def timing(self, key: Key, timeout: float) -> None:
         pass

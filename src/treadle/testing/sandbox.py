@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import datetime
+from functools import partial
 from itertools import count
 from typing import Any, cast
 
@@ -85,15 +86,14 @@ class Sandbox:
 
     async def adrain(self, *, raises: bool = True) -> int:
         """As `drain`, with async handlers on this loop."""
-        hub, reports, ticker, attempts = self._hub, Reports(), self._ticker(), 0
+        hub, ticker, attempts = self._hub, self._ticker(), 0
+        reports = Reports(partial(hub.store.heartbeat, _HOLDER))
         declare(hub.store, hub.declarations(hub.definitions))
         async with open_runner(hub, reports, 1, InlineRunner) as runner:
             while claims := self._claim(attempts) or self._claim_after_upkeep(attempts, ticker):
                 runner.start(claims[:1], {claims[0][:2]: claims[1:]})
                 ended = [await reports.outcomes.get() for _ in claims]
                 attempts += len(claims)
-                if reports.progress:
-                    hub.store.heartbeat(_HOLDER, [reports.progress.popitem()[1] for _ in list(reports.progress)])
                 overruled = hub.store.exchange(_HOLDER, 0, [outcome for outcome, _ in ended], []).overruled
                 for outcome, confirm in ended:
                     if confirm:
