@@ -129,6 +129,13 @@ def test_cancelling_the_pipeline_cancels_its_children_and_its_dependant(tmp_path
         )
 
 
+def test_the_serverless_function_leaves_its_backlog_for_the_next_call(tmp_path: Path) -> None:
+    output = finish(start(tmp_path, ROOT / "examples" / "serverless.py"))
+
+    assert output.startswith("Out of time")  # the work cannot fit in one call, however fast the machine is
+    assert output.endswith("Nothing is left. Sent: 80.\n")
+
+
 def test_the_benchmarks_give_every_figure(tmp_path: Path) -> None:
     options = ["--jobs=200", "--rounds=1", "--parked=200", "--samples=2", "--idle=0.1", "--fan-in=20", "--chain=20"]
     options += ["--crowd=200", "--tasks=5"]
