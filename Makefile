@@ -16,12 +16,12 @@ export UV_PROJECT_ENVIRONMENT := .venv
 # The tests start hundreds of processes, and each would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint format bench bench-self chaos lock runtime setup servers soak
+.PHONY: demo test lint docs format bench bench-self chaos lock runtime setup servers soak
 
 demo: runtime
 	@$(BIN)/python examples/find_duplicates.py $(ARGS)
 
-test: lint servers
+test: lint docs servers
 	$(BIN)/pytest -n $(WORKERS) --dist worksteal $(ARGS)
 
 lint: setup
@@ -29,6 +29,9 @@ lint: setup
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: setup
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 
 format: setup
 	$(BIN)/ruff check --fix-only

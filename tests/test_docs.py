@@ -12,6 +12,8 @@ from pathlib import Path
 
 import pytest
 
+import treadle
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```$", re.DOTALL | re.MULTILINE)
@@ -48,7 +50,7 @@ def test_the_snippets_run_and_print_what_they_say(page: Path, tmp_path: Path) ->
         assert any(re.fullmatch(pattern, line) for line in printed), f"No {promise!r} in its place in:\n{done.stdout}"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md"], ids=name)
 def test_links_lead_somewhere(page: Path) -> None:
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", BLOCK.sub("", read(page))):
         target = page.parent / path if path else page
@@ -58,3 +60,16 @@ def test_links_lead_somewhere(page: Path) -> None:
 
 def test_the_readme_lists_every_page() -> None:
     assert [name(page) for page in PAGES[1:] if f"]({name(page)})" not in read(PAGES[0])] == []
+
+
+def test_the_site_holds_the_whole_manual_as_text(tmp_path: Path) -> None:
+    command = [sys.executable, "-m", "mkdocs", "build", "--site-dir", tmp_path]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+    listed = re.findall(r"\]\((.+)\)", read(tmp_path / "llms.txt"))
+    whole = read(tmp_path / "llms-full.txt")
+    assert sorted(listed) == sorted(page.name for page in PAGES[1:])
+    assert [page for page in listed if read(tmp_path / page) not in whole] == []
+    assert [each for each in treadle.__all__ if f"\n### {each}\n" not in whole] == []
+    assert "class Store(" in read(tmp_path / "source/src/treadle/stores/protocol.py.md")
