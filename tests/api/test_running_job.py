@@ -141,3 +141,14 @@ def test_a_cancelled_fetched_job_does_not_complete(app):
 def test_watching_a_missing_job_raises(local):
     with pytest.raises(JobNotFound):
         list(local.job("nobody").watch())
+
+
+def test_progress_reported_just_before_complete_is_kept(app):
+    @app.task
+    def finish() -> None:
+        current_job().progress(100, "done")
+        current_job().complete()
+
+    job = finish.enqueue()
+    app.worker().run_once()
+    assert (job.info().state, job.info().progress_message) == ("completed", "done")
