@@ -16,12 +16,12 @@ export UV_PROJECT_ENVIRONMENT := .venv
 # The tests start hundreds of processes, and each would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint docs format bench bench-self chaos lock runtime setup servers soak
+.PHONY: demo django test lint docs format bench bench-self chaos lock runtime setup servers soak
 
 demo: runtime
 	@$(BIN)/python examples/find_duplicates.py $(ARGS)
 
-test: lint docs servers
+test: lint docs servers django
 	$(BIN)/pytest -n $(WORKERS) --dist worksteal $(ARGS)
 
 lint: setup
@@ -54,6 +54,10 @@ soak: servers
 # Finds PostgreSQL, Redis, PgBouncer and Node, or installs them.
 servers: setup
 	@PYTHONPATH=tests $(BIN)/python -m servers
+
+# django.tasks needs Python 3.12 or newer, so its tests have a second environment.
+django: setup
+	@$(BIN)/python tests/django_app/environment.py
 
 lock: $(UV)
 	$(UV) lock

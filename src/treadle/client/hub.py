@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 from treadle.client.combiner import Combiner
 from treadle.client.definition import Definition
@@ -18,6 +18,17 @@ from treadle.model.options import Settings
 from treadle.model.recipe import QueueRules
 from treadle.model.records import Enqueued, Micros, NewJob, StoredJob
 from treadle.stores.protocol import Store
+
+T = TypeVar("T")
+
+
+class Ambient(Protocol):
+    """A framework's open transaction, for enqueues that name none."""
+
+    def find(self) -> tuple[object, object]:
+        """The `tx` and the `on_commit` to use in this thread. One at least is None."""
+
+    async def in_its_thread(self, send: Callable[[], T]) -> T: ...
 
 
 class Hub:
@@ -35,6 +46,7 @@ class Hub:
         self.lifespan: Callable[[], AbstractContextManager[Any] | AbstractAsyncContextManager[Any]] | None = None
         # For tracing. It surrounds each write of new jobs, and yields those to store in their place.
         self.around_send: Callable[[list[NewJob]], AbstractContextManager[list[NewJob]]] | None = None
+        self.ambient: Ambient | None = None
         self.enqueues = Combiner(self._enqueue_together)
         self.peeks = Combiner(self._peek_together)
 

@@ -43,6 +43,8 @@ class Shipment:
         if self._hub.around_send and self.jobs and not wrapped:
             with self._hub.around_send(self.jobs) as self.jobs:
                 return self.send(wrapped=True)
+        if self._hub.ambient and self._tx is None and self._on_commit is None:
+            self._tx, self._on_commit = self._hub.ambient.find()
         if self._on_commit is not None or not self.jobs:
             return self._defer()
         if self._tx is None:
@@ -50,6 +52,8 @@ class Shipment:
         return self._stored(within(self._hub.store, self._tx, lambda store, tx: store.enqueue_in(tx, self.jobs)))
 
     async def asend(self, wrapped: bool = False) -> list[Job[Any]]:
+        if self._hub.ambient and self._tx is None and self._on_commit is None:
+            return await self._hub.ambient.in_its_thread(self.send)
         if self._hub.around_send and self.jobs and not wrapped:
             with self._hub.around_send(self.jobs) as self.jobs:
                 return await self.asend(wrapped=True)

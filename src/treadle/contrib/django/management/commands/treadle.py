@@ -1,0 +1,38 @@
+"""`manage.py treadle`"""
+
+import argparse
+import os
+import sys
+from contextlib import redirect_stdout
+from typing import Any
+
+from django.core.management.base import BaseCommand
+
+from treadle.cli import main
+
+
+class Command(BaseCommand):
+    help = "Runs a treadle command on this project's jobs."
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        parser.add_argument("args", nargs=argparse.REMAINDER)
+
+    def run_from_argv(self, argv: list[str]) -> None:
+        """Django's parser would take --help and --version, and refuse Treadle's other options."""
+        parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+        parser.add_argument("--settings")  # manage.py has applied these two
+        parser.add_argument("--pythonpath")
+        parser.add_argument("--skip-checks", action="store_true")
+        own, rest = parser.parse_known_args(argv[2:])
+        super().run_from_argv([*argv[:2], *(["--skip-checks"] if own.skip_checks else []), "--", *rest])
+
+    def handle(self, *args: str, **options: Any) -> None:
+        given = list(args[1:] if args[:1] == ("--",) else args) or ["--help"]
+        if "--reload" in given:  # it starts a new interpreter, which lacks what manage.py put on the path
+            os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
+        try:
+            with redirect_stdout(options.get("stdout") or sys.stdout):
+                main(["--app", "treadle.contrib.django.entry:app", *given], prog_name="manage.py treadle")
+        except SystemExit as end:
+            if end.code:  # click exits after success too, which would end a caller of call_command
+                raise

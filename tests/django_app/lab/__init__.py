@@ -1,0 +1,1 @@
+"""A Django app that the tests copy into their project."""
