@@ -1,5 +1,6 @@
 """The app with Django set up, for a process that manage.py did not start, such as a worker's child."""
 
+import logging
 from importlib import import_module
 
 import django
@@ -12,6 +13,9 @@ __all__ = ["app"]
 
 if not apps.ready:
     django.setup()
+    if not settings.LOGGING:  # or under DEBUG, both Django's console and the worker would print each line
+        logger = logging.getLogger("django")
+        logger.handlers = [each for each in logger.handlers if each.name != "console"]
 # The system checks import it in the supervisor, and its children must know the same tasks.
 if urls := getattr(settings, "ROOT_URLCONF", None):
     import_module(urls)
