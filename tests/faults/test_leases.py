@@ -1,12 +1,14 @@
 import signal
 import sqlite3
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing
 
+import psutil
 import pytest
 from waiting import until
 
 from treadle import App, StoreUnavailable
+from treadle.stores.sqlite import SqliteStore
 
 from .harness import LEASE, PATIENCE, errors
 
@@ -65,13 +67,12 @@ def test_the_late_outcome_of_a_frozen_worker_is_refused(fleet):
 
 def freeze(fleet, worker) -> None:
     """Between its writes. Frozen inside one, it would hold SQLite's lock, which is another scenario."""
-    while True:
+    with ExitStack() as stack:
+        if isinstance(fleet.app.store, SqliteStore):
+            lock = stack.enter_context(closing(fleet.app.store.client))
+            lock.executescript(f"PRAGMA busy_timeout = {PATIENCE * 1000}; BEGIN IMMEDIATE")
         worker.signal(signal.SIGSTOP, group=True)
-        try:
-            return fleet.app.queue("unused").pause()
-        except StoreUnavailable:
-            worker.signal(signal.SIGCONT, group=True)
-            time.sleep(0.1)
+        until(lambda: psutil.Process(worker.pid).status() == psutil.STATUS_STOPPED)
 
 
 def test_workers_outlast_thirty_seconds_without_the_write_lock(sqlite_fleet):

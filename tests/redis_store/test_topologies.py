@@ -38,7 +38,8 @@ def test_a_store_follows_a_sentinel_failover(start: Start, connect: Open) -> Non
 
     with quiet_listener(store) as listener:
         primary.kill()
-        until(lambda: command(replica, "INFO")["role"] == "master")
+        # Asked of the sentinel, since a promotion closes every connection to the replica.
+        until(lambda: int(command(sentinel, "SENTINEL", "GET-MASTER-ADDR-BY-NAME", "main")[1]) == replica.port)
         assert store.enqueue([new("c")]) == [("c", True)]
         assert listener.wait(PATIENCE)
     assert run_one(adopted, "d") == "d"
