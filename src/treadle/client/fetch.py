@@ -13,7 +13,7 @@ from treadle.lifecycle.upkeep import FETCHER, catch_up
 from treadle.model import outcomes
 from treadle.model.errors import InvalidArguments, InvalidOption, StoreUnavailable
 from treadle.model.names import check_count, new_id
-from treadle.model.records import Claim, Demand, Holder, Outcome, Patch, Progress, StoredJob
+from treadle.model.records import Claim, Demand, Holder, Outcome, Patch, StoredJob
 from treadle.model.times import Duration, to_micros
 
 
@@ -97,8 +97,7 @@ class FetchedJob(RunningJob):
                     self._writer = None
                     return
             try:
-                # Progress rides on a heartbeat. One from a holder of nothing leaves this job's lease as it is.
-                self._hub.store.heartbeat(Holder(new_id(), 0), [Progress(self.id, self._claim.token, progress)])
+                self._store_progress(progress)
                 self._hub.announce("progress", [self.id])
             except StoreUnavailable as error:
                 self._hub.report(error)

@@ -18,7 +18,7 @@ from treadle.client.twin import twin
 from treadle.model.errors import InvalidOption, LeaseLost, TreadleError
 from treadle.model.names import new_id
 from treadle.model.outcomes import StopReason
-from treadle.model.records import SECOND, Claim, Holder, Outcome
+from treadle.model.records import SECOND, Claim, Holder, Outcome, Progress
 from treadle.model.spec import read_spec, to_text
 from treadle.model.times import Duration, to_datetime, to_micros, to_seconds
 
@@ -249,6 +249,10 @@ class RunningJob:
         if not landed:
             raise self._lost()
         self._completed_in_tx = True
+
+    def _store_progress(self, progress: str) -> None:
+        """Progress rides on a heartbeat. One from a holder of nothing leaves this job's lease as it is."""
+        self._hub.store.heartbeat(Holder(new_id(), 0), [Progress(self.id, self._claim.token, progress)])
 
     def _settle(self, outcome: Outcome) -> None:
         overruled = self._hub.store.exchange(Holder(new_id(), SECOND), 1, [outcome], []).overruled

@@ -14,9 +14,8 @@ from typing import TYPE_CHECKING, Any
 from treadle.client.running import CURRENT, RunningJob
 from treadle.model import outcomes
 from treadle.model.errors import InvalidArguments, JobCancelled, TreadleError
-from treadle.model.names import new_id
 from treadle.model.outcomes import StopReason
-from treadle.model.records import SECOND, Claim, Holder, Micros, Outcome, Progress, State
+from treadle.model.records import SECOND, Claim, Micros, Outcome, Progress, State
 from treadle.model.spec import read_spec
 
 if TYPE_CHECKING:
@@ -240,9 +239,7 @@ class Attempt(RunningJob):
 
     def _settle(self, outcome: Outcome) -> None:
         if self._latest_progress:  # it may still be on its way, and would be refused after the outcome
-            self._hub.store.heartbeat(
-                Holder(new_id(), 0), [Progress(self.id, self._claim.token, self._latest_progress)]
-            )
+            self._store_progress(self._latest_progress)
         super()._settle(outcome)
 
     def _report(self, progress: str) -> None:
