@@ -5,10 +5,11 @@ Times and durations are whole microseconds, and times are on the store's clock. 
 most 255 characters with no control character, and may hold any other: quotes, colons, braces, `%`.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Literal, NamedTuple, TypedDict, get_args
+from functools import partial
+from typing import Any, Literal, NamedTuple, TypedDict, get_args
 
 Micros = int
 SECOND: Micros = 1_000_000
@@ -328,3 +329,10 @@ class Gate(NamedTuple):
     held: int  # permits out; 0 for a rate and for a line
     parked: int
     first: str | None  # of a line: the id of the job at its front
+
+
+# Each takes all the fields in order. They run no Python code for a job, as a NamedTuple's own constructor would.
+to_claim: Callable[[Iterable[Any]], Claim] = partial(tuple.__new__, Claim)
+to_enqueued: Callable[[Iterable[Any]], Enqueued] = partial(tuple.__new__, Enqueued)
+to_new_job: Callable[[Iterable[Any]], NewJob] = partial(tuple.__new__, NewJob)
+to_outcome: Callable[[Iterable[Any]], Outcome] = partial(tuple.__new__, Outcome)

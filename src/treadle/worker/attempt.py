@@ -15,7 +15,7 @@ from treadle.client.running import CURRENT, RunningJob
 from treadle.model import outcomes
 from treadle.model.errors import InvalidArguments, JobCancelled, TreadleError
 from treadle.model.outcomes import StopReason
-from treadle.model.records import SECOND, Claim, Micros, Outcome, Progress, State
+from treadle.model.records import SECOND, Claim, Micros, Outcome, Progress, State, to_outcome
 from treadle.model.spec import read_spec
 
 if TYPE_CHECKING:
@@ -25,6 +25,7 @@ _TIME_TO_RETURN = 0.5  # for an async handler that is waiting for the stop, befo
 
 
 class Attempt(RunningJob):
+    _carrier: "asyncio.Task[Any] | None" = None  # its task on the loop, which keeps only a weak reference
     _task: "asyncio.Task[Any] | None" = None  # while an async handler can be cancelled
     _begun = _completing = False
     _can_wait = True
@@ -36,6 +37,8 @@ class Attempt(RunningJob):
         self._hub = hub = runner.hub
         self._definition = hub.definitions[claim.task]
         self._claim = claim
+        self._key = claim[:2]
+        self._spec = read_spec(claim.spec)
         self.resources = runner.resources
 
     def _run_in_thread(self) -> None:
@@ -51,8 +54,9 @@ class Attempt(RunningJob):
         value = error = None
         hub, definition = self._hub, self._definition
         try:
+            self._carrier = asyncio.current_task(self._runner.loop)
             if definition.is_async:
-                self._task = asyncio.current_task(self._runner.loop)
+                self._task = self._carrier
             if not self._begin():
                 pass
             elif hub.async_middleware or hub.sync_middleware:
@@ -62,6 +66,8 @@ class Attempt(RunningJob):
         except BaseException as caught:
             error = caught
         self._task = None
+        if error is None and not self._stop_reason:
+            return self._end(value, None)
         if isinstance(error, asyncio.CancelledError) and (host := self._runner.host) and host.cancelling():
             self._stop_reason = self._stop_reason or "shutdown"  # the whole loop is being torn down
         try:
@@ -78,13 +84,13 @@ class Attempt(RunningJob):
         if timeout := self._timeout():
             _ = self._definition.recipe  # loading its types is no part of the handler's time
             self._deadline = time.monotonic() + timeout / SECOND
-            self._runner.time(self._claim[:2], timeout / SECOND, self._deadline)
+            self._runner.time(self._key, timeout / SECOND, self._deadline)
         if self._hub.events.heard:
             self._announce_start()
         return True
 
     def _timeout(self) -> Micros | None:
-        return read_spec(self._claim.spec).timeout
+        return self._spec.timeout
 
     def _announce_start(self) -> None:
         self._runner.herald.during("started", self._claim)
@@ -93,7 +99,7 @@ class Attempt(RunningJob):
         return self._definition.signature.call(self._definition.fn, self._arguments())
 
     def _arguments(self) -> Mapping[str, Any]:
-        if read_spec(self._claim.spec).corrupt:
+        if self._spec.corrupt:
             raise outcomes.Fail(f"Its stored options are corrupt: {self._claim.spec!r:.200}")
         return self.args
 
@@ -154,7 +160,9 @@ class Attempt(RunningJob):
 
     def _end(self, value: Any, error: BaseException | None) -> None:
         claim = self._claim
-        self._check_deadline()
+        self._carrier = None
+        if self._deadline is not None:
+            self._check_deadline()
         try:
             outcome = self._outcome(value, error)
         except Exception as unreadable:
@@ -167,7 +175,7 @@ class Attempt(RunningJob):
             then = partial(self._log_unless_committed, outcome, error)
         elif outcome.state != "completed" or self._hub.logger.isEnabledFor(logging.DEBUG):
             self._log(outcome, error)
-        self._runner.finish(claim, outcome, self._deadline is not None, then)
+        self._runner.finish(self, outcome, then)
 
     def _outcome(self, value: Any, error: BaseException | None) -> Outcome:
         claim, hub = self._claim, self._hub
@@ -195,7 +203,7 @@ class Attempt(RunningJob):
             result = self._definition.signature.result.encode(value, hub.max_payload)
         except InvalidArguments as invalid:
             return outcomes.raised(claim, hub.local_now(), invalid, retry=False)  # a retry would repeat its effects
-        return Outcome(claim.id, claim.token, "completed", result)
+        return to_outcome((claim.id, claim.token, "completed", result, None, 0, False))
 
     def _log_unless_committed(self, outcome: Outcome, error: BaseException | None, state: State | None) -> None:
         self._log(Outcome(*outcome[:2], "completed") if state == "completed" else outcome, error)
@@ -228,13 +236,13 @@ class Attempt(RunningJob):
     def _cancel_task(self) -> None:
         if self._task:
             self._task.cancel()
-        elif self._runner.has_lost_task(self._claim[:2]):
+        elif self._carrier and self._carrier.cancelled():  # before its first step, so it will never report
             self._end(None, None)
 
     def _completion(self, result: Any) -> Outcome:
         outcome = super()._completion(result)
         self._completing = True
-        self._runner.desk.completing(self._claim[:2])
+        self._runner.desk.completing(self._key)
         return outcome
 
     def _settle(self, outcome: Outcome) -> None:

@@ -1,12 +1,12 @@
 """One call of a batch handler, and an outcome for each of its jobs."""
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from treadle.model.errors import InvalidArguments, TreadleError
 from treadle.model.outcomes import Fail
 from treadle.model.records import Claim, Outcome
 from treadle.worker.attempt import Attempt
+from treadle.worker.crew import Riders
 
 if TYPE_CHECKING:
     from treadle.worker.runner import Runner
@@ -15,9 +15,9 @@ if TYPE_CHECKING:
 class BatchAttempt(Attempt):
     """To its handler and to middleware, it is the batch's first job."""
 
-    def __init__(self, runner: "Runner", first: Claim, riders: Sequence[Claim]) -> None:
+    def __init__(self, runner: "Runner", first: Claim, riders: Riders) -> None:
         super().__init__(runner, first)
-        self._batch = (first, *riders)
+        self._batch = (first, *riders.get(self._key, ()))
         self._members = [Attempt(runner, claim) for claim in self._batch]
         self._rejected: dict[Attempt, Exception] = {}
 
@@ -40,6 +40,7 @@ class BatchAttempt(Attempt):
         return self._definition.fn(items)
 
     def _end(self, value: Any, error: BaseException | None) -> None:
+        self._carrier = None
         self._check_deadline()
         given = [member for member in self._members if member not in self._rejected]
         results = [None] * len(given) if value is None else value

@@ -4,6 +4,7 @@ An embedded worker has both halves in one process. Under a supervisor, a pipe ru
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from operator import itemgetter
 from typing import Protocol
 
 from treadle.model.outcomes import StopReason
@@ -12,6 +13,8 @@ from treadle.model.records import Claim, Outcome, Progress, State
 Key = tuple[str, str]  # a job's id and token; a worker that lost a job may claim it again while the first still runs
 Riders = Mapping[Key, Sequence[Claim]]  # the rest of each batch, by the key of its first job
 Confirm = Callable[[Key, State | None], None]  # gets the state that the job took, or None if its lease was lost
+
+key_of: Callable[[Claim | Outcome], Key] = itemgetter(0, 1)
 
 
 class Crew(Protocol):

@@ -5,8 +5,12 @@ import os
 import socket
 import threading
 import time
-from collections import deque
+from bisect import bisect_left
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import accumulate
+from math import inf
+from operator import attrgetter
 from typing import NamedTuple
 
 from treadle.client.hub import Hub
@@ -17,10 +21,13 @@ from treadle.model.names import new_id
 from treadle.model.outcomes import StopReason, unstarted
 from treadle.model.records import FULL_LOAD, SECOND, Claim, Demand, Exchanged, Holder, Outcome, Progress
 from treadle.worker.batches import Batches
-from treadle.worker.crew import Confirm, Crew, Key, Riders
+from treadle.worker.crew import Confirm, Crew, Key, Riders, key_of
 from treadle.worker.lease import Lease
 from treadle.worker.settings import WorkerSettings
 from treadle.worker.waker import Waker
+from treadle.worker.wakeup import Wakeup
+
+_result = attrgetter("result")
 
 _PAUSE_AFTER_FAULT = 0.25
 _WORTH_HALVING = 32  # slots; with fewer, the second exchange costs more than the overlap gains
@@ -50,13 +57,13 @@ class Dispatcher:
         self._settings = settings
         self._declarations = hub.declarations(self.tasks)
         self._batches = Batches({name: each for name in self.tasks if (each := hub.definitions[name].batching)})
-        self._outcomes: deque[Outcome] = deque()
+        self._outcomes: list[Outcome] = []
         self._confirms: dict[Key, Confirm] = {}
         self._unanswered: _Exchange | None = None
         self._number = self._turn = self._last_full_look = self._looks_before = 0
         self._claiming = self._one_round = self._closing = self._nudged = False
         self._look_at = 0.0
-        self._wake = threading.Event()
+        self._wake = Wakeup()
         self._exchanging = threading.RLock()
         self._waker: Waker | None = None
         self._thread = threading.Thread(target=self._run, name="treadle-dispatcher", daemon=True)
@@ -111,8 +118,12 @@ class Dispatcher:
         if confirm:
             self._confirms[outcome[:2]] = confirm
         self._outcomes.append(outcome)
-        if not self._wake.is_set():
-            self._wake.set()
+        self._wake.set()
+
+    def all_finished(self, outcomes: Sequence[Outcome], confirms: Mapping[Key, Confirm]) -> None:
+        self._confirms.update(confirms)
+        self._outcomes.extend(outcomes)
+        self._wake.set()
 
     def progressed(self, progress: Progress) -> None:
         if self.lease.note(progress):
@@ -125,7 +136,7 @@ class Dispatcher:
         pass
 
     def _run(self) -> None:
-        while not (self._closing and not self.held and (self.fault or not self._unanswered)):
+        while not (self._closing and self._holds_nothing()):
             self._wake.clear()
             try:
                 pause = self._step()
@@ -146,6 +157,10 @@ class Dispatcher:
             with suppress(StoreUnavailable):  # the lease then runs out by itself
                 self.lease.give_up()
 
+    def _holds_nothing(self) -> bool:
+        with self._exchanging:
+            return not self.held and bool(self.fault or not self._unanswered)
+
     def _fail(self, error: Exception) -> None:
         self.fault = error
         self.lease.interrupted()
@@ -160,20 +175,36 @@ class Dispatcher:
         if self._waker is None:
             self._waker = self._report_for_duty()
             self.tried.set()
-        if time.monotonic() >= self.lease.next_beat(busy=bool(self.held)):
-            self._beat()
         with self._exchanging:
-            # One with no reply is sent again as it was, so that the store repeats its claims.
-            self._unanswered = self._unanswered or self._compose()
-            if self._unanswered:
-                self._exchange(self._unanswered)
-            elif self._batches.in_use:
-                self._start([], [])
-        hungry = self._free(0) > 0 or self._batches.closes_at < float("inf")
+            if time.monotonic() >= self.lease.next_beat(busy=bool(self.held)):
+                self._beat()
+            self._trade()
+            closes_at = self._batches.closes_at if self._batches.in_use else inf
+            hungry = self._free(0) > 0 or closes_at < inf
         if hungry != self._waker.hungry.is_set():
             (self._waker.hungry.set if hungry else self._waker.hungry.clear)()
-        due = min(self.lease.next_beat(busy=bool(self.held)), self._batches.closes_at)
+        due = min(self.lease.next_beat(busy=bool(self.held)), closes_at)
         return (min(due, self._look_at) if hungry else due) - time.monotonic()
+
+    def _look_now(self) -> None:
+        """The waker's thread claims for an idle worker, which is sooner than waking this one's."""
+        self._nudged = True
+        if not self.fault and self._exchanging.acquire(blocking=False):
+            try:
+                self._trade()
+            except Exception as error:
+                self._fail(error)
+            finally:
+                self._exchanging.release()
+        self._wake.set()
+
+    def _trade(self) -> None:
+        # One with no reply is sent again as it was, so that the store repeats its claims.
+        self._unanswered = self._unanswered or self._compose()
+        if self._unanswered:
+            self._exchange(self._unanswered)
+        elif self._batches.in_use:
+            self._start([], [])
 
     def _report_for_duty(self) -> Waker:
         declare(self._hub.store, self._declarations)
@@ -182,7 +213,7 @@ class Dispatcher:
         self.lease.holder = self.lease.holder._replace(about=json.dumps(about | {"since": ticker.up_since}))
         self._beat()
         self.ticker = ticker
-        return Waker(self._hub, self.nudge)
+        return Waker(self._hub, self._look_now)
 
     def _free(self, leaving: int) -> int:
         return self.crew.capacity() - len(self.held) + self._batches.riding + leaving if self._claiming else 0
@@ -193,19 +224,19 @@ class Dispatcher:
         return (capacity + 1) // 2 if self.crew.is_remote and capacity >= _WORTH_HALVING else capacity
 
     def _next_outcomes(self) -> list[Outcome]:
-        outcomes, size = [], 0
-        for _ in range(len(self._outcomes)):
-            outcomes.append(outcome := self._outcomes.popleft())
-            if outcome.result and (size := size + len(outcome.result)) >= FULL_LOAD:
-                self._wake.set()  # for the rest
-                break
+        outcomes = self._outcomes[:]  # other threads only append
+        if sum(map(len, filter(None, map(_result, outcomes)))) >= FULL_LOAD:
+            sizes = list(accumulate(len(outcome.result or "") for outcome in outcomes))
+            del outcomes[bisect_left(sizes, FULL_LOAD) + 1 :]
+            self._wake.set()  # for the rest
+        del self._outcomes[: len(outcomes)]
         return outcomes
 
     def _compose(self) -> _Exchange | None:
         outcomes = self._next_outcomes()
         demands = []
         if self._batches.in_use:
-            self._batches.leave([outcome[:2] for outcome in outcomes])
+            self._batches.leave(list(map(key_of, outcomes)))
             demands = self._batches.top_ups(self._settings.queues, self._turn) if self._may_top_up else []
         is_time = self._nudged or time.monotonic() >= self._look_at or (demands and not self._batches.closes_at)
         if (wanted := min(self._free(len(outcomes)), self._largest_claim())) > 0:
@@ -228,11 +259,11 @@ class Dispatcher:
             self.crew.start(claims, riders)
 
     def _exchange(self, exchange: _Exchange) -> None:
-        keys = [outcome[:2] for outcome in exchange.outcomes]
+        keys = list(map(key_of, exchange.outcomes))
         if self.lease.has_progress_of(keys):
             self._beat()  # a job's last report would be refused after its outcome
         reply = self._hub.store.exchange(self.lease.holder, *exchange)
-        self.held.update([claim[:2] for claim in reply.claims])
+        self.held.update(map(key_of, reply.claims))
         self._unanswered = None  # now, so that no fault below can start these jobs twice
         self.claimed += len(reply.claims)
         self._turn += bool(reply.claims)
@@ -260,7 +291,7 @@ class Dispatcher:
         short = len(reply.claims) < sum(demand.limit for demand in exchange.demands)
         wait = 0.0
         if short:
-            due = float("inf") if reply.next_at is None else (reply.next_at - reply.now) / SECOND
+            due = inf if reply.next_at is None else (reply.next_at - reply.now) / SECOND
             wait = min(self._settings.poll, due)
         self._look_at = time.monotonic() + wait
         if wait > 0:

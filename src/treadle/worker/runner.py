@@ -1,6 +1,7 @@
 """Runs attempts in this process: async handlers on one event loop, and blocking ones in threads."""
 
 import asyncio
+import sys
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from contextvars import copy_context
@@ -36,7 +37,6 @@ class Runner:
         self._concurrency = concurrency
         self._alarm = Alarm(partial(self.stop, reason="timeout"))
         self._attempts: dict[Key, Attempt] = {}
-        self._tasks: dict[Key, asyncio.Task[None]] = {}  # a loop keeps only weak references
         # Each attempt gets a copy, so it sees what the lifespan set and nothing that another attempt did.
         self._context = copy_context()
         self._context.run(CURRENT.set, None)
@@ -46,12 +46,12 @@ class Runner:
 
     def start(self, claims: Sequence[Claim], riders: Riders) -> None:
         on_loop, in_threads = [], []
+        definitions, attempts, all_on_loop = self.hub.definitions, self._attempts, self.hub.async_middleware
         for claim in claims:
-            key = claim[:2]
-            is_batch = self.hub.definitions[claim.task].batching
-            attempt = BatchAttempt(self, claim, riders.get(key, ())) if is_batch else Attempt(self, claim)
-            self._attempts[key] = attempt
-            if self.hub.needs_loop(claim.task):
+            definition = definitions[claim.task]
+            attempt = BatchAttempt(self, claim, riders) if definition.batching else Attempt(self, claim)
+            attempts[attempt._key] = attempt
+            if definition.is_async or all_on_loop:
                 on_loop.append(attempt)
             else:
                 in_threads.append(partial(self._context.copy().run, attempt._run_in_thread))
@@ -70,12 +70,9 @@ class Runner:
 
     def on_loop_now(self) -> Key | None:
         """For another thread to ask."""
-        running = asyncio.current_task(self.loop)
-        return next((key for key, task in list(self._tasks.items()) if task is running), None)
-
-    def has_lost_task(self, key: Key) -> bool:
-        """Whether its task was cancelled before its first step, and so will never report."""
-        return key in self._tasks and self._tasks[key].cancelled()
+        if (running := asyncio.current_task(self.loop)) is None:
+            return None
+        return next((key for key, each in list(self._attempts.items()) if each._carrier is running), None)
 
     def run_from_thread(self, pending: Coroutine[Any, Any, Any]) -> Any:
         return asyncio.run_coroutine_threadsafe(pending, self.loop).result()
@@ -87,16 +84,14 @@ class Runner:
         self._alarm.set(key, deadline)
         self.desk.timing(key, timeout)
 
-    def finish(self, claim: Claim, outcome: Outcome, timed: bool, then: Callable[[State | None], None] | None) -> None:
+    def finish(self, attempt: Attempt, outcome: Outcome, then: Callable[[State | None], None] | None) -> None:
         """`then` gets the state that the job took."""
-        key = claim[:2]
-        self._attempts.pop(key, None)
-        self._tasks.pop(key, None)
-        if timed:
-            self._alarm.clear(key)
+        self._attempts.pop(attempt._key, None)
+        if attempt._deadline is not None:
+            self._alarm.clear(attempt._key)
         heard = self.hub.events.heard
         wanted = then or (heard and not ENDINGS.isdisjoint(heard))
-        self.desk.finished(outcome, partial(self._confirmed, claim, outcome, then) if wanted else None)
+        self.desk.finished(outcome, partial(self._confirmed, attempt._claim, outcome, then) if wanted else None)
 
     def _confirmed(
         self, claim: Claim, outcome: Outcome, then: Callable[[State | None], None] | None, key: Key, state: State | None
@@ -113,11 +108,13 @@ class Runner:
         self.herald.close()
 
     def _create_tasks(self, attempts: list[Attempt]) -> None:
-        create_task, context = self.loop.create_task, self._context
+        loop, context = self.loop, self._context
         for attempt in attempts:
-            task = create_task(attempt._run_on_loop(), context=context.copy())
-            if not task.done():  # an eager task factory may have run it to its end
-                self._tasks[attempt._claim[:2]] = task
+            # An eager task runs at once, and one that never has to wait costs the loop nothing.
+            if sys.version_info >= (3, 12) and loop.get_task_factory() is None:
+                asyncio.Task(attempt._run_on_loop(), loop=loop, context=context.copy(), eager_start=True)
+            else:
+                attempt._carrier = loop.create_task(attempt._run_on_loop(), context=context.copy())
 
 
 @asynccontextmanager

@@ -2,9 +2,11 @@
 
 import multiprocessing
 import signal
+import socket
 import sys
 import time
 from collections.abc import Callable
+from itertools import compress
 from multiprocessing import resource_tracker
 from multiprocessing.process import BaseProcess
 from typing import Literal
@@ -13,26 +15,25 @@ from treadle.client.hub import Hub
 from treadle.model import outcomes
 from treadle.model.outcomes import StopReason
 from treadle.model.records import Claim, Micros, Outcome
-from treadle.worker.crew import Key, Riders
+from treadle.worker.crew import Key, Riders, key_of
 from treadle.worker.settings import STOP_PATIENCE
 from treadle.worker.signals import hold_stop_signals, kill_group
 from treadle.worker.supervised.child_main import child_main
-from treadle.worker.supervised.pipe import Pipe
+from treadle.worker.supervised.pipe import PatientPipe
 
 Phase = Literal["starting", "serving", "retired", "quitting", "killed"]
 
-_FEW = 10 if sys.platform == "linux" else 1  # short claims that surely fit in a pipe's buffer
 _FROZEN_AFTER = 3.0  # seconds
 
 
 class Child:
     def __init__(self, load: Callable[[], Hub], slots: int, max_memory: int | None, *, solitary: bool) -> None:
         context = multiprocessing.get_context("spawn")
-        ours, theirs = context.Pipe()
+        ours, theirs = socket.socketpair()
         self.process = context.Process(target=child_main, args=(load, theirs, slots, max_memory), name="treadle-child")
         _start(self.process)
         theirs.close()
-        self.pipe = Pipe(ours)
+        self.pipe = PatientPipe(ours)
         self.slots = slots
         self.solitary = solitary  # it runs suspects, one at a time
         self.phase: Phase = "starting"
@@ -55,19 +56,22 @@ class Child:
             self.enter("retired")
 
     def give(self, claims: list[Claim], riders: Riders) -> None:
-        # With nothing unread in its pipe, a short message cannot block, and need not wait for the sending thread.
-        is_short = not self.jobs and not riders and len(claims) <= _FEW and all(map(_is_short, claims))
-        send = self.pipe.send_now if is_short else self.pipe.send
-        self.jobs.update({claim[:2]: claim for claim in claims})
-        self._riders.update({claim[:2]: (leader, claim) for leader, batch in riders.items() for claim in batch})
-        self.jobs_given += len(claims) + sum(map(len, riders.values()))
-        send("start", (list(map(tuple, claims)), riders))
+        self.pipe.send("start", (list(map(tuple, claims)), riders))
+        self.jobs.update(zip(map(key_of, claims), claims, strict=True))
+        self.jobs_given += len(claims)
+        for leader, batch in riders.items():
+            self._riders.update({key_of(claim): (leader, claim) for claim in batch})
+            self.jobs_given += len(batch)
 
-    def take_back(self, key: Key) -> bool:
-        self.deadlines.pop(key, None)
-        self.asked.pop(key, None)
-        self.completing.discard(key)
-        return (self.jobs.pop(key, None) or self._riders.pop(key, None)) is not None
+    def take_back(self, reported: list[Outcome]) -> list[Outcome]:
+        """Those of the outcomes whose jobs it had."""
+        keys = list(map(key_of, reported))
+        if self.deadlines or self.asked or self.completing:
+            for key in keys:
+                self.deadlines.pop(key, None)
+                self.asked.pop(key, None)
+            self.completing.difference_update(keys)
+        return list(compress(reported, [self.jobs.pop(key, None) or self._riders.pop(key, None) for key in keys]))
 
     def ask_to_stop(self, key: Key, reason: StopReason) -> None:
         if key not in self.asked and not (reason == "lost" and key in self.completing):
@@ -127,10 +131,6 @@ class Child:
     def cause_of_death(self) -> str:
         code = self.process.exitcode or 0
         return f"exited with code {code}" if code >= 0 else f"was ended by signal {-code} ({signal.strsignal(-code)})"
-
-
-def _is_short(claim: Claim) -> bool:
-    return claim.errors is None and len(claim.args) + len(claim.spec) < 1000
 
 
 def _start(process: BaseProcess) -> None:

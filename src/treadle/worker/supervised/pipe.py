@@ -1,10 +1,10 @@
 """The messages between a supervisor and a child, and the pipe that carries them."""
 
 import pickle
+import socket
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
-from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import Any, Literal
 
@@ -17,8 +17,8 @@ Kind = Literal[
     "quit",
     # From a child
     "ready",
-    "finished",  # an outcome as a plain tuple, and whether to confirm it
-    "progressed",
+    "finished",  # outcomes as plain tuples, and the keys of those to confirm
+    "progressed",  # reports
     "timing",  # key, seconds
     "completing",  # key
     "pong",  # the key of the job that is on its event loop just now, if any
@@ -26,43 +26,61 @@ Kind = Literal[
 ]
 Message = tuple[Kind, Any]
 
+_DONT_WAIT: int | None = getattr(socket, "MSG_DONTWAIT", None)  # Windows has none
+
 
 class Pipe:
-    """Sending never blocks, since the other end may be frozen. What queues up meanwhile goes in one write."""
+    """Messages are pickles of Treadle's own plain values. A job's payload stays JSON text."""
 
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
-        self._outbox: SimpleQueue[Message | None] = SimpleQueue()
-        self._writing = threading.Lock()
-        self._sender = threading.Thread(target=self._send_queued, name="treadle-pipe", daemon=True)
-        self._sender.start()
+    def __init__(self, end: socket.socket) -> None:
+        end.setblocking(True)  # whatever default timeout the user's code has set
+        self._end = end
+        self._lock = threading.Lock()
 
     def send(self, kind: Kind, body: Any = None) -> None:
-        self._outbox.put((kind, body))
+        data = pickle.dumps((kind, body))
+        with self._lock:
+            self._write(data)
 
-    def send_now(self, kind: Kind, body: Any) -> None:
-        """For a message that must leave before a handler can take the GIL and keep it."""
-        self._write([(kind, body)])
-
-    def receive(self) -> Iterator[list[Message]]:
+    def receive(self) -> Iterator[Message]:
         """Ends when the other process does."""
-        with suppress(EOFError, OSError):
+        with suppress(EOFError, OSError, pickle.UnpicklingError), self._end.makefile("rb") as stream:
             while True:
-                yield pickle.loads(self._connection.recv_bytes())
+                yield pickle.load(stream)
+
+    def _write(self, data: bytes) -> None:
+        with suppress(OSError):  # the receiving thread deals with a broken pipe
+            self._end.sendall(data)
+
+
+class PatientPipe(Pipe):
+    """Sending never blocks, since a child may be frozen. A thread writes what does not fit at once."""
+
+    def __init__(self, end: socket.socket) -> None:
+        super().__init__(end)
+        self._backlog: SimpleQueue[bytes | None] = SimpleQueue()
+        self._unwritten = 0
+        self._writer = threading.Thread(target=self._write_backlog, name="treadle-pipe", daemon=True)
+        self._writer.start()
 
     def close(self) -> None:
-        self._outbox.put(None)
-        self._sender.join(1)
+        self._backlog.put(None)
+        self._writer.join(1)
+        with self._lock:
+            self._end.close()
 
-    def _send_queued(self) -> None:
-        while True:
-            batch = [self._outbox.get()]
-            batch += [self._outbox.get() for _ in range(self._outbox.qsize())]
-            self._write([message for message in batch if message])
-            if None in batch:
-                return
+    def _write(self, data: bytes) -> None:
+        if _DONT_WAIT and not self._unwritten:
+            try:  # noqa: SIM105 (suppress() is slow for a path that every claim takes)
+                data = data[self._end.send(data, _DONT_WAIT) :]
+            except OSError:
+                pass
+        if data:
+            self._unwritten += 1
+            self._backlog.put(data)
 
-    def _write(self, messages: list[Message]) -> None:
-        data = pickle.dumps(messages)  # Treadle's own plain values; a job's payload stays JSON text
-        with self._writing, suppress(OSError):  # the receiving thread deals with a broken pipe
-            self._connection.send_bytes(data)
+    def _write_backlog(self) -> None:
+        while data := self._backlog.get():
+            super()._write(data)
+            with self._lock:
+                self._unwritten -= 1

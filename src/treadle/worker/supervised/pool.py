@@ -2,7 +2,6 @@
 
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -14,8 +13,8 @@ from treadle.lifecycle.site import EventKind
 from treadle.model import outcomes
 from treadle.model.errors import TreadleError
 from treadle.model.outcomes import StopReason
-from treadle.model.records import Claim, Outcome, State
-from treadle.worker.crew import Key, Riders
+from treadle.model.records import Claim, State, to_outcome
+from treadle.worker.crew import Key, Riders, key_of
 from treadle.worker.dispatcher import Dispatcher
 from treadle.worker.herald import ENDINGS
 from treadle.worker.settings import WorkerSettings
@@ -44,8 +43,8 @@ class Pool:
         self._worker = worker
         self._settings = settings
         self._children: dict[Child, threading.Thread] = {}  # each with the thread that reads its pipe
-        self._unplaced: deque[Claim] = deque()
-        self._suspects: deque[Claim] = deque()
+        self._unplaced: list[Claim] = []
+        self._suspects: list[Claim] = []
         self._riders: dict[Key, Sequence[Claim]] = {}  # of the jobs in those two
         self._lock = threading.Lock()
         self._wake = threading.Event()
@@ -59,8 +58,10 @@ class Pool:
     def start(self, claims: Sequence[Claim], riders: Riders) -> None:
         with self._lock:
             self._riders.update(riders)
-            for claim in claims:
-                (self._suspects if claim.errors and outcomes.is_suspect(claim) else self._unplaced).append(claim)
+            if suspects := [claim for claim in claims if claim.errors and outcomes.is_suspect(claim)]:
+                self._suspects += suspects
+                claims = [claim for claim in claims if claim not in suspects]
+            self._unplaced += claims
             self._place()
             if self._suspects:
                 self._wake.set()
@@ -118,7 +119,7 @@ class Pool:
             able = sorted((each for each in self._children if each.solitary is solitary), key=self._room)
             for index, child in enumerate(able):  # the fullest first, so that the emptiest takes what is left
                 if count := min(self._room(child), len(waiting) // (len(able) - index)):
-                    claims = [waiting.popleft() for _ in range(count)]
+                    claims, waiting[:count] = waiting[:count], []
                     keys = [claim[:2] for claim in claims if claim[:2] in self._riders] if self._riders else []
                     child.give(claims, {key: self._riders.pop(key) for key in keys})
                     if child.jobs_given >= (self._settings.max_jobs or float("inf")):
@@ -206,11 +207,11 @@ class Pool:
         threading.Thread(target=announce, name="treadle-events").start()
 
     def _listen(self, child: Child) -> None:
-        for messages in child.pipe.receive():
+        for kind, body in child.pipe.receive():
             with self._lock:
-                for kind, body in messages:
-                    self._heed(child, kind, body)
-                self._place()
+                self._heed(child, kind, body)
+                if self._unplaced or self._suspects:
+                    self._place()
             if child.phase != "serving":
                 self._wake.set()
         with self._lock:
@@ -221,12 +222,13 @@ class Pool:
     def _heed(self, child: Child, kind: Kind, body: Any) -> None:
         match kind:
             case "finished":
-                outcome, confirm = Outcome._make(body[0]), body[1]
-                if child.take_back(outcome[:2]):
-                    child.unconfirmed += confirm
-                    self._dispatcher.finished(outcome, partial(self._confirm, child) if confirm else None)
+                ended = child.take_back(list(map(to_outcome, body[0])))
+                watched = body[1] and body[1].intersection(map(key_of, ended))
+                child.unconfirmed += len(watched)
+                self._dispatcher.all_finished(ended, dict.fromkeys(watched, partial(self._confirm, child)))
             case "progressed":
-                self._dispatcher.progressed(body)
+                for progress in body:
+                    self._dispatcher.progressed(progress)
             case "timing":
                 child.deadlines[body[0]] = time.monotonic() + body[1]
             case "completing":
