@@ -48,7 +48,7 @@ def cost(backend, jobs, sql):
 @pytest.mark.parametrize("analyzed", [False, True], ids=["no statistics", "analyzed when empty"])
 def test_jobs_that_it_cannot_take_add_little(backend, jobs, sql, cost, analyzed):
     if analyzed:
-        sql(f"VACUUM ANALYZE {backend.namespace}.live, {backend.namespace}.history")
+        sql(f"VACUUM ANALYZE {backend.namespace}.live, {backend.namespace}.running, {backend.namespace}.history")
     alone = cost()
     jobs.add(*numbered(5000, "finished"))
     jobs.exchange([jobs.outcome(id) for id in jobs.claim(5000)])
@@ -71,7 +71,7 @@ def test_claims_work_beside_an_old_snapshot_and_recover_after_it(backend, jobs, 
         while claimed := jobs.claim(500):
             jobs.exchange([jobs.outcome(id) for id in claimed])
         assert cost() < 5000  # less than a page for each job that the snapshot keeps
-    sql(f"VACUUM {backend.namespace}.live")
+    sql(f"VACUUM {backend.namespace}.live, {backend.namespace}.running")
     assert cost() < 3 * fresh
 
 

@@ -194,6 +194,21 @@ END IF;
 END IF;
 RETURN job;
 END $$;
+CREATE FUNCTION sample_namespace.call_args(request jsonb, now bigint DEFAULT NULL::bigint) RETURNS SETOF text
+LANGUAGE plpgsql STABLE
+SET enable_seqscan TO 'off'
+SET enable_bitmapscan TO 'off'
+SET enable_hashjoin TO 'off'
+SET enable_mergejoin TO 'off'
+SET jit TO 'off'
+SET plan_cache_mode TO 'force_generic_plan'
+SET lock_timeout TO '2000'
+AS $$
+BEGIN
+RETURN QUERY SELECT coalesce(
+(SELECT args FROM "sample_namespace".payloads WHERE id = wanted), (SELECT args FROM "sample_namespace".stored WHERE id = wanted LIMIT 1)
+) FROM jsonb_array_elements_text(request) AS wanted;
+END $$;
 CREATE FUNCTION sample_namespace.call_change(request jsonb, now bigint DEFAULT NULL::bigint) RETURNS json
 LANGUAGE plpgsql
 SET enable_seqscan TO 'off'
@@ -255,6 +270,7 @@ SET lock_timeout TO '2000'
 AS $$
 DECLARE
 holder_id text := request -> 'holder' ->> 0;
+turn text := pg_advisory_xact_lock("sample_namespace".lock_key('holder:' || holder_id));
 this_number bigint := (request ->> 'number')::bigint;
 demands jsonb := request -> 'demands';
 haul "sample_namespace".haul;
@@ -264,7 +280,6 @@ stopped boolean := false;
 wanted integer := 0;
 next_at bigint;
 BEGIN
-PERFORM pg_advisory_xact_lock("sample_namespace".lock_key('holder:' || holder_id));
 now := coalesce(now, "sample_namespace".clock());
 haul := ROW(holder_id, holder_id || ':' || this_number, now, 0, '{}'::json[], 1000);
 overruled := "sample_namespace".settle(request -> 'tokens', request -> 'results', request -> 'outcomes', now);
@@ -375,14 +390,14 @@ report jsonb;
 BEGIN
 FOR report IN SELECT jsonb_array_elements(reports) LOOP
 INSERT INTO "sample_namespace".progress AS known
-SELECT seq, claimed_version, report ->> 2 FROM "sample_namespace".live
-WHERE id = report ->> 0 AND token = report ->> 1 AND state = 'running'
+SELECT seq, claimed_version, report ->> 2 FROM "sample_namespace".running
+WHERE id = report ->> 0 AND token = report ->> 1
 ON CONFLICT (seq) DO UPDATE SET claimed_version = excluded.claimed_version, value = excluded.value
 WHERE known.claimed_version <= excluded.claimed_version;
 END LOOP;
 PERFORM "sample_namespace".renew(request -> 'holder', 0, coalesce(now, "sample_namespace".clock()));
 RETURN (
-SELECT coalesce(json_agg(json_build_array(id, token, live.request)), '[]') FROM "sample_namespace".live
+SELECT coalesce(json_agg(json_build_array(id, token, running.request)), '[]') FROM "sample_namespace".running
 WHERE holder = holder_id
 );
 END $$;
@@ -445,7 +460,7 @@ GROUP BY queue, task, state HAVING sum(jobs) > 0 OFFSET 0
 ORDER BY seq DESC LIMIT size)
 UNION ALL
 (SELECT seq, id FROM "sample_namespace".live WHERE lane = part.lane AND state = part.state AND seq < below
-AND holder IS NULL AND (state <> 'ready' OR parked_on IS NOT NULL OR priority <> 0)
+AND (state <> 'ready' OR parked_on IS NOT NULL OR priority <> 0)
 ORDER BY seq DESC LIMIT size)
 UNION ALL
 (SELECT seq, id FROM "sample_namespace".live WHERE part.state = 'ready' AND lane = part.lane AND seq < below
@@ -453,7 +468,7 @@ AND state = 'ready' AND parked_on IS NULL AND priority = 0
 ORDER BY seq DESC LIMIT size)
 ) AS job
 UNION ALL
-SELECT seq, id FROM "sample_namespace".live WHERE holder IS NOT NULL AND coalesce(states ? 'running', true)
+SELECT seq, id FROM "sample_namespace".running WHERE holder IS NOT NULL AND coalesce(states ? 'running', true)
 AND task = coalesce(of_task, task) AND queue = coalesce(of_queue, queue) AND seq < below
 ) AS found
 ORDER BY seq DESC LIMIT size
@@ -504,8 +519,8 @@ SET plan_cache_mode TO 'force_generic_plan'
 AS $$
 BEGIN
 IF NOT EXISTS (
-SELECT FROM "sample_namespace".live WHERE id = call_settle_in.request ->> 0 AND token = call_settle_in.request ->> 1
-AND state = 'running' AND live.request IS NULL
+SELECT FROM "sample_namespace".running WHERE id = call_settle_in.request ->> 0 AND token = call_settle_in.request ->> 1
+AND running.request IS NULL
 ) THEN
 RETURN 'false';
 END IF;
@@ -575,14 +590,18 @@ IF (request -> 'prune')::boolean THEN
 more := "sample_namespace".prune(now);
 END IF;
 marked := ARRAY(
-WITH unfinished AS MATERIALIZED (
+WITH unstarted AS MATERIALIZED (
 SELECT marked_at, seq, id FROM "sample_namespace".live WHERE marked_at IS NOT NULL
+ORDER BY marked_at, seq LIMIT most FOR KEY SHARE SKIP LOCKED
+), started AS MATERIALIZED (
+SELECT marked_at, seq, id FROM "sample_namespace".running WHERE marked_at IS NOT NULL
 ORDER BY marked_at, seq LIMIT most FOR KEY SHARE SKIP LOCKED
 ), finished AS MATERIALIZED (
 SELECT marked_at, seq, id FROM "sample_namespace".history WHERE marked_at IS NOT NULL
 ORDER BY marked_at, seq LIMIT most FOR KEY SHARE SKIP LOCKED
 )
-SELECT id FROM (TABLE unfinished UNION ALL TABLE finished) AS each ORDER BY marked_at, seq LIMIT most
+SELECT id FROM (TABLE unstarted UNION ALL TABLE started UNION ALL TABLE finished) AS each
+ORDER BY marked_at, seq LIMIT most
 );
 expired := ARRAY(
 SELECT id FROM "sample_namespace".live WHERE expires_at <= now
@@ -590,7 +609,7 @@ ORDER BY expires_at, seq LIMIT most FOR KEY SHARE SKIP LOCKED
 );
 IF recover THEN
 lost := ARRAY(
-SELECT id FROM "sample_namespace".live AS job
+SELECT id FROM "sample_namespace".running AS job
 WHERE holder IS NOT NULL
 AND coalesce((SELECT expires_at <= now FROM "sample_namespace".holders WHERE id = job.holder), true)
 LIMIT most FOR KEY SHARE SKIP LOCKED
@@ -612,7 +631,7 @@ AS $$
 BEGIN
 now := coalesce(now, "sample_namespace".clock());
 RETURN to_json(ARRAY(
-SELECT json_build_array(id, about, (SELECT count(*) FROM "sample_namespace".live WHERE holder = worker.id), seen_at)
+SELECT json_build_array(id, about, (SELECT count(*) FROM "sample_namespace".running WHERE holder = worker.id), seen_at)
 FROM "sample_namespace".holders AS worker WHERE about IS NOT NULL AND expires_at > now ORDER BY id
 ));
 END $$;
@@ -704,7 +723,7 @@ IF (jobs > 0 AND lease > '0') IS NOT TRUE THEN
 PERFORM "sample_namespace".invalid('A claim needs 1 job or more, and a lease of more than 0.');
 END IF;
 FOR lapsed IN
-SELECT job.* FROM "sample_namespace".live AS job
+SELECT job.* FROM "sample_namespace".running AS job
 WHERE job.holder > 'fetch-' AND job.holder < 'fetch.' AND job.task = wanted
 AND (SELECT expires_at FROM "sample_namespace".holders WHERE id = job.holder) <= "sample_namespace".clock()
 LIMIT 1000 FOR UPDATE SKIP LOCKED
@@ -717,13 +736,13 @@ reply := "sample_namespace".call_exchange(jsonb_build_object(
 'holder', jsonb_build_array(holder_id, (extract(epoch FROM lease) * 1e6)::bigint, NULL), 'number', round,
 'tokens', '{}'::jsonb, 'results', '{}'::jsonb, 'outcomes', '[]'::jsonb,
 'demands', jsonb_build_array(jsonb_build_array(ARRAY[wanted], NULL, jobs - taken, (random() * 1e6)::integer))));
-SELECT count(*) INTO taken FROM "sample_namespace".live WHERE holder = holder_id;
+SELECT count(*) INTO taken FROM "sample_namespace".running WHERE holder = holder_id;
 EXIT WHEN ((reply ->> 3)::bigint <= (reply ->> 0)::bigint) IS NOT TRUE OR round = 100;
 END LOOP;
 RETURN QUERY
 SELECT id::text COLLATE "default", token::text COLLATE "default",
 "sample_namespace".readable(coalesce(args, "sample_namespace".large_args(id))), attempt
-FROM "sample_namespace".live WHERE holder = holder_id ORDER BY priority, seq;
+FROM "sample_namespace".running WHERE holder = holder_id ORDER BY priority, seq;
 END $$;
 CREATE FUNCTION sample_namespace.claimed_before(haul sample_namespace.haul) RETURNS sample_namespace.haul
 LANGUAGE plpgsql
@@ -732,11 +751,12 @@ DECLARE
 batch json;
 total integer;
 BEGIN
-SELECT count(*), json_build_array(array_agg(id), array_agg(task), array_agg(queue),
-array_agg(coalesce(args, "sample_namespace".large_args(id))), array_agg(spec), array_agg(attempt), array_agg(errors),
-array_agg(enqueued_at), array_agg(run_at))
+SELECT count(*), json_build_array(array_agg(id), array_agg(task), array_agg(queue), array_agg(args),
+array_agg(spec), array_agg(attempt), array_agg(errors), array_agg(enqueued_at), array_agg(run_at))
 INTO total, batch
-FROM (SELECT * FROM "sample_namespace".live WHERE holder = haul.holder AND token = haul.token ORDER BY priority, seq) AS held;
+FROM (
+SELECT * FROM "sample_namespace".running WHERE holder = haul.holder AND token = haul.token ORDER BY priority, seq
+) AS held;
 IF total > 0 THEN
 haul.jobs := total;
 haul.batches := ARRAY[batch];
@@ -768,23 +788,24 @@ ids text[] := ARRAY(SELECT jsonb_object_keys(tokens));
 done text[];
 BEGIN
 WITH gone AS (
-DELETE FROM "sample_namespace".live
-WHERE id = ANY (ids) AND token = tokens ->> id AND state = 'running' AND NOT watched
+DELETE FROM "sample_namespace".running
+WHERE id = ANY (ids) AND token = tokens ->> id AND NOT watched
 AND request IS NULL AND permits IS NULL AND dedupe IS NULL AND lines IS NULL
-RETURNING *
+RETURNING seq, lane, version, enqueued_at, run_at, started_at, marked_at, claimed_version, keep_completed,
+keep_cancelled, keep_failed, priority, attempt, id, queue, task, token, keys, spec, args, errors
 ), kept AS (
 INSERT INTO "sample_namespace".history (seq, lane, version, enqueued_at, run_at, started_at, finished_at, prune_at,
 marked_at, claimed_version, keep_completed, keep_cancelled, keep_failed, priority, attempt, watched, id,
 state, queue, task, token, outcome, keys, spec, args, errors, result)
 SELECT seq, lane, version + 1, enqueued_at, run_at, started_at, now, "sample_namespace".kept_until(now, keep_completed),
-marked_at, claimed_version, keep_completed, keep_cancelled, keep_failed, priority, attempt, watched, id,
+marked_at, claimed_version, keep_completed, keep_cancelled, keep_failed, priority, attempt, false, id,
 'completed', queue, task, token, 'completed', keys, spec, args, errors, results ->> id
 FROM gone
 ), counted AS (
 INSERT INTO "sample_namespace".moves
 SELECT now, count(*), queue, task, 'running', 'completed', sum(now - started_at) FROM gone GROUP BY queue, task
 )
-SELECT array_agg(id) INTO done FROM gone;
+SELECT ARRAY(SELECT id FROM gone) INTO done;
 IF cardinality(done) = cardinality(ids) THEN
 RETURN '{}';
 END IF;
@@ -834,6 +855,9 @@ LANGUAGE plpgsql
 AS $$
 BEGIN
 DELETE FROM "sample_namespace".live WHERE id = job_id;
+IF NOT FOUND THEN
+DELETE FROM "sample_namespace".running WHERE id = job_id;
+END IF;
 IF NOT FOUND THEN
 DELETE FROM "sample_namespace".history WHERE id = job_id;
 END IF;
@@ -1101,6 +1125,8 @@ BEGIN
 LOOP  -- its row may be replaced while this waits for it
 SELECT * INTO job FROM "sample_namespace".live WHERE id = job_id FOR UPDATE;
 EXIT WHEN FOUND;
+SELECT * INTO job FROM "sample_namespace".running WHERE id = job_id FOR UPDATE;
+EXIT WHEN FOUND;
 SELECT * INTO job FROM "sample_namespace".history WHERE id = job_id FOR UPDATE;
 EXIT WHEN FOUND OR NOT EXISTS (SELECT FROM "sample_namespace".stored WHERE id = job_id);
 END LOOP;
@@ -1131,6 +1157,9 @@ BEGIN
 SELECT array_agg(queue ORDER BY queue), bool_and(wanted_tasks ? task) INTO queues, certain FROM "sample_namespace".busy_queues
 WHERE coalesce(wanted_queues ? queue, true)
 AND (SELECT name FROM "sample_namespace".records WHERE scope = 'paused' AND name = queue) IS NULL;
+IF cardinality(queues) = 1 THEN
+RETURN "sample_namespace".take(haul, queues[1], wanted_tasks, (demand ->> 2)::integer);
+END IF;
 IF cardinality(queues) > 1 AND NOT certain THEN  -- a queue with no work must not count in the turns
 queues := "sample_namespace".queues_with(queues, wanted_tasks);
 END IF;
@@ -1456,7 +1485,8 @@ END IF;
 more := "sample_namespace".prune_gates(now, bound) = bound OR more;
 over := ARRAY(
 SELECT ctid FROM "sample_namespace".holders AS gone
-WHERE expires_at <= now - resend_keep AND (SELECT seq FROM "sample_namespace".live WHERE holder = gone.id LIMIT 1) IS NULL
+WHERE expires_at <= now - resend_keep
+AND (SELECT seq FROM "sample_namespace".running WHERE holder = gone.id LIMIT 1) IS NULL
 LIMIT bound FOR UPDATE SKIP LOCKED
 );
 DELETE FROM "sample_namespace".holders WHERE ctid = ANY (over);
@@ -1574,7 +1604,7 @@ SELECT min(greatest(enqueued_at, run_at)) FROM (
 WHERE lane = in_lane AND state = 'ready' AND parked_on IS NULL AND priority = 0 ORDER BY seq LIMIT 100)
 UNION ALL
 (SELECT seq, enqueued_at, run_at FROM "sample_namespace".live
-WHERE lane = in_lane AND state = 'ready' AND holder IS NULL AND (parked_on IS NOT NULL OR priority <> 0)
+WHERE lane = in_lane AND state = 'ready' AND (parked_on IS NOT NULL OR priority <> 0)
 ORDER BY seq LIMIT 100)
 ORDER BY seq LIMIT 100
 ) AS first
@@ -1707,9 +1737,95 @@ job.version := job.version + 1;
 PERFORM "sample_namespace".drop_row(job.id);
 IF "sample_namespace".is_finished(job.state) THEN
 INSERT INTO "sample_namespace".history SELECT job.*;
+ELSIF job.state = 'running' THEN
+INSERT INTO "sample_namespace".running SELECT job.*;
 ELSE
 INSERT INTO "sample_namespace".live SELECT job.*;
 END IF;
+END $$;
+CREATE FUNCTION sample_namespace.seek(haul sample_namespace.haul, in_queue text, tasks jsonb, wanted integer) RETURNS sample_namespace.haul
+LANGUAGE plpgsql
+AS $$
+DECLARE
+goal integer := haul.jobs + wanted;
+rules jsonb;
+limited boolean := false;  -- it has met a rule, and holds the gate lock
+after bigint[] := '{-2147483648, 0}';
+size integer := least(wanted, 1000);
+next record;
+chosen tid[];
+plain boolean;
+gated boolean;
+weight bigint;
+job record;
+verdict record;
+taken jsonb;
+BEGIN
+WHILE haul.jobs < goal AND haul.effort > 0 LOOP
+next := "sample_namespace".next_jobs(in_queue, tasks, after, size);
+EXIT WHEN next.seen IS NULL;
+rules := "sample_namespace".rules_of(in_queue, next.tasks);
+IF rules IS NOT NULL AND NOT limited THEN
+PERFORM "sample_namespace".lock_gates();
+limited := true;
+CONTINUE;  -- to read again, or jobs could park after a new rule had woken the gate
+END IF;
+after := next.last;
+SELECT array_agg(ctid), bool_and(dedupe IS NULL AND coalesce(expires_at > haul.now, true)),
+bool_or(lines IS NOT NULL OR scouting IS NOT NULL),
+coalesce(sum("sample_namespace".weight(id)) FILTER (WHERE large), 0)
+INTO chosen, plain, gated, weight
+FROM (
+SELECT ctid, id, args IS NULL AS large, dedupe, expires_at, lines, scouting FROM "sample_namespace".live
+WHERE ctid = ANY (next.seen) OFFSET 0 FOR UPDATE SKIP LOCKED
+) AS locked
+WHERE ctid = ANY (next.seen);
+IF plain AND NOT gated AND rules IS NULL AND cardinality(chosen) <= goal - haul.jobs
+AND weight <= haul.effort
+THEN
+haul.effort := haul.effort - weight;
+haul := "sample_namespace".start_jobs(haul, chosen, NULL);
+EXIT WHEN cardinality(next.seen) < size;
+size := least(goal - haul.jobs, 1000);
+CONTINUE;
+END IF;
+CONTINUE WHEN chosen IS NULL;
+IF gated THEN
+PERFORM "sample_namespace".lock_gates();
+END IF;
+size := least(size * 2, 200);  -- jobs may be parking, so read further ahead
+next.seen := chosen;
+chosen := '{}';
+taken := '{}';
+FOR job IN SELECT ctid, live AS whole, id, task, ARRAY[priority, seq] AS place FROM "sample_namespace".live
+WHERE ctid = ANY (next.seen) ORDER BY priority, seq
+LOOP
+verdict := "sample_namespace".start_or_park(job.whole, rules -> job.task, haul.now);
+haul.effort := haul.effort - verdict.scouts - (verdict.shut IS NOT NULL)::integer;
+IF verdict.shut IS NULL THEN
+chosen := chosen || job.ctid;
+IF weight > 0 THEN
+haul.effort := haul.effort - coalesce("sample_namespace".weight(job.id), 0);
+END IF;
+END IF;
+IF verdict.taken IS NOT NULL THEN
+taken := taken || jsonb_build_object(job.id, verdict.taken);
+END IF;
+IF verdict.scouts > 0 THEN  -- it may come before the rest of these
+after := least(job.place, ARRAY[verdict.first_scout[1], verdict.first_scout[2] - 1]);
+size := 1;
+EXIT;
+END IF;
+EXIT WHEN haul.jobs + cardinality(chosen) = goal OR (weight > 0 AND haul.effort <= 0);
+END LOOP;
+IF cardinality(chosen) > 0 THEN
+haul := "sample_namespace".start_jobs(haul, chosen, taken);
+END IF;
+IF rules IS NULL THEN  -- other workers are not waiting for the gate lock, so hide no spare jobs from them
+size := least(size, goal - haul.jobs);
+END IF;
+END LOOP;
+RETURN haul;
 END $$;
 CREATE FUNCTION sample_namespace.send_scout(gate_name text, in_lane bigint, now bigint) RETURNS bigint[]
 LANGUAGE plpgsql
@@ -1871,11 +1987,15 @@ DECLARE
 batch json;
 BEGIN
 WITH started AS (
-UPDATE "sample_namespace".live SET state = 'running', version = version + 1, claimed_version = version + 1,
-attempt = attempt + 1, holder = haul.holder, token = haul.token, started_at = haul.now, outcome = NULL,
-expires_at = NULL, scouting = NULL, dedupe = CASE WHEN dedupe_frees = 'started' THEN NULL ELSE dedupe END,
-permits = CASE WHEN taken ? id THEN "sample_namespace".texts(taken -> id) END
-WHERE ctid = ANY (chosen)
+INSERT INTO "sample_namespace".running (seq, lane, version, claimed_version, attempt, state, holder, token, started_at,
+enqueued_at, run_at, marked_at, keep_completed, keep_cancelled, keep_failed, priority, watched, id, queue,
+task, request, dedupe_frees, keys, lines, spec, args, errors, result, dedupe, permits)
+SELECT seq, lane, version + 1, version + 1, attempt + 1, 'running', haul.holder, haul.token, haul.now,
+enqueued_at, run_at, marked_at, keep_completed, keep_cancelled, keep_failed, priority, watched, id, queue,
+task, request, dedupe_frees, keys, lines, spec, args, errors, result,
+CASE WHEN dedupe_frees = 'started' THEN NULL ELSE dedupe END,
+CASE WHEN taken ? id THEN "sample_namespace".texts(taken -> id) END
+FROM "sample_namespace".live WHERE ctid = ANY (chosen)
 RETURNING priority, seq, id, task, queue, args, spec, attempt, errors, enqueued_at, run_at
 ), counted AS (
 INSERT INTO "sample_namespace".moves
@@ -1883,10 +2003,10 @@ SELECT haul.now, count(*), queue, task, 'ready', 'running',
 sum(greatest(haul.now - greatest(enqueued_at, run_at), 0))
 FROM started GROUP BY queue, task
 )
-SELECT json_build_array(array_agg(id), array_agg(task), array_agg(queue),
-array_agg(coalesce(args, "sample_namespace".large_args(id))), array_agg(spec), array_agg(attempt), array_agg(errors),
-array_agg(enqueued_at), array_agg(run_at))
+SELECT json_build_array(array_agg(id), array_agg(task), array_agg(queue), array_agg(args),
+array_agg(spec), array_agg(attempt), array_agg(errors), array_agg(enqueued_at), array_agg(run_at))
 INTO batch FROM (SELECT * FROM started ORDER BY priority, seq) AS ordered;
+DELETE FROM "sample_namespace".live WHERE ctid = ANY (chosen);
 haul.jobs := haul.jobs + cardinality(chosen);
 haul.batches := haul.batches || batch;
 RETURN haul;
@@ -1999,14 +2119,18 @@ AS $$
 DECLARE
 ids text[];
 texts text[];
+lowest text;
+highest text;
 BEGIN
 IF run ?| '{dedupe, lines, needs}' THEN
 RETURN false;
 END IF;
-SELECT ARRAY(SELECT jsonb_array_elements_text(run -> 'ids')), ARRAY(SELECT jsonb_array_elements_text(run -> 'args'))
-INTO ids, texts;
+SELECT array_agg(id), min(id COLLATE "C"), max(id COLLATE "C"), ARRAY(SELECT jsonb_array_elements_text(run -> 'args'))
+INTO ids, lowest, highest, texts FROM (SELECT jsonb_array_elements_text(run -> 'ids') AS id) AS each;
+IF run ? 'custom' OR (SELECT id FROM "sample_namespace".stored WHERE id BETWEEN lowest AND highest LIMIT 1) IS NOT NULL THEN
 IF EXISTS (SELECT FROM "sample_namespace".stored WHERE id = ANY (ids)) THEN
 RETURN false;
+END IF;
 END IF;
 INSERT INTO "sample_namespace".live (seq, id, args, lane, version, enqueued_at, run_at, expires_at, keep_completed,
 keep_cancelled, keep_failed, priority, attempt, watched, state, queue, task, keys, spec)
@@ -2024,85 +2148,22 @@ CREATE FUNCTION sample_namespace.take(haul sample_namespace.haul, in_queue text,
 LANGUAGE plpgsql
 AS $$
 DECLARE
-goal integer := haul.jobs + wanted;
-rules jsonb;
-limited boolean := false;  -- it has met a rule, and holds the gate lock
-after bigint[] := '{-2147483648, 0}';
-size integer := least(wanted, 1000);
-next record;
-chosen tid[];
-plain boolean;
-gated boolean;
-weight bigint;
-job record;
-verdict record;
-taken jsonb;
+front tid[] := ARRAY(
+SELECT place FROM (
+SELECT CASE WHEN tasks ? task AND args IS NOT NULL AND num_nonnulls(dedupe, expires_at, lines, scouting) = 0
+THEN ctid END AS place
+FROM "sample_namespace".live WHERE queue = in_queue AND state = 'ready' AND parked_on IS NULL
+ORDER BY priority, seq LIMIT greatest(wanted, 0)
+) AS next
+WHERE NOT EXISTS (SELECT FROM "sample_namespace".records WHERE scope = 'limits') ORDER BY place NULLS FIRST
+);
 BEGIN
-WHILE haul.jobs < goal AND haul.effort > 0 LOOP
-next := "sample_namespace".next_jobs(in_queue, tasks, after, size);
-EXIT WHEN next.seen IS NULL;
-rules := "sample_namespace".rules_of(in_queue, next.tasks);
-IF rules IS NOT NULL AND NOT limited THEN
-PERFORM "sample_namespace".lock_gates();
-limited := true;
-CONTINUE;  -- to read again, or jobs could park after a new rule had woken the gate
-END IF;
-after := next.last;
-SELECT array_agg(ctid), bool_and(dedupe IS NULL AND coalesce(expires_at > haul.now, true)),
-bool_or(lines IS NOT NULL OR scouting IS NOT NULL),
-coalesce(sum("sample_namespace".weight(id)) FILTER (WHERE large), 0)
-INTO chosen, plain, gated, weight
-FROM (
-SELECT ctid, id, args IS NULL AS large, dedupe, expires_at, lines, scouting FROM "sample_namespace".live
-WHERE ctid = ANY (next.seen) AND holder IS NULL OFFSET 0 FOR UPDATE SKIP LOCKED
-) AS locked
-WHERE ctid = ANY (next.seen);
-IF plain AND NOT gated AND rules IS NULL AND cardinality(chosen) <= goal - haul.jobs
-AND weight <= haul.effort
-THEN
-haul.effort := haul.effort - weight;
-haul := "sample_namespace".start_jobs(haul, chosen, NULL);
-EXIT WHEN cardinality(next.seen) < size;
-size := least(goal - haul.jobs, 1000);
-CONTINUE;
-END IF;
-CONTINUE WHEN chosen IS NULL;
-IF gated THEN
-PERFORM "sample_namespace".lock_gates();
-END IF;
-size := least(size * 2, 200);  -- jobs may be parking, so read further ahead
-next.seen := chosen;
-chosen := '{}';
-taken := '{}';
-FOR job IN SELECT ctid, live AS whole, id, task, ARRAY[priority, seq] AS place FROM "sample_namespace".live
-WHERE ctid = ANY (next.seen) ORDER BY priority, seq
-LOOP
-verdict := "sample_namespace".start_or_park(job.whole, rules -> job.task, haul.now);
-haul.effort := haul.effort - verdict.scouts - (verdict.shut IS NOT NULL)::integer;
-IF verdict.shut IS NULL THEN
-chosen := chosen || job.ctid;
-IF weight > 0 THEN
-haul.effort := haul.effort - coalesce("sample_namespace".weight(job.id), 0);
+IF front[1] IS NOT NULL THEN
+IF front = ARRAY(SELECT ctid FROM "sample_namespace".live WHERE ctid = ANY (front) FOR UPDATE SKIP LOCKED) THEN
+RETURN "sample_namespace".start_jobs(haul, front, NULL);
 END IF;
 END IF;
-IF verdict.taken IS NOT NULL THEN
-taken := taken || jsonb_build_object(job.id, verdict.taken);
-END IF;
-IF verdict.scouts > 0 THEN  -- it may come before the rest of these
-after := least(job.place, ARRAY[verdict.first_scout[1], verdict.first_scout[2] - 1]);
-size := 1;
-EXIT;
-END IF;
-EXIT WHEN haul.jobs + cardinality(chosen) = goal OR (weight > 0 AND haul.effort <= 0);
-END LOOP;
-IF cardinality(chosen) > 0 THEN
-haul := "sample_namespace".start_jobs(haul, chosen, taken);
-END IF;
-IF rules IS NULL THEN  -- other workers are not waiting for the gate lock, so hide no spare jobs from them
-size := least(size, goal - haul.jobs);
-END IF;
-END LOOP;
-RETURN haul;
+RETURN "sample_namespace".seek(haul, in_queue, tasks, wanted);
 END $$;
 CREATE FUNCTION sample_namespace.take_turn(runs jsonb) RETURNS void
 LANGUAGE plpgsql
@@ -2344,6 +2405,45 @@ expires_at bigint NOT NULL,
 about text
 )
 WITH (autovacuum_vacuum_scale_factor='0', autovacuum_vacuum_threshold='2000', autovacuum_vacuum_cost_delay='0', vacuum_index_cleanup='on', vacuum_truncate='false');
+CREATE TABLE sample_namespace.running (
+seq bigint NOT NULL,
+lane bigint NOT NULL,
+version bigint NOT NULL,
+enqueued_at bigint NOT NULL,
+run_at bigint NOT NULL,
+started_at bigint,
+finished_at bigint,
+expires_at bigint,
+prune_at bigint,
+marked_at bigint,
+claimed_version bigint,
+keep_completed bigint,
+keep_cancelled bigint,
+keep_failed bigint,
+priority integer NOT NULL,
+attempt integer NOT NULL,
+watched boolean NOT NULL,
+id text NOT NULL COLLATE pg_catalog."C",
+state text NOT NULL COLLATE pg_catalog."C",
+queue text NOT NULL COLLATE pg_catalog."C",
+task text NOT NULL COLLATE pg_catalog."C",
+holder text COLLATE pg_catalog."C",
+token text COLLATE pg_catalog."C",
+outcome text COLLATE pg_catalog."C",
+request text COLLATE pg_catalog."C",
+parked_on text COLLATE pg_catalog."C",
+scouting text[] COLLATE pg_catalog."C",
+permits text[] COLLATE pg_catalog."C",
+dedupe text COLLATE pg_catalog."C",
+dedupe_frees text COLLATE pg_catalog."C",
+keys jsonb,
+lines jsonb,
+spec text NOT NULL,
+args text,
+errors text,
+result text
+)
+WITH (autovacuum_vacuum_scale_factor='0', autovacuum_vacuum_threshold='2000', autovacuum_vacuum_cost_delay='0', vacuum_index_cleanup='on', vacuum_truncate='false');
 CREATE VIEW sample_namespace.stored AS
 SELECT live.seq,
 live.lane,
@@ -2382,6 +2482,44 @@ live.args,
 live.errors,
 live.result
 FROM sample_namespace.live
+UNION ALL
+SELECT running.seq,
+running.lane,
+running.version,
+running.enqueued_at,
+running.run_at,
+running.started_at,
+running.finished_at,
+running.expires_at,
+running.prune_at,
+running.marked_at,
+running.claimed_version,
+running.keep_completed,
+running.keep_cancelled,
+running.keep_failed,
+running.priority,
+running.attempt,
+running.watched,
+running.id,
+running.state,
+running.queue,
+running.task,
+running.holder,
+running.token,
+running.outcome,
+running.request,
+running.parked_on,
+running.scouting,
+running.permits,
+running.dedupe,
+running.dedupe_frees,
+running.keys,
+running.lines,
+running.spec,
+running.args,
+running.errors,
+running.result
+FROM sample_namespace.running
 UNION ALL
 SELECT history.seq,
 history.lane,
@@ -2468,7 +2606,8 @@ WITH (autovacuum_vacuum_scale_factor='0', autovacuum_vacuum_threshold='2000', au
 ALTER TABLE ONLY sample_namespace.moves REPLICA IDENTITY FULL;
 CREATE VIEW sample_namespace.oldest_mark AS
 SELECT LEAST(( SELECT min(live.marked_at) AS min
-FROM sample_namespace.live), ( SELECT min(history.marked_at) AS min
+FROM sample_namespace.live), ( SELECT min(running.marked_at) AS min
+FROM sample_namespace.running), ( SELECT min(history.marked_at) AS min
 FROM sample_namespace.history)) AS at;
 CREATE TABLE sample_namespace.payloads (
 id text NOT NULL COLLATE pg_catalog."C",
@@ -2552,15 +2691,10 @@ INSERT INTO sample_namespace.counts VALUES ('default', 'echo', 'waiting', 1, 0, 
 INSERT INTO sample_namespace.counts VALUES ('default', 'echo', 'scheduled', 1, 0, 0);
 INSERT INTO sample_namespace.counts VALUES ('default', 'ordered', 'ready', 1, 0, 0);
 INSERT INTO sample_namespace.counts VALUES ('default', 'echo', 'cancelled', 1, 1, 0);
-INSERT INTO sample_namespace.counts VALUES ('default', 'limited', 'ready', 2, 0, 0);
-INSERT INTO sample_namespace.counts VALUES ('default', 'early', 'running', 0, 2, 0);
-INSERT INTO sample_namespace.counts VALUES ('default', 'steps', 'running', 0, 1, 0);
+INSERT INTO sample_namespace.counts VALUES ('default', 'early', 'running', 2, 2, 0);
+INSERT INTO sample_namespace.counts VALUES ('default', 'steps', 'running', 1, 1, 0);
 INSERT INTO sample_namespace.counts VALUES ('default', 'steps', 'ready', 0, 0, 0);
-INSERT INTO sample_namespace.counts VALUES ('default', 'early', 'failed', 1, 1, 0);
-INSERT INTO sample_namespace.counts VALUES ('default', 'early', 'retrying', 1, 1, 0);
-INSERT INTO sample_namespace.counts VALUES ('default', 'echo', 'running', 0, 1, 0);
-INSERT INTO sample_namespace.counts VALUES ('default', 'steps', 'scheduled', 1, 1, 0);
-INSERT INTO sample_namespace.counts VALUES ('default', 'echo', 'completed', 1, 1, 0);
+INSERT INTO sample_namespace.counts VALUES ('default', 'echo', 'running', 1, 1, 0);
 INSERT INTO sample_namespace.counts VALUES ('default', 'early', 'ready', 0, 0, 0);
 INSERT INTO sample_namespace.counts VALUES ('default', 'echo', 'ready', 0, 0, 0);
 INSERT INTO sample_namespace.custom_ids VALUES ('completed');
@@ -2578,53 +2712,56 @@ INSERT INTO sample_namespace.custom_ids VALUES ('ready');
 INSERT INTO sample_namespace.custom_ids VALUES ('keyed');
 INSERT INTO sample_namespace.gates VALUES ('Concurrency:task:limited:0', 1, NULL, 0, 0, 0, 0);
 INSERT INTO sample_namespace.history VALUES (6, -1815174549264547155, 2, 1800000000000000, 1800000000000000, NULL, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'cancelled', 'cancelled', 'default', 'echo', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"cancelled"}', NULL, NULL);
-INSERT INTO sample_namespace.history VALUES (1, -1815174549264547155, 3, 1800000000000000, 1800000000000000, 1800000000000000, 1800000000000000, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 1, false, 'completed', 'completed', 'default', 'echo', NULL, '01a2c9aca561cf9b459933f23ba4:1', 'completed', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"meta":{"kept":"yes"}}', '{"word":"é \"雪\" \u0000"}', NULL, '"é \"雪\" \u0000"');
-INSERT INTO sample_namespace.history VALUES (2, -6540120448656750167, 4, 1800000000000000, 1800000000000000, 1800000000000000, 1800000000000000, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 1, false, 'failed', 'failed', 'default', 'early', NULL, '01a2c9aca561cf9b459933f23ba4:1', 'failed', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"attempts":1}', '{"word":"failed"}', '[{"attempt":1,"at":1800000000000000,"type":"ValueError","message":"too early","traceback":"Traceback"}]', NULL);
-INSERT INTO sample_namespace.holders VALUES ('01a2c9aca561cf9b459933f23ba4', 1, 1800000000000000, 1800000000000000, '{"host": "vm", "pid": 14310, "queues": null, "tasks": ["echo", "unique", "limited", "ordered", "early", "steps"], "since": 1800000000000000}');
+INSERT INTO sample_namespace.history VALUES (1, -1815174549264547155, 3, 1800000000000000, 1800000000000000, 1800000000000000, 1800000000000000, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 1, false, 'completed', 'completed', 'default', 'echo', NULL, '01a2ca069c8d0084b5ed413c1d29:1', 'completed', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"meta":{"kept":"yes"}}', '{"word":"é \"雪\" \u0000"}', NULL, '"é \"雪\" \u0000"');
+INSERT INTO sample_namespace.history VALUES (2, -6540120448656750167, 4, 1800000000000000, 1800000000000000, 1800000000000000, 1800000000000000, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 1, false, 'failed', 'failed', 'default', 'early', NULL, '01a2ca069c8d0084b5ed413c1d29:1', 'failed', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"attempts":1}', '{"word":"failed"}', '[{"attempt":1,"at":1800000000000000,"type":"ValueError","message":"too early","traceback":"Traceback"}]', NULL);
+INSERT INTO sample_namespace.holders VALUES ('01a2ca069c8d0084b5ed413c1d29', 1, 1800000000000000, 1800000000000000, '{"host": "vm", "pid": 6505, "queues": null, "tasks": ["echo", "unique", "limited", "ordered", "early", "steps"], "since": 1800000000000000}');
 INSERT INTO sample_namespace.holders VALUES ('fetch-gone', 1, 1800000000000000, 1800000060000000, NULL);
 INSERT INTO sample_namespace.keys VALUES ('a51cc9e6678c025a7aeebaca875f7cfe', 'keyed', NULL);
 INSERT INTO sample_namespace.lines VALUES ('front', 'Ordered:task:ordered:0', 9);
 INSERT INTO sample_namespace.lines VALUES ('behind', 'Ordered:task:ordered:0', 11);
 INSERT INTO sample_namespace.live VALUES (5, -1815174549264547155, 1, 1800000000000000, 1800000600000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'scheduled', 'scheduled', 'default', 'echo', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"scheduled"}', NULL, NULL);
 INSERT INTO sample_namespace.live VALUES (8, -8510867679490298078, 1, 1800000000000000, 1800000600000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'front', 'scheduled', 'default', 'ordered', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '[["Ordered:task:ordered:0", false]]', '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"front"}', NULL, NULL);
-INSERT INTO sample_namespace.live VALUES (4, -1815174549264547155, 2, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'waiting', 'waiting', 'default', 'echo', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"awaits":true,"tied":null,"holes":"d29b1f1f6fea"}', '{"word":"future_result:d29b1f1f6fea:0"}', NULL, NULL);
+INSERT INTO sample_namespace.live VALUES (4, -1815174549264547155, 2, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'waiting', 'waiting', 'default', 'echo', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"awaits":true,"tied":null,"holes":"ee7d1c4d6e77"}', '{"word":"future_result:ee7d1c4d6e77:0"}', NULL, NULL);
 INSERT INTO sample_namespace.live VALUES (10, -8510867679490298078, 1, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, -1, 0, false, 'behind', 'ready', 'default', 'ordered', NULL, NULL, NULL, NULL, 'Ordered:task:ordered:0', NULL, NULL, NULL, NULL, NULL, '[["Ordered:task:ordered:0", false]]', '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"behind"}', NULL, NULL);
-INSERT INTO sample_namespace.live VALUES (7, 979236935552628425, 3, 1800000000000000, 1800000600000000, 1800000000000000, NULL, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 0, false, 'sleeping', 'scheduled', 'default', 'steps', NULL, '01a2c9aca561cf9b459933f23ba4:1', 'scheduled', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"sleeping"}', NULL, NULL);
-INSERT INTO sample_namespace.live VALUES (3, -6540120448656750167, 5, 1800000000000000, 1800000600000000, 1800000000000000, NULL, NULL, NULL, NULL, 3, NULL, NULL, NULL, 0, 1, true, 'retrying', 'retrying', 'default', 'early', NULL, '01a2c9aca561cf9b459933f23ba4:1', 'retrying', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"retrying"}', '[{"attempt":1,"at":1800000000000000,"type":"ValueError","message":"too early","traceback":"Traceback"}]', NULL);
+INSERT INTO sample_namespace.live VALUES (7, 979236935552628425, 3, 1800000000000000, 1800000600000000, 1800000000000000, NULL, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 0, false, 'sleeping', 'scheduled', 'default', 'steps', NULL, '01a2ca069c8d0084b5ed413c1d29:1', 'scheduled', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"sleeping"}', NULL, NULL);
+INSERT INTO sample_namespace.live VALUES (3, -6540120448656750167, 5, 1800000000000000, 1800000600000000, 1800000000000000, NULL, NULL, NULL, NULL, 3, NULL, NULL, NULL, 0, 1, true, 'retrying', 'retrying', 'default', 'early', NULL, '01a2ca069c8d0084b5ed413c1d29:1', 'retrying', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"retrying"}', '[{"attempt":1,"at":1800000000000000,"type":"ValueError","message":"too early","traceback":"Traceback"}]', NULL);
 INSERT INTO sample_namespace.live VALUES (14, -1572678816845368310, 1, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'parked', 'ready', 'default', 'limited', NULL, NULL, NULL, NULL, 'Concurrency:task:limited:0', NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"parked"}', NULL, NULL);
-INSERT INTO sample_namespace.live VALUES (13, -1572678816845368310, 2, 1800000000000000, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 1, false, 'running', 'running', 'default', 'limited', 'fetch-gone', 'fetch-gone:1', NULL, NULL, NULL, NULL, '{Concurrency:task:limited:0}', NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"running"}', NULL, NULL);
 INSERT INTO sample_namespace.live VALUES (15, 5956400635595579733, 1, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 5, 0, false, 'ready', 'ready', 'other', 'echo', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"ready"}', NULL, NULL);
 INSERT INTO sample_namespace.live VALUES (16, 585787671816321330, 1, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'keyed', 'ready', 'default', 'unique', NULL, NULL, NULL, NULL, NULL, NULL, NULL, 'a51cc9e6678c025a7aeebaca875f7cfe', 'started', NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"keyed"}', NULL, NULL);
 INSERT INTO sample_namespace.meta VALUES (1);
+INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'default', 'echo', 'running', 'completed', 0);
+INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'default', 'early', 'running', 'failed', 0);
+INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'default', 'early', 'running', 'retrying', 0);
+INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'default', 'steps', 'running', 'scheduled', 0);
+INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'default', 'limited', NULL, 'ready', 0);
+INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'default', 'limited', NULL, 'ready', 0);
 INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'default', 'limited', 'ready', 'running', 0);
 INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'other', 'echo', NULL, 'ready', 0);
 INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'default', 'unique', NULL, 'ready', 0);
 INSERT INTO sample_namespace.payloads VALUES ('waiting', NULL, '["retrying"]');
 INSERT INTO sample_namespace.progress VALUES (13, 2, '[40,"under way"]');
-INSERT INTO sample_namespace.pulses VALUES (1800000000, 'default', 'completed', 1, 0);
-INSERT INTO sample_namespace.pulses VALUES (1800000000, 'default', 'failed', 1, 0);
 INSERT INTO sample_namespace.pulses VALUES (1800000000, 'default', 'running', 4, 0);
-INSERT INTO sample_namespace.receipts VALUES ('f395d240-33e9-c9fb-12df-aaca394fd6ca', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('c4dd2f9d-6f00-b995-1409-1e12fd06d0bb', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('36dfd977-1ccd-71db-c88e-e9abe4e265ec', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('9af5e777-a489-c2ae-a3be-7e0172a7b235', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('b43545a4-a75f-2d11-c1ce-57d7c48ae926', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('87f97d34-cbcb-c3dd-93d0-a90659f6c997', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('94132777-892a-8487-4278-d88127f15a7d', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('e38a4aa5-5f66-aabf-f00d-6b00b0a7e217', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('8436047d-41cf-20dc-44db-94337baa9cb3', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('e6d3f541-ff6f-56b6-5a23-3b7c0ba5d175', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('b6ad64e1-8cc7-8c9b-26bd-b334fa8d3429', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('69dcb124-86aa-9f85-e54b-a13cd246e6b0', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('25344c35-fc7c-0db0-f9e9-0c1bac351b83', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('b1e0f970-347d-a5f7-7382-dda62831a788', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('530ea946-0999-2505-b8b2-74d6f19c0e77', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('12274263-c320-a8be-30bd-e4b89cd202bb', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('e502a924-177e-8501-aed8-97486bc2ee6e', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('a7339d43-5864-ed95-a0f6-ae403aed421d', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('005a7059-0a26-58ba-30f1-3232471ac0f6', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('0b06265c-8edf-3ea6-3be9-458549c3edcf', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('027e01e1-7a6b-02e0-35ce-a4b260cd4b7f', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('c41fc73c-b9cb-9cb6-4e37-abde8fc39bff', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('a5e89cdc-20f7-9027-ea8a-02d1f02d820f', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('a38712d3-5165-318f-9a98-870b8a591f82', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('aa8c9c5c-baa0-4026-caf4-049807406a14', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('38bddd4a-16b9-e6f8-01cc-5892e11bb778', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('70949bea-aca4-be0c-d453-0abaad81815d', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('465f6e94-bcb0-fa91-a912-1f97ed85fde0', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('a13449fe-2514-c475-be07-ea3c75889ae1', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('772f7064-386d-5caa-6c35-609a0e972523', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('c8d07a1c-98c0-8426-bbc8-b8748294abd1', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('fd469ae8-5f4a-552e-cefd-1e06e9eea4c4', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('316f6ae3-364d-96c9-8612-62ee94682a4d', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('1bdfb6ef-60c4-6f70-3e7c-d9327cc3e10b', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('ceef7652-2d7b-24a9-383f-da99f7767b58', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('1033ef02-e5ea-ea65-164d-56953fa5325f', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('3f312de1-6548-042d-34c5-e673b70bec13', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('e8bd376f-f6cf-5823-d683-a5e4158833ae', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('27258db9-e1be-ea51-157a-c7ca81ec0e5b', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('dce41337-59d1-4f88-3488-0591395c645e', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('e5eabf27-fd1b-3f7a-4f21-9decff4ab75b', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('eab78221-7b50-bb9b-004e-ddbdc026c197', 1800000000000000, '{"absorbed" : []}');
 INSERT INTO sample_namespace.records VALUES ('agenda', '00001800003600000000 hourly', 'hourly');
 INSERT INTO sample_namespace.records VALUES ('schedules', 'hourly', '[{"cron":null,"tz":"UTC","every":3600000000,"start":null,"times":null,"missed":"run","overlap":"allow","settings":{}},{"task":"echo","settings":{"backoff":["fixed",600000000,null,0.0],"keep":null},"parameters":["word"],"required":["word"],"defaults":{},"max_payload":8388608,"limits":[],"schedules":{}},"{\"word\":\"tick\"}","{\"timing\":\"[null,\\\"UTC\\\",3600000000,null]\",\"began\":1800000000000000,\"passed\":1800000000000000,\"ticks\":0,\"last_job\":null}"]');
 INSERT INTO sample_namespace.records VALUES ('limits', 'task:limited', '[{"name":"Concurrency:task:limited:0","keyed":false,"max":1,"period":null,"burst":null}]');
@@ -2638,6 +2775,7 @@ INSERT INTO sample_namespace.records VALUES ('job:retrying', 'dependant:waiting'
 INSERT INTO sample_namespace.records VALUES ('job:waiting', 'need:retrying', 'result');
 INSERT INTO sample_namespace.records VALUES ('job:sleeping', 'step:0:first', 'step "step"');
 INSERT INTO sample_namespace.records VALUES ('job:sleeping', 'step:0:nap', 'sleep [1800000600000000,0]');
+INSERT INTO sample_namespace.running VALUES (13, -1572678816845368310, 2, 1800000000000000, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 1, false, 'running', 'running', 'default', 'limited', 'fetch-gone', 'fetch-gone:1', NULL, NULL, NULL, NULL, '{Concurrency:task:limited:0}', NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"running"}', NULL, NULL);
 SELECT pg_catalog.setval('sample_namespace.seq', 16, true);
 ALTER TABLE ONLY sample_namespace.bounded_queues
 ADD CONSTRAINT bounded_queues_pkey PRIMARY KEY (queue);
@@ -2669,6 +2807,8 @@ ALTER TABLE ONLY sample_namespace.receipts
 ADD CONSTRAINT receipts_pkey PRIMARY KEY (id);
 ALTER TABLE ONLY sample_namespace.records
 ADD CONSTRAINT records_pkey PRIMARY KEY (scope, name);
+ALTER TABLE ONLY sample_namespace.running
+ADD CONSTRAINT running_pkey PRIMARY KEY (id);
 ALTER TABLE ONLY sample_namespace.starts
 ADD CONSTRAINT starts_pkey PRIMARY KEY (gate, number);
 ALTER TABLE ONLY sample_namespace.wakeups
@@ -2682,12 +2822,13 @@ CREATE INDEX keys_spent ON sample_namespace.keys USING btree (until) WHERE (unti
 CREATE INDEX lines_order ON sample_namespace.lines USING btree (gate, place) WHERE (place >= 0);
 CREATE INDEX live_due ON sample_namespace.live USING btree (run_at) WHERE (state = ANY (ARRAY['scheduled'::text, 'retrying'::text]));
 CREATE INDEX live_expiring ON sample_namespace.live USING btree (expires_at, seq) WHERE (expires_at IS NOT NULL);
-CREATE INDEX live_held ON sample_namespace.live USING btree (holder) WHERE (holder IS NOT NULL);
-CREATE INDEX live_listed ON sample_namespace.live USING btree (lane, state, seq) WHERE ((holder IS NULL) AND ((state <> 'ready'::text) OR (parked_on IS NOT NULL) OR (priority <> 0)));
+CREATE INDEX live_listed ON sample_namespace.live USING btree (lane, state, seq) WHERE ((state <> 'ready'::text) OR (parked_on IS NOT NULL) OR (priority <> 0));
 CREATE INDEX live_marked ON sample_namespace.live USING btree (marked_at, seq) WHERE (marked_at IS NOT NULL);
 CREATE INDEX live_parked ON sample_namespace.live USING btree (parked_on, lane, priority, seq) WHERE (parked_on IS NOT NULL);
 CREATE INDEX live_queued ON sample_namespace.live USING btree (queue, priority, seq) WHERE ((state = 'ready'::text) AND (parked_on IS NULL) AND (queue IS NOT NULL));
 CREATE INDEX live_ready ON sample_namespace.live USING btree (lane, priority, seq) WHERE ((state = 'ready'::text) AND (parked_on IS NULL) AND (lane IS NOT NULL));
 CREATE INDEX receipts_age ON sample_namespace.receipts USING btree (at);
+CREATE INDEX running_held ON sample_namespace.running USING btree (holder);
+CREATE INDEX running_marked ON sample_namespace.running USING btree (marked_at, seq) WHERE (marked_at IS NOT NULL);
 CREATE CONSTRAINT TRIGGER ring AFTER INSERT ON sample_namespace.moves DEFERRABLE INITIALLY DEFERRED FOR EACH ROW WHEN ((new.state = ANY ('{ready,scheduled,retrying,waiting}'::text[]))) EXECUTE FUNCTION sample_namespace.ring_at_commit();
 CREATE CONSTRAINT TRIGGER ring AFTER INSERT ON sample_namespace.wakeups DEFERRABLE INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION sample_namespace.ring_at_commit();

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable
+from itertools import repeat
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, cast
 
 from treadle.client.hub import Hub
@@ -14,12 +16,15 @@ from treadle.client.steps import StepError
 from treadle.client.transactions.on_commit import after_commit
 from treadle.client.transactions.within import awithin, within
 from treadle.model.errors import InvalidArguments, InvalidOption
-from treadle.model.names import new_id
-from treadle.model.records import Enqueued, NewJob, Plan
+from treadle.model.names import new_id, new_ids
+from treadle.model.records import Enqueued, NewJob, Plan, to_new_job
 from treadle.model.spec import amend_spec
 
 if TYPE_CHECKING:
     from treadle.client.call import Call
+
+_MANY = 8
+_kind, _args = attrgetter("_route", "_sources", "_id"), attrgetter("_args")
 
 
 class Shipment:
@@ -35,7 +40,7 @@ class Shipment:
         self._sent: list[Call[Any]] = []  # the call of each job
         self._included: set[str] | None = None  # their ids, once any call has a dependency
         self.jobs: list[NewJob] = []
-        self._ids = list(map(self._add, self._calls))
+        self._ids = self._add_alike() or list(map(self._add, self._calls))
         if self._included is not None:
             self._watch_parents()
 
@@ -63,6 +68,25 @@ class Shipment:
             return self._stored(await self._hub.enqueues.submit(self.jobs))
         return self._stored(await awithin(self._hub.store, self._tx, lambda store, tx: store.enqueue_in(tx, self.jobs)))
 
+    def _add_alike(self) -> list[str] | None:
+        """Adds at once what `_add` would one by one, if the calls are all new, plain and of one route."""
+        calls = self._calls
+        if len(calls) < _MANY:
+            return None
+        try:
+            [(route, sources, id)] = set(map(_kind, calls))
+        except (AttributeError, TypeError, ValueError):  # they differ, or `_add` will say what is wrong
+            return None
+        if sources or id or route.after or route.custom_id:
+            return None
+        self._admit(route)
+        ids, args, planner = new_ids(len(calls)), list(map(_args, calls)), self._planner
+        plans = repeat(planner) if isinstance(planner, Plan) else map(planner, args)
+        self.jobs, self._sent = list(map(to_new_job, zip(ids, args, plans, repeat(False)))), calls
+        for call, id in zip(calls, ids, strict=True):
+            call._id = call._id or id
+        return ids
+
     def _add(self, call: Call[Any]) -> str:
         if not hasattr(type(call), "_sources"):
             raise InvalidArguments(f"Expected a call made by task.prepare(), not {type(call).__name__}.")
@@ -72,7 +96,7 @@ class Shipment:
         self._append(call, id)
         return id
 
-    def _append(self, call: Call[Any], id: str, needs: tuple[str, ...] = (), *, repeat: bool = False) -> None:
+    def _append(self, call: Call[Any], id: str, needs: tuple[str, ...] = (), *, again: bool = False) -> None:
         route = call._route
         if route is not self._route:
             self._admit(route)
@@ -85,7 +109,7 @@ class Shipment:
         if self._included is not None:
             self._included.add(id)
         self._sent.append(call)
-        self.jobs.append(NewJob(id, call._args, plan, repeat or route.custom_id is not None))
+        self.jobs.append(to_new_job((id, call._args, plan, again or route.custom_id is not None)))
 
     def _add_graph(self, root: Call[Any]) -> str:
         """Depth first with a stack of its own, since a chain may be longer than Python's."""
@@ -109,7 +133,7 @@ class Shipment:
             earlier = call._id if stack or reuse else None
             call._unclaimed = call._unclaimed or (bool(stack) and earlier is None)
             needs = tuple(each.id if isinstance(each, Job) else str(each._id) for each in _parents(call))
-            self._append(call, id := call._route.custom_id or earlier or new_id(), needs, repeat=earlier is not None)
+            self._append(call, id := call._route.custom_id or earlier or new_id(), needs, again=earlier is not None)
         return id
 
     def _watch_parents(self) -> None:

@@ -25,6 +25,12 @@ def new_id() -> str:
     return (time.time_ns() // 1_000_000 << 64 | _random.getrandbits(64)).to_bytes(14).hex()
 
 
+def new_ids(count: int) -> list[str]:
+    """In rising order, so that an index takes each at its end."""
+    first, tails = new_id()[:-16], _random.randbytes(8 * count).hex("-", 8)
+    return [first + tail for tail in sorted(tails.split("-"))] if count else []
+
+
 def check_name(name: object, what: str) -> str:
     """The name without the spaces around it."""
     if not isinstance(name, str):

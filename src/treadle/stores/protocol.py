@@ -151,6 +151,14 @@ class Store(Protocol):
         """Closes its connections. A later call connects again, and finds the same jobs."""
 
 
+class PipeliningStore(Protocol):
+    def pipelines(self) -> bool:
+        """Whether it pays for a holder to send an exchange, from a second thread, before the last has its reply.
+
+        If the later one lands first, the earlier may claim nothing.
+        """
+
+
 class UserTransaction(Protocol):
     """A transaction that the user has open, on any driver."""
 

@@ -1,5 +1,6 @@
 """A worker's lease, and the progress that rides on its heartbeats."""
 
+import threading
 import time
 from collections.abc import Collection
 
@@ -19,6 +20,8 @@ class Lease:
         self._progress: dict[Key, Progress] = {}
         self._beat_at: float | None = None
         self._wary_until = 0.0
+        self._sending: Collection[Key] = ()  # the jobs whose progress is in the heartbeat that is under way
+        self._beating = threading.Lock()
 
     def note(self, progress: Progress) -> bool:
         """Returns whether it brought the next heartbeat forward."""
@@ -27,7 +30,10 @@ class Lease:
         return first
 
     def has_progress_of(self, keys: Collection[Key]) -> bool:
-        return bool(self._progress) and any(key in self._progress for key in keys)
+        """Whether some of theirs has yet to land."""
+        return bool(self._progress or self._sending) and any(
+            key in self._progress or key in self._sending for key in keys
+        )
 
     def next_beat(self, *, busy: bool) -> float:
         if self._beat_at is None:
@@ -36,18 +42,22 @@ class Lease:
         return self._beat_at + min(soonest, self._seconds / 3)
 
     def beat(self) -> list[Held]:
-        sent = [self._progress.pop(key) for key in list(self._progress)]
-        began = time.monotonic()
-        try:
-            held = self._hub.store.heartbeat(self.holder, sent)
-        except Exception:
-            for progress in sent:
-                self._progress.setdefault(progress[:2], progress)
-            raise
-        if self._is_overdue(self._beat_at or began):
-            self.interrupted()
-        self._beat_at = time.monotonic()
-        return held
+        with self._beating:
+            self._sending = set(self._progress)
+            sent = [self._progress.pop(key) for key in self._sending]
+            began = time.monotonic()
+            try:
+                held = self._hub.store.heartbeat(self.holder, sent)
+            except Exception:
+                for progress in sent:
+                    self._progress.setdefault(progress[:2], progress)
+                raise
+            finally:
+                self._sending = ()
+            if self._is_overdue(self._beat_at or began):
+                self.interrupted()
+            self._beat_at = time.monotonic()
+            return held
 
     def interrupted(self) -> None:
         """What kept this worker from the store may have kept the others too, so they get one lease to report."""

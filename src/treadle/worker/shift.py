@@ -32,6 +32,7 @@ class Shift:
         self.dispatcher = Dispatcher(hub, settings)
         self.started = threading.Event()
         self.emptied = False
+        self._ledger = self.dispatcher.ledger
         self._hub = hub
         self._settings = settings
         self._goal = goal
@@ -67,21 +68,19 @@ class Shift:
             self.dispatcher.stop_claiming(wait=True)
 
     def is_empty(self) -> bool:
-        dispatcher = self.dispatcher
         # A job that has fallen due shows as scheduled until an exchange makes it ready.
-        if not (self._paused or dispatcher.has_looked):
+        if not (self._paused or self._ledger.has_looked):
             return False
-        return dispatcher.is_idle and self._has_no_backlog()
+        return self._ledger.is_idle and self._has_no_backlog()
 
     def _has_no_backlog(self) -> bool:
         with suppress(StoreUnavailable):
-            return is_empty(self._hub.store, self.dispatcher.tasks, self._settings.queues)
+            return is_empty(self._hub.store, self._ledger.tasks, self._settings.queues)
         return False
 
     def conduct(self, crew: Crew) -> None:
         """Blocks until the shift is over."""
-        self.dispatcher.crew = crew
-        self.dispatcher.start()
+        self.dispatcher.start(crew)
         caretaker = None
         try:
             ends = time.monotonic() + (float("inf") if self._goal.max_time is None else self._goal.max_time)
@@ -91,7 +90,7 @@ class Shift:
         finally:
             self._wind_down(crew, caretaker)
         if self._goal.until_empty and not self.emptied and not self.dispatcher.fault and not self._is_out_of_time():
-            self.emptied = self.dispatcher.is_idle and self._has_no_backlog()  # the grace may have been enough
+            self.emptied = self._ledger.is_idle and self._has_no_backlog()  # the grace may have been enough
 
     def _begin(self, ends: float) -> None:
         dispatcher = self.dispatcher
@@ -118,7 +117,7 @@ class Shift:
         if self.is_stopping or time.monotonic() >= ends:
             return True
         if self._goal.one_round:
-            return self._paused or self.dispatcher.round_is_over
+            return self._paused or self._ledger.round_is_over
         self.emptied = self._goal.until_empty and self.is_empty()
         return self.emptied
 
@@ -126,25 +125,25 @@ class Shift:
         dispatcher = self.dispatcher
         dispatcher.is_watched = True
         self.stop()
-        self._wait_until(lambda: dispatcher.is_idle or time.monotonic() >= (self._stop_at or 0))
+        self._wait_until(lambda: self._ledger.is_idle or time.monotonic() >= (self._stop_at or 0))
 
         # A supervisor kills within this time what does not stop. An embedded worker holds it in the background.
         patience_ends = time.monotonic() + STOP_PATIENCE * 2
 
         def handed_back() -> bool:
-            for key in list(dispatcher.held):
+            for key in list(self._ledger.held):
                 crew.stop(key, "shutdown")
-            return dispatcher.is_idle or time.monotonic() >= patience_ends
+            return self._ledger.is_idle or time.monotonic() >= patience_ends
 
         self._wait_until(handed_back)
         last_chance = time.monotonic() + DEADLINE
-        self._wait_until(lambda: not dispatcher.has_outcomes or time.monotonic() >= last_chance)
+        self._wait_until(lambda: not self._ledger.has_outcomes or time.monotonic() >= last_chance)
         if caretaker:
             caretaker.close(0 if self._is_out_of_time() else STOP_PATIENCE)
-            if dispatcher.claimed and dispatcher.is_idle and not dispatcher.fault and not self._is_out_of_time():
+            if self._ledger.claimed and self._ledger.is_idle and not dispatcher.fault and not self._is_out_of_time():
                 with suppress(StoreUnavailable):  # for what its last outcomes left to do
                     keep_up(self._hub, lambda: False, prune=False)
-        dispatcher.close(STOP_PATIENCE * 2 if dispatcher.is_idle and not self._is_out_of_time() else 0)
+        dispatcher.close(STOP_PATIENCE * 2 if self._ledger.is_idle and not self._is_out_of_time() else 0)
 
     def _is_out_of_time(self) -> bool:
         return time.monotonic() >= self._aborted_at + STOP_PATIENCE

@@ -95,12 +95,12 @@ class Worker:
 
     def run_once(self) -> int:
         """Runs one round of at most `concurrency` jobs, and returns how many."""
-        return self._block(Goal(one_round=True)).dispatcher.claimed
+        return self._block(Goal(one_round=True)).dispatcher.ledger.claimed
 
     async def arun_once(self) -> int:
         run = self._new_run(Goal(one_round=True))
         await run.serve()
-        return run.shift.dispatcher.claimed
+        return run.shift.dispatcher.ledger.claimed
 
     def pause(self) -> None:
         """This worker claims nothing more. Its running jobs go on."""

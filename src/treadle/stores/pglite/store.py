@@ -14,6 +14,7 @@ from treadle.stores.postgres import PostgresStore
 from treadle.stores.postgres.address import Address
 from treadle.stores.postgres.pools import MAX_CONNECTIONS, OwnPool
 from treadle.stores.postgres.server import ServerLink
+from treadle.stores.postgres.wire import Column
 from treadle.stores.protocol import DEADLINE
 
 # All are spelled out, so that no PG* variable meant for a real server applies.
@@ -89,7 +90,7 @@ class EngineLink(ServerLink):
             self._client = ConnectionPool(connection_class=Connection, min_size=0, max_size=MAX_CONNECTIONS, open=True)
         return self._client
 
-    def query(self, sql: str, params: Sequence[str | None], deadline: float) -> str | None:
+    def query(self, sql: str, params: Sequence[str | None], deadline: float) -> Column:
         self._address.start()
         return super().query(sql, params, self._address.extend(deadline))
 

@@ -3,7 +3,7 @@
 import random
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import psycopg
 from pydantic_core import from_json, to_json
@@ -12,7 +12,10 @@ from treadle.model.errors import IncompatibleStore, InvalidOption, PayloadTooLar
 from treadle.model.records import Micros
 from treadle.stores.postgres import schema
 from treadle.stores.postgres.link import Link
+from treadle.stores.postgres.wire import Column
 from treadle.stores.protocol import DEADLINE, UserTransaction
+
+T = TypeVar("T")
 
 # By SQLSTATE, or its class.
 _CONTENTION = ("40001", "40P01", "55P03", "23505")  # the call was rolled back, and may simply be made again
@@ -35,8 +38,16 @@ class Database:
         self._add_plain = f'SELECT "{namespace}".add_plain({", ".join(["%s"] * 11)})'
         self._identity: str | None = None  # known once the schema is found usable
 
-    def call(self, name: str, request: Any, now: Micros | None, on_doubt: Callable[[], None] | None = None) -> Any:
+    def call(
+        self, name: str, request: Any, now: Micros | None, on_doubt: Callable[[], None] | None = None, caller: str = ""
+    ) -> Any:
         """Calls `on_doubt`, which may change the request, after each try that may or may not have landed."""
+        return from_json(self.column(name, request, now, on_doubt, caller)[0] or "")
+
+    def column(
+        self, name: str, request: Any, now: Micros | None, on_doubt: Callable[[], None] | None = None, caller: str = ""
+    ) -> Column:
+        """A call may follow on its connection one that the same `caller` has under way."""
         sql, params = self._statement(name), _params(request, now)
         allowance = len(params[0]) / _BYTES_A_SECOND
         deadline = time.monotonic() + DEADLINE + allowance
@@ -47,12 +58,12 @@ class Database:
                 on_doubt()
                 params = _params(request, now)
 
-        return from_json(self._persist(lambda: self._attempt(sql, params, deadline, allowance), deadline, doubt) or "")
+        return self._persist(lambda: self._attempt(sql, params, deadline, allowance, caller), deadline, doubt)
 
     def add_plain(self, values: Sequence[str | None], now: Micros | None, on_doubt: Callable[[], None]) -> bool:
         params = (*values, None if now is None else str(now))
         deadline = time.monotonic() + DEADLINE
-        return self._persist(lambda: self._attempt(self._add_plain, params, deadline), deadline, on_doubt) == "t"
+        return self._persist(lambda: self._attempt(self._add_plain, params, deadline), deadline, on_doubt) == ["t"]
 
     def call_in(self, tx: UserTransaction, name: str, request: Any, now: Micros | None) -> Any:
         if tx.dialect != "postgresql":
@@ -68,18 +79,25 @@ class Database:
         deadline = time.monotonic() + DEADLINE
         self._persist(lambda: self._prepare(deadline, install=install), deadline, lambda: None)
 
-    def _attempt(self, sql: str, params: Sequence[str | None], deadline: float, allowance: float = 0) -> str | None:
+    def _attempt(
+        self, sql: str, params: Sequence[str | None], deadline: float, allowance: float = 0, caller: str = ""
+    ) -> Column:
         if self._identity is None:
             self._prepare(deadline, install=self._migrate)
         # Half of the time, so that there is some left to try a new connection.
-        return self._link.query(sql, params, min(deadline, time.monotonic() + DEADLINE / 2 + allowance))
+        deadline = min(deadline, time.monotonic() + DEADLINE / 2 + allowance)
+        return (
+            self._link.query_behind(caller, sql, params, deadline)
+            if caller
+            else self._link.query(sql, params, deadline)
+        )
 
     def _statement(self, name: str) -> str:
         return f"""SELECT "{self._namespace}".call_{name}(%s::text::jsonb, nullif(%s::text, '')::bigint)::text"""
 
     def _prepare(self, deadline: float, *, install: bool) -> None:
         def query(sql: str) -> str | None:
-            return self._link.query(sql, (), deadline)
+            return next(iter(self._link.query(sql, (), deadline)), None)
 
         if not schema.is_installed(query, self._namespace, self._link.description):
             if not install:
@@ -87,7 +105,7 @@ class Database:
             query(schema.install_script(self._namespace))
         self._identity = query(_IDENTITY)
 
-    def _persist(self, attempt: Callable[[], str | None], deadline: float, doubt: Callable[[], None]) -> str | None:
+    def _persist(self, attempt: Callable[[], T], deadline: float, doubt: Callable[[], None]) -> T:
         pauses = iter(_PAUSES)
         where = self._link.description
         while True:

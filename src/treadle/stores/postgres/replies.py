@@ -5,7 +5,19 @@ from itertools import repeat
 from typing import Any
 
 from treadle.model.errors import JobIdTaken, JobNotFound, QueueFull
-from treadle.model.records import Claim, Enqueued, Lane, Line, NewJob, Pulse, Snapshot, StoredJob, Totals
+from treadle.model.records import (
+    Claim,
+    Enqueued,
+    Lane,
+    Line,
+    NewJob,
+    Pulse,
+    Snapshot,
+    StoredJob,
+    Totals,
+    to_claim,
+    to_enqueued,
+)
 
 _REFUSALS: dict[str, Any] = {"taken": JobIdTaken.of, "missing": JobNotFound.of, "full": QueueFull.of}
 _NONE = (0, 0, 0)
@@ -15,7 +27,7 @@ def enqueued(reply: dict[str, Any], jobs: Sequence[NewJob]) -> list[Enqueued]:
     if "refused" in reply:
         reason, *details = reply["refused"]
         raise _REFUSALS[reason](*details)
-    results = [Enqueued(job.id, True) for job in jobs]
+    results = [to_enqueued((job.id, True)) for job in jobs]
     for position, id in reply["absorbed"]:
         results[position] = Enqueued(id, False)
     return results
@@ -24,7 +36,7 @@ def enqueued(reply: dict[str, Any], jobs: Sequence[NewJob]) -> list[Enqueued]:
 def claims(batches: list[list[list[Any]]], token: str) -> list[Claim]:
     found: list[Claim] = []
     for ids, *columns in batches:
-        found += map(Claim._make, zip(ids, repeat(token), *columns))
+        found += map(to_claim, zip(ids, repeat(token), *columns))
     return found
 
 

@@ -9,6 +9,7 @@ from treadle.model.errors import InvalidOption
 from treadle.model.records import (
     SECOND,
     Change,
+    Claim,
     Demand,
     Enqueued,
     Exchanged,
@@ -48,7 +49,7 @@ class PostgresStore:
         self._namespace = namespace
         self._database = Database(link, namespace, migrate=migrate)
         self._vacuum = Vacuum(link, namespace)
-        self._in_doubt: set[str] = set()  # holders with an exchange that may still be on its way
+        self._in_doubt: set[str] = set()  # the tokens of exchanges that may still be on its way
 
     @classmethod
     def from_url(cls, url: str, namespace: str, *, migrate: bool = True) -> Self:
@@ -97,17 +98,25 @@ class PostgresStore:
         ]
         request = {"holder": holder, "number": number, "demands": wanted, **requests.outcomes(outcomes)}
 
+        token = f"{holder.id}:{number}"
+
         def doubt() -> None:
-            self._in_doubt.add(holder.id)
+            self._in_doubt.add(token)
             request["resent"] = True
 
-        if holder.id in self._in_doubt:
+        if token in self._in_doubt:
             doubt()
-        now, batches, overruled, next_at, attention = self._database.call("exchange", request, self._test_time(), doubt)
-        self._in_doubt.discard(holder.id)
-        claims = replies.claims(batches, f"{holder.id}:{number}")
+        reply = self._database.call("exchange", request, self._test_time(), doubt, caller=holder.id)
+        self._in_doubt.discard(token)
+        now, batches, overruled, next_at, attention = reply
+        claims = replies.claims(batches, token)
+        if any(None in args for _, _, _, args, *_ in batches):
+            claims = self._with_large_args(claims)
         self._vacuum.count(len(claims))
         return Exchanged(now, claims, overruled, next_at, attention)
+
+    def pipelines(self) -> bool:
+        return self._link.pipelines()
 
     def settle_in(self, tx: UserTransaction, outcome: Outcome) -> bool:
         return bool(self._database.call_in(tx, "settle_in", outcome, self._test_time()))
@@ -159,6 +168,11 @@ class PostgresStore:
 
     def close(self) -> None:
         self._link.close()
+
+    def _with_large_args(self, claims: list[Claim]) -> list[Claim]:
+        ids = [claim.id for claim in claims if claim.args is None]
+        found = dict(zip(ids, self._database.column("args", ids, None), strict=True))
+        return [claim._replace(args=args) for claim in claims if (args := found.get(claim.id, claim.args)) is not None]
 
     def _call(self, name: str, request: object) -> Any:
         return self._database.call(name, request, self._test_time())

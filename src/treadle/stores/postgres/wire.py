@@ -12,7 +12,9 @@ from functools import lru_cache
 import psycopg
 from psycopg import pq
 from psycopg.errors import error_from_result
-from psycopg.pq.abc import PGconn
+from psycopg.pq.abc import PGconn, PGresult
+
+Column = list[str | None]  # the first value of each row, as text
 
 if sys.platform == "win32":
 
@@ -27,25 +29,27 @@ else:
         return bool(poll.poll(max(seconds, 0) * 1000))
 
 
-def run(pgconn: PGconn, sql: str, params: Sequence[str | None], deadline: float) -> str | None:
-    pgconn.send_query_params(_numbered(sql, len(params)), [None if each is None else each.encode() for each in params])
+def run(pgconn: PGconn, sql: str, params: Sequence[str | None], deadline: float) -> Column:
+    pgconn.send_query_params(_numbered(sql, len(params)), encoded(params))
     return _answer(pgconn, deadline)
 
 
-def run_prepared(
-    pgconn: PGconn, names: dict[str, bytes], sql: str, params: Sequence[str | None], deadline: float
-) -> str | None:
-    """`names` has the statements that this session has prepared."""
+def prepare(pgconn: PGconn, names: dict[str, bytes], sql: str, deadline: float) -> bytes:
+    """Returns its name. `names` has the statements that this session has prepared."""
     if (name := names.get(sql)) is None:
         name = b"treadle_%d" % len(names)
-        pgconn.send_prepare(name, _numbered(sql, len(params)))
+        pgconn.send_prepare(name, _numbered(sql, sql.count("%s")))
         _answer(pgconn, deadline)
         names[sql] = name
-    pgconn.send_query_prepared(name, [None if each is None else each.encode() for each in params])
+    return name
+
+
+def run_prepared(pgconn: PGconn, name: bytes, params: Sequence[str | None], deadline: float) -> Column:
+    pgconn.send_query_prepared(name, encoded(params))
     return _answer(pgconn, deadline)
 
 
-def run_read_committed(pgconn: PGconn, sql: str, params: Sequence[str | None], deadline: float) -> str | None:
+def run_read_committed(pgconn: PGconn, sql: str, params: Sequence[str | None], deadline: float) -> Column:
     """For a session with a stricter default. Two statements share a round trip only if they have no parameters."""
     escape = pq.Escaping(pgconn).escape_literal
     literals = tuple(b"NULL" if each is None else escape(each.encode()) for each in params)
@@ -61,31 +65,46 @@ def take_notifications(pgconn: PGconn) -> bool:
     return heard
 
 
+def encoded(params: Sequence[str | None]) -> list[bytes | None]:
+    return [None if each is None else each.encode() for each in params]
+
+
+def first_column(results: Sequence[PGresult]) -> Column:
+    """Of the last result. A failed commit is one more result, after the rows."""
+    for result in results:
+        if result.status == pq.ExecStatus.FATAL_ERROR:
+            raise error_from_result(result)
+    return [_text(results[-1].get_value(row, 0)) for row in range(results[-1].ntuples)]
+
+
+def too_slow() -> psycopg.OperationalError:
+    return psycopg.OperationalError("the server did not answer in time")
+
+
 @lru_cache(maxsize=256)
 def _numbered(sql: str, count: int) -> bytes:
     return (sql % tuple(f"${n + 1}" for n in range(count)) if count else sql).encode()
 
 
-def _answer(pgconn: PGconn, deadline: float) -> str | None:
+def _answer(pgconn: PGconn, deadline: float) -> Column:
     while pgconn.flush():
         _receive(pgconn, deadline, writing=True)
-    value = error = None
-    while True:  # to the very end, since the commit comes after the rows and may fail
+    results = []
+    while True:
         while pgconn.is_busy():
             _receive(pgconn, deadline)
         if (result := pgconn.get_result()) is None:
             break
-        if result.status == pq.ExecStatus.FATAL_ERROR:
-            error = error or error_from_result(result)
-        elif result.ntuples:
-            value = result.get_value(0, 0)
+        results.append(result)
     take_notifications(pgconn)  # behind a pooler they can reach any connection, and would pile up
-    if error:
-        raise error
+    return first_column(results)
+
+
+def _text(value: bytes | None) -> str | None:
     return None if value is None else value.decode()
 
 
 def _receive(pgconn: PGconn, deadline: float, *, writing: bool = False) -> None:
     if not is_ready(pgconn.socket, deadline - time.monotonic(), writing=writing):
-        raise psycopg.OperationalError("the server did not answer in time")
+        raise too_slow()
     pgconn.consume_input()

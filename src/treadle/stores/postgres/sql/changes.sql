@@ -162,8 +162,8 @@ CREATE FUNCTION treadle.call_settle_in(request jsonb, now bigint DEFAULT NULL) R
 BEGIN
     -- A job that this attempt has lost is not even locked: the transaction would hold up its new holder.
     IF NOT EXISTS (
-        SELECT FROM treadle.live WHERE id = call_settle_in.request ->> 0 AND token = call_settle_in.request ->> 1
-            AND state = 'running' AND live.request IS NULL
+        SELECT FROM treadle.running WHERE id = call_settle_in.request ->> 0 AND token = call_settle_in.request ->> 1
+            AND running.request IS NULL
     ) THEN
         RETURN 'false';
     END IF;

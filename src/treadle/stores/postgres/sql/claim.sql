@@ -6,7 +6,7 @@ CREATE TYPE treadle.haul AS (
     token text,
     now bigint,
     jobs integer,
-    batches json[],  -- each has a list for every field of a claim but the token
+    batches json[],  -- each has a list for every field of a claim but the token, with NULL for large arguments
     effort integer  -- what is left of its bound on parking, unparking and the weight of its reply
 );
 
@@ -72,11 +72,15 @@ DECLARE
     batch json;
 BEGIN
     WITH started AS (
-        UPDATE treadle.live SET state = 'running', version = version + 1, claimed_version = version + 1,
-            attempt = attempt + 1, holder = haul.holder, token = haul.token, started_at = haul.now, outcome = NULL,
-            expires_at = NULL, scouting = NULL, dedupe = CASE WHEN dedupe_frees = 'started' THEN NULL ELSE dedupe END,
-            permits = CASE WHEN taken ? id THEN treadle.texts(taken -> id) END
-        WHERE ctid = ANY (chosen)
+        INSERT INTO treadle.running (seq, lane, version, claimed_version, attempt, state, holder, token, started_at,
+            enqueued_at, run_at, marked_at, keep_completed, keep_cancelled, keep_failed, priority, watched, id, queue,
+            task, request, dedupe_frees, keys, lines, spec, args, errors, result, dedupe, permits)
+        SELECT seq, lane, version + 1, version + 1, attempt + 1, 'running', haul.holder, haul.token, haul.now,
+            enqueued_at, run_at, marked_at, keep_completed, keep_cancelled, keep_failed, priority, watched, id, queue,
+            task, request, dedupe_frees, keys, lines, spec, args, errors, result,
+            CASE WHEN dedupe_frees = 'started' THEN NULL ELSE dedupe END,
+            CASE WHEN taken ? id THEN treadle.texts(taken -> id) END
+        FROM treadle.live WHERE ctid = ANY (chosen)
         RETURNING priority, seq, id, task, queue, args, spec, attempt, errors, enqueued_at, run_at
     ), counted AS (
         INSERT INTO treadle.moves
@@ -84,10 +88,10 @@ BEGIN
             sum(greatest(haul.now - greatest(enqueued_at, run_at), 0))
         FROM started GROUP BY queue, task
     )
-    SELECT json_build_array(array_agg(id), array_agg(task), array_agg(queue),
-        array_agg(coalesce(args, treadle.large_args(id))), array_agg(spec), array_agg(attempt), array_agg(errors),
-        array_agg(enqueued_at), array_agg(run_at))
+    SELECT json_build_array(array_agg(id), array_agg(task), array_agg(queue), array_agg(args),
+        array_agg(spec), array_agg(attempt), array_agg(errors), array_agg(enqueued_at), array_agg(run_at))
     INTO batch FROM (SELECT * FROM started ORDER BY priority, seq) AS ordered;
+    DELETE FROM treadle.live WHERE ctid = ANY (chosen);
     haul.jobs := haul.jobs + cardinality(chosen);
     haul.batches := haul.batches || batch;
     RETURN haul;
@@ -136,8 +140,8 @@ BEGIN
     ) AS next;
 END $$;
 
--- Claims up to `wanted` jobs of the tasks from one queue.
-CREATE FUNCTION treadle.take(haul treadle.haul, in_queue text, tasks jsonb, wanted integer)
+-- Claims up to `wanted` jobs of the tasks from one queue, whatever is in the way.
+CREATE FUNCTION treadle.seek(haul treadle.haul, in_queue text, tasks jsonb, wanted integer)
 RETURNS treadle.haul LANGUAGE plpgsql AS $$
 DECLARE
     goal integer := haul.jobs + wanted;
@@ -172,7 +176,7 @@ BEGIN
         INTO chosen, plain, gated, weight
         FROM (
             SELECT ctid, id, args IS NULL AS large, dedupe, expires_at, lines, scouting FROM treadle.live
-            WHERE ctid = ANY (next.seen) AND holder IS NULL OFFSET 0 FOR UPDATE SKIP LOCKED
+            WHERE ctid = ANY (next.seen) OFFSET 0 FOR UPDATE SKIP LOCKED
         ) AS locked
         WHERE ctid = ANY (next.seen);
 
@@ -225,6 +229,28 @@ BEGIN
     RETURN haul;
 END $$;
 
+-- As `seek`, which it leaves out in the usual case: the front of the queue is wanted, plain and not locked.
+CREATE FUNCTION treadle.take(haul treadle.haul, in_queue text, tasks jsonb, wanted integer)
+RETURNS treadle.haul LANGUAGE plpgsql AS $$
+DECLARE
+    front tid[] := ARRAY(
+        SELECT place FROM (
+            SELECT CASE WHEN tasks ? task AND args IS NOT NULL AND num_nonnulls(dedupe, expires_at, lines, scouting) = 0
+                THEN ctid END AS place
+            FROM treadle.live WHERE queue = in_queue AND state = 'ready' AND parked_on IS NULL
+            ORDER BY priority, seq LIMIT greatest(wanted, 0)
+        ) AS next
+        WHERE NOT EXISTS (SELECT FROM treadle.records WHERE scope = 'limits') ORDER BY place NULLS FIRST
+    );
+BEGIN
+    IF front[1] IS NOT NULL THEN
+        IF front = ARRAY(SELECT ctid FROM treadle.live WHERE ctid = ANY (front) FOR UPDATE SKIP LOCKED) THEN
+            RETURN treadle.start_jobs(haul, front, NULL);
+        END IF;
+    END IF;
+    RETURN treadle.seek(haul, in_queue, tasks, wanted);
+END $$;
+
 -- Shares a demand, [tasks, queues or null, limit, turn], among its queues.
 CREATE FUNCTION treadle.meet(haul treadle.haul, demand jsonb) RETURNS treadle.haul LANGUAGE plpgsql AS $$
 DECLARE
@@ -244,6 +270,9 @@ BEGIN
     SELECT array_agg(queue ORDER BY queue), bool_and(wanted_tasks ? task) INTO queues, certain FROM treadle.busy_queues
     WHERE coalesce(wanted_queues ? queue, true)
         AND (SELECT name FROM treadle.records WHERE scope = 'paused' AND name = queue) IS NULL;
+    IF cardinality(queues) = 1 THEN
+        RETURN treadle.take(haul, queues[1], wanted_tasks, (demand ->> 2)::integer);
+    END IF;
     IF cardinality(queues) > 1 AND NOT certain THEN  -- a queue with no work must not count in the turns
         queues := treadle.queues_with(queues, wanted_tasks);
     END IF;

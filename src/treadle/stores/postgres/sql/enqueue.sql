@@ -162,14 +162,19 @@ CREATE FUNCTION treadle.store_set(job treadle.live, run jsonb) RETURNS boolean L
 DECLARE
     ids text[];
     texts text[];
+    lowest text;
+    highest text;
 BEGIN
     IF run ?| '{dedupe, lines, needs}' THEN
         RETURN false;
     END IF;
-    SELECT ARRAY(SELECT jsonb_array_elements_text(run -> 'ids')), ARRAY(SELECT jsonb_array_elements_text(run -> 'args'))
-    INTO ids, texts;
-    IF EXISTS (SELECT FROM treadle.stored WHERE id = ANY (ids)) THEN
-        RETURN false;
+    SELECT array_agg(id), min(id COLLATE "C"), max(id COLLATE "C"), ARRAY(SELECT jsonb_array_elements_text(run -> 'args'))
+    INTO ids, lowest, highest, texts FROM (SELECT jsonb_array_elements_text(run -> 'ids') AS id) AS each;
+    -- Random ids start with the time, so one look usually shows that none is stored.
+    IF run ? 'custom' OR (SELECT id FROM treadle.stored WHERE id BETWEEN lowest AND highest LIMIT 1) IS NOT NULL THEN
+        IF EXISTS (SELECT FROM treadle.stored WHERE id = ANY (ids)) THEN
+            RETURN false;
+        END IF;
     END IF;
     INSERT INTO treadle.live (seq, id, args, lane, version, enqueued_at, run_at, expires_at, keep_completed,
         keep_cancelled, keep_failed, priority, attempt, watched, state, queue, task, keys, spec)

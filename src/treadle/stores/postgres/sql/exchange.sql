@@ -28,11 +28,12 @@ DECLARE
     batch json;
     total integer;
 BEGIN
-    SELECT count(*), json_build_array(array_agg(id), array_agg(task), array_agg(queue),
-        array_agg(coalesce(args, treadle.large_args(id))), array_agg(spec), array_agg(attempt), array_agg(errors),
-        array_agg(enqueued_at), array_agg(run_at))
+    SELECT count(*), json_build_array(array_agg(id), array_agg(task), array_agg(queue), array_agg(args),
+        array_agg(spec), array_agg(attempt), array_agg(errors), array_agg(enqueued_at), array_agg(run_at))
     INTO total, batch
-    FROM (SELECT * FROM treadle.live WHERE holder = haul.holder AND token = haul.token ORDER BY priority, seq) AS held;
+    FROM (
+        SELECT * FROM treadle.running WHERE holder = haul.holder AND token = haul.token ORDER BY priority, seq
+    ) AS held;
     IF total > 0 THEN
         haul.jobs := total;
         haul.batches := ARRAY[batch];
@@ -51,13 +52,16 @@ BEGIN
 END $$;
 
 CREATE VIEW treadle.oldest_mark AS
-SELECT least((SELECT min(marked_at) FROM treadle.live), (SELECT min(marked_at) FROM treadle.history)) AS at;
+SELECT least((SELECT min(marked_at) FROM treadle.live), (SELECT min(marked_at) FROM treadle.running),
+    (SELECT min(marked_at) FROM treadle.history)) AS at;
 
 -- Takes {"holder", "number", "demands"}, and "tokens", "results" and "outcomes" as `settle` does. With "resent", an
 -- earlier copy may still be on its way. Returns [now, batches of claims, overruled, next_at, attention].
 CREATE FUNCTION treadle.call_exchange(request jsonb, now bigint DEFAULT NULL) RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
     holder_id text := request -> 'holder' ->> 0;
+    -- Copies of an exchange take turns. Locking the holder's row would hold up its heartbeats.
+    turn text := pg_advisory_xact_lock(treadle.lock_key('holder:' || holder_id));
     this_number bigint := (request ->> 'number')::bigint;
     demands jsonb := request -> 'demands';
     haul treadle.haul;
@@ -67,8 +71,6 @@ DECLARE
     wanted integer := 0;
     next_at bigint;
 BEGIN
-    -- Copies of an exchange take turns. Locking the holder's row would hold up its heartbeats.
-    PERFORM pg_advisory_xact_lock(treadle.lock_key('holder:' || holder_id));
     now := coalesce(now, treadle.clock());
     haul := ROW(holder_id, holder_id || ':' || this_number, now, 0, '{}'::json[], 1000);
     overruled := treadle.settle(request -> 'tokens', request -> 'results', request -> 'outcomes', now);
@@ -119,14 +121,14 @@ DECLARE
 BEGIN
     FOR report IN SELECT jsonb_array_elements(reports) LOOP
         INSERT INTO treadle.progress AS known
-        SELECT seq, claimed_version, report ->> 2 FROM treadle.live
-        WHERE id = report ->> 0 AND token = report ->> 1 AND state = 'running'
+        SELECT seq, claimed_version, report ->> 2 FROM treadle.running
+        WHERE id = report ->> 0 AND token = report ->> 1
         ON CONFLICT (seq) DO UPDATE SET claimed_version = excluded.claimed_version, value = excluded.value
         WHERE known.claimed_version <= excluded.claimed_version;
     END LOOP;
     PERFORM treadle.renew(request -> 'holder', 0, coalesce(now, treadle.clock()));
     RETURN (
-        SELECT coalesce(json_agg(json_build_array(id, token, live.request)), '[]') FROM treadle.live
+        SELECT coalesce(json_agg(json_build_array(id, token, running.request)), '[]') FROM treadle.running
         WHERE holder = holder_id
     );
 END $$;

@@ -107,7 +107,7 @@ BEGIN
     END IF;
     -- There may be no worker to recover what an earlier caller dropped.
     FOR lapsed IN
-        SELECT job.* FROM treadle.live AS job
+        SELECT job.* FROM treadle.running AS job
         WHERE job.holder > 'fetch-' AND job.holder < 'fetch.' AND job.task = wanted
             AND (SELECT expires_at FROM treadle.holders WHERE id = job.holder) <= treadle.clock()
         LIMIT 1000 FOR UPDATE SKIP LOCKED
@@ -120,13 +120,13 @@ BEGIN
             'holder', jsonb_build_array(holder_id, (extract(epoch FROM lease) * 1e6)::bigint, NULL), 'number', round,
             'tokens', '{}'::jsonb, 'results', '{}'::jsonb, 'outcomes', '[]'::jsonb,
             'demands', jsonb_build_array(jsonb_build_array(ARRAY[wanted], NULL, jobs - taken, (random() * 1e6)::integer))));
-        SELECT count(*) INTO taken FROM treadle.live WHERE holder = holder_id;
+        SELECT count(*) INTO taken FROM treadle.running WHERE holder = holder_id;
         EXIT WHEN ((reply ->> 3)::bigint <= (reply ->> 0)::bigint) IS NOT TRUE OR round = 100;
     END LOOP;
     RETURN QUERY
     SELECT id::text COLLATE "default", token::text COLLATE "default",
         treadle.readable(coalesce(args, treadle.large_args(id))), attempt
-    FROM treadle.live WHERE holder = holder_id ORDER BY priority, seq;
+    FROM treadle.running WHERE holder = holder_id ORDER BY priority, seq;
 END $$;
 
 CREATE FUNCTION treadle.complete(id text, token text, result jsonb DEFAULT NULL) RETURNS boolean LANGUAGE sql AS $$

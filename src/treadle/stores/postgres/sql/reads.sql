@@ -25,6 +25,15 @@ BEGIN
     RETURN treadle.show_jobs(treadle.texts(request -> 'ids'), (request -> 'payloads')::boolean);
 END $$;
 
+-- A row for each id, with NULL if its job is gone. Writing large arguments into JSON would take longer than all else.
+CREATE FUNCTION treadle.call_args(request jsonb, now bigint DEFAULT NULL)
+RETURNS SETOF text LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN QUERY SELECT coalesce(
+        (SELECT args FROM treadle.payloads WHERE id = wanted), (SELECT args FROM treadle.stored WHERE id = wanted LIMIT 1)
+    ) FROM jsonb_array_elements_text(request) AS wanted;
+END $$;
+
 CREATE FUNCTION treadle.call_page(request jsonb, now bigint DEFAULT NULL) RETURNS json LANGUAGE plpgsql STABLE AS $$
 DECLARE
     of_task text := request ->> 'task';
@@ -47,7 +56,7 @@ BEGIN
                 ORDER BY seq DESC LIMIT size)
                 UNION ALL
                 (SELECT seq, id FROM treadle.live WHERE lane = part.lane AND state = part.state AND seq < below
-                    AND holder IS NULL AND (state <> 'ready' OR parked_on IS NOT NULL OR priority <> 0)
+                    AND (state <> 'ready' OR parked_on IS NOT NULL OR priority <> 0)
                 ORDER BY seq DESC LIMIT size)
                 UNION ALL
                 (SELECT seq, id FROM treadle.live WHERE part.state = 'ready' AND lane = part.lane AND seq < below
@@ -55,7 +64,7 @@ BEGIN
                 ORDER BY seq DESC LIMIT size)
             ) AS job
             UNION ALL
-            SELECT seq, id FROM treadle.live WHERE holder IS NOT NULL AND coalesce(states ? 'running', true)
+            SELECT seq, id FROM treadle.running WHERE holder IS NOT NULL AND coalesce(states ? 'running', true)
                 AND task = coalesce(of_task, task) AND queue = coalesce(of_queue, queue) AND seq < below
         ) AS found
         ORDER BY seq DESC LIMIT size
@@ -105,7 +114,7 @@ BEGIN
             WHERE lane = in_lane AND state = 'ready' AND parked_on IS NULL AND priority = 0 ORDER BY seq LIMIT 100)
             UNION ALL
             (SELECT seq, enqueued_at, run_at FROM treadle.live
-            WHERE lane = in_lane AND state = 'ready' AND holder IS NULL AND (parked_on IS NOT NULL OR priority <> 0)
+            WHERE lane = in_lane AND state = 'ready' AND (parked_on IS NOT NULL OR priority <> 0)
             ORDER BY seq LIMIT 100)
             ORDER BY seq LIMIT 100
         ) AS first
@@ -150,7 +159,7 @@ CREATE FUNCTION treadle.call_workers(request jsonb, now bigint DEFAULT NULL) RET
 BEGIN
     now := coalesce(now, treadle.clock());
     RETURN to_json(ARRAY(
-        SELECT json_build_array(id, about, (SELECT count(*) FROM treadle.live WHERE holder = worker.id), seen_at)
+        SELECT json_build_array(id, about, (SELECT count(*) FROM treadle.running WHERE holder = worker.id), seen_at)
         FROM treadle.holders AS worker WHERE about IS NOT NULL AND expires_at > now ORDER BY id
     ));
 END $$;

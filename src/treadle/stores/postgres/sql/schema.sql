@@ -8,7 +8,7 @@ CREATE TABLE treadle.meta (treadle_format integer PRIMARY KEY);
 
 CREATE SEQUENCE treadle.seq;
 
--- Unfinished jobs. Its row type is also how functions pass a job of either table.
+-- Jobs that are yet to run. Its row type is also how functions pass a job of any of the three tables.
 CREATE TABLE treadle.live (
     seq bigint NOT NULL,
     lane bigint NOT NULL,  -- lane_of(queue, task)
@@ -47,20 +47,24 @@ CREATE TABLE treadle.live (
     errors text,
     result text
 );
--- A plain job is in the primary key, and in the first two while it is ready or the third while it runs.
+-- A plain job is only in the primary key and the first two.
 -- IS NOT NULL keeps each for queries that test its first column. A plan for an empty table would take either.
 CREATE INDEX live_queued ON treadle.live (queue, priority, seq)
     WHERE state = 'ready' AND parked_on IS NULL AND queue IS NOT NULL;
 CREATE INDEX live_ready ON treadle.live (lane, priority, seq)
     WHERE state = 'ready' AND parked_on IS NULL AND lane IS NOT NULL;
-CREATE INDEX live_held ON treadle.live (holder) WHERE holder IS NOT NULL;
 -- The jobs that none of those can list by seq.
 CREATE INDEX live_listed ON treadle.live (lane, state, seq)
-    WHERE holder IS NULL AND (state <> 'ready' OR parked_on IS NOT NULL OR priority <> 0);
+    WHERE state <> 'ready' OR parked_on IS NOT NULL OR priority <> 0;
 CREATE INDEX live_parked ON treadle.live (parked_on, lane, priority, seq) WHERE parked_on IS NOT NULL;
 CREATE INDEX live_due ON treadle.live (run_at) WHERE state IN ('scheduled', 'retrying');
 CREATE INDEX live_expiring ON treadle.live (expires_at, seq) WHERE expires_at IS NOT NULL;
 CREATE INDEX live_marked ON treadle.live (marked_at, seq) WHERE marked_at IS NOT NULL;
+
+-- Moving a job here costs less than an update in `live`, with its large primary key and its many conditions to test.
+CREATE TABLE treadle.running (LIKE treadle.live, PRIMARY KEY (id));
+CREATE INDEX running_held ON treadle.running (holder);
+CREATE INDEX running_marked ON treadle.running (marked_at, seq) WHERE marked_at IS NOT NULL;
 
 -- Finished jobs.
 CREATE TABLE treadle.history (LIKE treadle.live, PRIMARY KEY (id));
@@ -68,7 +72,7 @@ CREATE INDEX history_listed ON treadle.history (lane, state, seq);
 CREATE INDEX history_prunable ON treadle.history (prune_at) WHERE prune_at IS NOT NULL AND marked_at IS NULL;
 CREATE INDEX history_marked ON treadle.history (marked_at, seq) WHERE marked_at IS NOT NULL;
 
-CREATE VIEW treadle.stored AS SELECT * FROM treadle.live UNION ALL SELECT * FROM treadle.history;
+CREATE VIEW treadle.stored AS TABLE treadle.live UNION ALL TABLE treadle.running UNION ALL TABLE treadle.history;
 
 -- What is large, kept apart so that no move copies it. Compressing costs more time than writing it does.
 CREATE TABLE treadle.payloads (id text COLLATE "C" PRIMARY KEY, args text, needs json);
@@ -165,7 +169,9 @@ DO $$
 DECLARE
     churning text;
 BEGIN
-    FOREACH churning IN ARRAY '{live, moves, wakeups, gates, lines, keys, holders, progress, counts}'::text[] LOOP
+    FOREACH churning IN ARRAY
+        '{live, running, moves, wakeups, gates, lines, keys, holders, progress, counts}'::text[]
+    LOOP
         EXECUTE format('ALTER TABLE treadle.%I SET (autovacuum_vacuum_scale_factor = 0,
             autovacuum_vacuum_threshold = 2000, autovacuum_vacuum_cost_delay = 0, vacuum_index_cleanup = on,
             vacuum_truncate = %s)', churning, (churning = 'moves')::text);

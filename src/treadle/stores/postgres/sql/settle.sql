@@ -36,30 +36,31 @@ BEGIN
 END $$;
 
 -- Completes as one set the jobs for which `move_job` would only count, and returns the ids of the others.
--- `tokens` and `results` are by id.
+-- `tokens` and `results` are by id. A join with lists of them would be quadratic in a plan made for an empty table.
 CREATE FUNCTION treadle.complete_plain(tokens jsonb, results jsonb, now bigint) RETURNS text[] LANGUAGE plpgsql AS $$
 DECLARE
     ids text[] := ARRAY(SELECT jsonb_object_keys(tokens));
     done text[];
 BEGIN
     WITH gone AS (
-        DELETE FROM treadle.live
-        WHERE id = ANY (ids) AND token = tokens ->> id AND state = 'running' AND NOT watched
+        DELETE FROM treadle.running
+        WHERE id = ANY (ids) AND token = tokens ->> id AND NOT watched
             AND request IS NULL AND permits IS NULL AND dedupe IS NULL AND lines IS NULL
-        RETURNING *
+        RETURNING seq, lane, version, enqueued_at, run_at, started_at, marked_at, claimed_version, keep_completed,
+            keep_cancelled, keep_failed, priority, attempt, id, queue, task, token, keys, spec, args, errors
     ), kept AS (
         INSERT INTO treadle.history (seq, lane, version, enqueued_at, run_at, started_at, finished_at, prune_at,
             marked_at, claimed_version, keep_completed, keep_cancelled, keep_failed, priority, attempt, watched, id,
             state, queue, task, token, outcome, keys, spec, args, errors, result)
         SELECT seq, lane, version + 1, enqueued_at, run_at, started_at, now, treadle.kept_until(now, keep_completed),
-            marked_at, claimed_version, keep_completed, keep_cancelled, keep_failed, priority, attempt, watched, id,
+            marked_at, claimed_version, keep_completed, keep_cancelled, keep_failed, priority, attempt, false, id,
             'completed', queue, task, token, 'completed', keys, spec, args, errors, results ->> id
         FROM gone
     ), counted AS (
         INSERT INTO treadle.moves
         SELECT now, count(*), queue, task, 'running', 'completed', sum(now - started_at) FROM gone GROUP BY queue, task
     )
-    SELECT array_agg(id) INTO done FROM gone;
+    SELECT ARRAY(SELECT id FROM gone) INTO done;
     IF cardinality(done) = cardinality(ids) THEN
         RETURN '{}';
     END IF;

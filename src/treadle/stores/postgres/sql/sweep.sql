@@ -74,7 +74,8 @@ BEGIN
 
     over := ARRAY(
         SELECT ctid FROM treadle.holders AS gone
-        WHERE expires_at <= now - resend_keep AND (SELECT seq FROM treadle.live WHERE holder = gone.id LIMIT 1) IS NULL
+        WHERE expires_at <= now - resend_keep
+            AND (SELECT seq FROM treadle.running WHERE holder = gone.id LIMIT 1) IS NULL
         LIMIT bound FOR UPDATE SKIP LOCKED
     );
     DELETE FROM treadle.holders WHERE ctid = ANY (over);
@@ -96,14 +97,18 @@ BEGIN
         more := treadle.prune(now);
     END IF;
     marked := ARRAY(
-        WITH unfinished AS MATERIALIZED (
+        WITH unstarted AS MATERIALIZED (
             SELECT marked_at, seq, id FROM treadle.live WHERE marked_at IS NOT NULL
+            ORDER BY marked_at, seq LIMIT most FOR KEY SHARE SKIP LOCKED
+        ), started AS MATERIALIZED (
+            SELECT marked_at, seq, id FROM treadle.running WHERE marked_at IS NOT NULL
             ORDER BY marked_at, seq LIMIT most FOR KEY SHARE SKIP LOCKED
         ), finished AS MATERIALIZED (
             SELECT marked_at, seq, id FROM treadle.history WHERE marked_at IS NOT NULL
             ORDER BY marked_at, seq LIMIT most FOR KEY SHARE SKIP LOCKED
         )
-        SELECT id FROM (TABLE unfinished UNION ALL TABLE finished) AS each ORDER BY marked_at, seq LIMIT most
+        SELECT id FROM (TABLE unstarted UNION ALL TABLE started UNION ALL TABLE finished) AS each
+        ORDER BY marked_at, seq LIMIT most
     );
     expired := ARRAY(
         SELECT id FROM treadle.live WHERE expires_at <= now
@@ -111,7 +116,7 @@ BEGIN
     );
     IF recover THEN
         lost := ARRAY(
-            SELECT id FROM treadle.live AS job
+            SELECT id FROM treadle.running AS job
             WHERE holder IS NOT NULL
                 AND coalesce((SELECT expires_at <= now FROM treadle.holders WHERE id = job.holder), true)
             LIMIT most FOR KEY SHARE SKIP LOCKED

@@ -8,6 +8,8 @@ BEGIN
     LOOP  -- its row may be replaced while this waits for it
         SELECT * INTO job FROM treadle.live WHERE id = job_id FOR UPDATE;
         EXIT WHEN FOUND;
+        SELECT * INTO job FROM treadle.running WHERE id = job_id FOR UPDATE;
+        EXIT WHEN FOUND;
         SELECT * INTO job FROM treadle.history WHERE id = job_id FOR UPDATE;
         EXIT WHEN FOUND OR NOT EXISTS (SELECT FROM treadle.stored WHERE id = job_id);
     END LOOP;
@@ -17,6 +19,9 @@ END $$;
 CREATE FUNCTION treadle.drop_row(job_id text) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     DELETE FROM treadle.live WHERE id = job_id;
+    IF NOT FOUND THEN
+        DELETE FROM treadle.running WHERE id = job_id;
+    END IF;
     IF NOT FOUND THEN
         DELETE FROM treadle.history WHERE id = job_id;
     END IF;
@@ -28,6 +33,8 @@ BEGIN
     PERFORM treadle.drop_row(job.id);
     IF treadle.is_finished(job.state) THEN
         INSERT INTO treadle.history SELECT job.*;
+    ELSIF job.state = 'running' THEN
+        INSERT INTO treadle.running SELECT job.*;
     ELSE
         INSERT INTO treadle.live SELECT job.*;
     END IF;
