@@ -20,6 +20,7 @@ async def handle(number: int, text: str, sent: float) -> int:
 
 def connect() -> None:
     app.jobs.count()
+    handle.prepare(0, "", 0)  # loads pydantic; the others load their libraries on import, which is not timed either
 
 
 def enqueue_each(jobs: Iterable[Arguments]) -> None:

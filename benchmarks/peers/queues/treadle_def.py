@@ -20,6 +20,7 @@ def handle(number: int, text: str, sent: float) -> int:
 
 def connect() -> None:
     app.jobs.count()
+    handle.prepare(0, "", 0)
 
 
 def enqueue_each(jobs: Iterable[Arguments]) -> None:

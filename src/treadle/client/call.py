@@ -5,7 +5,7 @@ from typing import Any, Generic, TypeVar, cast
 
 from treadle.client.job import Job
 from treadle.client.route import Route
-from treadle.client.shipment import Shipment
+from treadle.client.shipment import Shipment, send_plain
 from treadle.model.errors import InvalidOption
 from treadle.model.options import Settings
 from treadle.model.placeholder import Placeholder
@@ -37,7 +37,7 @@ class Call(Generic[R]):
 
     def enqueue(self) -> Job[R]:
         """Stores it and the calls that it depends on, all or none."""
-        return Shipment(self._route.hub, (self,)).send()[0]
+        return send_plain(self) or Shipment(self._route.hub, (self,)).send()[0]
 
     async def aenqueue(self) -> Job[R]:
         return (await Shipment(self._route.hub, (self,)).asend())[0]

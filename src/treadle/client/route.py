@@ -35,14 +35,11 @@ class Route:
         self.recipe = recipe.using(with_on_failure(settings))
         self._queue = self.recipe.queue
         self._stored_rules = queue
+        joins = self.tx is not None or self.on_commit is not None
+        self.is_for_one_job = bool(self.custom_id or self.after or joins or "at" in self.recipe.settings)
         if self.after:
             self.check_dependant()
         self._planned: tuple[QueueRules, str | None, Callable[[str], Plan] | Plan] | None = None
-
-    @property
-    def is_for_one_job(self) -> bool:
-        joins = self.tx is not None or self.on_commit is not None
-        return bool(self.custom_id or self.after or joins or "at" in self.recipe.settings)
 
     def check_dependant(self, args: str = "{}", holes: str | None = None) -> None:
         task = self.recipe.task

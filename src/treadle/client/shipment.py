@@ -185,6 +185,21 @@ class Shipment:
         return handles
 
 
+def send_plain(call: Call[Any]) -> Job[Any] | None:
+    """The common enqueue, in far fewer steps. None if the call or its app needs a `Shipment`."""
+    route, hub = call._route, call._route.hub
+    if route.is_for_one_job or call._sources or call._id or hub.around_send or hub.ambient:
+        return None
+    if "enqueued" in hub.events.heard:
+        return None
+    planner = route.planner(CURRENT.get())
+    plan = planner if isinstance(planner, Plan) else planner(call._args)
+    call._id = id = new_id()
+    [(id, created)] = hub.store.enqueue([to_new_job((id, call._args, plan, False))])
+    call._id, call._is_stored = id, True
+    return Job(hub, id, route.definition, created)
+
+
 def _parents(call: Call[Any]) -> tuple[Call[Any] | Job[Any], ...]:
     """Its placeholders' first, since the holes in its arguments number them."""
     return (*call._sources, *call._route.after)

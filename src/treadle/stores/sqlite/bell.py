@@ -7,9 +7,11 @@ A ring carries nothing, so one that is lost or forged costs only a poll's delay 
 import hashlib
 import socket
 import sys
+import time
 from contextlib import suppress
 
 _SLOTS = 4  # listeners past this many only poll
+_ABSENCE = 0.01  # seconds for which a slot with no listener is passed over, which is less than a poll
 
 
 class Bell:
@@ -17,13 +19,18 @@ class Bell:
         digest = hashlib.sha256(name.encode(errors="surrogateescape")).hexdigest()[:32]
         self._addresses = [f"\0treadle-{digest}-{slot}" for slot in range(_SLOTS)] if sys.platform == "linux" else []
         self._ringer: socket.socket | None = None
+        self._answering, self._try_all_at = self._addresses, 0.0
 
     def ring(self) -> None:
-        for address in self._addresses:
+        if (now := time.monotonic()) >= self._try_all_at:
+            self._answering, self._try_all_at = self._addresses, now + _ABSENCE
+        for address in self._answering:
             try:
                 self._ringer = self._ringer or socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
                 self._ringer.sendto(b"", socket.MSG_DONTWAIT, address)
-            except OSError:  # nobody is there, or they have rings waiting
+            except ConnectionRefusedError:
+                self._answering = [each for each in self._answering if each != address]
+            except OSError:  # they have rings waiting
                 continue
 
     def ear(self) -> socket.socket | None:

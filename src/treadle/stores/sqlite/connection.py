@@ -63,7 +63,12 @@ class Connection:
         deadline = time.monotonic() + patience
         while True:
             try:
-                return self._try(work, deadline)
+                if not (self.lock.acquire(False) or self.lock.acquire(timeout=max(deadline - time.monotonic(), 0))):
+                    raise StoreUnavailable(f"{self._description} is unavailable: another thread is keeping it busy.")
+                try:
+                    return work(*(self._open or self._reopen()))
+                finally:
+                    self.lock.release()
             except sqlite3.Error as error:
                 code = getattr(error, "sqlite_errorcode", 0) & 0xFF
                 left = deadline - time.monotonic()
@@ -76,16 +81,10 @@ class Connection:
                 else:
                     raise
 
-    def _try(self, work: Callable[[sqlite3.Connection, Sql], T], deadline: float) -> T:
-        if not (self.lock.acquire(False) or self.lock.acquire(timeout=max(deadline - time.monotonic(), 0))):
-            raise StoreUnavailable(f"{self._description} is unavailable: another thread is keeping it busy.")
-        try:
-            if self._open is None:
-                connection = self._connect()
-                self._open = connection, bind(connection, self._namespace)
-            return work(*self._open)
-        finally:
-            self.lock.release()
+    def _reopen(self) -> tuple[sqlite3.Connection, Sql]:
+        connection = self._connect()
+        self._open = connection, bind(connection, self._namespace)
+        return self._open
 
     def disconnect(self) -> None:
         """The caller holds `lock`."""

@@ -24,7 +24,8 @@ from treadle.stores.sqlite.statements import Sql
 T = TypeVar("T")
 
 WAL_LIMIT = 8 << 20  # bytes that the log may reach before a checkpoint
-_WAL_LOOKS = 0.002  # seconds between looks at its size: on Linux, a look makes the next sync a third slower
+_WAL_WRITES = 200  # between checkpoints at most, since a sync of the log is far slower while its file is growing
+_WAL_LOOKS = 0.005  # seconds between looks at its size: on Linux, a look makes the next sync a third slower
 _NO_OWN_CHECKPOINTS = "PRAGMA wal_autocheckpoint = 0", f"PRAGMA journal_size_limit = {WAL_LIMIT}"
 
 # Closing any descriptor of a file drops all of the process's POSIX locks on it. So no thread may connect to a new
@@ -46,12 +47,8 @@ class Database:
     def read(self, work: Callable[[Sql], T]) -> T:
         return self._reader.use(lambda connection, sql: transact(connection, "BEGIN", partial(work, sql)), DEADLINE)
 
-    def write(self, work: Callable[[Sql], T]) -> T:
-        def attempt(connection: sqlite3.Connection, sql: Sql) -> T:
-            self._before_write(connection)
-            return transact(connection, "BEGIN IMMEDIATE", partial(work, sql))
-
-        return self._writer.use(attempt, DEADLINE)
+    def write(self, work: Callable[[sqlite3.Connection, Sql], T]) -> T:
+        return self._writer.use(partial(self._write, work), DEADLINE)
 
     def signal(self, patience: float) -> int:
         return self._reader.use(lambda _, sql: int(sql.value("last_signal")), patience)
@@ -79,6 +76,10 @@ class Database:
 
     def disown(self) -> None:
         pass
+
+    def _write(self, work: Callable[[sqlite3.Connection, Sql], T], connection: sqlite3.Connection, sql: Sql) -> T:
+        self._before_write(connection)
+        return transact(connection, "BEGIN IMMEDIATE", partial(work, connection, sql))
 
     def _before_write(self, connection: sqlite3.Connection) -> None:
         pass
@@ -132,7 +133,7 @@ class FileDatabase(Database):
         self.bell = Bell(f"{os.path.realpath(path)}:{namespace}")
         self._path = path
         self._log = f"{path}-wal"
-        self._next_look = 0.0
+        self._next_look, self._writes = 0.0, 0
         self.namespace = namespace
         self._migrate = migrate
         self._writer = Connection(self._connect, namespace, description)
@@ -160,21 +161,25 @@ class FileDatabase(Database):
                 connection.disconnect()
 
     def _before_write(self, connection: sqlite3.Connection) -> None:
-        """Checkpoints a long log, which the next write then cuts back to WAL_LIMIT.
+        """Checkpoints now and then. The next write starts the log again, and cuts a long one back to WAL_LIMIT.
 
         Before SQLite 3.51.3, a checkpoint that races with a write can lose commits. Holding the write lock on one
         connection while the other checkpoints rules that out. FULL and RESTART would take the lock themselves, but
         they go on without it when it is busy.
         """
-        if (now := time.monotonic()) < self._next_look:
-            return
+        self._writes += 1
+        if self._writes >= _WAL_WRITES or (time.monotonic() >= self._next_look and self._log_is_long()):
+            self._writes = 0
+            transact(connection, "BEGIN IMMEDIATE", self._checkpoint)
+
+    def _log_is_long(self) -> bool:
         try:
-            if os.stat(self._log).st_size <= WAL_LIMIT:
-                self._next_look = now + _WAL_LOOKS
-                return
+            if os.stat(self._log).st_size > WAL_LIMIT:
+                return True
         except OSError:
-            return
-        transact(connection, "BEGIN IMMEDIATE", self._checkpoint)
+            return False
+        self._next_look = time.monotonic() + _WAL_LOOKS
+        return False
 
     def _checkpoint(self) -> None:
         with suppress(StoreUnavailable):  # a long read only puts it off
@@ -219,6 +224,7 @@ class FileDatabase(Database):
         self._configure(connection)
         connection.execute("PRAGMA temp_store = MEMORY")
         connection.execute("PRAGMA cache_size = -4096")  # in KB; a long drain fills it, so it adds to a worker's size
+        connection.execute("PRAGMA page_size = 2048")  # of a new file; a small commit writes half as much
         connection.execute("PRAGMA secure_delete = FAST")  # some builds zero every freed page, doubling the writes
         if connection.execute("PRAGMA journal_mode = WAL").fetchall() != [("wal",)]:
             raise IncompatibleStore(f"{self.description} cannot use write-ahead logging. Put it on a local disk.")

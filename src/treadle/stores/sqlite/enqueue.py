@@ -1,13 +1,14 @@
 """Storing new jobs."""
 
-from collections.abc import Sequence
+import sqlite3
+from collections.abc import Callable, Sequence
 from itertools import groupby
 from operator import attrgetter
 
 from treadle.model.errors import JobIdTaken, JobNotFound, QueueFull
-from treadle.model.records import Dedupe, Enqueued, Micros, NewJob, Plan, State
+from treadle.model.records import Dedupe, Enqueued, Micros, NewJob, Plan, State, to_enqueued
 from treadle.stores.sqlite.gates import EXPIRED
-from treadle.stores.sqlite.schema import check_format
+from treadle.stores.sqlite.schema import FORMAT
 from treadle.stores.sqlite.statements import Sql, to_json
 from treadle.stores.sqlite.transaction import LARGE, Job, Transaction
 from treadle.stores.sqlite.transitions import move, unpark
@@ -42,18 +43,17 @@ def can_append(jobs: Sequence[NewJob]) -> bool:
     return len(jobs) == 1 and _features(jobs[0].plan) == _NO_FEATURES and len(jobs[0].args) <= LARGE
 
 
-def append(sql: Sql, now: Micros, job: NewJob) -> bool:
+def append(job: NewJob, clock: Callable[[], Micros], connection: sqlite3.Connection, sql: Sql) -> bool:
     """The common enqueue, of one plain job that is due, in the fewest statements and pages.
 
-    Its new seq is the signal to listeners. If the lane is new or the id taken, it leaves the job to `enqueue`.
+    Its new seq is the signal to listeners. If it returns False, it has left the job to `enqueue`.
     """
     id, args, plan, _ = job
-    for found_format, seq, lane in sql.run("place_to_append", plan.queue, plan.task, id):
-        check_format(found_format)
-        sql.run("append_job", seq, id, args, lane, plan.priority, now, now, *plan.keep, plan.spec)
-        sql.run("count_appended", lane)
-        return True
-    return False
+    now, lane = clock(), (plan.queue, plan.task)
+    values = id, args, now, now, plan.priority, plan.spec, *plan.keep, *lane, FORMAT
+    if stored := connection.execute(sql.text["append_job"], values).rowcount:
+        connection.execute(sql.text["count_appended"], lane)
+    return bool(stored)
 
 
 def _as_set(plan: Plan, jobs: Sequence[NewJob]) -> dict[str, str] | None:
@@ -69,7 +69,7 @@ def _store_set(tx: Transaction, plan: Plan, args: dict[str, str], seq: int) -> l
     stored = tx.sql.value("changes")
     older = {} if stored == len(args) else _older(tx, plan, list(args), seq)
     _count(tx, plan, stored)
-    return [Enqueued(id, id not in older) for id in args]
+    return [to_enqueued((id, id not in older)) for id in args]
 
 
 def _store_one(tx: Transaction, job: NewJob, seq: int, absorbed: dict[str, str]) -> Enqueued:

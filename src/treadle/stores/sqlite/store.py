@@ -3,6 +3,7 @@
 import sqlite3
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Self, TypeVar
 
@@ -24,6 +25,7 @@ from treadle.model.records import (
     StoredJob,
     Swept,
     WorkerRecord,
+    to_enqueued,
 )
 from treadle.stores.protocol import Listener, UserTransaction
 from treadle.stores.sqlite import changes, enqueue, exchange, reads, settle, sweep
@@ -68,9 +70,9 @@ class SqliteStore:
         return time.time_ns() // 1000 if self.clock is None else self.clock()
 
     def enqueue(self, jobs: Sequence[NewJob]) -> list[Enqueued]:
-        if enqueue.can_append(jobs) and self._database.write(lambda sql: enqueue.append(sql, self.now(), jobs[0])):
+        if enqueue.can_append(jobs) and self._database.write(partial(enqueue.append, jobs[0], self.now)):
             self._wake_listeners()
-            return [Enqueued(jobs[0].id, True)]
+            return [to_enqueued((jobs[0].id, True))]
         return self._write(lambda tx: enqueue.enqueue(tx, jobs))
 
     def exchange(
@@ -128,7 +130,7 @@ class SqliteStore:
         self._database.close()
 
     def _write(self, work: Callable[[Transaction], T]) -> T:
-        def run(sql: Sql) -> tuple[T, bool]:
+        def run(_: sqlite3.Connection, sql: Sql) -> tuple[T, bool]:
             tx = Transaction(sql, self.now())  # the time is read under the lock, so it follows the order of writes
             result = work(tx)
             tx.finish()

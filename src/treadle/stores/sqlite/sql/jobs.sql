@@ -51,17 +51,17 @@ INSERT INTO ns_jobs (seq, id, args, {planned_columns}) VALUES (?, ?, ?, ?, ?, ?,
 INSERT OR IGNORE INTO ns_jobs (seq, id, args, {planned_columns})
 SELECT ? + rowid, key, value, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ? FROM json_each(?)
 
--- name: place_to_append
-SELECT treadle_format, {last_seq} + 1, ns_lanes.id FROM ns_meta CROSS JOIN ns_lanes
-WHERE queue = ? AND task = ? AND NOT EXISTS (SELECT 1 FROM ns_jobs WHERE id = ?)
-
 -- name: append_job
-INSERT INTO ns_jobs (
-    seq, id, args, lane, state, priority, enqueued_at, run_at, watched, keep_completed, keep_cancelled, keep_failed, spec
-) VALUES (?, ?, ?, ?, 'ready', ?, ?, ?, 0, ?, ?, ?, ?)
+-- It writes nothing if the id is taken, or if `lane` is NULL because the lane is new or the format is another.
+INSERT OR IGNORE INTO ns_jobs (
+    seq, id, args, state, watched, enqueued_at, run_at, priority, spec, keep_completed, keep_cancelled, keep_failed, lane
+) VALUES (
+    (SELECT {last_seq} + 1 FROM ns_meta), ?, ?, 'ready', 0, ?, ?, ?, ?, ?, ?, ?,
+    (SELECT id FROM ns_lanes WHERE queue = ? AND task = ? AND (SELECT treadle_format FROM ns_meta) = ?)
+)
 
 -- name: count_appended
-UPDATE ns_lanes SET ready = ready + 1 WHERE id = ?
+UPDATE ns_lanes SET ready = ready + 1 WHERE queue = ? AND task = ?
 
 -- name: changes
 SELECT changes()
