@@ -48,13 +48,17 @@ class Proxy:
         threading.Thread(target=self._accept, daemon=True).start()
 
     @property
+    def links(self) -> set[Link]:
+        return self._links.copy()
+
+    @property
     def listeners(self) -> list[Link]:
         """The open connections that have asked for wake-ups."""
-        return [link for link in self._links.copy() if link.listens]
+        return [link for link in self.links if link.listens]
 
     def cut(self) -> None:
         """Breaks every connection. New ones work."""
-        for link in self._links.copy():
+        for link in self.links:
             link.cut()
 
     @contextmanager
@@ -72,7 +76,7 @@ class Proxy:
         """Drops all traffic, and tells nobody. A connection that it touched stays silent for good."""
         with self._mutex:
             self._silent = True
-            for link in self._links.copy():
+            for link in self.links:
                 link.silent = True
         try:
             yield

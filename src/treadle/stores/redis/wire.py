@@ -3,10 +3,12 @@
 import json
 import os
 from collections.abc import Iterable, Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
 from itertools import chain, groupby, repeat
-from operator import countOf, itemgetter
+from operator import attrgetter, countOf, itemgetter
 from typing import Any
+
+import pydantic_core
 
 from treadle.model.errors import InvalidArguments, JobIdTaken, JobNotFound, QueueFull
 from treadle.model.records import (
@@ -24,17 +26,20 @@ from treadle.model.records import (
     State,
     StoredJob,
     Totals,
+    to_claim,
+    to_enqueued,
 )
 
 SEP = "\x1f"
 STATE_NUMBERS = {state: number for number, state in enumerate(STATES, 1)}
 STATE_AT: tuple[State | None, ...] = (None, *STATES)
 
-to_json = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
+_features = attrgetter("priority", "delay", "at", "expires", "max_size", "watched", "dedupe", "keys", "lines", "needs")
+_NO_FEATURES = _features(Plan(""))
 
-# These run no Python code for each job, as a NamedTuple's own constructor would.
-_claim = partial(tuple.__new__, Claim)
-_enqueued = partial(tuple.__new__, Enqueued)
+
+def to_json(value: object) -> str:
+    return pydantic_core.to_json(value).decode()
 
 
 def new_origin() -> int:
@@ -66,7 +71,7 @@ def new_jobs(jobs: Sequence[NewJob], more: str = "") -> tuple[str, str]:
 def can_append(jobs: Sequence[NewJob]) -> bool:
     """Whether the short script `append` can store them."""
     plan = jobs[0].plan
-    if plan != Plan(plan.task, plan.queue, spec=plan.spec, keep=plan.keep, parent=plan.parent):
+    if _features(plan) != _NO_FEATURES:
         return False
     return len(jobs) == 1 or countOf(map(itemgetter(2), jobs), plan) == len(set(map(itemgetter(0), jobs))) == len(jobs)
 
@@ -110,7 +115,7 @@ def enqueued(jobs: Sequence[NewJob], reply: list[Any]) -> list[Enqueued]:
         raise JobNotFound.of(*details)
     if verdict == "full":
         raise QueueFull.of(*details)
-    results = list(map(_enqueued, zip(map(itemgetter(0), jobs), repeat(True))))
+    results = list(map(to_enqueued, zip(map(itemgetter(0), jobs), repeat(True))))
     for at in range(0, len(details), 2):
         results[details[at]] = Enqueued(details[at + 1], False)
     return results
@@ -138,7 +143,7 @@ def outcome_columns(outcomes: Sequence[Outcome]) -> list[Sequence[object]]:
 
 def claims(values: list[Any], token: str) -> list[Claim]:
     each = iter(values)
-    return list(map(_claim, zip(each, repeat(token), *[each] * 8)))
+    return list(map(to_claim, zip(each, repeat(token), *[each] * 8)))
 
 
 def stored_job(row: list[Any]) -> StoredJob:

@@ -11,7 +11,7 @@ import time
 from contextlib import suppress
 
 _SLOTS = 4  # listeners past this many only poll
-_ABSENCE = 0.01  # seconds for which a slot with no listener is passed over, which is less than a poll
+_ABSENCE = 0.25  # seconds for which an empty slot is passed over; a listener that takes it meanwhile only polls
 
 
 class Bell:
@@ -39,6 +39,7 @@ class Bell:
             ear = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
             with suppress(OSError):
                 ear.bind(address)
+                self._try_all_at = 0
                 return ear
             ear.close()
         return None

@@ -1,11 +1,11 @@
 """Choosing the jobs that start."""
 
 from collections import defaultdict
-from functools import partial
 from heapq import heappop, heappush
+from operator import itemgetter
 from typing import Any, NamedTuple
 
-from treadle.model.records import Claim, Demand, LimitRule, Micros
+from treadle.model.records import Claim, Demand, LimitRule, Micros, to_claim
 from treadle.stores.sqlite.gates import EXPIRED, names
 from treadle.stores.sqlite.limits import Lane, Limits
 from treadle.stores.sqlite.statements import to_json
@@ -14,28 +14,19 @@ from treadle.stores.sqlite.transaction import Transaction
 PARKING = 2000  # jobs that one exchange may park, which bounds how long it holds the write lock
 WINDOW = 1000  # candidates in one read
 
-_NO_FEATURES = [None] * 5
-_claim = partial(tuple.__new__, Claim)  # runs no Python code, as the class's own constructor would
+Candidate = list[Any]  # a ready job, as the statement of that name has it; these sort in the order of claims
+
+_seq, _features = itemgetter(1), itemgetter(-1)
 
 
-class Candidate(NamedTuple):
-    """A ready job. It comes as a plain list, which sorts in the order of claims and is all that a plain job needs."""
+class Features(NamedTuple):
+    """What a job may have that bears on its start."""
 
-    priority: int
-    seq: int
-    lane: int
-    id: str
-    args: str | None
-    spec: str
-    attempt: int
-    errors: str | None
-    enqueued_at: Micros
-    run_at: Micros
-    expires_at: Micros | None
-    scouting: str | None
-    dedupe: str | None
-    keys: str | None
-    lines: str | None
+    expires_at: Micros | None = None
+    scouting: str | None = None
+    dedupe: str | None = None
+    keys: str | None = None
+    lines: str | None = None
 
 
 class Claimer:
@@ -50,12 +41,12 @@ class Claimer:
         self._token = token
         self._limited = limited  # whether there is any LIMITS record
         self._limits = Limits(tx)
-        self._lanes = {row[0]: Lane(*row) for row in tx.sql.json("busy_lanes")}
+        self._lanes: dict[int, list[Any]] = {row[0]: row for row in tx.sql.json("busy_lanes")}  # as `Lane` has them
         # Decisions that are yet to be written, grouped so that each group is one statement.
         self._starts: defaultdict[str | None, list[int]] = defaultdict(list)  # by permits
         self._parks: defaultdict[tuple[str, str | None], list[int]] = defaultdict(list)  # by gate and scouting
         self._waits: defaultdict[int, list[Micros]] = defaultdict(list)  # of the jobs started, by lane
-        self._scouts: list[list[Any]] = []  # unparked just now
+        self._scouts: list[Candidate] = []  # unparked just now
 
     def meet(self, demand: Demand) -> bool:
         """Shares the demand among its queues. False if it came short."""
@@ -86,81 +77,89 @@ class Claimer:
         while len(self.claims) < goal:
             window = sorted(self._tx.sql.json("candidates", to_json(lanes), size))
             is_all = len(window) < size
-            self._work_through(window, goal, None if is_all else window[-1])
+            if not self._start_all(window[: goal - len(self.claims)]):
+                self._work_through(window, goal, None if is_all else window[-1])
             self._write()
             if is_all or self.stopped:
                 break
             size = min(size * 4, WINDOW)  # jobs are parking, so read further ahead
         return len(self.claims) == goal
 
-    def _work_through(self, heap: list[list[Any]], goal: int, horizon: list[Any] | None) -> None:
+    def _start_all(self, window: list[Candidate]) -> bool:
+        """Starts the jobs if all are plain. They need no decisions, so they skip the heap."""
+        if self._limited or any(map(_features, window)):
+            return False
+        self._starts[None] += map(_seq, window)
+        self._hand_over(window)
+        return True
+
+    def _work_through(self, heap: list[Candidate], goal: int, horizon: Candidate | None) -> None:
         """A scout past the `horizon` is left for the next read, since unread jobs may come before it."""
-        claims, now, plain = self.claims, self._tx.now, not self._limited
-        while heap and len(claims) < goal:
-            row = heappop(heap)
-            _, seq, lane, id, args, spec, attempt, errors, enqueued_at, run_at, *features = row
-            if plain and features == _NO_FEATURES:
-                self._starts[None].append(seq)
-            else:
-                started = self._start_or_park(Candidate._make(row))
-                while self._scouts:
-                    scout = self._scouts.pop()
-                    if horizon is None or scout < horizon:
-                        heappush(heap, scout)
-                if not started:
-                    if self.parked < PARKING:
-                        continue
-                    self.stopped = True
-                    return
+        started: list[Candidate] = []
+        while heap and len(self.claims) + len(started) < goal:
+            _, seq, lane, *_, features = row = heappop(heap)
+            if is_started := self._start_or_park(seq, Lane(*self._lanes[lane]), Features(*features or ())):
+                started.append(row)
+            while self._scouts:
+                scout = self._scouts.pop()
+                if horizon is None or scout < horizon:
+                    heappush(heap, scout)
+            if not is_started and self.parked >= PARKING:
+                self.stopped = True
+                break
+        self._hand_over(started)
+
+    def _hand_over(self, started: list[Candidate]) -> None:
+        add, lanes, waits, token, now = self.claims.append, self._lanes, self._waits, self._token, self._tx.now
+        for _, seq, lane, id, args, spec, attempt, errors, enqueued_at, run_at, _ in started:
             if args is None:
                 args = self._tx.sql.value("large_args", seq)
-            _, queue, task = self._lanes[lane]
-            claims.append(_claim((id, self._token, task, queue, args, spec, attempt + 1, errors, enqueued_at, run_at)))
+            _, queue, task = lanes[lane]
+            add(to_claim((id, token, task, queue, args, spec, attempt, errors, enqueued_at, run_at)))
             since = run_at if run_at > enqueued_at else enqueued_at  # max() is slow for this loop
-            self._waits[lane].append(now - since if since < now else 0)
+            waits[lane].append(now - since if since < now else 0)
 
-    def _start_or_park(self, job: Candidate) -> bool:
-        lane = self._lanes[job.lane]
+    def _start_or_park(self, seq: int, lane: Lane, job: Features) -> bool:
         gates = self._limits.gates(lane, job.keys) if self._limited else {}
-        shut = self._obstacle(job, lane, gates)
+        shut = self._obstacle(seq, job, lane, gates)
         scouting = names(job.scouting)
         if shut is None:
-            self._start(job, gates)
+            self._start(seq, job, gates)
         elif shut in gates and not gates[shut]["keyed"]:
             # This gate stops the whole lane, so the job stays the scout of any other. Otherwise a backlog would
             # cross from one gate to the other each time that they opened in turn.
-            self._park(job, shut, "\n".join({gate: None for gate in scouting if gate != shut}) or None)
+            self._park(seq, shut, "\n".join({gate: None for gate in scouting if gate != shut}) or None)
             return False
         else:
-            self._park(job, shut, None)
+            self._park(seq, shut, None)
         for gate in scouting:
             if gate == shut or (gate in gates and self._limits.is_shut(lane, gate, gates[gate])):
                 continue
-            if scout := self._tx.gates.send_scout(gate, job.lane):
+            if scout := self._tx.gates.send_scout(gate, lane.id):
                 self._scouts.append(scout)
         return shut is None
 
-    def _obstacle(self, job: Candidate, lane: Lane, gates: dict[str, LimitRule]) -> str | None:
+    def _obstacle(self, seq: int, job: Features, lane: Lane, gates: dict[str, LimitRule]) -> str | None:
         if job.expires_at is not None and job.expires_at <= self._tx.now:
             return EXPIRED
-        if job.lines and (line := self._limits.line_ahead(job.seq, job.lines)):
+        if job.lines and (line := self._limits.line_ahead(seq, job.lines)):
             return line
         for gate, rule in gates.items():
             if self._limits.is_shut(lane, gate, rule):
                 return gate
         return None
 
-    def _start(self, job: Candidate, gates: dict[str, LimitRule]) -> None:
+    def _start(self, seq: int, job: Features, gates: dict[str, LimitRule]) -> None:
         for gate, rule in gates.items():
             self._tx.gates.take(gate, rule)
         if job.dedupe is not None:
-            self._tx.sql.run("free_key_at_start", job.dedupe, job.seq)
+            self._tx.sql.run("free_key_at_start", job.dedupe, seq)
         permits = "\n".join(gate for gate, rule in gates.items() if rule["period"] is None)
-        self._starts[permits or None].append(job.seq)
+        self._starts[permits or None].append(seq)
 
-    def _park(self, job: Candidate, gate: str, scouting: str | None) -> None:
+    def _park(self, seq: int, gate: str, scouting: str | None) -> None:
         self.parked += 1
-        self._parks[gate, scouting].append(job.seq)
+        self._parks[gate, scouting].append(seq)
         if gate != EXPIRED:
             self._tx.gates[gate].parked += 1
 

@@ -25,7 +25,8 @@ T = TypeVar("T")
 
 WAL_LIMIT = 8 << 20  # bytes that the log may reach before a checkpoint
 _WAL_WRITES = 200  # between checkpoints at most, since a sync of the log is far slower while its file is growing
-_WAL_LOOKS = 0.005  # seconds between looks at its size: on Linux, a look makes the next sync a third slower
+# Seconds of writing, and seconds in all, between looks at its size. On Linux, each makes the next sync a third slower.
+_WORK_BETWEEN_LOOKS, _TIME_BETWEEN_LOOKS = 0.01, 1.0
 _NO_OWN_CHECKPOINTS = "PRAGMA wal_autocheckpoint = 0", f"PRAGMA journal_size_limit = {WAL_LIMIT}"
 
 # Closing any descriptor of a file drops all of the process's POSIX locks on it. So no thread may connect to a new
@@ -43,6 +44,7 @@ class Database:
     connections: tuple[Connection, ...] = ()  # that a fork must not inherit
     _writer: Connection
     _reader: Connection
+    _time_writing = 0.0  # since the last look at the log
 
     def read(self, work: Callable[[Sql], T]) -> T:
         return self._reader.use(lambda connection, sql: transact(connection, "BEGIN", partial(work, sql)), DEADLINE)
@@ -79,7 +81,10 @@ class Database:
 
     def _write(self, work: Callable[[sqlite3.Connection, Sql], T], connection: sqlite3.Connection, sql: Sql) -> T:
         self._before_write(connection)
-        return transact(connection, "BEGIN IMMEDIATE", partial(work, connection, sql))
+        began = time.monotonic()
+        result = transact(connection, "BEGIN IMMEDIATE", partial(work, connection, sql))
+        self._time_writing += time.monotonic() - began
+        return result
 
     def _before_write(self, connection: sqlite3.Connection) -> None:
         pass
@@ -168,17 +173,18 @@ class FileDatabase(Database):
         they go on without it when it is busy.
         """
         self._writes += 1
-        if self._writes >= _WAL_WRITES or (time.monotonic() >= self._next_look and self._log_is_long()):
+        if self._writes >= _WAL_WRITES or self._log_is_long():
             self._writes = 0
             transact(connection, "BEGIN IMMEDIATE", self._checkpoint)
 
     def _log_is_long(self) -> bool:
-        try:
+        now = time.monotonic()
+        if self._time_writing < _WORK_BETWEEN_LOOKS and now < self._next_look:
+            return False
+        with suppress(OSError):
             if os.stat(self._log).st_size > WAL_LIMIT:
                 return True
-        except OSError:
-            return False
-        self._next_look = time.monotonic() + _WAL_LOOKS
+        self._time_writing, self._next_look = 0, now + _TIME_BETWEEN_LOOKS
         return False
 
     def _checkpoint(self) -> None:

@@ -33,10 +33,10 @@ class Outlook(NamedTuple):
 def exchange(
     tx: Transaction, holder: Holder, number: int, outcomes: Sequence[Outcome], demands: Sequence[Demand]
 ) -> Exchanged:
-    overruled = settle(tx, outcomes)
+    overruled = settle(tx, outcomes) if outcomes else {}
     outlook = Outlook.read(tx.sql, holder.id)
     check_format(outlook.format)
-    if outlook.job_due_at is not None and outlook.job_due_at <= tx.now:
+    if promoted := outlook.job_due_at is not None and outlook.job_due_at <= tx.now:
         _promote(tx)
     if outlook.gate_opens_at is not None and outlook.gate_opens_at <= tx.now:
         tx.gates.wake_due(OPENINGS)
@@ -53,8 +53,11 @@ def exchange(
         claimer = Claimer(tx, holder.id, token, limited=outlook.limited)
         met = [claimer.meet(demand) for demand in demands]
         claims = claimer.claims
-        if not all(met):
-            next_at = tx.now if claimer.stopped else _next_at(tx, holder)
+        if claimer.stopped and not all(met):
+            next_at = tx.now
+        elif not all(met):
+            has_gates = outlook.limited or outlook.gate_opens_at is not None
+            next_at = _next_at(tx, holder) if promoted or has_gates else outlook.job_due_at
     if claims:
         _renew(tx, holder, number)
     return Exchanged(tx.now, claims, overruled, next_at, bool(outlook.attention))

@@ -11,6 +11,8 @@ from treadle.stores.sqlite.database import Database
 POLL = 0.003
 POLL_WITH_BELL = 0.02  # for those that ring none: a commit on a user's own connection, or from another container
 
+_OLD_RINGS = 1000  # that one wait discards, so that a flood cannot hold it
+
 
 class SignalListener:
     """Watches the counter. A writer rings the bell, and nudges it if they share a process, so that it looks at once."""
@@ -25,6 +27,11 @@ class SignalListener:
 
     def wait(self, timeout: float) -> bool:
         deadline = time.monotonic() + timeout
+        if self._ear:
+            self._ear.setblocking(False)
+            with suppress(BlockingIOError):
+                for _ in range(_OLD_RINGS):  # the counter says all that they do
+                    self._ear.recv(1)
         while True:
             signal = self._look()
             if signal is not None and signal != self._seen:
@@ -37,6 +44,7 @@ class SignalListener:
                 self._ear.settimeout(min(left, POLL_WITH_BELL))
                 with suppress(TimeoutError):
                     self._ear.recv(1)
+                    return True  # at once; the next wait reads the counter, and so returns a stray True
             else:
                 self._quiet.acquire(timeout=min(left, POLL if self._database.shared else 1))
 

@@ -1,8 +1,9 @@
 """Recording how attempts ended."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
-from treadle.model.records import MIN_KEEP, Outcome, State
+from treadle.model.records import MIN_KEEP, Micros, Outcome, State
 from treadle.stores.sqlite.statements import to_json
 from treadle.stores.sqlite.transaction import LARGE, Transaction
 from treadle.stores.sqlite.transitions import mark, move
@@ -11,7 +12,7 @@ from treadle.stores.sqlite.transitions import mark, move
 def settle(tx: Transaction, outcomes: Sequence[Outcome]) -> dict[str, State | None]:
     """Returns the outcomes that did not land as written, as `Exchanged.overruled` has them."""
     overruled: dict[str, State | None] = {}
-    for outcome in _complete_plain(tx, outcomes) if outcomes else ():
+    for outcome in _complete_plain(tx, outcomes):
         job = tx.load(outcome.id)
         if job is None or job.token != outcome.token:
             overruled[outcome.id] = None
@@ -48,7 +49,8 @@ def settle_or_leave(tx: Transaction, outcome: Outcome) -> bool:
 def _complete_plain(tx: Transaction, outcomes: Sequence[Outcome]) -> list[Outcome]:
     """Completes as one set the jobs for which `move` would only count, and returns the other outcomes."""
     running = tx.sql.json("plain_running", to_json([outcome.id for outcome in outcomes]))
-    now, tallies = tx.now, tx.tallies
+    now = tx.now
+    starts: defaultdict[int, list[Micros]] = defaultdict(list)  # by lane
     results: dict[int, str | None] = {}
     others = []
     for outcome in outcomes:
@@ -58,11 +60,13 @@ def _complete_plain(tx: Transaction, outcomes: Sequence[Outcome]) -> list[Outcom
             others.append(outcome)
             continue
         results[seq] = result
-        tally = tallies[lane]
-        tally["running"] -= 1
-        tally["completed"] += 1
-        tally["completions"] += 1
-        tally["run_time"] += now - started_at
+        starts[lane].append(started_at)
+    for lane, times in starts.items():
+        tally = tx.tallies[lane]
+        tally["running"] -= len(times)
+        tally["completed"] += len(times)
+        tally["completions"] += len(times)
+        tally["run_time"] += now * len(times) - sum(times)
     distinct = set(results.values())
     if len(distinct) == 1:  # most tasks return nothing, and this statement needs no join
         tx.sql.run("complete_alike", now, now, MIN_KEEP, distinct.pop(), to_json(list(results)))

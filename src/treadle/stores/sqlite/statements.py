@@ -1,20 +1,23 @@
 """The engine's SQL, by name, and the seam that it runs through."""
 
-import json
 import re
 from collections.abc import Callable, Sequence
 from functools import cache
 from importlib.resources import files
 from typing import Any
 
+import pydantic_core
+
 Row = Sequence[Any]
 
 # All that the engine needs of a connection, so that it can also run inside a transaction of the user's.
 Execute = Callable[[str, Sequence[Any]], Sequence[Row]]
 
-to_json = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
-
 _FILES = ("jobs", "exchange", "gates", "sweep", "reads")
+
+
+def to_json(value: object) -> str:
+    return pydantic_core.to_json(value).decode()
 
 
 @cache
@@ -62,4 +65,4 @@ class Sql:
 
     def json(self, name: str, *params: object) -> Any:
         """The decoded value of a statement that returns one aggregate."""
-        return json.loads(self.value(name, *params))
+        return pydantic_core.from_json(self.execute(self.text[name], params)[0][0])

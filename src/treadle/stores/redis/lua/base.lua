@@ -74,6 +74,13 @@ local function fetch(key, fields)
   return values
 end
 
+local function any_exists(...)
+  for _, key in ipairs({...}) do
+    if deferred[key] then send(key) end
+  end
+  return redis_call('EXISTS', ...) > 0
+end
+
 local function scored_up_to(key, score, limit)
   return call('ZRANGE', key, '-inf', score, 'BYSCORE', 'LIMIT', '0', digits(limit))
 end

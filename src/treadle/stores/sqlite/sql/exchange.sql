@@ -48,9 +48,10 @@ SELECT json_group_array(json_array(id, queue, task)) FROM busy CROSS JOIN ns_lan
 WHERE NOT EXISTS (SELECT 1 FROM ns_records WHERE scope = 'paused' AND name = queue)
 
 -- name: candidate
--- The fields of `Candidate`, in order.
-json_array(priority, seq, lane, id, args, spec, attempt, errors, enqueued_at, run_at,
-    expires_at, scouting, dedupe, keys, lines)
+-- Its place in the order of claims, its lane, the rest of its claim, and the fields of `Features` if it has any.
+json_array(priority, seq, lane, id, args, spec, attempt + 1, errors, enqueued_at, run_at,
+    CASE WHEN coalesce(expires_at, scouting, dedupe, keys, lines) IS NOT NULL
+        THEN json_array(expires_at, scouting, dedupe, keys, lines) END)
 
 -- name: candidates
 -- SQLite moves on to the next lane as soon as one's entries fall outside the limit.

@@ -34,8 +34,11 @@ local receipt, asked, origin, overruled = call('GET', receipt_key), 0, nil, nil
 if receipt then asked, origin, overruled = cmsgpack.unpack(receipt) end
 if origin ~= request.origin then overruled = settle(request.outcomes) end
 
-promote()
-local behind, short = wake_due(OPENINGS), false
+local timed, behind, short = any_exists(DUE, OPENING, REOPENING), false, false
+if timed then
+  promote()
+  behind = wake_due(OPENINGS)
+end
 send_scouts()
 
 if request.number <= math.max(asked, tonumber(call('HGET', NUMBERS, request.holder)) or 0) then
@@ -58,7 +61,7 @@ flush()
 local next_at = false
 if short and (behind or spent >= EFFORT) then
   next_at = now
-elseif short then
+elseif short and (timed or limited) then
   local due, opens = lowest_score(DUE), lowest_score(OPENING)
   next_at = due and opens and math.min(due, opens) or due or opens or false
 end
