@@ -2,7 +2,7 @@
 
 import asyncio
 import sys
-from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from contextvars import copy_context
 from functools import partial
@@ -16,7 +16,7 @@ from treadle.stores.protocol import DEADLINE
 from treadle.worker.alarm import Alarm
 from treadle.worker.attempt import Attempt
 from treadle.worker.batch_attempt import BatchAttempt
-from treadle.worker.crew import Desk, Key, Riders
+from treadle.worker.crew import Desk, Key, Riders, key_of
 from treadle.worker.herald import ENDINGS, Herald
 from treadle.worker.threads import Threads
 
@@ -45,20 +45,16 @@ class Runner:
         return self._concurrency
 
     def start(self, claims: Sequence[Claim], riders: Riders) -> None:
-        on_loop, in_threads = [], []
-        definitions, attempts, all_on_loop = self.hub.definitions, self._attempts, self.hub.async_middleware
-        for claim in claims:
-            definition = definitions[claim.task]
-            attempt = BatchAttempt(self, claim, riders) if definition.batching else Attempt(self, claim)
-            attempts[attempt._key] = attempt
-            if definition.is_async or all_on_loop:
-                on_loop.append(attempt)
-            else:
-                in_threads.append(partial(self._context.copy().run, attempt._run_in_thread))
-        if on_loop:
+        if on_loop := self._admit(claims, riders):
             self.loop.call_soon_threadsafe(self._create_tasks, on_loop)
-        if in_threads:
-            self.threads.submit(in_threads)
+
+    def start_from_loop(self, claims: Sequence[Claim], riders: Riders, stops: Mapping[Key, StopReason]) -> None:
+        """`stops` may have orders that came before their jobs."""
+        on_loop = self._admit(claims, riders)
+        for key in map(key_of, claims) if stops else ():
+            if reason := stops.get(key):
+                self.stop(key, reason)
+        self._create_tasks(on_loop)
 
     def stop(self, key: Key, reason: StopReason) -> None:
         if attempt := self._attempts.get(key):
@@ -106,6 +102,22 @@ class Runner:
         if self.hub.events.heard:
             await asyncio.to_thread(self.herald.flush, DEADLINE)
         self.herald.close()
+
+    def _admit(self, claims: Sequence[Claim], riders: Riders) -> list[Attempt]:
+        """Starts those that run in threads, and returns the others."""
+        on_loop, in_threads = [], []
+        definitions, attempts, all_on_loop = self.hub.definitions, self._attempts, self.hub.async_middleware
+        for claim in claims:
+            definition = definitions[claim.task]
+            attempt = BatchAttempt(self, claim, riders) if definition.batching else Attempt(self, claim)
+            attempts[attempt._key] = attempt
+            if definition.is_async or all_on_loop:
+                on_loop.append(attempt)
+            else:
+                in_threads.append(partial(self._context.copy().run, attempt._run_in_thread))
+        if in_threads:
+            self.threads.submit(in_threads)
+        return on_loop
 
     def _create_tasks(self, attempts: list[Attempt]) -> None:
         loop, context = self.loop, self._context

@@ -24,6 +24,7 @@ from treadle.model.records import (
     StoredJob,
     Swept,
     WorkerRecord,
+    to_enqueued,
 )
 from treadle.stores.protocol import Listener
 from treadle.stores.redis import wire
@@ -69,9 +70,10 @@ class RedisStore:
     def enqueue(self, jobs: Sequence[NewJob]) -> list[Enqueued]:
         if not jobs:
             return []
-        request = wire.new_jobs(jobs)
-        reply = self._run("append", *request) if wire.can_append(jobs) else None
-        return wire.enqueued(jobs, reply or self._run("enqueue", *request))
+        origin = wire.new_origin()
+        if (request := wire.plain_jobs(jobs, origin)) and self._run("append", *request):
+            return [to_enqueued((job.id, True)) for job in jobs]
+        return wire.enqueued(jobs, self._run("enqueue", *wire.new_jobs(jobs, origin)))
 
     def exchange(
         self, holder: Holder, number: int, outcomes: Sequence[Outcome], demands: Sequence[Demand]
@@ -102,7 +104,9 @@ class RedisStore:
     def apply(self, change: Change) -> list[Enqueued] | None:
         patches = wire.to_json(list(map(wire.patch, change.patches)))
         puts = wire.to_json(list(map(wire.put, change.puts)))
-        reply = self._run("apply", *wire.new_jobs(change.jobs, f',"patches":{patches},"puts":{puts}'))
+        reply = self._run(
+            "apply", *wire.new_jobs(change.jobs, wire.new_origin(), f',"patches":{patches},"puts":{puts}')
+        )
         return None if reply == ["stale"] else wire.enqueued(change.jobs, reply)
 
     def sweep(self, limit: int, *, recover: bool = True, prune: bool = True) -> Swept:

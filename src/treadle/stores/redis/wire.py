@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from itertools import chain, groupby, repeat
+from itertools import groupby, repeat
 from operator import attrgetter, countOf, itemgetter
 from typing import Any
 
@@ -51,29 +51,35 @@ def name_set(names: Iterable[str]) -> str:
     return SEP + SEP.join(names) + SEP
 
 
-def new_jobs(jobs: Sequence[NewJob], more: str = "") -> tuple[str, str]:
+def new_jobs(jobs: Sequence[NewJob], origin: int, more: str = "") -> tuple[str, str]:
     """The request that stores the jobs, with `more` members, and their ids and arguments."""
     plans, counts, dedupes = [], [], False
     for plan, run in groupby(jobs, itemgetter(2)):
         plans.append(_plan(plan) if plan.needs else _cached_plan(plan))
         counts.append(str(len(list(run))))
         dedupes = dedupes or plan.dedupe is not None
-    texts = "\0".join(chain.from_iterable(map(itemgetter(0, 1), jobs))) + "\0" if jobs else ""
-    if texts.count("\0") != 2 * len(jobs):
-        raise InvalidArguments("A job's id and its encoded arguments must have no NUL. Nothing was stored.")
     request = (
-        f'{{"origin":{new_origin()},"total":{len(jobs)},"dedupes":{"true" if dedupes else "false"},'
+        f'{{"origin":{origin},"total":{len(jobs)},"dedupes":{"true" if dedupes else "false"},'
         f'"plans":[{",".join(plans)}],"counts":[{",".join(counts)}]{more}}}'
     )
-    return request, texts
+    return request, _ids_and_args(jobs)
 
 
-def can_append(jobs: Sequence[NewJob]) -> bool:
-    """Whether the short script `append` can store them."""
-    plan = jobs[0].plan
+def plain_jobs(jobs: Sequence[NewJob], origin: int) -> tuple[str, str] | None:
+    """The same for the short script `append`, if that can store them."""
+    plan, total = jobs[0].plan, len(jobs)
     if _features(plan) != _NO_FEATURES:
-        return False
-    return len(jobs) == 1 or countOf(map(itemgetter(2), jobs), plan) == len(set(map(itemgetter(0), jobs))) == len(jobs)
+        return None
+    if total > 1 and not countOf(map(itemgetter(2), jobs), plan) == len(set(map(itemgetter(0), jobs))) == total:
+        return None
+    return f"[{origin},{total},{_cached_plan(plan)}]", _ids_and_args(jobs)
+
+
+def _ids_and_args(jobs: Sequence[NewJob]) -> str:
+    texts = "".join([f"{id}\0{args}\0" for id, args, _, _ in jobs])
+    if texts.count("\0") != 2 * len(jobs):
+        raise InvalidArguments("A job's id and its encoded arguments must have no NUL. Nothing was stored.")
+    return texts
 
 
 def _plan(plan: Plan) -> str:

@@ -5,7 +5,7 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from itertools import compress
 from multiprocessing import resource_tracker
 from multiprocessing.process import BaseProcess
@@ -29,11 +29,14 @@ _FROZEN_AFTER = 3.0  # seconds
 class Child:
     def __init__(self, load: Callable[[], Hub], slots: int, max_memory: int | None, *, solitary: bool) -> None:
         context = multiprocessing.get_context("spawn")
-        ours, theirs = socket.socketpair()
-        self.process = context.Process(target=child_main, args=(load, theirs, slots, max_memory), name="treadle-child")
+        (ours, theirs), (to_loop, loops_end) = socket.socketpair(), socket.socketpair()
+        arguments = load, theirs, loops_end, slots, max_memory
+        self.process = context.Process(target=child_main, args=arguments, name="treadle-child")
         _start(self.process)
         theirs.close()
+        loops_end.close()
         self.pipe = PatientPipe(ours)
+        self._loops_pipe = PatientPipe(to_loop)
         self.slots = slots
         self.solitary = solitary  # it runs suspects, one at a time
         self.phase: Phase = "starting"
@@ -55,8 +58,12 @@ class Child:
         if self.phase == "serving":
             self.enter("retired")
 
-    def give(self, claims: list[Claim], riders: Riders) -> None:
-        self.pipe.send("start", (list(map(tuple, claims)), riders))
+    def give(self, claims: list[Claim], riders: Riders, loop_tasks: Container[str]) -> None:
+        on_loop = [tuple(claim) for claim in claims if claim.task in loop_tasks]
+        if on_loop:
+            self._loops_pipe.send("start", (on_loop, riders))
+        if len(on_loop) < len(claims):
+            self.pipe.send("start", ([tuple(claim) for claim in claims if claim.task not in loop_tasks], riders))
         self.jobs.update(zip(map(key_of, claims), claims, strict=True))
         self.jobs_given += len(claims)
         for leader, batch in riders.items():
@@ -109,6 +116,10 @@ class Child:
         self.enter("killed")
         self.kill_subprocesses()
         self.process.kill()
+
+    def close_pipes(self) -> None:
+        self.pipe.close()
+        self._loops_pipe.close()
 
     def kill_subprocesses(self) -> None:
         if self.process.pid:

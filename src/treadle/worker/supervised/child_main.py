@@ -15,19 +15,23 @@ from treadle.model.records import to_claim
 from treadle.worker.loop import run_on_own_loop
 from treadle.worker.runner import Runner, open_runner
 from treadle.worker.signals import STOP_SIGNALS, hold_stop_signals, kill_group
+from treadle.worker.supervised.inlet import Inlet
 from treadle.worker.supervised.pipe import Pipe
 from treadle.worker.supervised.reporter import Reporter
 
 
-def child_main(load: Callable[[], Hub], end: socket.socket, concurrency: int, max_memory: int | None) -> None:
+def child_main(
+    load: Callable[[], Hub], end: socket.socket, loops_end: socket.socket, concurrency: int, max_memory: int | None
+) -> None:
     for each in STOP_SIGNALS:
         # It is for the supervisor to act on these. SIG_IGN would pass to handlers' subprocesses.
         signal.signal(each, lambda *_: None)
     hold_stop_signals(False)
     _end_with_supervisor()
     end.set_inheritable(False)  # a subprocess that kept it open would hide this process's death
+    loops_end.set_inheritable(False)
     hub = load()
-    run_on_own_loop(_serve(hub, Pipe(end), concurrency, max_memory))
+    run_on_own_loop(_serve(hub, Pipe(end), loops_end, concurrency, max_memory))
     hub.store.close()
 
 
@@ -54,22 +58,24 @@ def _end_with_supervisor() -> None:
     threading.Thread(target=watch, name="treadle-orphan", daemon=True).start()
 
 
-async def _serve(hub: Hub, pipe: Pipe, concurrency: int, max_memory: int | None) -> None:
+async def _serve(hub: Hub, pipe: Pipe, loops_end: socket.socket, concurrency: int, max_memory: int | None) -> None:
     reporter, told_to_quit = Reporter(pipe, max_memory), asyncio.Event()
     async with open_runner(hub, reporter, concurrency, Runner) as runner:
-        obey = partial(_obey, pipe, runner, reporter, told_to_quit)
+        transport, inlet = await runner.loop.connect_accepted_socket(partial(Inlet, runner), loops_end)
+        obey = partial(_obey, pipe, runner, inlet, reporter, told_to_quit)
         threading.Thread(target=obey, name="treadle-orders", daemon=True).start()
         pipe.send("ready")
         await told_to_quit.wait()
+        transport.close()
 
 
-def _obey(pipe: Pipe, runner: Runner, reporter: Reporter, told_to_quit: asyncio.Event) -> None:
+def _obey(pipe: Pipe, runner: Runner, inlet: Inlet, reporter: Reporter, told_to_quit: asyncio.Event) -> None:
     for kind, body in pipe.receive():
         match kind:
             case "start":
                 runner.start(list(map(to_claim, body[0])), body[1])
             case "stop":
-                runner.stop(*body)
+                inlet.stop(*body)
             case "settled":
                 reporter.settled(*body)
             case "ping":

@@ -26,6 +26,7 @@ Kind = Literal[
 ]
 Message = tuple[Kind, Any]
 
+HEADER = 8  # bytes, which give the length of the message that follows
 _DONT_WAIT: int | None = getattr(socket, "MSG_DONTWAIT", None)  # Windows has none
 
 
@@ -40,15 +41,15 @@ class Pipe:
     def send(self, kind: Kind, body: Any = None) -> None:
         data = pickle.dumps((kind, body))
         with self._lock:
-            self._write(data)
+            self._write(len(data).to_bytes(HEADER) + data)
 
     def receive(self) -> Iterator[Message]:
         """Ends when the other process does."""
-        with suppress(EOFError, OSError, pickle.UnpicklingError), self._end.makefile("rb") as stream:
-            while True:
-                yield pickle.load(stream)
+        with suppress(OSError), self._end.makefile("rb") as stream:
+            while (size := int.from_bytes(stream.read(HEADER))) and len(data := stream.read(size)) == size:
+                yield pickle.loads(data)
 
-    def _write(self, data: bytes) -> None:
+    def _write(self, data: bytes | memoryview) -> None:
         with suppress(OSError):  # the receiving thread deals with a broken pipe
             self._end.sendall(data)
 
@@ -58,7 +59,7 @@ class PatientPipe(Pipe):
 
     def __init__(self, end: socket.socket) -> None:
         super().__init__(end)
-        self._backlog: SimpleQueue[bytes | None] = SimpleQueue()
+        self._backlog: SimpleQueue[memoryview | None] = SimpleQueue()
         self._unwritten = 0
         self._writer = threading.Thread(target=self._write_backlog, name="treadle-pipe", daemon=True)
         self._writer.start()
@@ -69,15 +70,14 @@ class PatientPipe(Pipe):
         with self._lock:
             self._end.close()
 
-    def _write(self, data: bytes) -> None:
-        if _DONT_WAIT and not self._unwritten:
-            try:  # noqa: SIM105 (suppress() is slow for a path that every claim takes)
-                data = data[self._end.send(data, _DONT_WAIT) :]
-            except OSError:
-                pass
-        if data:
+    def _write(self, data: bytes | memoryview) -> None:
+        try:
+            sent = self._end.send(data, _DONT_WAIT) if _DONT_WAIT and not self._unwritten else 0
+        except OSError:
+            sent = 0
+        if sent < len(data):
             self._unwritten += 1
-            self._backlog.put(data)
+            self._backlog.put(memoryview(data)[sent:])
 
     def _write_backlog(self) -> None:
         while data := self._backlog.get():

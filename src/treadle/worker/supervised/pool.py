@@ -42,6 +42,7 @@ class Pool:
         self._dispatcher = dispatcher
         self._worker = worker
         self._settings = settings
+        self._loop_tasks = set(filter(hub.needs_loop, hub.definitions))
         self._children: dict[Child, threading.Thread] = {}  # each with the thread that reads its pipe
         self._unplaced: list[Claim] = []
         self._suspects: list[Claim] = []
@@ -121,7 +122,7 @@ class Pool:
                 if count := min(self._room(child), len(waiting) // (len(able) - index)):
                     claims, waiting[:count] = waiting[:count], []
                     keys = [claim[:2] for claim in claims if claim[:2] in self._riders] if self._riders else []
-                    child.give(claims, {key: self._riders.pop(key) for key in keys})
+                    child.give(claims, {key: self._riders.pop(key) for key in keys}, self._loop_tasks)
                     if child.jobs_given >= (self._settings.max_jobs or float("inf")):
                         self._retire(child)
 
@@ -154,7 +155,7 @@ class Pool:
         """Whether it has another job to wait for. One behind a stubborn job that blocks the loop never would."""
         loop_is_lost = child.loop_blocker() in stubborn
         return any(
-            key not in stubborn and not (loop_is_lost and self._hub.needs_loop(claim.task))
+            key not in stubborn and not (loop_is_lost and claim.task in self._loop_tasks)
             for key, claim in child.jobs.items()
         )
 
@@ -184,7 +185,7 @@ class Pool:
             orphans = child.orphans(self._hub.local_now())
             # A child that holds the GIL could tell its own listeners nothing.
             untold = {key for key, (reason, _) in child.asked.items() if reason == "timeout" and child.is_silent()}
-        child.pipe.close()
+        child.close_pipes()
         if crashed and not (stopping and child.phase == "starting"):
             self._hub.logger.error("Process %s %s, with %d jobs", child.process.pid, child.cause_of_death, len(orphans))
         for outcome in orphans:

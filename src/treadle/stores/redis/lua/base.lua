@@ -8,6 +8,7 @@ local FORMAT = 'treadle 1'
 local PREFIX = string.sub(KEYS[1], 1, -#'format' - 1)
 local SEP, SECOND, CHUNK = '\31', 1000000, 2000 -- `unpack` fails at 8,000 values
 local RECEIPT_MS = '60000' -- how long a resend is known for one
+local NONE = {}
 local NULL, redis_call, pack, unpack_from, unpack = cjson.null, redis.call, struct.pack, struct.unpack, unpack
 
 local format = redis.pcall('GET', KEYS[1])

@@ -1,71 +1,6 @@
 -- Choosing the jobs that start.
 
-local EFFORT = 500 -- of one exchange: parking a job takes 1, and so does each WEIGHT bytes of a job's arguments
-local WEIGHT = 65536 -- a reply that took too long would be asked for again for ever
 local WINDOW = 500 -- candidates in one read
-local PAUSED = scope_keys('paused')
-
-local claims, claimed, spent = {}, 0, 0 -- `claims` has the fields of each `Claim` but its token, end to end
-
-local function add_claim(id, lane, args, spec, attempt, errors, enqueued_at, run_at)
-  local at = claimed * 9
-  claims[at + 1], claims[at + 2], claims[at + 3] = id, lane.task, lane.queue
-  claims[at + 4], claims[at + 5], claims[at + 6] = payload(ARGS, id, args), spec, attempt
-  claims[at + 7], claims[at + 8], claims[at + 9] = errors or false, enqueued_at, run_at
-  claimed = claimed + 1
-  if args == APART then spent = spent + math.floor(#(claims[at + 4] or '') / WEIGHT) end
-end
-
-local function count_start(lane, enqueued_at, run_at)
-  local since = run_at > enqueued_at and run_at or enqueued_at
-  lane.started, lane.running = lane.started + 1, lane.running + 1
-  if since < now then lane.wait_time = lane.wait_time + (now - since) end
-end
-
-local function start(job, names, rules)
-  local lane = lane_of(job.lane)
-  for _, name in ipairs(names) do take_permit(job, name, rules[name]) end
-  if key_frees(job) == 'started' then free_key(job) end
-  set_expiry(job, nil)
-  job.state, job.outcome, job.attempt, job.progress = RUNNING, 0, job.attempt + 1, nil
-  job.token, job.started_at, job.version = request.token, now, job.version + 1
-  count_start(lane, job.enqueued_at, job.run_at)
-  add_claim(job.id, lane, job.args, job.spec, job.attempt, job.errors, job.enqueued_at, job.run_at)
-end
-
--- Returns the scouts that follow the job.
-local function start_or_park(job)
-  local names, rules = gates_for(job)
-  local shut, scouting, scouts = obstacle(job, names, rules), job.scouting or NONE, {}
-  unindex(job)
-  job.scouting = nil
-  if shut then
-    spent = spent + 1
-    join_gate(job, shut)
-  else
-    start(job, names, rules)
-  end
-  if shut and rules[shut] and not rules[shut].keyed then
-    -- This gate stops the whole lane, so the job stays the scout of any other. Otherwise a backlog would cross from
-    -- one gate to the other each time that they opened in turn.
-    local seen = {[shut] = true}
-    for _, name in ipairs(scouting) do
-      if not seen[name] then
-        seen[name], job.scouting = true, job.scouting or {}
-        table.insert(job.scouting, name)
-      end
-    end
-    scouting = NONE
-  end
-  index(job)
-  store(job)
-  for _, name in ipairs(scouting) do
-    if name ~= shut and not (rules[name] and is_shut(name, rules[name])) then
-      scouts[#scouts + 1] = send_scout(name, job.lane)
-    end
-  end
-  return scouts
-end
 
 -- A cursor reads one source. No job that it has yet to give comes before its `priority` and `seq`.
 local function open_cursor(queue, source, lane, priority, seq)
@@ -86,7 +21,7 @@ local function refill(cursor, share)
   local ids = call('ZRANGE', PREFIX .. cursor.source, '0', digits(size - 1))
   cursor.plain = cursor.source == PLAIN .. cursor.lane
   if not cursor.plain then
-    for at = 1, #ids do ids[at] = id_of(ids[at]) end
+    for at = 1, #ids do ids[at] = detours().id_of(ids[at]) end
   end
   cursor.ids, cursor.records, cursor.at, cursor.is_all = ids, fetch(JOBS, ids), 1, #ids < size
   cursor.size = size * 2
@@ -95,7 +30,7 @@ end
 -- Works through what the cursor has read, for as long as it is first. False if it has no more to give.
 local function advance(queue, cursor, goal)
   local lane, ids, records, rival = lane_of(cursor.lane), cursor.ids, cursor.records, queue.heap[1]
-  local free = cursor.plain and #rules_of(lane) == 0
+  local free = cursor.plain and not (limited and detours().rules_of(lane)[1])
   local source, held, token = PREFIX .. cursor.source, held_key(request.holder), request.token
   changed_sources[cursor.source] = true
   for at = cursor.at, #ids do
@@ -114,8 +49,8 @@ local function advance(queue, cursor, goal)
       count_start(lane, enqueued_at, run_at)
       add_claim(id, lane, args, spec, attempt + 1, nil, enqueued_at, run_at)
     else
-      for _, scout in ipairs(start_or_park(decode(id, record))) do
-        open_cursor(queue, source_of(scout), name, scout.priority, scout.seq)
+      for _, scout in ipairs(detours().start_or_park(id, record)) do
+        open_cursor(queue, detours().source_of(scout), name, scout.priority, scout.seq)
       end
       if cursor.closed then return false end
       rival = queue.heap[1]

@@ -5,7 +5,7 @@
 -- that is paused or has no worker holds up only itself.
 
 local GATES = PREFIX .. 'gates'
-local OPENING, IDLE = PREFIX .. 'opening', PREFIX .. 'idle' -- gates by when to wake them, and to forget them
+local IDLE = PREFIX .. 'idle' -- gates, by when to forget them
 local CROWDED = PREFIX .. 'crowded' -- gates with parked jobs, fullest first
 local JUDGED, EDITION = PREFIX .. 'judged', PREFIX .. 'edition' -- the same gates, by the edition of the limits then
 local GATE = '<dddddd' -- held, parked, opens_at, idle_at, and the tokens that a bucket lacked at a time

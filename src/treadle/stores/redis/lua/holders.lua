@@ -12,10 +12,3 @@ local function renew()
     call('HSET', WORKERS, request.holder, pack('<d', now) .. request.about)
   end
 end
-
-local function held_jobs(holder)
-  local ids = call('SMEMBERS', held_key(holder))
-  local jobs = fetch(JOBS, ids)
-  for at, record in ipairs(jobs) do jobs[at] = decode(ids[at], record) end
-  return jobs
-end

@@ -1,4 +1,4 @@
--- Jobs as tables, and the lanes that they are in.
+-- Jobs as tables.
 
 local EXTRAS = {
   'errors', 'progress', 'expires_at', 'marked_at', 'handed_to', 'request', 'watched', 'parked_on', 'scouting',
@@ -49,28 +49,6 @@ local function save(job)
   store(job)
 end
 
-local function payload(key, id, placed)
-  if placed == APART then return call('HGET', key, id) end
-  return placed ~= ABSENT and placed
-end
-
--- A lane is named by its queue, SEP and its task.
-local lanes = {}
-
-local function lane_of(name)
-  local lane = lanes[name]
-  if not lane then
-    local at = string.find(name, SEP, 1, true)
-    lane = {
-      name = name, queue = string.sub(name, 1, at - 1), task = string.sub(name, at + 1),
-      -- What this script adds to the queue's unfinished jobs, to its own running ones, and to the totals.
-      size = 0, running = 0, started = 0, completed = 0, failed = 0, run_time = 0, wait_time = 0,
-    }
-    lanes[name] = lane
-  end
-  return lane
-end
-
 -- A job as the member of an index in which equal scores must go by seq.
 local function ref(seq, id)
   return pack('>d', seq) .. id
@@ -82,4 +60,11 @@ end
 
 local function holder_of(job)
   return job.handed_to or string.match(job.token, '^(.*):')
+end
+
+local function held_jobs(holder)
+  local ids = call('SMEMBERS', held_key(holder))
+  local jobs = fetch(JOBS, ids)
+  for at, record in ipairs(jobs) do jobs[at] = decode(ids[at], record) end
+  return jobs
 end

@@ -6,6 +6,8 @@ local PRUNES = PREFIX .. 'prunes' -- each second that has a list of jobs to prun
 local SIZES, TOTALS, PULSES = PREFIX .. 'sizes', PREFIX .. 'totals', PREFIX .. 'pulses'
 local RUNS = PREFIX .. 'runs' -- how many jobs of each lane are running, if any are
 local SUMS = '<ddddd' -- the fields of `Totals`
+local OPENING = PREFIX .. 'opening' -- gates, by when to wake them
+local REOPENING = PREFIX .. 'reopening' -- exists while some gate may not have been woken since the limits changed
 local DEDUPE, SPENT = PREFIX .. 'dedupe', PREFIX .. 'spent' -- who holds each key, and when timed ones are free
 
 -- A claim reads two sources for each lane. The PLAIN one has the ids of unparked jobs of priority 0, by seq, and
@@ -29,3 +31,5 @@ end
 local function scope_keys(scope)
   return PREFIX .. 'records:' .. scope, PREFIX .. 'names:' .. scope
 end
+
+local LIMITS, PAUSED = PREFIX .. 'records:limits', PREFIX .. 'records:paused'

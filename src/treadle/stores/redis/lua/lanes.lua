@@ -1,44 +1,23 @@
--- Keeping a lane's indexes and totals in step with its jobs.
+-- Lanes, and what a script adds to their counts and totals.
+
+-- A lane is named by its queue, SEP and its task.
+local lanes = {}
+
+local function lane_of(name)
+  local lane = lanes[name]
+  if not lane then
+    local at = string.find(name, SEP, 1, true)
+    lane = {
+      name = name, queue = string.sub(name, 1, at - 1), task = string.sub(name, at + 1),
+      -- What this script adds to the queue's unfinished jobs, to its own running ones, and to the totals.
+      size = 0, running = 0, started = 0, completed = 0, failed = 0, run_time = 0, wait_time = 0,
+    }
+    lanes[name] = lane
+  end
+  return lane
+end
 
 local changed_sources = {}
-
-local function source_of(job)
-  return (job.priority == 0 and PLAIN or RANKED) .. job.lane
-end
-
--- Enters the job in the indexes that follow from its lane, state, run_at, holder and `parked_on`.
-local function index(job)
-  local state, id, seq = job.state, job.id, job.seq
-  if state == RUNNING then
-    defer('SADD', held_key(holder_of(job)), id)
-    return
-  elseif state == READY and not job.parked_on then
-    local source = source_of(job)
-    changed_sources[source] = true
-    if job.priority == 0 then return defer('ZADD', PREFIX .. source, seq, id) end
-    defer('ZADD', PREFIX .. source, job.priority, ref(seq, id))
-  elseif state == SCHEDULED or state == RETRYING then
-    defer('ZADD', DUE, job.run_at, ref(seq, id))
-  end
-  defer('ZADD', listed_key(job.lane, state), seq, id)
-end
-
--- Undoes `index`. It must come before a change to any of those fields.
-local function unindex(job)
-  local state, id, seq = job.state, job.id, job.seq
-  if state == RUNNING then
-    defer('SREM', held_key(holder_of(job)), id)
-    return
-  elseif state == READY and not job.parked_on then
-    local source = source_of(job)
-    changed_sources[source] = true
-    if job.priority == 0 then return defer('ZREM', PREFIX .. source, id) end
-    defer('ZREM', PREFIX .. source, ref(seq, id))
-  elseif state == SCHEDULED or state == RETRYING then
-    defer('ZREM', DUE, ref(seq, id))
-  end
-  defer('ZREM', listed_key(job.lane, state), id)
-end
 
 local function flush_sources()
   for source in pairs(changed_sources) do

@@ -1,13 +1,7 @@
 -- Deciding whether a ready job may start, and taking its permits.
 
-local LIMITS = scope_keys('limits')
-local REOPENING = PREFIX .. 'reopening' -- exists while some gate may not have been woken since the limits changed
-
-local limited -- whether there is any record of limits
-
 -- Those that the whole lane must pass come first.
 local function rules_of(lane)
-  if limited == nil then limited = call('EXISTS', LIMITS) == 1 end
   if not limited then return NONE end
   if not lane.rules then
     local rules, keyed = {}, {}

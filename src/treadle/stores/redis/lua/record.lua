@@ -25,3 +25,8 @@ local function place(key, id, text, old)
   if old == APART then defer('HDEL', key, id) end
   return text or ABSENT
 end
+
+local function payload(key, id, placed)
+  if placed == APART then return call('HGET', key, id) end
+  return placed ~= ABSENT and placed
+end

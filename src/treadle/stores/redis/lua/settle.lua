@@ -1,21 +1,5 @@
 -- Recording how attempts ended.
 
-local function settle_one(job, state, result, errors, delay, refund)
-  release(job)
-  if job.request then
-    state = job.request == 'fail' and FAILED or CANCELLED
-    if job.request == 'remove' then mark(job) else job.request = nil end
-  else
-    if refund then job.attempt = job.attempt - 1 end
-    if state == WAITING then mark(job) end
-    if state == RETRYING or state == SCHEDULED then job.run_at = now + delay end
-    job.result, job.errors = place(RESULTS, job.id, result, job.result), errors or job.errors
-  end
-  job.outcome = state
-  admit(job, state)
-  save(job)
-end
-
 -- `outcomes` has a list for each field of `Outcome`. Returns the id and the state, or 0, of each that was overruled.
 local function settle(outcomes)
   local ids, tokens, states, results, errors, delays, refunds = unpack(outcomes)
@@ -35,7 +19,7 @@ local function settle(outcomes)
         -- `release` and `admit` would only move and count it.
         local lane = lane_of(name)
         if not lane.completed_key then lane.completed_key = listed_key(name, COMPLETED) end
-        if not held_keys[token] then held_keys[token] = held_key(holder_of({token = token})) end
+        if not held_keys[token] then held_keys[token] = held_key(string.match(token, '^(.*):')) end
         if lists[keep] == nil then
           local time = kept_for(keep, COMPLETED)
           lists[keep] = time and prune_list(now + time) or false
@@ -51,10 +35,8 @@ local function settle(outcomes)
         lane.completed, lane.run_time = lane.completed + 1, lane.run_time + (now - started_at)
         instead = nil
       else
-        local job = decode(id, record)
-        local requested = job.request
-        settle_one(job, states[at], given(results[at]), given(errors[at]), delays[at], refunds[at])
-        instead = requested and job.state
+        local text, failures = given(results[at]), given(errors[at])
+        instead = detours().settle_one(id, record, states[at], text, failures, delays[at], refunds[at])
       end
     end
     if instead then

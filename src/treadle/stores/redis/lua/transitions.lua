@@ -1,8 +1,5 @@
 -- What follows from a job's change of state: `release` on the way out of one, and `admit` on the way into the next.
 
-local MIN_KEEP, DAY = 60 * SECOND, 86400 * SECOND
-local NONE = {}
-
 local function lines_of(job)
   return job.lines and cjson.decode(job.lines) or NONE
 end
@@ -48,31 +45,12 @@ local function set_expiry(job, at)
   job.expires_at = at
 end
 
--- `keep` is empty for the default, or else a JSON list for completed, failed and cancelled.
-local function kept_for(keep, state)
-  if keep == '' then return state ~= FAILED and DAY end
-  local time = given(cjson.decode(keep)[state - COMPLETED + 1])
-  return time and math.max(time, MIN_KEEP)
-end
-
 -- When a finished job may be pruned. That covers a key it holds.
 local function prune_at(job)
   local time = job.state >= COMPLETED and kept_for(job.keep, job.state)
   if not time then return nil end
   local frees = key_frees(job)
   return math.max(job.finished_at + time, type(frees) == 'number' and frees or 0)
-end
-
--- The list of the jobs to look at after that time. Nothing leaves it early, so the sweep checks each job again.
-local prune_lists = {}
-
-local function prune_list(at)
-  local second = math.ceil(at / SECOND)
-  if not prune_lists[second] then
-    prune_lists[second] = PREFIX .. 'prune:' .. digits(second)
-    defer('ZADD', PRUNES, second, digits(second))
-  end
-  return prune_lists[second]
 end
 
 local function retain(job)

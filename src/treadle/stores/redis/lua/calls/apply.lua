@@ -1,5 +1,5 @@
 #!lua flags=allow-oom
--- include: base record jobs keys lanes gates transitions enqueue holders
+-- include: base record keys lanes retention jobs indexes gates transitions enqueue holders
 
 local STATES = {
   waiting = WAITING, scheduled = SCHEDULED, ready = READY, retrying = RETRYING,
@@ -69,7 +69,7 @@ local function put_record(scope, name, value)
   if scope == 'limits' and value ~= (call('HGET', values, name) or NULL) then
     flush_gates()
     call('INCR', EDITION)
-    call('SET', PREFIX .. 'reopening', '')
+    call('SET', REOPENING, '')
   end
   if value == NULL then
     defer('HDEL', values, name)

@@ -1,5 +1,5 @@
 #!lua
--- include: base record jobs keys lanes gates transitions enqueue
+-- include: base record keys lanes retention jobs indexes gates transitions enqueue
 -- With no allow-oom flag, a full server refuses this script before it starts, and never part of the way through.
 
 local function write()

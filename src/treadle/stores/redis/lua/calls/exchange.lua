@@ -1,31 +1,6 @@
 #!lua flags=allow-oom
--- include: base record jobs keys lanes gates transitions heap limits claim settle holders
+-- include: base record keys lanes retention heap haul holders ( jobs indexes gates transitions limits detours ) claim settle
 -- The tasks of each demand are in ARGV from 3 on, where a long list costs no parsing.
-
-local PROMOTIONS, OPENINGS = 1000, 200
-
-local function promote()
-  local ids = scored_up_to(DUE, now, PROMOTIONS)
-  for at = 1, #ids do ids[at] = id_of(ids[at]) end
-  local signalled = signal -- every worker already knew when these were due
-  for at, record in ipairs(fetch(JOBS, ids)) do
-    local job = decode(ids[at], record)
-    release(job)
-    admit(job, READY)
-    save(job)
-  end
-  signal = signalled
-end
-
-local function claim_again()
-  local jobs = held_jobs(request.holder)
-  table.sort(jobs, precedes)
-  for _, job in ipairs(jobs) do
-    if job.token == request.token then
-      add_claim(job.id, lane_of(job.lane), job.args, job.spec, job.attempt, job.errors, job.enqueued_at, job.run_at)
-    end
-  end
-end
 
 -- The receipt of the holder's last exchange. It has the highest number that asked for jobs, even if it got none:
 -- a delayed copy of that exchange would claim jobs that nobody is waiting to hear of.
@@ -34,15 +9,17 @@ local receipt, asked, origin, overruled = call('GET', receipt_key), 0, nil, nil
 if receipt then asked, origin, overruled = cmsgpack.unpack(receipt) end
 if origin ~= request.origin then overruled = settle(request.outcomes) end
 
-local timed, behind, short = any_exists(DUE, OPENING, REOPENING), false, false
-if timed then
-  promote()
-  behind = wake_due(OPENINGS)
+local function next_time()
+  local due, opens = lowest_score(DUE), lowest_score(OPENING)
+  return due and opens and math.min(due, opens) or due or opens or false
 end
-send_scouts()
+
+local timed, behind, short = any_exists(DUE, OPENING, REOPENING), false, false
+if timed and ((next_time() or now + 1) <= now or any_exists(REOPENING)) then behind = detours().catch_up() end
+if detoured then detoured.send_scouts() end
 
 if request.number <= math.max(asked, tonumber(call('HGET', NUMBERS, request.holder)) or 0) then
-  claim_again()
+  detours().claim_again()
   local wanted = 0
   for _, demand in ipairs(request.demands) do wanted = wanted + demand.limit end
   short = claimed < wanted
@@ -56,13 +33,14 @@ else
 end
 if claimed > 0 then renew() end
 call('SET', receipt_key, cmsgpack.pack(asked, request.origin, overruled), 'PX', RECEIPT_MS)
-flush()
+if detoured then detoured.flush_gates() end
+flush_lanes()
+commit()
 
 local next_at = false
 if short and (behind or spent >= EFFORT) then
   next_at = now
 elseif short and (timed or limited) then
-  local due, opens = lowest_score(DUE), lowest_score(OPENING)
-  next_at = due and opens and math.min(due, opens) or due or opens or false
+  next_at = next_time()
 end
 return {now, claims, overruled, next_at, call('EXISTS', MARKED)}

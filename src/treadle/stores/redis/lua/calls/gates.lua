@@ -1,5 +1,5 @@
 #!lua flags=no-writes
--- include: base record jobs keys lanes gates
+-- include: base record keys lanes jobs indexes gates
 
 local found = {}
 for at, name in ipairs(given(request.names) or scored_up_to(CROWDED, '+inf', request.limit)) do

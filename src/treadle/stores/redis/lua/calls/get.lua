@@ -1,4 +1,4 @@
 #!lua flags=no-writes
--- include: base record jobs rows
+-- include: base record keys lanes jobs rows
 
 return rows(request.ids, request.payloads)

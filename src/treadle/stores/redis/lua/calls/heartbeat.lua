@@ -1,5 +1,5 @@
 #!lua flags=allow-oom
--- include: base record jobs keys holders
+-- include: base record keys jobs holders
 
 renew()
 for _, each in ipairs(request.progress) do

@@ -1,5 +1,5 @@
 #!lua flags=no-writes
--- include: base record jobs keys heap holders rows
+-- include: base record keys lanes jobs heap holders rows
 
 local MOST_JOBS, MOST_BYTES = 1000, 4 * 1024 * 1024
 

@@ -1,5 +1,5 @@
 #!lua flags=no-writes
--- include: base record jobs keys
+-- include: base record keys lanes
 
 local SAMPLE = 100
 

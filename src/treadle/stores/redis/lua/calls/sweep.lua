@@ -1,5 +1,5 @@
 #!lua flags=allow-oom
--- include: base record jobs keys lanes gates transitions holders rows
+-- include: base record keys lanes retention jobs indexes gates transitions holders rows
 
 local BATCH = 1000 -- things of each kind that one sweep deletes
 local PULSE_KEEP = 3600

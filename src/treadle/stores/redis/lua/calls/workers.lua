@@ -1,5 +1,5 @@
 #!lua flags=no-writes
--- include: base record jobs keys holders
+-- include: base record keys holders
 
 local found, workers = {}, call('HGETALL', WORKERS)
 for at = 1, #workers, 2 do

@@ -1,0 +1,39 @@
+"""Where a child takes in the jobs that run on its event loop."""
+
+import asyncio
+import pickle
+
+from treadle.model.outcomes import StopReason
+from treadle.model.records import to_claim
+from treadle.worker.crew import Key
+from treadle.worker.runner import Runner
+from treadle.worker.supervised.pipe import HEADER
+
+_MEMORY = 60  # seconds, counted from when the loop is free to read
+
+
+class Inlet(asyncio.Protocol):
+    """The loop reads a pipe of its own, so no second thread has to wake before a job can start.
+
+    All other orders go to a thread, which a blocked loop does not hold up. So a stop can arrive before its job.
+    """
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self._unread = bytearray()
+        self._stops: dict[Key, StopReason] = {}
+
+    def stop(self, key: Key, reason: StopReason) -> None:
+        """From any thread."""
+        self._stops[key] = reason
+        self._runner.stop(key, reason)
+        loop = self._runner.loop
+        loop.call_soon_threadsafe(loop.call_later, _MEMORY, lambda: self._stops.pop(key, None))
+
+    def data_received(self, data: bytes) -> None:
+        unread = self._unread
+        unread += data
+        while len(unread) >= (end := HEADER + int.from_bytes(unread[:HEADER])):
+            _, (claims, riders) = pickle.loads(memoryview(unread)[HEADER:end])
+            del unread[:end]
+            self._runner.start_from_loop(list(map(to_claim, claims)), riders, self._stops)
