@@ -31,6 +31,10 @@ def new_ids(count: int) -> list[str]:
     return [first + tail for tail in sorted(tails.split("-"))] if count else []
 
 
+def random_bits(count: int) -> int:
+    return _random.getrandbits(count)
+
+
 def check_name(name: object, what: str) -> str:
     """The name without the spaces around it."""
     if not isinstance(name, str):

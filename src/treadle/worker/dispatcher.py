@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from math import inf
 from typing import cast
 
 from treadle.client.hub import Hub
@@ -18,7 +19,7 @@ from treadle.model.outcomes import StopReason
 from treadle.model.records import SECOND, Holder, Outcome, Progress
 from treadle.stores.protocol import PipeliningStore
 from treadle.worker.crew import Confirm, Crew, Key, key_of
-from treadle.worker.lease import Lease
+from treadle.worker.lease import BUSY_INTERVAL, Lease
 from treadle.worker.ledger import Ledger
 from treadle.worker.settings import WorkerSettings
 from treadle.worker.waker import Waker
@@ -47,6 +48,7 @@ class Dispatcher:
         self._closing = self._ended = self._overlaps = False
         # A thread holds one of these from making an exchange to entering its reply.
         self._seat, self._deputys_seat = threading.RLock(), threading.RLock()
+        self._sleeps_until = inf  # of its own thread; while that is awake, every stand-in has it go round again
         self._waker: Waker | None = None
         self._thread = threading.Thread(target=self._run, name="treadle-dispatcher", daemon=True)
 
@@ -107,7 +109,7 @@ class Dispatcher:
         while not (self._closing and self._holds_nothing()):
             self._wake.clear()
             try:
-                pause = self._step()
+                due = self._step()
             except Exception as error:
                 self._fail(error)
                 if isinstance(error, IncompatibleStore):
@@ -117,8 +119,12 @@ class Dispatcher:
             self.fault = None
             if not self.ledger.held and self.is_watched:
                 self.changed.set()
+            # No longer than a busy lease waits, so that the waker can claim a job without waking this thread.
+            pause = min(due - (now := time.monotonic()), BUSY_INTERVAL)
             if pause > 0 and not (self._closing and not self.ledger.held):
+                self._sleeps_until = now + pause
                 self._wake.wait(pause)
+                self._sleeps_until = inf
         self._ended = True
         self._wake_deputy.set()
         if self._waker:
@@ -141,13 +147,13 @@ class Dispatcher:
         self.changed.set()
 
     def _step(self) -> float:
-        """Returns how long there is nothing more to do."""
+        """Returns when there will be more to do."""
         if self._waker is None:
             self._waker = self._report_for_duty()
             self.tried.set()
-        if time.monotonic() >= self.lease.next_beat(busy=bool(self.ledger.held)):
+        if time.monotonic() >= self.lease.next_beat(self.ledger.busy_since):
             self._beat()
-        if self._seat.acquire(blocking=False):  # otherwise the waker has it, and wakes this thread when it is done
+        if self._seat.acquire(timeout=0.001):  # the waker may have it for long, and heartbeats must go on
             try:
                 self._exchange()
             finally:
@@ -155,7 +161,7 @@ class Dispatcher:
         hungry, due = self.ledger.outlook()
         if hungry != self._waker.hungry.is_set():
             (self._waker.hungry.set if hungry else self._waker.hungry.clear)()
-        return min(due, self.lease.next_beat(busy=bool(self.ledger.held))) - time.monotonic()
+        return min(due, self.lease.next_beat(self.ledger.busy_since))
 
     def _report_for_duty(self) -> Waker:
         store, tasks = self._hub.store, self.ledger.tasks
@@ -189,7 +195,10 @@ class Dispatcher:
                 self._fail(error)
             finally:
                 seat.release()
-        self._wake.set()
+        hungry, due = self.ledger.outlook()
+        is_as_planned = due > self._sleeps_until and self._waker and hungry == self._waker.hungry.is_set()
+        if self.is_watched or self.fault or not is_as_planned:
+            self._wake.set()
 
     def _exchange(self) -> None:
         if not (exchange := self.ledger.next_exchange()):

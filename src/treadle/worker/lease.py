@@ -8,7 +8,7 @@ from treadle.client.hub import Hub
 from treadle.model.records import Held, Holder, Progress
 from treadle.worker.crew import Key
 
-_BUSY_INTERVAL = 0.4  # a heartbeat brings cancels, which must reach a handler within a second
+BUSY_INTERVAL = 0.4  # a heartbeat brings cancels, which must reach a handler within a second
 _PROGRESS_INTERVAL = 0.05
 
 
@@ -35,11 +35,11 @@ class Lease:
             key in self._progress or key in self._sending for key in keys
         )
 
-    def next_beat(self, *, busy: bool) -> float:
+    def next_beat(self, busy_since: float | None) -> float:
         if self._beat_at is None:
             return 0
-        soonest = _PROGRESS_INTERVAL if self._progress else _BUSY_INTERVAL if busy else self._seconds
-        return self._beat_at + min(soonest, self._seconds / 3)
+        due = self._beat_at + min(_PROGRESS_INTERVAL if self._progress else self._seconds, self._seconds / 3)
+        return due if busy_since is None else min(due, max(self._beat_at, busy_since) + BUSY_INTERVAL)
 
     def beat(self) -> list[Held]:
         with self._beating:

@@ -38,6 +38,7 @@ class Ledger:
         self.tasks = settings.task_names(hub)
         self.held: set[Key] = set()  # claimed, with no outcome recorded yet
         self.claimed = 0
+        self.busy_since: float | None = None  # while it holds any
         self.claiming = self.one_round = self.nudged = False
         # Any thread may add to these two, a confirm before its outcome.
         self.outcomes: list[Outcome] = []
@@ -76,8 +77,10 @@ class Ledger:
         with self._lock:
             closes_at = self._batches.closes_at if self._batches.in_use else inf
             hungry = closes_at < inf or self._free(self.crew.capacity()) > 0
-            if self.unanswered:  # the thread that sent it wakes the dispatcher
+            if self.unanswered:  # the thread that sent it will ask again
                 return hungry, 0 if any(each.failed for each in self.unanswered) else inf
+            if self.outcomes or (hungry and self.nudged):
+                return hungry, 0
             return hungry, min(closes_at, self._look_at) if hungry else inf
 
     def next_exchange(self) -> Exchange | None:
@@ -95,6 +98,8 @@ class Ledger:
 
     def enter(self, exchange: Exchange, reply: Exchanged) -> None:
         with self._lock:
+            if reply.claims and not self.held:
+                self.busy_since = time.monotonic()
             self.held.update(map(key_of, reply.claims))
             self.unanswered.remove(exchange)  # now, so that no fault below can start these jobs twice
             self.claimed += len(reply.claims)
@@ -105,6 +110,8 @@ class Ledger:
             if reply.overruled or self.confirms:
                 self._confirm(exchange.outcomes, reply)
             self.held.difference_update(exchange.keys)
+            if not self.held:
+                self.busy_since = None
             self._plan_next_look(exchange, reply)
 
     def stop(self, stopping: Mapping[Key, StopReason]) -> None:

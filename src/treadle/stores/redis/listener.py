@@ -21,6 +21,7 @@ class ChannelListener:
         self._due = 0.0  # when to connect, or else to ping
         self._pinged = False
         self._inspected = False
+        self._announced = False  # it has woken the worker for the next message, without reading it
 
     def wait(self, timeout: float) -> bool:
         end = time.monotonic() + timeout
@@ -37,6 +38,7 @@ class ChannelListener:
 
     def close(self) -> None:
         connection, self._connection = self._connection, None
+        self._announced = False
         if connection is not None:
             connection.disconnect()
 
@@ -46,7 +48,10 @@ class ChannelListener:
             time.sleep(pause)
             return time.monotonic() >= self._due and self._subscribe(end)
         if self._connection.can_read(pause):
-            return self._read(self._connection)
+            if self._pinged or self._announced:
+                return self._read(self._connection)
+            self._announced = True
+            return True
         if time.monotonic() >= self._due:
             if self._pinged:
                 raise redis.TimeoutError
@@ -69,7 +74,8 @@ class ChannelListener:
             kind = connection.read_response()[0]
             if kind == "sunsubscribe":
                 raise redis.ConnectionError("The slot has moved to another node.")
-            woken = woken or kind == "smessage"
+            woken = woken or (kind == "smessage" and not self._announced)
+            self._announced = False
             if not connection.can_read(0):
                 break
         self._due, self._pinged = time.monotonic() + SILENCE, False
