@@ -9,10 +9,11 @@ from treadle.worker.crew import Key
 from treadle.worker.runner import Runner
 from treadle.worker.supervised.pipe import HEADER
 
+_READ_SIZE = 1 << 18
 _MEMORY = 60  # seconds, counted from when the loop is free to read
 
 
-class Inlet(asyncio.Protocol):
+class Inlet(asyncio.BufferedProtocol):
     """The loop reads a pipe of its own, so no second thread has to wake before a job can start.
 
     All other orders go to a thread, which a blocked loop does not hold up. So a stop can arrive before its job.
@@ -20,7 +21,7 @@ class Inlet(asyncio.Protocol):
 
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
-        self._unread = bytearray()
+        self._buffer, self._unread = memoryview(bytearray(_READ_SIZE)), bytearray()
         self._stops: dict[Key, StopReason] = {}
 
     def stop(self, key: Key, reason: StopReason) -> None:
@@ -30,9 +31,12 @@ class Inlet(asyncio.Protocol):
         loop = self._runner.loop
         loop.call_soon_threadsafe(loop.call_later, _MEMORY, lambda: self._stops.pop(key, None))
 
-    def data_received(self, data: bytes) -> None:
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._buffer
+
+    def buffer_updated(self, nbytes: int) -> None:
         unread = self._unread
-        unread += data
+        unread += self._buffer[:nbytes]
         while len(unread) >= (end := HEADER + int.from_bytes(unread[:HEADER])):
             _, (claims, riders) = pickle.loads(memoryview(unread)[HEADER:end])
             del unread[:end]

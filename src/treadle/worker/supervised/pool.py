@@ -58,14 +58,13 @@ class Pool:
 
     def start(self, claims: Sequence[Claim], riders: Riders) -> None:
         with self._lock:
-            self._riders.update(riders)
             if suspects := [claim for claim in claims if claim.errors and outcomes.is_suspect(claim)]:
                 self._suspects += suspects
+                self._wake.set()
                 claims = [claim for claim in claims if claim not in suspects]
             self._unplaced += claims
+            self._riders.update(riders)
             self._place()
-            if self._suspects:
-                self._wake.set()
 
     def stop(self, key: Key, reason: StopReason) -> None:
         with self._lock:
@@ -115,16 +114,20 @@ class Pool:
 
     def _place(self) -> None:
         for solitary, waiting in (False, self._unplaced), (True, self._suspects):
-            if not waiting:
-                continue
-            able = sorted((each for each in self._children if each.solitary is solitary), key=self._room)
-            for index, child in enumerate(able):  # the fullest first, so that the emptiest takes what is left
-                if count := min(self._room(child), len(waiting) // (len(able) - index)):
-                    claims, waiting[:count] = waiting[:count], []
-                    keys = [claim[:2] for claim in claims if claim[:2] in self._riders] if self._riders else []
-                    child.give(claims, {key: self._riders.pop(key) for key in keys}, self._loop_tasks)
-                    if child.jobs_given >= (self._settings.max_jobs or float("inf")):
-                        self._retire(child)
+            if waiting:
+                able = [each for each in self._children if each.solitary is solitary]
+                if len(able) > 1:
+                    able.sort(key=self._room)  # the fullest first, so that the emptiest takes what is left
+                for index, child in enumerate(able):
+                    if count := min(self._room(child), len(waiting) // (len(able) - index)):
+                        self._give(child, waiting[:count])
+                        del waiting[:count]
+
+    def _give(self, child: Child, claims: list[Claim]) -> None:
+        keys = [key for key in map(key_of, claims) if key in self._riders] if self._riders else None
+        child.give(claims, {key: self._riders.pop(key) for key in keys} if keys else {}, self._loop_tasks)
+        if self._settings.max_jobs and child.jobs_given >= self._settings.max_jobs:
+            self._retire(child)
 
     def _retire(self, child: Child) -> None:
         child.retire()
