@@ -34,7 +34,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--measure", choices=MEASURES, action="append", help="only this figure; may be repeated")
     parser.add_argument("--rounds", type=int, default=2, help="of each measure (default: %(default)s)")
     parser.add_argument("--scale", type=float, default=1, help="multiplies the job counts (default: %(default)s)")
-    parser.add_argument("--samples", type=int, default=20, help="of pick-up, in each round (default: %(default)s)")
+    parser.add_argument("--samples", type=int, default=40, help="of pick-up, in each round (default: %(default)s)")
     parser.add_argument("--chart", type=Path, help="where to draw it (default: docs/benchmark.svg, for a whole run)")
     parser.add_argument("--python", default=sys.executable, help="for every queue; oban needs 3.12 or newer")
     parser.add_argument("--uv", default="uv", help="the program that installs them")

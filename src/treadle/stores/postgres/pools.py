@@ -32,14 +32,15 @@ class OwnPool:
             self._free.put(None)
         weakref.finalize(self, _close_all, self._idle, os.getpid())
 
-    def take(self, deadline: float) -> Connection:
+    def take(self, deadline: float, *, apart: bool = False) -> Connection:
+        """Calls that take and give `apart` tend to keep one connection, whose session has their plans and pages."""
         try:
             self._free.get(timeout=max(deadline - time.monotonic(), 0))
         except Empty:
             where = self.address.description
             raise StoreUnavailable(f"All {MAX_CONNECTIONS} connections to {where} stayed busy.") from None
         try:
-            return self._idle.pop()
+            return self._idle.pop(0 if apart else -1)
         except IndexError:
             pass
         try:
@@ -48,9 +49,9 @@ class OwnPool:
             self._free.put(None)
             raise
 
-    def give(self, connection: Connection) -> None:
+    def give(self, connection: Connection, *, apart: bool = False) -> None:
         if not connection.closed:
-            self._idle.append(connection)
+            self._idle.insert(0 if apart else MAX_CONNECTIONS, connection)
         self._free.put(None)
 
     def close_idle(self) -> None:
@@ -77,7 +78,7 @@ class UserPool:
         kwargs = self._pool.kwargs() if callable(self._pool.kwargs) else self._pool.kwargs
         return Address({**conninfo_to_dict(conninfo), **(kwargs or {})})
 
-    def take(self, deadline: float) -> Connection:
+    def take(self, deadline: float, *, apart: bool = False) -> Connection:
         try:
             connection: Connection = self._pool.getconn(max(deadline - time.monotonic(), 0.001))
         except PoolClosed:
@@ -86,7 +87,7 @@ class UserPool:
             raise StoreUnavailable(f"The psycopg pool for {self.address.description} failed: {error}") from None
         return connection
 
-    def give(self, connection: Connection) -> None:
+    def give(self, connection: Connection, *, apart: bool = False) -> None:
         self._pool.putconn(connection)
 
     def close_idle(self) -> None:

@@ -98,9 +98,9 @@ class ServerLink:
             client.close()
 
     def _set_out(self, pool: OwnPool | UserPool, sql: str, deadline: float) -> Convoy | None:
-        connection = _take_live(pool, deadline)
+        connection = _take_live(pool, deadline, apart=True)
         with ExitStack() as otherwise:
-            otherwise.callback(_give_back, pool, connection)
+            otherwise.callback(_give_back, pool, connection, apart=True)
             name = self._statement(connection, sql, deadline)
             return Convoy(connection.pgconn, name, otherwise.pop_all().close) if name else None
 
@@ -123,10 +123,10 @@ class ServerLink:
         return self._pool
 
 
-def _take_live(pool: OwnPool | UserPool, deadline: float) -> Connection:
+def _take_live(pool: OwnPool | UserPool, deadline: float, *, apart: bool = False) -> Connection:
     """An idle connection has something to read only if the server is ending it, or has a notification."""
     while True:
-        connection = pool.take(deadline)
+        connection = pool.take(deadline, apart=apart)
         try:
             while wire.is_ready(connection.pgconn.socket, 0):
                 connection.pgconn.consume_input()
@@ -136,10 +136,10 @@ def _take_live(pool: OwnPool | UserPool, deadline: float) -> Connection:
             pool.give(connection)
 
 
-def _give_back(pool: OwnPool | UserPool, connection: Connection) -> None:
+def _give_back(pool: OwnPool | UserPool, connection: Connection, *, apart: bool = False) -> None:
     if connection.pgconn.transaction_status != TransactionStatus.IDLE:  # broken, or interrupted before its reply
         connection.pgconn.finish()
-    pool.give(connection)
+    pool.give(connection, apart=apart)
 
 
 def _inspect(connection: Connection, deadline: float) -> bool:

@@ -19,7 +19,7 @@ class Vacuum:
 
     def __init__(self, link: Link, namespace: str) -> None:
         self._link = link
-        self._sql = f'VACUUM (SKIP_LOCKED) "{namespace}".live, "{namespace}".running'
+        self._sql = f'VACUUM (SKIP_LOCKED, PARALLEL 0) "{namespace}".live, "{namespace}".running'
         self._left = _interval()
         self._rested_at = 0.0
         self._thread: threading.Thread | None = None
