@@ -17,6 +17,8 @@ from workload import add_async
 
 from treadle import App, Job
 
+UNSERVED = 500  # tasks in a crowd that the worker does not run
+
 
 class Drained(NamedTuple):
     rate: float  # jobs a second
@@ -35,12 +37,14 @@ class Site:
         self.tasks: list[Add] = [self.app.task(name=name)(_add) for name in self.names]
 
     def crowd(self, jobs: int) -> None:
-        """Adds jobs that its worker cannot take, a quarter each finished, future, paused and of another task."""
+        """Adds jobs that its worker cannot take, a quarter each finished, future, paused and of other tasks."""
         task = self.tasks[0]
         self.drain(jobs - jobs // 4 * 3)
         self.app.queue("paused").pause()
-        for each in task.using(delay=86_400), task.using(queue="paused"), self.app.task(name="unserved")(_add):
+        for each in task.using(delay=86_400), task.using(queue="paused"):
             fill(each, jobs // 4, self.app)
+        for number in range(UNSERVED):
+            fill(self.app.task(name=f"unserved_{number}")(_add), (jobs // 4 + number) // UNSERVED, self.app)
 
     def drain(self, jobs: int, *, spread: bool = False) -> float:
         """Jobs a second on an embedded worker. They are of the first task, or `spread` over all in turn."""

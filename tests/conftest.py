@@ -140,7 +140,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     """Narrows `backend` for a test that uses `shared_backend`, so that its `store` and `app` hold the same jobs."""
     chosen = any("backend" in mark.args[0] for mark in metafunc.definition.iter_markers("parametrize") if mark.args)
-    if "backend" in metafunc.fixturenames and not chosen:
+    if "backend" in metafunc.fixturenames and not chosen and not hasattr(metafunc.module, "backend"):
         shared = "shared_backend" in metafunc.fixturenames
         names = [name for name, kind in BACKENDS.items() if kind.shared or not shared]
         metafunc.parametrize("backend", names, indirect=True)

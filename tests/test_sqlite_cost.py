@@ -105,6 +105,17 @@ def test_jobs_that_cannot_be_taken_cost_nothing(backlog):
     assert bench.cost_of_a_round() < 1.5 * Bench().cost_of_a_round()
 
 
+def test_many_busy_tasks_of_other_workers_cost_no_more_than_a_few():
+    def cost(tasks):
+        bench = Bench()
+        for number in range(tasks):
+            bench.add(2, Plan(f"other{number}"))
+        bench.add(10, Plan("t"))
+        return bench.cost(lambda: bench.exchange(10))
+
+    assert cost(500) < 1.5 * cost(5)
+
+
 def test_a_claim_reads_only_the_front_of_each_lane():
     def cost(size):
         bench = Bench()

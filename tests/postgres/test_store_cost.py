@@ -1,17 +1,30 @@
 """What an exchange costs, in pages read."""
 
 import json
+import secrets
 import threading
 from contextlib import closing
+from types import SimpleNamespace
 
 import psycopg
 import pytest
+from servers import PostgresServer
 
 from treadle.model.records import SECOND
 from treadle.stores.postgres import PostgresStore, vacuum
 from treadle.testing.conformance.driver import TASKS, WORKER, Driver, new, numbered, rule
 
-pytestmark = pytest.mark.parametrize("backend", ["postgres"], indirect=True)
+
+@pytest.fixture(scope="module")
+def server():
+    """Its own, since another test's open transaction would keep dead rows in the way."""
+    with PostgresServer("autovacuum=off") as server:
+        yield server
+
+
+@pytest.fixture
+def backend(server):
+    return SimpleNamespace(url=server.url, namespace=f"cost_{secrets.token_hex(4)}")
 
 
 @pytest.fixture
@@ -36,7 +49,7 @@ def cost(backend, jobs, sql):
         held = {each.id: each.token for each in jobs.store.heartbeat(WORKER._replace(id="measured"))}
         number = next(numbers)
         jobs.add(*numbered(10, f"measured{number}-"))
-        request = {"holder": ["measured", SECOND], "number": number, "demands": [[TASKS[:1], None, 10, 0]]}
+        request = {"holder": ["measured", SECOND], "number": number, "demands": [[{TASKS[0]: None}, None, 10, 0]]}
         request |= {"tokens": held, "results": {}, "outcomes": []}
         [[[found]]] = sql(explain, [json.dumps(request), jobs.now])
         assert jobs[f"measured{number}-9"].state == "running"
@@ -62,6 +75,12 @@ def test_jobs_that_it_cannot_take_add_little(backend, jobs, sql, cost, analyzed)
     assert cost() < 3 * alone  # the indexes are two levels deeper
 
 
+def test_many_busy_tasks_of_other_workers_add_little(jobs, cost):
+    alone = cost()
+    jobs.store.enqueue([new(f"{task}-{n}", task=task) for task in numbered(500, "other") for n in range(3)])
+    assert cost() < 2 * alone
+
+
 def test_claims_work_beside_an_old_snapshot_and_recover_after_it(backend, jobs, sql, cost):
     fresh = cost()
     with closing(psycopg.connect(backend.url)) as old:
@@ -83,7 +102,7 @@ def test_many_busy_tasks_add_little(backend, jobs, sql, analyzed):
     explain = f"EXPLAIN (ANALYZE, BUFFERS, FORMAT JSON) SELECT {backend.namespace}.call_exchange(%s, %s)"
 
     def claim(number):
-        request = {"holder": ["measured", SECOND], "number": number, "demands": [[tasks, None, 10, 0]]}
+        request = {"holder": ["measured", SECOND], "number": number, "demands": [[dict.fromkeys(tasks), None, 10, 0]]}
         [[[found]]] = sql(explain, [json.dumps(request | {"tokens": {}, "results": {}, "outcomes": []}), jobs.now])
         return found["Plan"]["Shared Hit Blocks"] + found["Plan"]["Shared Read Blocks"]
 

@@ -336,3 +336,8 @@ to_claim: Callable[[Iterable[Any]], Claim] = partial(tuple.__new__, Claim)
 to_enqueued: Callable[[Iterable[Any]], Enqueued] = partial(tuple.__new__, Enqueued)
 to_new_job: Callable[[Iterable[Any]], NewJob] = partial(tuple.__new__, NewJob)
 to_outcome: Callable[[Iterable[Any]], Outcome] = partial(tuple.__new__, Outcome)
+
+
+def with_args(claims: Sequence[Claim], found: Mapping[str, str | None]) -> list[Claim]:
+    """Fills in arguments that a store read apart, by id. None is for a job that has gone since, which is left out."""
+    return [claim._replace(args=args) for claim in claims if (args := found.get(claim.id, claim.args)) is not None]

@@ -9,7 +9,6 @@ from treadle.model.errors import InvalidOption
 from treadle.model.records import (
     SECOND,
     Change,
-    Claim,
     Demand,
     Enqueued,
     Exchanged,
@@ -25,6 +24,7 @@ from treadle.model.records import (
     StoredJob,
     Swept,
     WorkerRecord,
+    with_args,
 )
 from treadle.stores.postgres import replies, requests, schema
 from treadle.stores.postgres.address import Address
@@ -110,8 +110,8 @@ class PostgresStore:
         self._in_doubt.discard(token)
         now, batches, overruled, next_at, attention = reply
         claims = replies.claims(batches, token)
-        if any(None in args for _, _, _, args, *_ in batches):
-            claims = self._with_large_args(claims)
+        if large := [claim.id for claim in claims if claim.args is None]:
+            claims = with_args(claims, dict(zip(large, self._database.column("args", large, None), strict=True)))
         self._vacuum.count(len(claims))
         return Exchanged(now, claims, overruled, next_at, attention)
 
@@ -168,11 +168,6 @@ class PostgresStore:
 
     def close(self) -> None:
         self._link.close()
-
-    def _with_large_args(self, claims: list[Claim]) -> list[Claim]:
-        ids = [claim.id for claim in claims if claim.args is None]
-        found = dict(zip(ids, self._database.column("args", ids, None), strict=True))
-        return [claim._replace(args=args) for claim in claims if (args := found.get(claim.id, claim.args)) is not None]
 
     def _call(self, name: str, request: object) -> Any:
         return self._database.call(name, request, self._test_time())

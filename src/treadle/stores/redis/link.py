@@ -7,6 +7,7 @@ Every script is safe to send again.
 import os
 import re
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -54,10 +55,16 @@ class Link:
 
     def run(self, name: str, *texts: str) -> Any:
         args = [*self._keys, *[text.encode("utf-8", "surrogatepass") for text in texts]]
+        return self._persist([b"EVALSHA", script(name).sha, *args], name)
+
+    def read_fields(self, key: str, fields: Sequence[str]) -> list[str | None]:
+        return list(self._persist([b"HMGET", (self.prefix + key).encode(), *map(str.encode, fields)]))
+
+    def _persist(self, command: list[bytes], script_name: str = "") -> Any:
         deadline, pause, redirected = time.monotonic() + BUDGET, 0.0, False
         while True:
             try:
-                return self._attempt(name, args, deadline)
+                return self._attempt(command, script_name, deadline)
             except (redis.RedisError, OSError) as error:
                 # Only text outlives this block: the error's frames hold the password.
                 refusal, cause = self._refusal(error, redirected), str(error)
@@ -85,7 +92,7 @@ class Link:
             while True:
                 self._idle.pop().disconnect()
 
-    def _attempt(self, name: str, args: list[bytes], deadline: float) -> Any:
+    def _attempt(self, command: list[bytes], script_name: str, deadline: float) -> Any:
         if self._pid != os.getpid():
             self.close()
             self._pid = os.getpid()
@@ -98,9 +105,9 @@ class Link:
                 check_server(connection, self.description)
                 self._checked = True
             try:
-                reply = _send(connection, [b"EVALSHA", script(name).sha, *args], deadline)
+                reply = _send(connection, command, deadline)
             except exceptions.NoScriptError:
-                reply = _send(connection, [b"EVAL", script(name).source, *args], deadline)
+                reply = _send(connection, [b"EVAL", script(script_name).source, *command[2:]], deadline)
         except BaseException:
             connection.disconnect()
             raise

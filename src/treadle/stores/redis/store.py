@@ -25,6 +25,7 @@ from treadle.model.records import (
     Swept,
     WorkerRecord,
     to_enqueued,
+    with_args,
 )
 from treadle.stores.protocol import Listener
 from treadle.stores.redis import wire
@@ -79,7 +80,7 @@ class RedisStore:
         self, holder: Holder, number: int, outcomes: Sequence[Outcome], demands: Sequence[Demand]
     ) -> Exchanged:
         token = f"{holder.id}:{number}"
-        now, claims, overruled, next_at, attention = self._ask(
+        now, fields, overruled, next_at, attention = self._ask(
             "exchange",
             *[wire.name_set(demand.tasks) for demand in demands],
             holder=holder.id,
@@ -95,7 +96,10 @@ class RedisStore:
             ],
         )
         states = {overruled[at]: wire.STATE_AT[overruled[at + 1]] for at in range(0, len(overruled), 2)}
-        return Exchanged(now, wire.claims(claims, token), states, next_at, bool(attention))
+        claims = wire.claims(fields, token)
+        if large := [claim.id for claim in claims if claim.args is None]:
+            claims = with_args(claims, self._large_args(large))
+        return Exchanged(now, claims, states, next_at, bool(attention))
 
     def heartbeat(self, holder: Holder, progress: Sequence[Progress] = ()) -> list[Held]:
         rows = self._ask("heartbeat", holder=holder.id, lease=holder.lease, about=holder.about, progress=list(progress))
@@ -153,6 +157,12 @@ class RedisStore:
         client, self._own_client = self._own_client, None
         if client is not None:
             client.close()
+
+    def _large_args(self, ids: list[str]) -> dict[str, str | None]:
+        found = dict(zip(ids, self._link.read_fields("args", ids), strict=True))
+        if changed := [id for id, args in found.items() if args is None]:
+            found |= {id: job.args for id, job in self.get(changed).items()}
+        return found
 
     def _ask(self, script: str, *texts: str, **request: object) -> Any:
         return self._run(script, wire.to_json(request), *texts)

@@ -13,6 +13,7 @@ from treadle.stores.sqlite.transaction import Transaction
 
 PARKING = 2000  # jobs that one exchange may park, which bounds how long it holds the write lock
 WINDOW = 1000  # candidates in one read
+_SPARE_LANES = 8
 
 Candidate = list[Any]  # a ready job, as the statement of that name has it; these sort in the order of claims
 
@@ -41,7 +42,7 @@ class Claimer:
         self._token = token
         self._limited = limited  # whether there is any LIMITS record
         self._limits = Limits(tx)
-        self._lanes: dict[int, list[Any]] = {row[0]: row for row in tx.sql.json("busy_lanes")}  # as `Lane` has them
+        self._lanes: dict[int, tuple[int, str, str]] = {}  # each as the fields of `Lane`
         # Decisions that are yet to be written, grouped so that each group is one statement.
         self._starts: defaultdict[str | None, list[int]] = defaultdict(list)  # by permits
         self._parks: defaultdict[tuple[str, str | None], list[int]] = defaultdict(list)  # by gate and scouting
@@ -62,12 +63,17 @@ class Claimer:
         return len(self.claims) >= goal
 
     def _lanes_by_queue(self, demand: Demand) -> dict[str, list[int]]:
+        """It reads all the busy lanes, unless they outnumber the demand's tasks. Then it looks up those."""
+        most = len(demand.tasks) + _SPARE_LANES
+        busy = self._tx.sql.json("busy_lanes", most)
+        tasks, queues = set(demand.tasks if busy else ()), None if demand.queues is None else set(demand.queues)
+        if len(busy) == most:
+            busy = self._tx.sql.json("busy_lanes_of", to_json(list(tasks)))
         lanes = defaultdict(list)
-        if self._lanes:
-            tasks, queues = set(demand.tasks), None if demand.queues is None else set(demand.queues)
-            for id, queue, task in self._lanes.values():
-                if task in tasks and (queues is None or queue in queues):
-                    lanes[queue].append(id)
+        for id, queue, task, paused in busy:
+            if task in tasks and not paused and (queues is None or queue in queues):
+                lanes[queue].append(id)
+                self._lanes[id] = id, queue, task
         return lanes
 
     def _take(self, lanes: list[int], count: int) -> bool:

@@ -42,6 +42,23 @@ class ClaimTests:
         jobs.store.enqueue([new(id, task=TASKS[n % 2], priority=priorities[id]) for n, id in enumerate(priorities)])
         assert [id for _ in priorities for id in jobs.claim(size)] == list("ytzwuvsxr")
 
+    def test_many_busy_tasks_of_others_change_nothing(self, jobs: Driver) -> None:
+        jobs.store.enqueue([new(task, task=task, queue="pq"[n % 2]) for n, task in enumerate(numbered(200, "other"))])
+        jobs.pause("paused")
+        jobs.add("idle", queue="paused")
+        for id, task, priority in ("a", "t", 0), ("b", "u", 0), ("c", "u", -1), ("d", "t", 1):
+            jobs.store.enqueue([new(queue + id, task=task, queue=queue, priority=priority) for queue in "pq"])
+        assert jobs.claim(3, queues=["q"]) == ["qc", "qa", "qb"]
+        assert jobs.claim(1, turn=1) == ["qd"]
+        assert jobs.claim() == ["pc", "pa", "pb", "pd"]
+
+    def test_large_arguments_keep_their_place_among_small_ones(self, jobs: Driver) -> None:
+        args = {id: f"{id}é\n" * size for id, size in zip("abcde", (1, 30_000, 1, 400, 20_000), strict=True)}
+        jobs.store.enqueue([new(id, text) for id, text in args.items()])
+        for _ in range(2):  # the second is a repeat
+            claims = jobs.store.exchange(OTHER, 1, [], [Demand(TASKS, None, 9)]).claims
+            assert [(claim.id, claim.args) for claim in claims] == list(args.items())
+
     def test_run_at_does_not_order_ready_jobs(self, jobs: Driver) -> None:
         jobs.store.enqueue([new("a", delay=SECOND), new("b"), new("c", at=START - SECOND)])
         jobs.clock.advance(1)

@@ -37,10 +37,23 @@ WITH RECURSIVE busy AS (
 )
 SELECT * FROM busy;
 
--- Those of the queues that have a job of one of the tasks.
-CREATE FUNCTION treadle.queues_with(queues text[], tasks jsonb) RETURNS text[] LANGUAGE plpgsql AS $$
+-- The busy lanes of these queues and tasks. It reads all that are busy or tries all that are wanted, the fewer.
+CREATE FUNCTION treadle.wanted_lanes(queues text[], tasks jsonb)
+RETURNS SETOF treadle.busy_lanes LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    names text[] := ARRAY(SELECT jsonb_object_keys(tasks));
+    pairs bigint := cardinality(queues)::bigint * cardinality(names);
+    busy treadle.busy_lanes[] := ARRAY(SELECT each FROM treadle.busy_lanes AS each LIMIT pairs + 1);
 BEGIN
-    RETURN ARRAY(SELECT DISTINCT queue FROM treadle.busy_lanes WHERE queue = ANY (queues) AND tasks ? task ORDER BY 1);
+    IF cardinality(busy) <= pairs THEN
+        RETURN QUERY SELECT * FROM unnest(busy) WHERE queue = ANY (queues) AND tasks ? task;
+    ELSE
+        RETURN QUERY SELECT found.* FROM unnest(queues) AS in_queue, unnest(names) AS name, LATERAL (
+            SELECT lane, queue, task FROM treadle.live
+            WHERE lane = treadle.lane_of(in_queue, name) AND state = 'ready' AND parked_on IS NULL
+            ORDER BY priority DESC, seq DESC LIMIT 1
+        ) AS found;
+    END IF;
 END $$;
 
 -- The rules of each task in a queue that has any, or NULL if none has.
@@ -129,13 +142,12 @@ BEGIN
     END IF;
     SELECT array_agg(ctid), array_agg(task), ARRAY[max(priority), (array_agg(seq))[count(*)]] INTO seen, tasks, last
     FROM (
-        SELECT busy.task, job.* FROM treadle.busy_lanes AS busy, LATERAL (
+        SELECT busy.task, job.* FROM treadle.wanted_lanes(ARRAY[in_queue], wanted) AS busy, LATERAL (
             SELECT ctid, priority, seq FROM treadle.live
             WHERE lane = busy.lane AND state = 'ready' AND parked_on IS NULL
                 AND (priority, seq) > (after_priority, after_seq)
             ORDER BY priority, seq LIMIT size
         ) AS job
-        WHERE busy.queue = in_queue AND wanted ? busy.task
         ORDER BY priority, seq LIMIT size
     ) AS next;
 END $$;
@@ -251,7 +263,7 @@ BEGIN
     RETURN treadle.seek(haul, in_queue, tasks, wanted);
 END $$;
 
--- Shares a demand, [tasks, queues or null, limit, turn], among its queues.
+-- Shares a demand, [{task: null, ...}, queues or null, limit, turn], among its queues.
 CREATE FUNCTION treadle.meet(haul treadle.haul, demand jsonb) RETURNS treadle.haul LANGUAGE plpgsql AS $$
 DECLARE
     goal integer := haul.jobs + (demand ->> 2)::integer;
@@ -274,7 +286,7 @@ BEGIN
         RETURN treadle.take(haul, queues[1], wanted_tasks, (demand ->> 2)::integer);
     END IF;
     IF cardinality(queues) > 1 AND NOT certain THEN  -- a queue with no work must not count in the turns
-        queues := treadle.queues_with(queues, wanted_tasks);
+        queues := ARRAY(SELECT DISTINCT queue FROM treadle.wanted_lanes(queues, wanted_tasks) ORDER BY 1);
     END IF;
     IF coalesce(cardinality(queues), 0) = 0 THEN
         RETURN haul;

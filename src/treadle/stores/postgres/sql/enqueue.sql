@@ -168,7 +168,8 @@ BEGIN
     IF run ?| '{dedupe, lines, needs}' THEN
         RETURN false;
     END IF;
-    SELECT array_agg(id), min(id COLLATE "C"), max(id COLLATE "C"), ARRAY(SELECT jsonb_array_elements_text(run -> 'args'))
+    SELECT array_agg(id), min(id COLLATE "C"), max(id COLLATE "C"),
+        ARRAY(SELECT jsonb_array_elements_text(run -> 'args'))
     INTO ids, lowest, highest, texts FROM (SELECT jsonb_array_elements_text(run -> 'ids') AS id) AS each;
     -- Random ids start with the time, so one look usually shows that none is stored.
     IF run ? 'custom' OR (SELECT id FROM treadle.stored WHERE id BETWEEN lowest AND highest LIMIT 1) IS NOT NULL THEN

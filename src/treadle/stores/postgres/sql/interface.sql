@@ -119,7 +119,8 @@ BEGIN
         reply := treadle.call_exchange(jsonb_build_object(
             'holder', jsonb_build_array(holder_id, (extract(epoch FROM lease) * 1e6)::bigint, NULL), 'number', round,
             'tokens', '{}'::jsonb, 'results', '{}'::jsonb, 'outcomes', '[]'::jsonb,
-            'demands', jsonb_build_array(jsonb_build_array(ARRAY[wanted], NULL, jobs - taken, (random() * 1e6)::integer))));
+            'demands', jsonb_build_array(
+                jsonb_build_array(jsonb_build_object(wanted, NULL), NULL, jobs - taken, (random() * 1e6)::integer))));
         SELECT count(*) INTO taken FROM treadle.running WHERE holder = holder_id;
         EXIT WHEN ((reply ->> 3)::bigint <= (reply ->> 0)::bigint) IS NOT TRUE OR round = 100;
     END LOOP;

@@ -30,7 +30,8 @@ CREATE FUNCTION treadle.call_args(request jsonb, now bigint DEFAULT NULL)
 RETURNS SETOF text LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN QUERY SELECT coalesce(
-        (SELECT args FROM treadle.payloads WHERE id = wanted), (SELECT args FROM treadle.stored WHERE id = wanted LIMIT 1)
+        (SELECT args FROM treadle.payloads WHERE id = wanted),
+        (SELECT args FROM treadle.stored WHERE id = wanted LIMIT 1)
     ) FROM jsonb_array_elements_text(request) AS wanted;
 END $$;
 

@@ -1,6 +1,7 @@
 -- Choosing the jobs that start.
 
 local WINDOW = 500 -- candidates in one read
+local FEW_SOURCES = 16
 
 -- A cursor reads one source. No job that it has yet to give comes before its `priority` and `seq`.
 local function open_cursor(queue, source, lane, priority, seq)
@@ -96,9 +97,15 @@ local function matcher(names, searches)
   return function(name) return set[name] end
 end
 
-local function queues_with_work(demand, tasks)
+-- Busy sources and their scores, end to end. Those of other tasks may be left out.
+local function busy_sources(tasks)
   flush_sources()
-  local busy, queues, named = call('ZRANGE', BUSY, '0', '-1', 'WITHSCORES'), {}, {}
+  local busy = call('ZRANGE', BUSY, '0', digits(FEW_SOURCES), 'WITHSCORES')
+  return #busy > 2 * FEW_SOURCES and detours().sources_among_many(tasks) or busy
+end
+
+local function queues_with_work(demand, tasks)
+  local busy, queues, named = busy_sources(tasks), {}, {}
   local wants_task = matcher(tasks, #busy / 2)
   for at = 1, #busy, 2 do
     local kind, lane, name, task = string.match(busy[at], '^(%a+:)(([^\31]*)\31(.*))')

@@ -97,7 +97,26 @@ local function settle_one(id, record, state, result, errors, delay, refund)
   return requested and state
 end
 
+-- Reads all the busy sources, or looks up all that the tasks may have, whichever are fewer.
+local function sources_among_many(tasks)
+  local _, separators = string.gsub(tasks, SEP, SEP)
+  local most = 2 * (separators - 1) * call('HLEN', SIZES)
+  if most > CHUNK or most >= call('ZCARD', BUSY) then return call('ZRANGE', BUSY, '0', '-1', 'WITHSCORES') end
+  local sources, busy = {}, {}
+  for _, queue in ipairs(call('HKEYS', SIZES)) do
+    for task in string.gmatch(tasks, '[^\31]+') do
+      table.insert(sources, PLAIN .. queue .. SEP .. task)
+      table.insert(sources, RANKED .. queue .. SEP .. task)
+    end
+  end
+  for at, score in ipairs(sources[1] and call('ZMSCORE', BUSY, unpack(sources)) or NONE) do
+    if score then busy[#busy + 1], busy[#busy + 2] = sources[at], score end
+  end
+  return busy
+end
+
 return {
   catch_up = catch_up, claim_again = claim_again, start_or_park = start_or_park, settle_one = settle_one,
   rules_of = rules_of, id_of = id_of, source_of = source_of, send_scouts = send_scouts, flush_gates = flush_gates,
+  sources_among_many = sources_among_many,
 }

@@ -37,15 +37,21 @@ UPDATE ns_jobs SET state = 'ready', version = version + 1 WHERE seq IN (SELECT v
 -- name: claimable
 ns_jobs INDEXED BY ns_ready WHERE state = 'ready' AND parked_on IS NULL
 
+-- name: lane
+json_array(ns_lanes.id, queue, task, EXISTS (SELECT 1 FROM ns_records WHERE scope = 'paused' AND name = queue))
+
 -- name: busy_lanes
 -- Hops from one lane to the next in the ready index. An index of lanes would cost every write another page.
 WITH RECURSIVE busy (id) AS (
     SELECT min(lane) FROM {claimable}
     UNION ALL
-    SELECT (SELECT min(lane) FROM {claimable} AND lane > busy.id) FROM busy WHERE id IS NOT NULL
+    SELECT (SELECT min(lane) FROM {claimable} AND lane > busy.id) FROM busy WHERE id IS NOT NULL LIMIT ?
 )
-SELECT json_group_array(json_array(id, queue, task)) FROM busy CROSS JOIN ns_lanes USING (id)
-WHERE NOT EXISTS (SELECT 1 FROM ns_records WHERE scope = 'paused' AND name = queue)
+SELECT json_group_array({lane}) FROM busy CROSS JOIN ns_lanes USING (id)
+
+-- name: busy_lanes_of
+SELECT json_group_array({lane}) FROM json_each(?) AS wanted CROSS JOIN ns_lanes ON task = wanted.value
+WHERE EXISTS (SELECT 1 FROM {claimable} AND lane = ns_lanes.id)
 
 -- name: candidate
 -- Its place in the order of claims, its lane, the rest of its claim, and the fields of `Features` if it has any.

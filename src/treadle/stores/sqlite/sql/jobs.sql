@@ -54,7 +54,8 @@ SELECT ? + rowid, key, value, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ? FROM j
 -- name: append_job
 -- It writes nothing if the id is taken, or if `lane` is NULL because the lane is new or the format is another.
 INSERT OR IGNORE INTO ns_jobs (
-    seq, id, args, state, watched, enqueued_at, run_at, priority, spec, keep_completed, keep_cancelled, keep_failed, lane
+    seq, id, args, state, watched, enqueued_at, run_at, priority, spec,
+    keep_completed, keep_cancelled, keep_failed, lane
 ) VALUES (
     (SELECT {last_seq} + 1 FROM ns_meta), ?, ?, 'ready', 0, ?, ?, ?, ?, ?, ?, ?,
     (SELECT id FROM ns_lanes WHERE queue = ? AND task = ? AND (SELECT treadle_format FROM ns_meta) = ?)

@@ -26,6 +26,7 @@ CREATE TABLE ns_lanes (
     wait_time INTEGER DEFAULT 0,
     UNIQUE (queue, task)
 );
+CREATE INDEX ns_tasks ON ns_lanes (task);
 
 -- Long text comes last, so that reading the other columns follows no overflow page.
 CREATE TABLE ns_jobs (
