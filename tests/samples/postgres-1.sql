@@ -206,7 +206,8 @@ SET lock_timeout TO '2000'
 AS $$
 BEGIN
 RETURN QUERY SELECT coalesce(
-(SELECT args FROM "sample_namespace".payloads WHERE id = wanted), (SELECT args FROM "sample_namespace".stored WHERE id = wanted LIMIT 1)
+(SELECT args FROM "sample_namespace".payloads WHERE id = wanted),
+(SELECT args FROM "sample_namespace".stored WHERE id = wanted LIMIT 1)
 ) FROM jsonb_array_elements_text(request) AS wanted;
 END $$;
 CREATE FUNCTION sample_namespace.call_change(request jsonb, now bigint DEFAULT NULL::bigint) RETURNS json
@@ -310,7 +311,9 @@ IF haul.jobs < wanted THEN
 next_at := CASE WHEN stopped OR haul.effort <= 0 THEN now ELSE "sample_namespace".next_time(now) END;
 END IF;
 IF haul.jobs > 0 THEN
-PERFORM "sample_namespace".renew(request -> 'holder', this_number, now);
+INSERT INTO "sample_namespace".holders AS known
+VALUES (holder_id, this_number, now, now + (request -> 'holder' ->> 1)::bigint)
+ON CONFLICT (id) DO UPDATE SET number = greatest(known.number, this_number), expires_at = excluded.expires_at;
 ELSIF request ? 'resent' THEN  -- nobody would hear of what the earlier copy claimed
 INSERT INTO "sample_namespace".holders AS known VALUES (holder_id, this_number, now, now)
 ON CONFLICT (id) DO UPDATE SET number = greatest(known.number, this_number);
@@ -395,7 +398,10 @@ WHERE id = report ->> 0 AND token = report ->> 1
 ON CONFLICT (seq) DO UPDATE SET claimed_version = excluded.claimed_version, value = excluded.value
 WHERE known.claimed_version <= excluded.claimed_version;
 END LOOP;
-PERFORM "sample_namespace".renew(request -> 'holder', 0, coalesce(now, "sample_namespace".clock()));
+now := coalesce(now, "sample_namespace".clock());
+INSERT INTO "sample_namespace".holders
+VALUES (holder_id, 0, now, now + (request -> 'holder' ->> 1)::bigint, request -> 'holder' ->> 2)
+ON CONFLICT (id) DO UPDATE SET seen_at = now, expires_at = excluded.expires_at, about = excluded.about;
 RETURN (
 SELECT coalesce(json_agg(json_build_array(id, token, running.request)), '[]') FROM "sample_namespace".running
 WHERE holder = holder_id
@@ -733,9 +739,10 @@ END LOOP;
 LOOP
 round := round + 1;
 reply := "sample_namespace".call_exchange(jsonb_build_object(
-'holder', jsonb_build_array(holder_id, (extract(epoch FROM lease) * 1e6)::bigint, NULL), 'number', round,
+'holder', jsonb_build_array(holder_id, (extract(epoch FROM lease) * 1e6)::bigint), 'number', round,
 'tokens', '{}'::jsonb, 'results', '{}'::jsonb, 'outcomes', '[]'::jsonb,
-'demands', jsonb_build_array(jsonb_build_array(ARRAY[wanted], NULL, jobs - taken, (random() * 1e6)::integer))));
+'demands', jsonb_build_array(
+jsonb_build_array(jsonb_build_object(wanted, NULL), NULL, jobs - taken, (random() * 1e6)::integer))));
 SELECT count(*) INTO taken FROM "sample_namespace".running WHERE holder = holder_id;
 EXIT WHEN ((reply ->> 3)::bigint <= (reply ->> 0)::bigint) IS NOT TRUE OR round = 100;
 END LOOP;
@@ -1161,7 +1168,7 @@ IF cardinality(queues) = 1 THEN
 RETURN "sample_namespace".take(haul, queues[1], wanted_tasks, (demand ->> 2)::integer);
 END IF;
 IF cardinality(queues) > 1 AND NOT certain THEN  -- a queue with no work must not count in the turns
-queues := "sample_namespace".queues_with(queues, wanted_tasks);
+queues := ARRAY(SELECT DISTINCT queue FROM "sample_namespace".wanted_lanes(queues, wanted_tasks) ORDER BY 1);
 END IF;
 IF coalesce(cardinality(queues), 0) = 0 THEN
 RETURN haul;
@@ -1225,35 +1232,32 @@ DECLARE
 after_priority integer := after[1];
 after_seq bigint := after[2];
 reach integer := size + 20;  -- a few jobs of other tasks may be in the way
+reached integer;
+priorities bigint[];
+seqs bigint[];
 BEGIN
-SELECT array_agg(ctid), array_agg(task), ARRAY[max(priority), (array_agg(seq))[count(*)]] INTO seen, tasks, last
+SELECT count(*), (array_agg(ctid) FILTER (WHERE is_wanted))[:size], array_agg(task) FILTER (WHERE is_wanted),
+array_agg(priority) FILTER (WHERE is_wanted), array_agg(seq) FILTER (WHERE is_wanted)
+INTO reached, seen, tasks, priorities, seqs
 FROM (
-SELECT * FROM (
-SELECT ctid, task, priority, seq FROM "sample_namespace".live
+SELECT ctid, task, priority, seq, wanted ? task AS is_wanted FROM "sample_namespace".live
 WHERE queue = in_queue AND state = 'ready' AND parked_on IS NULL
 AND (priority, seq) > (after_priority, after_seq)
 ORDER BY priority, seq LIMIT reach
-) AS front
-WHERE wanted ? task LIMIT size
-) AS next;
-IF cardinality(seen) = size THEN
-RETURN;
-END IF;
-PERFORM FROM "sample_namespace".live
-WHERE queue = in_queue AND state = 'ready' AND parked_on IS NULL AND (priority, seq) > (after_priority, after_seq)
-ORDER BY priority, seq OFFSET reach - 1 LIMIT 1;
-IF NOT FOUND THEN
+) AS front;
+IF cardinality(seen) = size OR reached < reach THEN
+tasks := tasks[:size];
+last := ARRAY[priorities[cardinality(seen)], seqs[cardinality(seen)]];
 RETURN;
 END IF;
 SELECT array_agg(ctid), array_agg(task), ARRAY[max(priority), (array_agg(seq))[count(*)]] INTO seen, tasks, last
 FROM (
-SELECT busy.task, job.* FROM "sample_namespace".busy_lanes AS busy, LATERAL (
+SELECT busy.task, job.* FROM "sample_namespace".wanted_lanes(ARRAY[in_queue], wanted) AS busy, LATERAL (
 SELECT ctid, priority, seq FROM "sample_namespace".live
 WHERE lane = busy.lane AND state = 'ready' AND parked_on IS NULL
 AND (priority, seq) > (after_priority, after_seq)
 ORDER BY priority, seq LIMIT size
 ) AS job
-WHERE busy.queue = in_queue AND wanted ? busy.task
 ORDER BY priority, seq LIMIT size
 ) AS next;
 END $$;
@@ -1580,12 +1584,6 @@ IF limits_changed THEN
 INSERT INTO "sample_namespace".wakeups (gate) VALUES (NULL);
 END IF;
 END $$;
-CREATE FUNCTION sample_namespace.queues_with(queues text[], tasks jsonb) RETURNS text[]
-LANGUAGE plpgsql
-AS $$
-BEGIN
-RETURN ARRAY(SELECT DISTINCT queue FROM "sample_namespace".busy_lanes WHERE queue = ANY (queues) AND tasks ? task ORDER BY 1);
-END $$;
 CREATE FUNCTION sample_namespace.readable(value text) RETURNS jsonb
 LANGUAGE plpgsql IMMUTABLE
 AS $$
@@ -1660,14 +1658,6 @@ END IF;
 job.holder := NULL;
 job.permits := NULL;
 RETURN "sample_namespace".unpark(job);
-END $$;
-CREATE FUNCTION sample_namespace.renew(holder jsonb, claimed bigint, now bigint) RETURNS void
-LANGUAGE plpgsql
-AS $$
-BEGIN
-INSERT INTO "sample_namespace".holders AS known VALUES (holder ->> 0, claimed, now, now + (holder ->> 1)::bigint, holder ->> 2)
-ON CONFLICT (id) DO UPDATE SET number = greatest(known.number, claimed), seen_at = now,
-expires_at = excluded.expires_at, about = excluded.about;
 END $$;
 CREATE FUNCTION sample_namespace.ring() RETURNS boolean
 LANGUAGE sql
@@ -2125,7 +2115,8 @@ BEGIN
 IF run ?| '{dedupe, lines, needs}' THEN
 RETURN false;
 END IF;
-SELECT array_agg(id), min(id COLLATE "C"), max(id COLLATE "C"), ARRAY(SELECT jsonb_array_elements_text(run -> 'args'))
+SELECT array_agg(id), min(id COLLATE "C"), max(id COLLATE "C"),
+ARRAY(SELECT jsonb_array_elements_text(run -> 'args'))
 INTO ids, lowest, highest, texts FROM (SELECT jsonb_array_elements_text(run -> 'ids') AS id) AS each;
 IF run ? 'custom' OR (SELECT id FROM "sample_namespace".stored WHERE id BETWEEN lowest AND highest LIMIT 1) IS NOT NULL THEN
 IF EXISTS (SELECT FROM "sample_namespace".stored WHERE id = ANY (ids)) THEN
@@ -2248,6 +2239,50 @@ BEGIN
 INSERT INTO "sample_namespace".gates AS gate (name, opens_at) VALUES (gate_name, due)
 ON CONFLICT (name) DO UPDATE SET opens_at = due WHERE coalesce(gate.opens_at > due, true);
 END $$;
+CREATE VIEW sample_namespace.busy_lanes AS
+WITH RECURSIVE busy AS (
+( SELECT live.lane,
+live.queue,
+live.task
+FROM sample_namespace.live
+WHERE ((live.state = 'ready'::text) AND (live.parked_on IS NULL) AND (live.lane <= '9223372036854775807'::bigint))
+ORDER BY live.lane DESC
+LIMIT 1)
+UNION ALL
+SELECT lower.lane,
+lower.queue,
+lower.task
+FROM busy busy_1,
+LATERAL ( SELECT live.lane,
+live.queue,
+live.task
+FROM sample_namespace.live
+WHERE ((live.state = 'ready'::text) AND (live.parked_on IS NULL) AND (live.lane < busy_1.lane))
+ORDER BY live.lane DESC
+LIMIT 1) lower
+)
+SELECT busy.lane,
+busy.queue,
+busy.task
+FROM busy;
+CREATE FUNCTION sample_namespace.wanted_lanes(queues text[], tasks jsonb) RETURNS SETOF sample_namespace.busy_lanes
+LANGUAGE plpgsql STABLE
+AS $$
+DECLARE
+names text[] := ARRAY(SELECT jsonb_object_keys(tasks));
+pairs bigint := cardinality(queues)::bigint * cardinality(names);
+busy "sample_namespace".busy_lanes[] := ARRAY(SELECT each FROM "sample_namespace".busy_lanes AS each LIMIT pairs + 1);
+BEGIN
+IF cardinality(busy) <= pairs THEN
+RETURN QUERY SELECT * FROM unnest(busy) WHERE queue = ANY (queues) AND tasks ? task;
+ELSE
+RETURN QUERY SELECT found.* FROM unnest(queues) AS in_queue, unnest(names) AS name, LATERAL (
+SELECT lane, queue, task FROM "sample_namespace".live
+WHERE lane = "sample_namespace".lane_of(in_queue, name) AND state = 'ready' AND parked_on IS NULL
+ORDER BY priority DESC, seq DESC LIMIT 1
+) AS found;
+END IF;
+END $$;
 CREATE FUNCTION sample_namespace.weight(job_id text) RETURNS integer
 LANGUAGE plpgsql STABLE
 AS $$
@@ -2283,32 +2318,6 @@ $$;
 CREATE TABLE sample_namespace.bounded_queues (
 queue text NOT NULL COLLATE pg_catalog."C"
 );
-CREATE VIEW sample_namespace.busy_lanes AS
-WITH RECURSIVE busy AS (
-( SELECT live.lane,
-live.queue,
-live.task
-FROM sample_namespace.live
-WHERE ((live.state = 'ready'::text) AND (live.parked_on IS NULL) AND (live.lane <= '9223372036854775807'::bigint))
-ORDER BY live.lane DESC
-LIMIT 1)
-UNION ALL
-SELECT lower.lane,
-lower.queue,
-lower.task
-FROM busy busy_1,
-LATERAL ( SELECT live.lane,
-live.queue,
-live.task
-FROM sample_namespace.live
-WHERE ((live.state = 'ready'::text) AND (live.parked_on IS NULL) AND (live.lane < busy_1.lane))
-ORDER BY live.lane DESC
-LIMIT 1) lower
-)
-SELECT busy.lane,
-busy.queue,
-busy.task
-FROM busy;
 CREATE VIEW sample_namespace.busy_queues AS
 WITH RECURSIVE busy AS (
 ( SELECT live.queue,
@@ -2687,16 +2696,13 @@ permits integer DEFAULT 0 NOT NULL
 )
 WITH (autovacuum_vacuum_scale_factor='0', autovacuum_vacuum_threshold='2000', autovacuum_vacuum_cost_delay='0', vacuum_index_cleanup='on', vacuum_truncate='false');
 INSERT INTO sample_namespace.counts VALUES ('default', 'ordered', 'scheduled', 1, 0, 0);
+INSERT INTO sample_namespace.counts VALUES ('default', 'steps', 'ready', 1, 0, 0);
 INSERT INTO sample_namespace.counts VALUES ('default', 'echo', 'waiting', 1, 0, 0);
 INSERT INTO sample_namespace.counts VALUES ('default', 'echo', 'scheduled', 1, 0, 0);
 INSERT INTO sample_namespace.counts VALUES ('default', 'ordered', 'ready', 1, 0, 0);
+INSERT INTO sample_namespace.counts VALUES ('default', 'early', 'ready', 2, 0, 0);
+INSERT INTO sample_namespace.counts VALUES ('default', 'echo', 'ready', 1, 0, 0);
 INSERT INTO sample_namespace.counts VALUES ('default', 'echo', 'cancelled', 1, 1, 0);
-INSERT INTO sample_namespace.counts VALUES ('default', 'early', 'running', 2, 2, 0);
-INSERT INTO sample_namespace.counts VALUES ('default', 'steps', 'running', 1, 1, 0);
-INSERT INTO sample_namespace.counts VALUES ('default', 'steps', 'ready', 0, 0, 0);
-INSERT INTO sample_namespace.counts VALUES ('default', 'echo', 'running', 1, 1, 0);
-INSERT INTO sample_namespace.counts VALUES ('default', 'early', 'ready', 0, 0, 0);
-INSERT INTO sample_namespace.counts VALUES ('default', 'echo', 'ready', 0, 0, 0);
 INSERT INTO sample_namespace.custom_ids VALUES ('completed');
 INSERT INTO sample_namespace.custom_ids VALUES ('failed');
 INSERT INTO sample_namespace.custom_ids VALUES ('retrying');
@@ -2712,23 +2718,26 @@ INSERT INTO sample_namespace.custom_ids VALUES ('ready');
 INSERT INTO sample_namespace.custom_ids VALUES ('keyed');
 INSERT INTO sample_namespace.gates VALUES ('Concurrency:task:limited:0', 1, NULL, 0, 0, 0, 0);
 INSERT INTO sample_namespace.history VALUES (6, -1815174549264547155, 2, 1800000000000000, 1800000000000000, NULL, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'cancelled', 'cancelled', 'default', 'echo', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"cancelled"}', NULL, NULL);
-INSERT INTO sample_namespace.history VALUES (1, -1815174549264547155, 3, 1800000000000000, 1800000000000000, 1800000000000000, 1800000000000000, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 1, false, 'completed', 'completed', 'default', 'echo', NULL, '01a2ca069c8d0084b5ed413c1d29:1', 'completed', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"meta":{"kept":"yes"}}', '{"word":"é \"雪\" \u0000"}', NULL, '"é \"雪\" \u0000"');
-INSERT INTO sample_namespace.history VALUES (2, -6540120448656750167, 4, 1800000000000000, 1800000000000000, 1800000000000000, 1800000000000000, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 1, false, 'failed', 'failed', 'default', 'early', NULL, '01a2ca069c8d0084b5ed413c1d29:1', 'failed', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"attempts":1}', '{"word":"failed"}', '[{"attempt":1,"at":1800000000000000,"type":"ValueError","message":"too early","traceback":"Traceback"}]', NULL);
-INSERT INTO sample_namespace.holders VALUES ('01a2ca069c8d0084b5ed413c1d29', 1, 1800000000000000, 1800000000000000, '{"host": "vm", "pid": 6505, "queues": null, "tasks": ["echo", "unique", "limited", "ordered", "early", "steps"], "since": 1800000000000000}');
+INSERT INTO sample_namespace.history VALUES (1, -1815174549264547155, 3, 1800000000000000, 1800000000000000, 1800000000000000, 1800000000000000, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 1, false, 'completed', 'completed', 'default', 'echo', NULL, '01a2ca2ab177d838148875838130:1', 'completed', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"meta":{"kept":"yes"}}', '{"word":"é \"雪\" \u0000"}', NULL, '"é \"雪\" \u0000"');
+INSERT INTO sample_namespace.history VALUES (2, -6540120448656750167, 4, 1800000000000000, 1800000000000000, 1800000000000000, 1800000000000000, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 1, false, 'failed', 'failed', 'default', 'early', NULL, '01a2ca2ab177d838148875838130:1', 'failed', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"attempts":1}', '{"word":"failed"}', '[{"attempt":1,"at":1800000000000000,"type":"ValueError","message":"too early","traceback":"Traceback"}]', NULL);
+INSERT INTO sample_namespace.holders VALUES ('01a2ca2ab177d838148875838130', 1, 1800000000000000, 1800000000000000, '{"host": "vm", "pid": 25850, "queues": null, "tasks": ["echo", "unique", "limited", "ordered", "early", "steps"], "since": 1800000000000000}');
 INSERT INTO sample_namespace.holders VALUES ('fetch-gone', 1, 1800000000000000, 1800000060000000, NULL);
 INSERT INTO sample_namespace.keys VALUES ('a51cc9e6678c025a7aeebaca875f7cfe', 'keyed', NULL);
 INSERT INTO sample_namespace.lines VALUES ('front', 'Ordered:task:ordered:0', 9);
 INSERT INTO sample_namespace.lines VALUES ('behind', 'Ordered:task:ordered:0', 11);
 INSERT INTO sample_namespace.live VALUES (5, -1815174549264547155, 1, 1800000000000000, 1800000600000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'scheduled', 'scheduled', 'default', 'echo', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"scheduled"}', NULL, NULL);
 INSERT INTO sample_namespace.live VALUES (8, -8510867679490298078, 1, 1800000000000000, 1800000600000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'front', 'scheduled', 'default', 'ordered', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '[["Ordered:task:ordered:0", false]]', '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"front"}', NULL, NULL);
-INSERT INTO sample_namespace.live VALUES (4, -1815174549264547155, 2, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'waiting', 'waiting', 'default', 'echo', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"awaits":true,"tied":null,"holes":"ee7d1c4d6e77"}', '{"word":"future_result:ee7d1c4d6e77:0"}', NULL, NULL);
+INSERT INTO sample_namespace.live VALUES (4, -1815174549264547155, 2, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'waiting', 'waiting', 'default', 'echo', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"awaits":true,"tied":null,"holes":"6f84e3cdbc35"}', '{"word":"future_result:6f84e3cdbc35:0"}', NULL, NULL);
 INSERT INTO sample_namespace.live VALUES (10, -8510867679490298078, 1, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, -1, 0, false, 'behind', 'ready', 'default', 'ordered', NULL, NULL, NULL, NULL, 'Ordered:task:ordered:0', NULL, NULL, NULL, NULL, NULL, '[["Ordered:task:ordered:0", false]]', '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"behind"}', NULL, NULL);
-INSERT INTO sample_namespace.live VALUES (7, 979236935552628425, 3, 1800000000000000, 1800000600000000, 1800000000000000, NULL, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 0, false, 'sleeping', 'scheduled', 'default', 'steps', NULL, '01a2ca069c8d0084b5ed413c1d29:1', 'scheduled', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"sleeping"}', NULL, NULL);
-INSERT INTO sample_namespace.live VALUES (3, -6540120448656750167, 5, 1800000000000000, 1800000600000000, 1800000000000000, NULL, NULL, NULL, NULL, 3, NULL, NULL, NULL, 0, 1, true, 'retrying', 'retrying', 'default', 'early', NULL, '01a2ca069c8d0084b5ed413c1d29:1', 'retrying', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"retrying"}', '[{"attempt":1,"at":1800000000000000,"type":"ValueError","message":"too early","traceback":"Traceback"}]', NULL);
+INSERT INTO sample_namespace.live VALUES (7, 979236935552628425, 3, 1800000000000000, 1800000600000000, 1800000000000000, NULL, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 0, false, 'sleeping', 'scheduled', 'default', 'steps', NULL, '01a2ca2ab177d838148875838130:1', 'scheduled', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"sleeping"}', NULL, NULL);
+INSERT INTO sample_namespace.live VALUES (3, -6540120448656750167, 5, 1800000000000000, 1800000600000000, 1800000000000000, NULL, NULL, NULL, NULL, 3, NULL, NULL, NULL, 0, 1, true, 'retrying', 'retrying', 'default', 'early', NULL, '01a2ca2ab177d838148875838130:1', 'retrying', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"retrying"}', '[{"attempt":1,"at":1800000000000000,"type":"ValueError","message":"too early","traceback":"Traceback"}]', NULL);
 INSERT INTO sample_namespace.live VALUES (14, -1572678816845368310, 1, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'parked', 'ready', 'default', 'limited', NULL, NULL, NULL, NULL, 'Concurrency:task:limited:0', NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"parked"}', NULL, NULL);
 INSERT INTO sample_namespace.live VALUES (15, 5956400635595579733, 1, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 5, 0, false, 'ready', 'ready', 'other', 'echo', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"ready"}', NULL, NULL);
 INSERT INTO sample_namespace.live VALUES (16, 585787671816321330, 1, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'keyed', 'ready', 'default', 'unique', NULL, NULL, NULL, NULL, NULL, NULL, NULL, 'a51cc9e6678c025a7aeebaca875f7cfe', 'started', NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"keyed"}', NULL, NULL);
 INSERT INTO sample_namespace.meta VALUES (1);
+INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'default', 'steps', 'ready', 'running', 0);
+INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'default', 'echo', 'ready', 'running', 0);
+INSERT INTO sample_namespace.moves VALUES (1800000000000000, 2, 'default', 'early', 'ready', 'running', 0);
 INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'default', 'echo', 'running', 'completed', 0);
 INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'default', 'early', 'running', 'failed', 0);
 INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'default', 'early', 'running', 'retrying', 0);
@@ -2740,28 +2749,27 @@ INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'other', 'echo',
 INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'default', 'unique', NULL, 'ready', 0);
 INSERT INTO sample_namespace.payloads VALUES ('waiting', NULL, '["retrying"]');
 INSERT INTO sample_namespace.progress VALUES (13, 2, '[40,"under way"]');
-INSERT INTO sample_namespace.pulses VALUES (1800000000, 'default', 'running', 4, 0);
-INSERT INTO sample_namespace.receipts VALUES ('c41fc73c-b9cb-9cb6-4e37-abde8fc39bff', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('a5e89cdc-20f7-9027-ea8a-02d1f02d820f', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('a38712d3-5165-318f-9a98-870b8a591f82', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('aa8c9c5c-baa0-4026-caf4-049807406a14', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('38bddd4a-16b9-e6f8-01cc-5892e11bb778', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('70949bea-aca4-be0c-d453-0abaad81815d', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('465f6e94-bcb0-fa91-a912-1f97ed85fde0', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('a13449fe-2514-c475-be07-ea3c75889ae1', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('772f7064-386d-5caa-6c35-609a0e972523', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('c8d07a1c-98c0-8426-bbc8-b8748294abd1', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('fd469ae8-5f4a-552e-cefd-1e06e9eea4c4', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('316f6ae3-364d-96c9-8612-62ee94682a4d', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('1bdfb6ef-60c4-6f70-3e7c-d9327cc3e10b', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('ceef7652-2d7b-24a9-383f-da99f7767b58', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('1033ef02-e5ea-ea65-164d-56953fa5325f', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('3f312de1-6548-042d-34c5-e673b70bec13', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('e8bd376f-f6cf-5823-d683-a5e4158833ae', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('27258db9-e1be-ea51-157a-c7ca81ec0e5b', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('dce41337-59d1-4f88-3488-0591395c645e', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('e5eabf27-fd1b-3f7a-4f21-9decff4ab75b', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('eab78221-7b50-bb9b-004e-ddbdc026c197', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('fdcc5bcb-6c7d-4f97-7eff-c0c11904863f', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('c299e3f4-dc53-2112-9df8-08bb829b9e8e', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('6623fe48-f13b-2990-ef24-86c2c60f328b', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('bc8dad7c-942b-de36-91a7-85c08dc93f71', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('680a318c-6300-b2f3-be6c-91462148f903', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('eba079b9-58d5-ab6e-37c6-c1a9ce064a2d', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('40ecc5c4-c1f7-22ff-d958-051a551baff3', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('70243c6e-8023-46d8-8039-00b33d0288e7', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('673d4889-9061-1e1e-eb68-055ea0fe06a5', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('e00fbd2a-a688-4fc0-baf6-2d695eae891e', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('e0c2e41c-74da-9dca-85f3-c19ba5823d3f', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('3c8314a9-630c-df97-8d0e-3b818f2893b8', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('7ffd8b4a-d6af-b5e0-78de-54c1efb84462', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('53d97d91-1aa4-d6df-681d-2bc5ed16b695', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('0b033cdb-f51a-61a4-3e81-105985ce96da', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('44434cf6-387d-8dca-6689-5296cefc2b04', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('3c7f22c4-9570-09d7-8953-264fa21af68f', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('ec6733cd-e4bf-3efe-b902-00305b5a345e', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('03aae12e-792e-1013-ee43-4bc8ac72da72', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('ac713a67-7b90-9687-adaf-e3cfdc86af18', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('4603142f-97c1-1d10-2524-7c45e56ee136', 1800000000000000, '{"absorbed" : []}');
 INSERT INTO sample_namespace.records VALUES ('agenda', '00001800003600000000 hourly', 'hourly');
 INSERT INTO sample_namespace.records VALUES ('schedules', 'hourly', '[{"cron":null,"tz":"UTC","every":3600000000,"start":null,"times":null,"missed":"run","overlap":"allow","settings":{}},{"task":"echo","settings":{"backoff":["fixed",600000000,null,0.0],"keep":null},"parameters":["word"],"required":["word"],"defaults":{},"max_payload":8388608,"limits":[],"schedules":{}},"{\"word\":\"tick\"}","{\"timing\":\"[null,\\\"UTC\\\",3600000000,null]\",\"began\":1800000000000000,\"passed\":1800000000000000,\"ticks\":0,\"last_job\":null}"]');
 INSERT INTO sample_namespace.records VALUES ('limits', 'task:limited', '[{"name":"Concurrency:task:limited:0","keyed":false,"max":1,"period":null,"burst":null}]');

@@ -321,7 +321,7 @@ class WorkerRecord(NamedTuple):
     id: str
     about: str
     running: int
-    seen_at: Micros
+    seen_at: Micros  # of its latest heartbeat
 
 
 class Gate(NamedTuple):

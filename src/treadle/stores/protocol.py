@@ -85,7 +85,8 @@ class Store(Protocol):
         """Settles the outcomes, then makes due scheduled and retrying jobs ready, then claims for each demand.
 
         A holder numbers its exchanges from 1. One that repeats a number that claimed jobs claims nothing more,
-        and returns those jobs that still run under it. Claiming renews the holder's lease.
+        and returns those jobs that still run under it. Claiming renews the holder's lease, and leaves its `about`
+        as it is.
 
         A demand's limit is shared evenly among the queues that have work for it and are not paused, starting
         with the one whose turn it is. What one cannot use goes to the others. Within a queue, jobs go by

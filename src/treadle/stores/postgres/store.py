@@ -96,7 +96,7 @@ class PostgresStore:
             (dict.fromkeys(tasks), None if queues is None else list(queues), limit, turn)
             for tasks, queues, limit, turn in demands
         ]
-        request = {"holder": holder, "number": number, "demands": wanted, **requests.outcomes(outcomes)}
+        request = {"holder": holder[:2], "number": number, "demands": wanted, **requests.outcomes(outcomes)}
 
         token = f"{holder.id}:{number}"
 

@@ -85,7 +85,6 @@ class RedisStore:
             *[wire.name_set(demand.tasks) for demand in demands],
             holder=holder.id,
             lease=holder.lease,
-            about=holder.about,
             number=number,
             token=token,
             origin=wire.new_origin(),

@@ -59,19 +59,15 @@ def exchange(
             has_gates = outlook.limited or outlook.gate_opens_at is not None
             next_at = _next_at(tx, holder) if promoted or has_gates else outlook.job_due_at
     if claims:
-        _renew(tx, holder, number)
+        tx.sql.run("renew", holder.id, number, tx.now, tx.now + holder.lease)
     return Exchanged(tx.now, claims, overruled, next_at, bool(outlook.attention))
 
 
 def heartbeat(tx: Transaction, holder: Holder, progress: Sequence[Progress]) -> list[Held]:
-    _renew(tx, holder, 0)
+    tx.sql.run("beat", holder.id, tx.now, tx.now + holder.lease, holder.about)
     for each in progress:
         tx.sql.run("write_progress", each.progress, each.id, each.token)
     return [Held._make(row) for row in tx.sql.json("held_jobs", holder.id)]
-
-
-def _renew(tx: Transaction, holder: Holder, number: int) -> None:
-    tx.sql.run("renew", holder.id, number, tx.now, tx.now + holder.lease, holder.about)
 
 
 def _promote(tx: Transaction) -> None:

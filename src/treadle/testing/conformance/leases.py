@@ -85,7 +85,8 @@ class LeaseTests:
 
     def test_workers_are_the_live_holders_with_an_about(self, jobs: Driver) -> None:
         jobs.add("a", "b", "c", "d")
-        jobs.claim(3, holder=Holder("busy", 10 * SECOND, "one"))
+        jobs.store.heartbeat(busy := Holder("busy", 10 * SECOND, "one"))
+        jobs.claim(3, holder=busy._replace(about="only a heartbeat writes this"))
         jobs.claim(holder=OTHER)
         jobs.settle("a")
         jobs.clock.advance(5)

@@ -119,25 +119,23 @@ DECLARE
     after_priority integer := after[1];
     after_seq bigint := after[2];
     reach integer := size + 20;  -- a few jobs of other tasks may be in the way
+    reached integer;
+    priorities bigint[];
+    seqs bigint[];
 BEGIN
     -- Usually they are at the front of the queue, and then it does not matter how many lanes are busy.
-    SELECT array_agg(ctid), array_agg(task), ARRAY[max(priority), (array_agg(seq))[count(*)]] INTO seen, tasks, last
+    SELECT count(*), (array_agg(ctid) FILTER (WHERE is_wanted))[:size], array_agg(task) FILTER (WHERE is_wanted),
+        array_agg(priority) FILTER (WHERE is_wanted), array_agg(seq) FILTER (WHERE is_wanted)
+    INTO reached, seen, tasks, priorities, seqs
     FROM (
-        SELECT * FROM (
-            SELECT ctid, task, priority, seq FROM treadle.live
-            WHERE queue = in_queue AND state = 'ready' AND parked_on IS NULL
-                AND (priority, seq) > (after_priority, after_seq)
-            ORDER BY priority, seq LIMIT reach
-        ) AS front
-        WHERE wanted ? task LIMIT size
-    ) AS next;
-    IF cardinality(seen) = size THEN
-        RETURN;
-    END IF;
-    PERFORM FROM treadle.live
-    WHERE queue = in_queue AND state = 'ready' AND parked_on IS NULL AND (priority, seq) > (after_priority, after_seq)
-    ORDER BY priority, seq OFFSET reach - 1 LIMIT 1;
-    IF NOT FOUND THEN
+        SELECT ctid, task, priority, seq, wanted ? task AS is_wanted FROM treadle.live
+        WHERE queue = in_queue AND state = 'ready' AND parked_on IS NULL
+            AND (priority, seq) > (after_priority, after_seq)
+        ORDER BY priority, seq LIMIT reach
+    ) AS front;
+    IF cardinality(seen) = size OR reached < reach THEN
+        tasks := tasks[:size];
+        last := ARRAY[priorities[cardinality(seen)], seqs[cardinality(seen)]];
         RETURN;
     END IF;
     SELECT array_agg(ctid), array_agg(task), ARRAY[max(priority), (array_agg(seq))[count(*)]] INTO seen, tasks, last

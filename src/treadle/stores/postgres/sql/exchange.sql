@@ -1,11 +1,4 @@
--- A holder's two calls: the exchange and the heartbeat. A holder is [id, lease, about].
-
-CREATE FUNCTION treadle.renew(holder jsonb, claimed bigint, now bigint) RETURNS void LANGUAGE plpgsql AS $$
-BEGIN
-    INSERT INTO treadle.holders AS known VALUES (holder ->> 0, claimed, now, now + (holder ->> 1)::bigint, holder ->> 2)
-    ON CONFLICT (id) DO UPDATE SET number = greatest(known.number, claimed), seen_at = now,
-        expires_at = excluded.expires_at, about = excluded.about;
-END $$;
+-- A holder's two calls: the exchange and the heartbeat. A holder is [id, lease], and for a heartbeat also its about.
 
 -- Makes due jobs ready as one set. They hold nothing, so there is nothing to release. True if it stopped at its bound.
 CREATE FUNCTION treadle.promote(now bigint) RETURNS boolean LANGUAGE plpgsql AS $$
@@ -104,7 +97,9 @@ BEGIN
     END IF;
 
     IF haul.jobs > 0 THEN
-        PERFORM treadle.renew(request -> 'holder', this_number, now);
+        INSERT INTO treadle.holders AS known
+        VALUES (holder_id, this_number, now, now + (request -> 'holder' ->> 1)::bigint)
+        ON CONFLICT (id) DO UPDATE SET number = greatest(known.number, this_number), expires_at = excluded.expires_at;
     ELSIF request ? 'resent' THEN  -- nobody would hear of what the earlier copy claimed
         INSERT INTO treadle.holders AS known VALUES (holder_id, this_number, now, now)
         ON CONFLICT (id) DO UPDATE SET number = greatest(known.number, this_number);
@@ -126,7 +121,10 @@ BEGIN
         ON CONFLICT (seq) DO UPDATE SET claimed_version = excluded.claimed_version, value = excluded.value
         WHERE known.claimed_version <= excluded.claimed_version;
     END LOOP;
-    PERFORM treadle.renew(request -> 'holder', 0, coalesce(now, treadle.clock()));
+    now := coalesce(now, treadle.clock());
+    INSERT INTO treadle.holders
+    VALUES (holder_id, 0, now, now + (request -> 'holder' ->> 1)::bigint, request -> 'holder' ->> 2)
+    ON CONFLICT (id) DO UPDATE SET seen_at = now, expires_at = excluded.expires_at, about = excluded.about;
     RETURN (
         SELECT coalesce(json_agg(json_build_array(id, token, running.request)), '[]') FROM treadle.running
         WHERE holder = holder_id

@@ -117,7 +117,7 @@ BEGIN
     LOOP
         round := round + 1;
         reply := treadle.call_exchange(jsonb_build_object(
-            'holder', jsonb_build_array(holder_id, (extract(epoch FROM lease) * 1e6)::bigint, NULL), 'number', round,
+            'holder', jsonb_build_array(holder_id, (extract(epoch FROM lease) * 1e6)::bigint), 'number', round,
             'tokens', '{}'::jsonb, 'results', '{}'::jsonb, 'outcomes', '[]'::jsonb,
             'demands', jsonb_build_array(
                 jsonb_build_array(jsonb_build_object(wanted, NULL), NULL, jobs - taken, (random() * 1e6)::integer))));

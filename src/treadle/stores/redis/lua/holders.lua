@@ -6,9 +6,4 @@ local WORKERS = PREFIX .. 'workers' -- when each that has an `about` was last se
 
 local function renew()
   call('ZADD', LEASES, now + request.lease, request.holder)
-  if request.about == NULL then
-    call('HDEL', WORKERS, request.holder)
-  else
-    call('HSET', WORKERS, request.holder, pack('<d', now) .. request.about)
-  end
 end

@@ -84,9 +84,12 @@ LEFT JOIN ns_payloads AS payload USING (seq)
 WHERE holder = ? AND token = ? ORDER BY priority, seq
 
 -- name: renew
-INSERT INTO ns_holders VALUES (?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET
-    number = max(number, excluded.number), seen_at = excluded.seen_at, expires_at = excluded.expires_at,
-    about = excluded.about
+INSERT INTO ns_holders VALUES (?, ?, ?, ?, NULL)
+ON CONFLICT DO UPDATE SET number = max(number, excluded.number), expires_at = excluded.expires_at
+
+-- name: beat
+INSERT INTO ns_holders VALUES (?, 0, ?, ?, ?)
+ON CONFLICT DO UPDATE SET seen_at = excluded.seen_at, expires_at = excluded.expires_at, about = excluded.about
 
 -- name: write_progress
 UPDATE ns_jobs SET progress = ? WHERE id = ? AND token = ? AND state = 'running'

@@ -2,6 +2,11 @@
 -- include: base record keys jobs holders
 
 renew()
+if request.about == NULL then
+  call('HDEL', WORKERS, request.holder)
+else
+  call('HSET', WORKERS, request.holder, pack('<d', now) .. request.about)
+end
 for _, each in ipairs(request.progress) do
   local job = load_job(each[1])
   if job and job.state == RUNNING and job.token == each[2] then
