@@ -86,6 +86,38 @@ def test_a_retried_dependant_waits_for_the_job_that_took_its_parents_id(app, add
     assert child.result(0) == 2
 
 
+def test_a_child_that_is_retried_while_its_gatherer_carries_on_does_not_revive_it(app, add, broken):
+    @app.task
+    def gather() -> int:
+        try:
+            return current_job().gather("all", [add.prepare([7], "broken")])[0]
+        except JobFailed as error:
+            broken.clear()
+            app.job(id := error.info.id).retry()
+        until(lambda: (child := app.store.get([id])[id]).result and not child.attention)
+        raise Fail("of its own")
+
+    job = gather.enqueue()
+    drain(app)
+    assert job.info().state == "failed"
+
+
+def test_a_childs_retry_does_not_revive_a_gatherer_that_a_person_cancelled_as_it_ran(app, add, broken):
+    @app.task
+    def gather() -> int:
+        if job.info().errors:
+            job.cancel()
+        return current_job().gather("all", [add.prepare([7], "broken")])[0]
+
+    job = gather.enqueue()
+    drain(app)
+    job.retry()
+    drain(app)
+    broken.clear()
+    assert add.jobs.retry() == 1
+    assert job.info().state == "cancelled"
+
+
 def test_a_child_that_is_retried_while_its_gatherer_unwinds_revives_it(app, add, broken):
     @app.task
     def gather() -> int:

@@ -102,6 +102,36 @@ def test_a_failed_child_fails_its_gatherer_until_it_is_retried(app, square, brok
     assert (strict.result(0), square.jobs.count()) == (["int", "int"], 4)
 
 
+@pytest.mark.parametrize("child_ends", ["failed", "cancelled"])
+def test_retrying_a_child_revives_only_a_gatherer_that_let_its_error_out(app, square, broken, child_ends):
+    @app.task(attempts=2, backoff=Backoff.fixed(0))
+    def flow(then: str) -> list[int]:
+        try:
+            return current_job().gather("all", [square.using(queue="slow").prepare(3)])
+        except (JobFailed, JobCancelled):
+            if then == "lets it out":
+                raise
+        if then == "meets another failure":
+            stranger.result(0)
+        raise ConnectionError
+
+    broken.update([2, 3])
+    stranger = square.enqueue(2)
+    app.queue("slow").pause()
+    jobs = [flow.enqueue(then) for then in ("lets it out", "fails by itself", "meets another failure")]
+    drain(app)
+    children = square.jobs.filter(queue="slow")
+    if child_ends == "cancelled":
+        children.cancel()
+    app.queue("slow").resume()
+    drain(app)
+    assert [job.info().state for job in jobs] == [child_ends, "failed", "failed"]
+    broken.clear()
+    assert children.retry() == 3
+    drain(app)
+    assert [job.info().state for job in jobs] == ["completed", "failed", "failed"]
+
+
 def test_cancelling_a_job_cancels_its_children_and_retrying_it_revives_them(app, square):
     @app.task
     def flow() -> list[int]:

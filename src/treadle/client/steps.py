@@ -11,7 +11,7 @@ from treadle.lifecycle.declarations import all_records
 from treadle.model.errors import InvalidArguments, JobCancelled, TreadleError
 from treadle.model.names import check_name
 from treadle.model.outcomes import Fail
-from treadle.model.records import Change, Enqueued, Fields, Micros, Outcome, Patch, Put, State, job_scope
+from treadle.model.records import Change, Enqueued, Fields, Micros, Outcome, Patch, Put, State, StoredJob, job_scope
 from treadle.model.signature import return_type
 from treadle.model.spec import amend_spec, read_spec, to_text
 
@@ -95,7 +95,8 @@ class Steps:
         return answers
 
     def _raise(self, error: Exception, child: str) -> NoReturn:
-        self._write(Change(), lambda spec: {"spec": amend_spec(spec, ended_by=child)})
+        # With a request, it is that which ends the job.
+        self._write(Change(), lambda job: {} if job.request else {"spec": amend_spec(job.spec, ended_by=child)})
         self.failure = error
         raise error
 
@@ -114,7 +115,7 @@ class Steps:
 
     def _wait_for(self, ids: list[str], change: Change) -> NoReturn:
         change.puts += [put for id in ids for put in edges.tie(id, self._job.id, "gather")]
-        made = self._write(change, lambda spec: {"watched": True})  # so that cancelling it reaches them
+        made = self._write(change, lambda job: {"watched": True})  # so that cancelling it reaches them
         self._hub.announce("enqueued", [each.id for each in made if each.created])
         self._suspend("waiting")
 
@@ -147,14 +148,14 @@ class Steps:
         self.suspension = Outcome(self._job.id, self._job._claim.token, state, delay=delay, refund=True)
         raise Suspended
 
-    def _write(self, change: Change, fields: Callable[[str], Fields] = lambda spec: {}) -> list[Enqueued]:
+    def _write(self, change: Change, fields: Callable[[StoredJob], Fields] = lambda job: {}) -> list[Enqueued]:
         """Only while this attempt holds the job."""
         store, claim = self._hub.store, self._job._claim
         while (job := store.get([claim.id], payloads=False).get(claim.id)) and (job.state, job.token) == (
             "running",
             claim.token,
         ):
-            change.patches = [Patch(job.id, job.version, fields(job.spec))]
+            change.patches = [Patch(job.id, job.version, fields(job))]
             if (made := store.apply(change)) is not None:
                 return made
         raise self._job._lost()

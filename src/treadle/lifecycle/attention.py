@@ -133,7 +133,7 @@ class _Visit:
             if id not in found:
                 continue
             if parent.state not in ("failed", "cancelled"):
-                if found[id].state in ("failed", "cancelled") and read_spec(found[id].spec).ended_by == parent.id:
+                if waiting.ended_by(found[id]) == parent.id:
                     self._revive(found[id], parent)
             elif kind != "gather":
                 self._end(found[id], parent)
@@ -174,7 +174,7 @@ class _Visit:
 
     def _revive(self, job: StoredJob, parent: StoredJob) -> None:
         """Unless another parent is in its way, which is then the one whose retry will."""
-        while job.state in ("failed", "cancelled") and not job.request and read_spec(job.spec).ended_by == parent.id:
+        while not job.request and waiting.ended_by(job) == parent.id:
             if job.attention:
                 self.changed |= attend(self._site, [job])
             elif (obstacle := next(waiting.obstacles(self._site, job), None)) and obstacle[1]:
@@ -217,10 +217,9 @@ class _Visit:
 
     def _missed_a_retry(self, job: StoredJob) -> bool:
         """Whether the gathered child that ended it was retried while its handler was still unwinding."""
-        spec = read_spec(job.spec)
-        if job.state not in ("failed", "cancelled") or job.request or spec.awaits or not spec.ended_by:
+        if not (id := waiting.ended_by(job)) or job.request or read_spec(job.spec).awaits:
             return False
-        child = self._store.get([spec.ended_by], payloads=False).get(spec.ended_by)
+        child = self._store.get([id], payloads=False).get(id)
         if not child or child.state in ("failed", "cancelled"):
             return False
         return self._store.lookup([edges.input_key(job.id, child.id)])[0] is not None

@@ -171,6 +171,21 @@ def ended(job: StoredJob, parent_id: str, parent: StoredJob | None, now: Micros)
     return Patch(job.id, job.version, fields | {"state": "cancelled", "errors": errors})
 
 
+def ended_by(job: StoredJob) -> str | None:
+    """The job whose retry revives it.
+
+    `gather` names a child before the handler may catch its error, so that counts only if the job ended with it.
+    """
+    spec = read_spec(job.spec)
+    if job.state not in ("failed", "cancelled") or not spec.ended_by:
+        return None
+    let_out = any(
+        last.type in ("JobFailed", "JobCancelled") and last.message.startswith(f"Job {spec.ended_by} of ")
+        for last in read_errors(job.errors)[-1:]
+    )
+    return spec.ended_by if spec.awaits or let_out else None
+
+
 def _cause(failed: StoredJob) -> str:
     """Down a chain it stays the first error, and does not grow by a sentence at each link."""
     for last in read_errors(failed.errors)[-1:]:

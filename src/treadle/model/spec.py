@@ -40,7 +40,7 @@ class Spec:
     awaits: bool = False  # it has yet to get what it needs of its parents
     tied: int | None = None  # how many of its needs have their edges, until all do
     holes: str | None = None  # the mark of the placeholders in its arguments
-    ended_by: str | None = None  # the job whose failure or cancelling ended it, and whose retry revives it
+    ended_by: str | None = None  # the job whose failure or cancelling ended it, or that its `gather` last raised for
     run: int = 0  # rises when it is run again after completing, which forgets its steps
     wakes: int = 0  # rises when a person cuts its sleep short
     corrupt: bool = False  # this stands in for text that cannot be read, and its job must not run
