@@ -1,5 +1,7 @@
 """What a store holds may be damaged. The damage stays with its own job or record."""
 
+import json
+
 import psycopg
 import pytest
 
@@ -132,6 +134,25 @@ def test_a_corrupt_schedule_or_declaration_holds_up_no_other(app, store, clock, 
     assert app.schedules.remove("gone")
     assert tick() == ["declared", "good", "mended"]
     assert len(store.records("agenda")) == 2
+
+
+def test_a_corrupt_worker_description_is_passed_over(app, store, clock):
+    @app.task(name="note", schedule=Every(10))
+    def note() -> None:
+        pass
+
+    drain(app)
+    sound = {"host": "there", "pid": 1, "queues": ["other"], "tasks": ["note"], "since": store.now(), "newer": 1}
+    flaws = [{"tasks": 1}, {"tasks": [[]]}, {"tasks": ["\0"]}, {"queues": [1]}, {"since": "x"}, {"host": "\ud800"}]
+    for number, text in enumerate([*JUNK, "{}", *(json.dumps(sound | flaw) for flaw in flaws)]):
+        store.heartbeat(Holder(f"bad-{number}", 3600 * SECOND, text))
+    store.heartbeat(Holder("good", 3600 * SECOND, json.dumps(sound)))
+    assert [worker.id for worker in app.workers()] == ["good"]
+    assert [each.task for each in app.schedules] == ["note"]
+    assert "serves queue 'default'" in note.enqueue().info().blocked_by
+    clock.advance(25)
+    drain(app)
+    assert note.jobs.filter(state="completed").count() > 1
 
 
 @pytest.mark.parametrize("backend", ["postgres"], indirect=True)

@@ -14,6 +14,7 @@ from treadle.client.when import Cron, Every, check_when, when_of
 from treadle.lifecycle import schedules
 from treadle.lifecycle.declarations import all_records
 from treadle.lifecycle.schedules import ADDED, CURSORS, Schedule
+from treadle.lifecycle.workers import live_workers
 from treadle.model.errors import InvalidOption
 from treadle.model.names import check_name
 from treadle.model.recipe import TASKS, Recipe
@@ -67,7 +68,7 @@ class Schedules(Stream[ScheduleInfo]):
     def _steps(self) -> Iterator[Sequence[ScheduleInfo]]:
         store, own = self._hub.store, self._hub.definitions
         # Another app's declarations stay in the store, but tick only while one of its workers is up.
-        foreign = {task for worker in store.workers() for task in json.loads(worker.about)["tasks"]} - own.keys()
+        foreign = {task for worker in live_workers(store) for task in worker.tasks} - own.keys()
         recipes = [each.recipe for each in own.values() if each.schedules]
         recipes += filter(None, map(Recipe.load, store.lookup([(TASKS, task) for task in foreign])))
         declared = [schedule for recipe in recipes for schedule in Schedule.declared_by(recipe)]

@@ -1,12 +1,12 @@
 """Figures about jobs, and who is working on them."""
 
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from treadle.client.hub import Hub
 from treadle.lifecycle.declarations import TOPICS, all_records
+from treadle.lifecycle.workers import live_workers
 from treadle.model.recipe import QUEUES
 from treadle.model.records import PAUSED, SECOND, STATES, Snapshot, State, Totals
 from treadle.model.times import to_datetime
@@ -78,11 +78,7 @@ def summed(snapshot: Snapshot, queues: list[str], topics: list[str]) -> Stats:
 
 
 def read_workers(hub: Hub) -> list[WorkerInfo]:
-    workers = []
-    for each in sorted(hub.store.workers()):
-        about = json.loads(each.about)
-        seen_at = to_datetime(each.seen_at)
-        workers.append(
-            WorkerInfo(each.id, about["host"], about["pid"], about["queues"], about["tasks"], each.running, seen_at)
-        )
-    return workers
+    return [
+        WorkerInfo(each.id, each.host, each.pid, each.queues, each.tasks, each.running, to_datetime(each.seen_at))
+        for each in live_workers(hub.store)
+    ]

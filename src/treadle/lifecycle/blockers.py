@@ -1,10 +1,10 @@
 """Why a job is not running, in words."""
 
-import json
 from collections.abc import Sequence
 
 from treadle.lifecycle import edges
 from treadle.lifecycle.backlog import jobs_ahead, paused_among
+from treadle.lifecycle.workers import live_workers
 from treadle.model.limits import describe_gate
 from treadle.model.records import StoredJob
 from treadle.stores.protocol import Store
@@ -17,10 +17,10 @@ def explain(store: Store, jobs: Sequence[StoredJob]) -> dict[str, str]:
     if not ready:
         return reasons
     paused = paused_among(store, {job.queue for job in ready})
-    workers = [json.loads(worker.about) for worker in store.workers()]
+    workers = live_workers(store)
     ahead = jobs_ahead(store, ready)
     for job in ready:
-        able = [worker for worker in workers if job.task in worker["tasks"]]
+        able = [worker for worker in workers if job.task in worker.tasks]
         if job.queue in paused:
             reasons[job.id] = f"queue {job.queue!r} is paused"
         elif ahead[job.id]:
@@ -28,7 +28,7 @@ def explain(store: Store, jobs: Sequence[StoredJob]) -> dict[str, str]:
             reasons[job.id] = f"{describe_gate(gate)}: job {front.id} is ahead, and is {front.state}"
         elif not able:
             reasons[job.id] = f"no worker runs task {job.task!r}"
-        elif not any(worker["queues"] is None or job.queue in worker["queues"] for worker in able):
+        elif not any(worker.queues is None or job.queue in worker.queues for worker in able):
             reasons[job.id] = f"no worker for task {job.task!r} serves queue {job.queue!r}"
         elif job.parked_on:
             reasons[job.id] = describe_gate(job.parked_on)

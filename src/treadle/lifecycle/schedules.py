@@ -9,6 +9,7 @@ from typing import Any, Self
 from treadle.lifecycle.declarations import own_job, stored_rules
 from treadle.lifecycle.revise import commit
 from treadle.lifecycle.site import Site
+from treadle.lifecycle.workers import live_workers
 from treadle.model.errors import IncompatibleStore, StoreUnavailable, TreadleError
 from treadle.model.names import new_id
 from treadle.model.recipe import TASKS, Recipe
@@ -168,6 +169,6 @@ class Ticker:
 
     def _served_since(self, task: str | None, now: Micros) -> Micros:
         """Since when a worker has been up that ticks this task's schedules, or with no task, any worker."""
-        workers = [json.loads(worker.about) for worker in self._site.store.workers()]
-        starts = [worker["since"] for worker in workers if task is None or task in worker["tasks"]]
+        workers = live_workers(self._site.store)
+        starts = [worker.since for worker in workers if task is None or task in worker.tasks]
         return max(min([self.up_since, *starts]), now - _LATEST_CATCH_UP)
