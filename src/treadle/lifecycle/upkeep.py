@@ -9,9 +9,8 @@ from treadle.lifecycle.controls import granted
 from treadle.lifecycle.revise import revise
 from treadle.lifecycle.schedules import Ticker
 from treadle.lifecycle.site import Site
-from treadle.model.outcomes import WORKER_LOST, add_error
+from treadle.model.outcomes import add_error, crashed
 from treadle.model.records import Fields, Micros, Patch, StoredJob, Swept
-from treadle.model.spec import read_spec
 
 _BATCH = 500
 _MOST_ROUNDS = 200
@@ -50,10 +49,9 @@ def _recover(site: Site, lost: list[StoredJob], now: Micros) -> None:
             return None
         if job.request:
             return Patch(job.id, job.version, granted(job, job.request))
-        errors = add_error(job.errors, job.attempt, now, WORKER_LOST, "Its worker stopped renewing its lease.")
-        spent = job.attempt >= read_spec(job.spec).attempts
-        fields: Fields = {"state": "failed"} if spent else {"state": "ready", "run_at": now}
-        return Patch(job.id, job.version, fields | {"errors": errors})
+        outcome = crashed(job, now, "Its worker stopped renewing its lease.")
+        fields: Fields = {"state": "failed"} if outcome.state == "failed" else {"state": "ready", "run_at": now}
+        return Patch(job.id, job.version, fields | {"errors": outcome.errors})
 
     recovered = [patch.id for patch in revise(site, lost, rerun)]
     for job in map(by_id.__getitem__, recovered):

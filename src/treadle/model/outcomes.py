@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal
 
-from treadle.model.records import SECOND, Claim, Micros, Outcome
+from treadle.model.records import SECOND, Claim, Micros, Outcome, StoredJob
 from treadle.model.spec import Spec, read_spec, to_text
 from treadle.model.stored import parsed, shaped
 from treadle.model.times import Duration, to_datetime, to_micros
@@ -88,11 +88,11 @@ def _with_exception(claim: Claim, now: Micros, error: BaseException) -> str:
     return add_error(claim.errors, claim.attempt, now, type(error).__name__, str(described), trace)
 
 
-def _again(claim: Claim, spec: Spec, errors: str, delay: Micros | None = None) -> Outcome:
+def _again(claim: Claim | StoredJob, spec: Spec, errors: str, delay: Micros | None = None) -> Outcome:
     if claim.attempt >= spec.attempts:
-        return Outcome(claim.id, claim.token, "failed", errors=errors)
+        return Outcome(claim.id, claim.token or "", "failed", errors=errors)
     wait = spec.backoff.after(claim.attempt) if delay is None else delay
-    return Outcome(claim.id, claim.token, "retrying", errors=errors, delay=wait)
+    return Outcome(claim.id, claim.token or "", "retrying", errors=errors, delay=wait)
 
 
 def raised(claim: Claim, now: Micros, error: BaseException, *, retry: bool) -> Outcome:
@@ -133,7 +133,7 @@ def caught_in_kill(claim: Claim, now: Micros) -> Outcome:
     return outcome._replace(errors=outcome.errors or add_error(claim.errors, claim.attempt, now, WORKER_LOST, message))
 
 
-def crashed(claim: Claim, now: Micros, message: str) -> Outcome:
+def crashed(claim: Claim | StoredJob, now: Micros, message: str) -> Outcome:
     """It runs again at once: the job is seldom the cause, and `is_suspect` deals with one that is."""
     errors = add_error(claim.errors, claim.attempt, now, WORKER_LOST, message)
     return _again(claim, read_spec(claim.spec), errors, delay=0)
