@@ -1,7 +1,6 @@
 """Ids and names: making the first, and checking both."""
 
 import os
-import random
 import re
 import time
 from collections.abc import Collection
@@ -14,25 +13,19 @@ Choice = TypeVar("Choice", bound=str)
 LONGEST_NAME = 200
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
-# The shared generator would repeat ids in programs that seed it.
-_random = random.Random()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_random.seed)
-
 
 def new_id() -> str:
-    """Starts with the time, so that new ids land together in an index."""
-    return (time.time_ns() // 1_000_000 << 64 | _random.getrandbits(64)).to_bytes(14).hex()
+    """Starts with the time, so that new ids land together in an index.
+
+    The rest is the system's. A generator of Python's would repeat itself in the forks of a server such as uWSGI.
+    """
+    return f"{time.time_ns() // 1_000_000:012x}{os.urandom(8).hex()}"
 
 
 def new_ids(count: int) -> list[str]:
     """In rising order, so that an index takes each at its end."""
-    first, tails = new_id()[:-16], _random.randbytes(8 * count).hex("-", 8)
+    first, tails = new_id()[:-16], os.urandom(8 * count).hex("-", 8)
     return [first + tail for tail in sorted(tails.split("-"))] if count else []
-
-
-def random_bits(count: int) -> int:
-    return _random.getrandbits(count)
 
 
 def check_name(name: object, what: str) -> str:

@@ -1,7 +1,8 @@
 """The Lua scripts. Each file in `lua/calls` is one, and its second line names the files in `lua` that precede it.
 
 A script defines all of its functions on each run, which can take longer than its work. So the files that are named
-between brackets run only at the first call of `detours()`, which returns what the last of them does.
+between brackets run only at the first call of `detours()`, which returns what the last of them does. Lua lets them
+use at most 60 of the names that are defined before them.
 """
 
 import hashlib

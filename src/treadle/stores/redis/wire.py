@@ -1,6 +1,7 @@
 """Records as the scripts take and return them. A request is JSON, whose numbers Lua reads exactly."""
 
 import json
+import os
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from itertools import groupby, repeat
@@ -10,7 +11,6 @@ from typing import Any
 import pydantic_core
 
 from treadle.model.errors import InvalidArguments, JobIdTaken, JobNotFound, QueueFull
-from treadle.model.names import random_bits
 from treadle.model.records import (
     STATES,
     Claim,
@@ -44,7 +44,7 @@ def to_json(value: object) -> str:
 
 def new_origin() -> int:
     """Tells one call from every other. A Lua number holds it exactly."""
-    return random_bits(53)
+    return int.from_bytes(os.urandom(7)) >> 3
 
 
 def name_set(names: Iterable[str]) -> str:
