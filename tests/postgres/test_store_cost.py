@@ -75,6 +75,23 @@ def test_jobs_that_it_cannot_take_add_little(backend, jobs, sql, cost, analyzed)
     assert cost() < 3 * alone  # the indexes are two levels deeper
 
 
+@pytest.mark.parametrize("command", ["ANALYZE", "VACUUM ANALYZE"])
+def test_statistics_from_a_plain_backlog_do_not_make_other_backlogs_cost(backend, jobs, sql, cost, command):
+    jobs.add(*numbered(2000, "plain"), queue="elsewhere", task="other")
+    sql(f"{command} {backend.namespace}.live")
+    alone = cost()
+    jobs.add(*numbered(20_000, "future"), delay=SECOND)
+    assert cost() < 2 * alone
+
+    jobs.limit(rule(1), on="task:u")
+    jobs.add(*numbered(3000, "parked"), task="u")
+    jobs.claim(tasks=["u"])
+    name = f"{backend.namespace}."
+    sql("SET enable_seqscan = off; SET enable_bitmapscan = off; SET plan_cache_mode = force_generic_plan")
+    scout = f"EXPLAIN (ANALYZE, BUFFERS, FORMAT JSON) SELECT {name}send_scout('gate', {name}lane_of('default', 'u'), 0)"
+    assert min(sql(scout).fetchone()[0][0]["Plan"]["Shared Hit Blocks"] for _ in range(2)) < 50
+
+
 def test_many_busy_tasks_of_other_workers_add_little(jobs, cost):
     alone = cost()
     jobs.store.enqueue([new(f"{task}-{n}", task=task) for task in numbered(500, "other") for n in range(3)])

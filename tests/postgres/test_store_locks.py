@@ -184,3 +184,18 @@ def test_an_exchange_that_arrives_after_its_own_resend_claims_nothing(backend, j
         tx.commit()
         jobs.add("a", at=0)
     assert jobs["a"].state == "ready"
+
+
+@pytest.mark.parametrize("state", ["running", "completed"])
+@pytest.mark.parametrize("options", [{}, {"lines": LINE}], ids=["as a set", "alone"])
+def test_an_old_snapshot_cannot_store_the_id_of_a_job_that_it_does_not_see(jobs, begin, state, options):
+    tx = begin(psycopg.IsolationLevel.REPEATABLE_READ)
+    assert jobs.store.enqueue_in(tx, [new("own", custom_id=True, **options)]) == [("own", True)]
+    tx.commit()
+    jobs.exchange([jobs.outcome(id) for id in jobs.claim()])
+    tx.execute("SELECT 1", ())
+    jobs.add_as(state, "a")
+    with pytest.raises(psycopg.errors.SerializationFailure):
+        jobs.store.enqueue_in(tx, [new("a", custom_id=True, **options)])
+    tx.rollback()
+    assert [(job.id, job.state) for job in jobs.listed()] == [("a", state), ("own", "completed")]

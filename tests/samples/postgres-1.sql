@@ -237,7 +237,7 @@ IF request ? 'receipt' THEN
 INSERT INTO "sample_namespace".receipts VALUES (call_id::uuid, now, answer);
 END IF;
 IF request ?| '{patches, puts}' AND answer -> 'refused' IS NULL THEN
-IF (SELECT min(number) FROM "sample_namespace".wakeups) IS NOT NULL THEN
+IF (SELECT number FROM "sample_namespace".wakeups ORDER BY number LIMIT 1) IS NOT NULL THEN
 PERFORM "sample_namespace".open_gates(now) WHERE pg_try_advisory_xact_lock("sample_namespace".lock_key('gates'));
 END IF;
 PERFORM "sample_namespace".ring();
@@ -285,9 +285,10 @@ now := coalesce(now, "sample_namespace".clock());
 haul := ROW(holder_id, holder_id || ':' || this_number, now, 0, '{}'::json[], 1000);
 overruled := "sample_namespace".settle(request -> 'tokens', request -> 'results', request -> 'outcomes', now);
 SELECT (SELECT number >= this_number FROM "sample_namespace".holders WHERE id = holder_id) AS repeated,
-(SELECT min(run_at) FROM "sample_namespace".live WHERE state IN ('scheduled', 'retrying')) <= now AS due,
-(SELECT min(number) FROM "sample_namespace".wakeups) IS NOT NULL
-OR (SELECT min(opens_at) FROM "sample_namespace".gates) <= now AS opened,
+(SELECT run_at FROM "sample_namespace".live WHERE state IN ('scheduled', 'retrying') ORDER BY run_at LIMIT 1) <= now AS due,
+(SELECT number FROM "sample_namespace".wakeups ORDER BY number LIMIT 1) IS NOT NULL
+OR (SELECT opens_at FROM "sample_namespace".gates WHERE opens_at IS NOT NULL ORDER BY opens_at LIMIT 1) <= now
+AS opened,
 (SELECT at FROM "sample_namespace".oldest_mark) IS NOT NULL AS attention
 INTO outlook;
 IF outlook.due THEN
@@ -466,7 +467,7 @@ GROUP BY queue, task, state HAVING sum(jobs) > 0 OFFSET 0
 ORDER BY seq DESC LIMIT size)
 UNION ALL
 (SELECT seq, id FROM "sample_namespace".live WHERE lane = part.lane AND state = part.state AND seq < below
-AND (state <> 'ready' OR parked_on IS NOT NULL OR priority <> 0)
+AND holder IS NULL AND (state <> 'ready' OR parked_on IS NOT NULL OR priority <> 0)
 ORDER BY seq DESC LIMIT size)
 UNION ALL
 (SELECT seq, id FROM "sample_namespace".live WHERE part.state = 'ready' AND lane = part.lane AND seq < below
@@ -678,6 +679,21 @@ RETURN trim_scale(value::numeric);
 ELSE
 RETURN coalesce(value::text, 'null');
 END CASE;
+END $$;
+CREATE FUNCTION sample_namespace.check_unique(ids text[]) RETURNS void
+LANGUAGE plpgsql
+AS $$
+BEGIN
+IF current_setting('transaction_isolation') IN ('repeatable read', 'serializable') THEN
+INSERT INTO "sample_namespace".running SELECT * FROM "sample_namespace".live WHERE id = ANY (ids) ON CONFLICT DO NOTHING;
+INSERT INTO "sample_namespace".history SELECT * FROM "sample_namespace".live WHERE id = ANY (ids) ON CONFLICT DO NOTHING;
+DELETE FROM "sample_namespace".running WHERE id = ANY (ids);
+DELETE FROM "sample_namespace".history WHERE id = ANY (ids);
+ELSIF EXISTS (SELECT FROM "sample_namespace".running WHERE id = ANY (ids))
+OR EXISTS (SELECT FROM "sample_namespace".history WHERE id = ANY (ids))
+THEN
+RAISE serialization_failure USING MESSAGE = 'Another transaction stored a job with the same id.';
+END IF;
 END $$;
 CREATE FUNCTION sample_namespace.checked_args(recipe jsonb, args text) RETURNS jsonb
 LANGUAGE plpgsql
@@ -1266,9 +1282,10 @@ LANGUAGE plpgsql
 AS $$
 BEGIN
 RETURN least(
-(SELECT min(run_at) FROM "sample_namespace".live WHERE state IN ('scheduled', 'retrying') AND run_at > now),
+(SELECT run_at FROM "sample_namespace".live WHERE state IN ('scheduled', 'retrying') AND run_at > now
+ORDER BY run_at LIMIT 1),
 (SELECT "sample_namespace".soon(now) FROM "sample_namespace".live WHERE state IN ('scheduled', 'retrying') AND run_at <= now LIMIT 1),
-(SELECT min(opens_at) FROM "sample_namespace".gates)
+(SELECT opens_at FROM "sample_namespace".gates WHERE opens_at IS NOT NULL ORDER BY opens_at LIMIT 1)
 );
 END $$;
 CREATE FUNCTION sample_namespace.open_gates(now bigint) RETURNS boolean
@@ -1505,7 +1522,7 @@ BEGIN
 IF NOT pg_try_advisory_xact_lock("sample_namespace".lock_key('gates')) THEN
 RETURN 0;
 END IF;
-IF (SELECT min(number) FROM "sample_namespace".wakeups) IS NOT NULL THEN
+IF (SELECT number FROM "sample_namespace".wakeups ORDER BY number LIMIT 1) IS NOT NULL THEN
 PERFORM "sample_namespace".open_gates(now);
 END IF;
 idle := ARRAY(
@@ -1602,7 +1619,7 @@ SELECT min(greatest(enqueued_at, run_at)) FROM (
 WHERE lane = in_lane AND state = 'ready' AND parked_on IS NULL AND priority = 0 ORDER BY seq LIMIT 100)
 UNION ALL
 (SELECT seq, enqueued_at, run_at FROM "sample_namespace".live
-WHERE lane = in_lane AND state = 'ready' AND (parked_on IS NOT NULL OR priority <> 0)
+WHERE lane = in_lane AND state = 'ready' AND holder IS NULL AND (parked_on IS NOT NULL OR priority <> 0)
 ORDER BY seq LIMIT 100)
 ORDER BY seq LIMIT 100
 ) AS first
@@ -2094,6 +2111,9 @@ END IF;
 job := "sample_namespace".with_args(job, job.args);
 job.seq := nextval('"sample_namespace".seq');
 INSERT INTO "sample_namespace".live SELECT job.*;
+IF run ? 'custom' THEN
+PERFORM "sample_namespace".check_unique(ARRAY[job.id]);
+END IF;
 IF job.dedupe IS NOT NULL THEN
 UPDATE "sample_namespace".keys SET id = job.id,
 until = CASE WHEN job.dedupe_frees IS NULL THEN job.enqueued_at + (run -> 'dedupe' ->> 'frees')::bigint END
@@ -2129,6 +2149,9 @@ SELECT nextval('"sample_namespace".seq'), each.id, CASE WHEN NOT "sample_namespa
 job.version, job.enqueued_at, job.run_at, job.expires_at, job.keep_completed, job.keep_cancelled,
 job.keep_failed, job.priority, job.attempt, job.watched, job.state, job.queue, job.task, job.keys, job.spec
 FROM (SELECT unnest(ids) AS id, unnest(texts) AS args) AS each;
+IF run ? 'custom' THEN
+PERFORM "sample_namespace".check_unique(ids);
+END IF;
 IF pg_column_size(texts) > 1024 THEN
 INSERT INTO "sample_namespace".payloads (id, args)
 SELECT * FROM (SELECT unnest(ids), unnest(texts) AS args) AS each WHERE "sample_namespace".is_large(args);
@@ -2351,13 +2374,17 @@ elapsed numeric NOT NULL
 WITH (autovacuum_vacuum_scale_factor='0', autovacuum_vacuum_threshold='2000', autovacuum_vacuum_cost_delay='0', vacuum_index_cleanup='on', vacuum_truncate='false');
 CREATE VIEW sample_namespace.crowded_gates AS
 WITH RECURSIVE crowded(name) AS (
-SELECT min(live.parked_on) AS min
+( SELECT live.parked_on
 FROM sample_namespace.live
 WHERE (live.parked_on > ''::text)
+ORDER BY live.parked_on
+LIMIT 1)
 UNION ALL
-SELECT ( SELECT min(live.parked_on) AS min
+SELECT ( SELECT live.parked_on
 FROM sample_namespace.live
-WHERE (live.parked_on > crowded_1.name)) AS min
+WHERE (live.parked_on > crowded_1.name)
+ORDER BY live.parked_on
+LIMIT 1) AS parked_on
 FROM crowded crowded_1
 WHERE (crowded_1.name IS NOT NULL)
 )
@@ -2614,10 +2641,19 @@ elapsed numeric DEFAULT 0 NOT NULL
 WITH (autovacuum_vacuum_scale_factor='0', autovacuum_vacuum_threshold='2000', autovacuum_vacuum_cost_delay='0', vacuum_index_cleanup='on', vacuum_truncate='true');
 ALTER TABLE ONLY sample_namespace.moves REPLICA IDENTITY FULL;
 CREATE VIEW sample_namespace.oldest_mark AS
-SELECT LEAST(( SELECT min(live.marked_at) AS min
-FROM sample_namespace.live), ( SELECT min(running.marked_at) AS min
-FROM sample_namespace.running), ( SELECT min(history.marked_at) AS min
-FROM sample_namespace.history)) AS at;
+SELECT LEAST(( SELECT live.marked_at
+FROM sample_namespace.live
+WHERE (live.marked_at IS NOT NULL)
+ORDER BY live.marked_at
+LIMIT 1), ( SELECT running.marked_at
+FROM sample_namespace.running
+WHERE (running.marked_at IS NOT NULL)
+ORDER BY running.marked_at
+LIMIT 1), ( SELECT history.marked_at
+FROM sample_namespace.history
+WHERE (history.marked_at IS NOT NULL)
+ORDER BY history.marked_at
+LIMIT 1)) AS at;
 CREATE TABLE sample_namespace.payloads (
 id text NOT NULL COLLATE pg_catalog."C",
 args text,
@@ -2718,19 +2754,19 @@ INSERT INTO sample_namespace.custom_ids VALUES ('ready');
 INSERT INTO sample_namespace.custom_ids VALUES ('keyed');
 INSERT INTO sample_namespace.gates VALUES ('Concurrency:task:limited:0', 1, NULL, 0, 0, 0, 0);
 INSERT INTO sample_namespace.history VALUES (6, -1815174549264547155, 2, 1800000000000000, 1800000000000000, NULL, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'cancelled', 'cancelled', 'default', 'echo', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"cancelled"}', NULL, NULL);
-INSERT INTO sample_namespace.history VALUES (1, -1815174549264547155, 3, 1800000000000000, 1800000000000000, 1800000000000000, 1800000000000000, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 1, false, 'completed', 'completed', 'default', 'echo', NULL, '01a2ca2ab177d838148875838130:1', 'completed', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"meta":{"kept":"yes"}}', '{"word":"é \"雪\" \u0000"}', NULL, '"é \"雪\" \u0000"');
-INSERT INTO sample_namespace.history VALUES (2, -6540120448656750167, 4, 1800000000000000, 1800000000000000, 1800000000000000, 1800000000000000, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 1, false, 'failed', 'failed', 'default', 'early', NULL, '01a2ca2ab177d838148875838130:1', 'failed', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"attempts":1}', '{"word":"failed"}', '[{"attempt":1,"at":1800000000000000,"type":"ValueError","message":"too early","traceback":"Traceback"}]', NULL);
-INSERT INTO sample_namespace.holders VALUES ('01a2ca2ab177d838148875838130', 1, 1800000000000000, 1800000000000000, '{"host": "vm", "pid": 25850, "queues": null, "tasks": ["echo", "unique", "limited", "ordered", "early", "steps"], "since": 1800000000000000}');
+INSERT INTO sample_namespace.history VALUES (1, -1815174549264547155, 3, 1800000000000000, 1800000000000000, 1800000000000000, 1800000000000000, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 1, false, 'completed', 'completed', 'default', 'echo', NULL, '01a2ca31ad2445137611f6e18d08:1', 'completed', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"meta":{"kept":"yes"}}', '{"word":"é \"雪\" \u0000"}', NULL, '"é \"雪\" \u0000"');
+INSERT INTO sample_namespace.history VALUES (2, -6540120448656750167, 4, 1800000000000000, 1800000000000000, 1800000000000000, 1800000000000000, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 1, false, 'failed', 'failed', 'default', 'early', NULL, '01a2ca31ad2445137611f6e18d08:1', 'failed', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"attempts":1}', '{"word":"failed"}', '[{"attempt":1,"at":1800000000000000,"type":"ValueError","message":"too early","traceback":"Traceback"}]', NULL);
+INSERT INTO sample_namespace.holders VALUES ('01a2ca31ad2445137611f6e18d08', 1, 1800000000000000, 1800000000000000, '{"host": "vm", "pid": 8098, "queues": null, "tasks": ["echo", "unique", "limited", "ordered", "early", "steps"], "since": 1800000000000000}');
 INSERT INTO sample_namespace.holders VALUES ('fetch-gone', 1, 1800000000000000, 1800000060000000, NULL);
 INSERT INTO sample_namespace.keys VALUES ('a51cc9e6678c025a7aeebaca875f7cfe', 'keyed', NULL);
 INSERT INTO sample_namespace.lines VALUES ('front', 'Ordered:task:ordered:0', 9);
 INSERT INTO sample_namespace.lines VALUES ('behind', 'Ordered:task:ordered:0', 11);
 INSERT INTO sample_namespace.live VALUES (5, -1815174549264547155, 1, 1800000000000000, 1800000600000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'scheduled', 'scheduled', 'default', 'echo', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"scheduled"}', NULL, NULL);
 INSERT INTO sample_namespace.live VALUES (8, -8510867679490298078, 1, 1800000000000000, 1800000600000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'front', 'scheduled', 'default', 'ordered', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '[["Ordered:task:ordered:0", false]]', '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"front"}', NULL, NULL);
-INSERT INTO sample_namespace.live VALUES (4, -1815174549264547155, 2, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'waiting', 'waiting', 'default', 'echo', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"awaits":true,"tied":null,"holes":"6f84e3cdbc35"}', '{"word":"future_result:6f84e3cdbc35:0"}', NULL, NULL);
+INSERT INTO sample_namespace.live VALUES (4, -1815174549264547155, 2, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'waiting', 'waiting', 'default', 'echo', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"awaits":true,"tied":null,"holes":"0f70fdf61ef9"}', '{"word":"future_result:0f70fdf61ef9:0"}', NULL, NULL);
 INSERT INTO sample_namespace.live VALUES (10, -8510867679490298078, 1, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, -1, 0, false, 'behind', 'ready', 'default', 'ordered', NULL, NULL, NULL, NULL, 'Ordered:task:ordered:0', NULL, NULL, NULL, NULL, NULL, '[["Ordered:task:ordered:0", false]]', '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"behind"}', NULL, NULL);
-INSERT INTO sample_namespace.live VALUES (7, 979236935552628425, 3, 1800000000000000, 1800000600000000, 1800000000000000, NULL, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 0, false, 'sleeping', 'scheduled', 'default', 'steps', NULL, '01a2ca2ab177d838148875838130:1', 'scheduled', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"sleeping"}', NULL, NULL);
-INSERT INTO sample_namespace.live VALUES (3, -6540120448656750167, 5, 1800000000000000, 1800000600000000, 1800000000000000, NULL, NULL, NULL, NULL, 3, NULL, NULL, NULL, 0, 1, true, 'retrying', 'retrying', 'default', 'early', NULL, '01a2ca2ab177d838148875838130:1', 'retrying', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"retrying"}', '[{"attempt":1,"at":1800000000000000,"type":"ValueError","message":"too early","traceback":"Traceback"}]', NULL);
+INSERT INTO sample_namespace.live VALUES (7, 979236935552628425, 3, 1800000000000000, 1800000600000000, 1800000000000000, NULL, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 0, false, 'sleeping', 'scheduled', 'default', 'steps', NULL, '01a2ca31ad2445137611f6e18d08:1', 'scheduled', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"sleeping"}', NULL, NULL);
+INSERT INTO sample_namespace.live VALUES (3, -6540120448656750167, 5, 1800000000000000, 1800000600000000, 1800000000000000, NULL, NULL, NULL, NULL, 3, NULL, NULL, NULL, 0, 1, true, 'retrying', 'retrying', 'default', 'early', NULL, '01a2ca31ad2445137611f6e18d08:1', 'retrying', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"retrying"}', '[{"attempt":1,"at":1800000000000000,"type":"ValueError","message":"too early","traceback":"Traceback"}]', NULL);
 INSERT INTO sample_namespace.live VALUES (14, -1572678816845368310, 1, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'parked', 'ready', 'default', 'limited', NULL, NULL, NULL, NULL, 'Concurrency:task:limited:0', NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"parked"}', NULL, NULL);
 INSERT INTO sample_namespace.live VALUES (15, 5956400635595579733, 1, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 5, 0, false, 'ready', 'ready', 'other', 'echo', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"ready"}', NULL, NULL);
 INSERT INTO sample_namespace.live VALUES (16, 585787671816321330, 1, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'keyed', 'ready', 'default', 'unique', NULL, NULL, NULL, NULL, NULL, NULL, NULL, 'a51cc9e6678c025a7aeebaca875f7cfe', 'started', NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"keyed"}', NULL, NULL);
@@ -2749,27 +2785,27 @@ INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'other', 'echo',
 INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'default', 'unique', NULL, 'ready', 0);
 INSERT INTO sample_namespace.payloads VALUES ('waiting', NULL, '["retrying"]');
 INSERT INTO sample_namespace.progress VALUES (13, 2, '[40,"under way"]');
-INSERT INTO sample_namespace.receipts VALUES ('fdcc5bcb-6c7d-4f97-7eff-c0c11904863f', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('c299e3f4-dc53-2112-9df8-08bb829b9e8e', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('6623fe48-f13b-2990-ef24-86c2c60f328b', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('bc8dad7c-942b-de36-91a7-85c08dc93f71', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('680a318c-6300-b2f3-be6c-91462148f903', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('eba079b9-58d5-ab6e-37c6-c1a9ce064a2d', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('40ecc5c4-c1f7-22ff-d958-051a551baff3', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('70243c6e-8023-46d8-8039-00b33d0288e7', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('673d4889-9061-1e1e-eb68-055ea0fe06a5', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('e00fbd2a-a688-4fc0-baf6-2d695eae891e', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('e0c2e41c-74da-9dca-85f3-c19ba5823d3f', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('3c8314a9-630c-df97-8d0e-3b818f2893b8', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('7ffd8b4a-d6af-b5e0-78de-54c1efb84462', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('53d97d91-1aa4-d6df-681d-2bc5ed16b695', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('0b033cdb-f51a-61a4-3e81-105985ce96da', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('44434cf6-387d-8dca-6689-5296cefc2b04', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('3c7f22c4-9570-09d7-8953-264fa21af68f', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('ec6733cd-e4bf-3efe-b902-00305b5a345e', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('03aae12e-792e-1013-ee43-4bc8ac72da72', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('ac713a67-7b90-9687-adaf-e3cfdc86af18', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('4603142f-97c1-1d10-2524-7c45e56ee136', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('f92137ec-2754-d508-05d6-fe214997d0b6', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('a599c0d4-b075-6583-0d6c-6ae7b2fc70a8', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('038ee0b2-b4e6-ce50-74c9-9249f181253d', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('633eb8e3-0cd0-6abb-7951-a7bca9f9ab62', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('65733411-a3a0-33c2-52d7-2410952a4ff0', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('558d6977-f233-dff9-1c8f-dfefae867e75', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('7939e80e-ec69-eb8b-f04c-c6e202bd2771', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('adaf84f7-9330-c74c-1018-9976c6705edb', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('385391b5-824b-07bb-7c6b-151e44dfad39', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('a38b58bb-70ec-36cb-6064-4efa3c8e56b9', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('7c987f28-3305-1d4d-bfd4-06794e759b94', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('89af1393-000b-3ffc-7bfb-609ad0bf0008', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('75701e89-3326-5f00-feeb-0955e49f596a', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('ab69a6d9-3da4-d212-3a51-3c156c092a7e', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('552d8273-fdce-8882-e542-21a8c9159282', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('9f8cdb20-6cb0-0c71-bcab-c6aedb59694c', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('2e2a94a0-3161-551e-44fd-13619c030863', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('dad0821e-b3dd-571a-0984-209412095f38', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('6e899ae4-e40d-3854-80d3-9498e084a527', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('a77bc836-f511-df6b-8fa8-45f6fb5ab300', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('c3b13a50-cc36-d60b-20f4-394caca3fbf5', 1800000000000000, '{"absorbed" : []}');
 INSERT INTO sample_namespace.records VALUES ('agenda', '00001800003600000000 hourly', 'hourly');
 INSERT INTO sample_namespace.records VALUES ('schedules', 'hourly', '[{"cron":null,"tz":"UTC","every":3600000000,"start":null,"times":null,"missed":"run","overlap":"allow","settings":{}},{"task":"echo","settings":{"backoff":["fixed",600000000,null,0.0],"keep":null},"parameters":["word"],"required":["word"],"defaults":{},"max_payload":8388608,"limits":[],"schedules":{}},"{\"word\":\"tick\"}","{\"timing\":\"[null,\\\"UTC\\\",3600000000,null]\",\"began\":1800000000000000,\"passed\":1800000000000000,\"ticks\":0,\"last_job\":null}"]');
 INSERT INTO sample_namespace.records VALUES ('limits', 'task:limited', '[{"name":"Concurrency:task:limited:0","keyed":false,"max":1,"period":null,"burst":null}]');
@@ -2830,7 +2866,7 @@ CREATE INDEX keys_spent ON sample_namespace.keys USING btree (until) WHERE (unti
 CREATE INDEX lines_order ON sample_namespace.lines USING btree (gate, place) WHERE (place >= 0);
 CREATE INDEX live_due ON sample_namespace.live USING btree (run_at) WHERE (state = ANY (ARRAY['scheduled'::text, 'retrying'::text]));
 CREATE INDEX live_expiring ON sample_namespace.live USING btree (expires_at, seq) WHERE (expires_at IS NOT NULL);
-CREATE INDEX live_listed ON sample_namespace.live USING btree (lane, state, seq) WHERE ((state <> 'ready'::text) OR (parked_on IS NOT NULL) OR (priority <> 0));
+CREATE INDEX live_listed ON sample_namespace.live USING btree (lane, state, seq) WHERE ((holder IS NULL) AND ((state <> 'ready'::text) OR (parked_on IS NOT NULL) OR (priority <> 0)));
 CREATE INDEX live_marked ON sample_namespace.live USING btree (marked_at, seq) WHERE (marked_at IS NOT NULL);
 CREATE INDEX live_parked ON sample_namespace.live USING btree (parked_on, lane, priority, seq) WHERE (parked_on IS NOT NULL);
 CREATE INDEX live_queued ON sample_namespace.live USING btree (queue, priority, seq) WHERE ((state = 'ready'::text) AND (parked_on IS NULL) AND (queue IS NOT NULL));

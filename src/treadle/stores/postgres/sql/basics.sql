@@ -59,7 +59,8 @@ CREATE CONSTRAINT TRIGGER ring AFTER INSERT ON treadle.wakeups INITIALLY DEFERRE
     EXECUTE FUNCTION treadle.ring_at_commit();
 
 -- Every function that is called from outside needs this. A queue's statistics are always out of date, and a plan
--- made for an empty table would stay in use after a million jobs arrived.
+-- made for an empty table would stay in use after a million jobs arrived. For the same reason, no query takes min() of
+-- an index: where few rows are expected, that is planned as reading them all.
 CREATE FUNCTION treadle.pin_plans(entry regproc) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     EXECUTE format('ALTER FUNCTION %s SET enable_seqscan = off SET enable_bitmapscan = off SET enable_hashjoin = off

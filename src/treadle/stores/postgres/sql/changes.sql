@@ -138,7 +138,7 @@ BEGIN
     END IF;
     IF request ?| '{patches, puts}' AND answer -> 'refused' IS NULL THEN
         -- The next exchange would do it, but a read should not show a job parked on an open gate meanwhile.
-        IF (SELECT min(number) FROM treadle.wakeups) IS NOT NULL THEN
+        IF (SELECT number FROM treadle.wakeups ORDER BY number LIMIT 1) IS NOT NULL THEN
             PERFORM treadle.open_gates(now) WHERE pg_try_advisory_xact_lock(treadle.lock_key('gates'));
         END IF;
         PERFORM treadle.ring();

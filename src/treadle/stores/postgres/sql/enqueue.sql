@@ -139,6 +139,23 @@ BEGIN
     INSERT INTO treadle.payloads (id, needs) VALUES (job_id, to_json(ids));
 END $$;
 
+-- Fails if a job that was just stored has the id of one that started unseen: after a stricter transaction took its
+-- snapshot, or since this call looked. The key of `live` cannot tell, and the two would jam each other's moves.
+CREATE FUNCTION treadle.check_unique(ids text[]) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    IF current_setting('transaction_isolation') IN ('repeatable read', 'serializable') THEN
+        -- A conflict with a row that the snapshot hides is a serialization failure.
+        INSERT INTO treadle.running SELECT * FROM treadle.live WHERE id = ANY (ids) ON CONFLICT DO NOTHING;
+        INSERT INTO treadle.history SELECT * FROM treadle.live WHERE id = ANY (ids) ON CONFLICT DO NOTHING;
+        DELETE FROM treadle.running WHERE id = ANY (ids);
+        DELETE FROM treadle.history WHERE id = ANY (ids);
+    ELSIF EXISTS (SELECT FROM treadle.running WHERE id = ANY (ids))
+        OR EXISTS (SELECT FROM treadle.history WHERE id = ANY (ids))
+    THEN
+        RAISE serialization_failure USING MESSAGE = 'Another transaction stored a job with the same id.';
+    END IF;
+END $$;
+
 CREATE FUNCTION treadle.store_one(job treadle.live, run jsonb, aliases jsonb) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     IF run ? 'needs' THEN
@@ -147,6 +164,9 @@ BEGIN
     job := treadle.with_args(job, job.args);
     job.seq := nextval('treadle.seq');
     INSERT INTO treadle.live SELECT job.*;
+    IF run ? 'custom' THEN
+        PERFORM treadle.check_unique(ARRAY[job.id]);
+    END IF;
     IF job.dedupe IS NOT NULL THEN
         UPDATE treadle.keys SET id = job.id,
             until = CASE WHEN job.dedupe_frees IS NULL THEN job.enqueued_at + (run -> 'dedupe' ->> 'frees')::bigint END
@@ -183,6 +203,9 @@ BEGIN
         job.version, job.enqueued_at, job.run_at, job.expires_at, job.keep_completed, job.keep_cancelled,
         job.keep_failed, job.priority, job.attempt, job.watched, job.state, job.queue, job.task, job.keys, job.spec
     FROM (SELECT unnest(ids) AS id, unnest(texts) AS args) AS each;
+    IF run ? 'custom' THEN
+        PERFORM treadle.check_unique(ids);
+    END IF;
     IF pg_column_size(texts) > 1024 THEN
         INSERT INTO treadle.payloads (id, args)
         SELECT * FROM (SELECT unnest(ids), unnest(texts) AS args) AS each WHERE treadle.is_large(args);

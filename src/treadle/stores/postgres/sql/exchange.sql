@@ -37,16 +37,20 @@ END $$;
 CREATE FUNCTION treadle.next_time(now bigint) RETURNS bigint LANGUAGE plpgsql AS $$
 BEGIN
     RETURN least(
-        (SELECT min(run_at) FROM treadle.live WHERE state IN ('scheduled', 'retrying') AND run_at > now),
+        (SELECT run_at FROM treadle.live WHERE state IN ('scheduled', 'retrying') AND run_at > now
+        ORDER BY run_at LIMIT 1),
         -- Any that is due was locked, and to look again at once would spin.
         (SELECT treadle.soon(now) FROM treadle.live WHERE state IN ('scheduled', 'retrying') AND run_at <= now LIMIT 1),
-        (SELECT min(opens_at) FROM treadle.gates)
+        (SELECT opens_at FROM treadle.gates WHERE opens_at IS NOT NULL ORDER BY opens_at LIMIT 1)
     );
 END $$;
 
 CREATE VIEW treadle.oldest_mark AS
-SELECT least((SELECT min(marked_at) FROM treadle.live), (SELECT min(marked_at) FROM treadle.running),
-    (SELECT min(marked_at) FROM treadle.history)) AS at;
+SELECT least(
+    (SELECT marked_at FROM treadle.live WHERE marked_at IS NOT NULL ORDER BY marked_at LIMIT 1),
+    (SELECT marked_at FROM treadle.running WHERE marked_at IS NOT NULL ORDER BY marked_at LIMIT 1),
+    (SELECT marked_at FROM treadle.history WHERE marked_at IS NOT NULL ORDER BY marked_at LIMIT 1)
+) AS at;
 
 -- Takes {"holder", "number", "demands"}, and "tokens", "results" and "outcomes" as `settle` does. With "resent", an
 -- earlier copy may still be on its way. Returns [now, batches of claims, overruled, next_at, attention].
@@ -69,9 +73,10 @@ BEGIN
     overruled := treadle.settle(request -> 'tokens', request -> 'results', request -> 'outcomes', now);
 
     SELECT (SELECT number >= this_number FROM treadle.holders WHERE id = holder_id) AS repeated,
-        (SELECT min(run_at) FROM treadle.live WHERE state IN ('scheduled', 'retrying')) <= now AS due,
-        (SELECT min(number) FROM treadle.wakeups) IS NOT NULL
-            OR (SELECT min(opens_at) FROM treadle.gates) <= now AS opened,
+        (SELECT run_at FROM treadle.live WHERE state IN ('scheduled', 'retrying') ORDER BY run_at LIMIT 1) <= now AS due,
+        (SELECT number FROM treadle.wakeups ORDER BY number LIMIT 1) IS NOT NULL
+            OR (SELECT opens_at FROM treadle.gates WHERE opens_at IS NOT NULL ORDER BY opens_at LIMIT 1) <= now
+            AS opened,
         (SELECT at FROM treadle.oldest_mark) IS NOT NULL AS attention
     INTO outlook;
     IF outlook.due THEN

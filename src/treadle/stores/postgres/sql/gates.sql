@@ -122,9 +122,10 @@ END $$;
 
 CREATE VIEW treadle.crowded_gates AS
 WITH RECURSIVE crowded (name) AS (
-    SELECT min(parked_on) FROM treadle.live WHERE parked_on > ''
+    (SELECT parked_on FROM treadle.live WHERE parked_on > '' ORDER BY parked_on LIMIT 1)
     UNION ALL
-    SELECT (SELECT min(parked_on) FROM treadle.live WHERE parked_on > name) FROM crowded WHERE name IS NOT NULL
+    SELECT (SELECT parked_on FROM treadle.live WHERE parked_on > name ORDER BY parked_on LIMIT 1)
+    FROM crowded WHERE name IS NOT NULL
 )
 SELECT name FROM crowded WHERE name IS NOT NULL;
 

@@ -57,7 +57,7 @@ BEGIN
                 ORDER BY seq DESC LIMIT size)
                 UNION ALL
                 (SELECT seq, id FROM treadle.live WHERE lane = part.lane AND state = part.state AND seq < below
-                    AND (state <> 'ready' OR parked_on IS NOT NULL OR priority <> 0)
+                    AND holder IS NULL AND (state <> 'ready' OR parked_on IS NOT NULL OR priority <> 0)
                 ORDER BY seq DESC LIMIT size)
                 UNION ALL
                 (SELECT seq, id FROM treadle.live WHERE part.state = 'ready' AND lane = part.lane AND seq < below
@@ -115,7 +115,7 @@ BEGIN
             WHERE lane = in_lane AND state = 'ready' AND parked_on IS NULL AND priority = 0 ORDER BY seq LIMIT 100)
             UNION ALL
             (SELECT seq, enqueued_at, run_at FROM treadle.live
-            WHERE lane = in_lane AND state = 'ready' AND (parked_on IS NOT NULL OR priority <> 0)
+            WHERE lane = in_lane AND state = 'ready' AND holder IS NULL AND (parked_on IS NOT NULL OR priority <> 0)
             ORDER BY seq LIMIT 100)
             ORDER BY seq LIMIT 100
         ) AS first

@@ -53,9 +53,9 @@ CREATE INDEX live_queued ON treadle.live (queue, priority, seq)
     WHERE state = 'ready' AND parked_on IS NULL AND queue IS NOT NULL;
 CREATE INDEX live_ready ON treadle.live (lane, priority, seq)
     WHERE state = 'ready' AND parked_on IS NULL AND lane IS NOT NULL;
--- The jobs that none of those can list by seq.
+-- The jobs that none of those can list by seq. `holder` is always NULL here, and keeps this for queries that say so.
 CREATE INDEX live_listed ON treadle.live (lane, state, seq)
-    WHERE state <> 'ready' OR parked_on IS NOT NULL OR priority <> 0;
+    WHERE holder IS NULL AND (state <> 'ready' OR parked_on IS NOT NULL OR priority <> 0);
 CREATE INDEX live_parked ON treadle.live (parked_on, lane, priority, seq) WHERE parked_on IS NOT NULL;
 CREATE INDEX live_due ON treadle.live (run_at) WHERE state IN ('scheduled', 'retrying');
 CREATE INDEX live_expiring ON treadle.live (expires_at, seq) WHERE expires_at IS NOT NULL;

@@ -34,7 +34,7 @@ BEGIN
     IF NOT pg_try_advisory_xact_lock(treadle.lock_key('gates')) THEN
         RETURN 0;
     END IF;
-    IF (SELECT min(number) FROM treadle.wakeups) IS NOT NULL THEN
+    IF (SELECT number FROM treadle.wakeups ORDER BY number LIMIT 1) IS NOT NULL THEN
         PERFORM treadle.open_gates(now);
     END IF;
     idle := ARRAY(
