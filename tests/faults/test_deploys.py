@@ -3,6 +3,7 @@
 import sys
 from datetime import timedelta
 
+import pytest
 from waiting import until
 
 from treadle import App, Backoff
@@ -30,6 +31,23 @@ def test_an_unknown_task_waits_visibly_with_its_attempts_intact(fleet):
     fleet.enqueue("note", "known").result(PATIENCE)
     info = job.info()
     assert (info.state, info.attempt, info.blocked_by) == ("ready", 0, "no worker runs task 'brand_new'")
+
+
+@pytest.mark.parametrize("task", ["hold", "hold_politely"])
+def test_a_new_child_that_lacks_a_task_hands_its_jobs_back(sqlite_fleet, task):
+    fleet = sqlite_fleet
+    fleet.release("gone", "kept")
+    worker = fleet.worker("--max-jobs", 1)
+    until(lambda: fleet.pids("open"), PATIENCE)
+    code = fleet.folder / "workload.py"
+    code.write_text(code.read_text().replace(f"def {task}(", "def renamed("))
+    fleet.enqueue("note", "the old child's last").result(PATIENCE)
+    job = fleet.enqueue(task, "gone")
+    reach(job, "scheduled")
+    for other in {"hold", "hold_politely"} - {task}:
+        fleet.enqueue(other, "kept").result(PATIENCE)
+    assert (job.info().errors, fleet.pids("start", "gone")) == ([], [])
+    assert f"The task {task} has changed" in worker.output
 
 
 def test_a_new_defaulted_parameter_applies_to_queued_jobs(fleet):

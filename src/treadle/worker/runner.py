@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 from treadle.client.hub import Hub
 from treadle.client.running import CURRENT
-from treadle.model.outcomes import StopReason
-from treadle.model.records import Claim, Outcome, State
+from treadle.model.outcomes import StopReason, unstarted
+from treadle.model.records import SECOND, Claim, Outcome, State
 from treadle.stores.protocol import DEADLINE
 from treadle.worker.alarm import Alarm
 from treadle.worker.attempt import Attempt
@@ -21,6 +21,8 @@ from treadle.worker.herald import ENDINGS, Herald
 from treadle.worker.threads import Threads
 
 R = TypeVar("R", bound="Runner")
+
+_DECLINED_FOR = 5 * SECOND  # its supervisor would otherwise claim it again at once
 
 
 class Runner:
@@ -108,7 +110,10 @@ class Runner:
         on_loop, in_threads = [], []
         definitions, attempts, all_on_loop = self.hub.definitions, self._attempts, self.hub.async_middleware
         for claim in claims:
-            definition = definitions[claim.task]
+            definition = definitions.get(claim.task)
+            if definition is None or (riders and not definition.batching and riders.get(key_of(claim))):
+                self._decline(claim, riders)
+                continue
             attempt = BatchAttempt(self, claim, riders) if definition.batching else Attempt(self, claim)
             attempts[attempt._key] = attempt
             if definition.is_async or all_on_loop:
@@ -118,6 +123,12 @@ class Runner:
         if in_threads:
             self.threads.submit(in_threads)
         return on_loop
+
+    def _decline(self, claim: Claim, riders: Riders) -> None:
+        """A child that replaces another imports the code anew, and may find other tasks than its supervisor has."""
+        self.hub.logger.warning("The task %s has changed since this worker started. Restart it.", claim.task)
+        for each in (*riders.get(key_of(claim), ()), claim):
+            self.desk.finished(unstarted(each)._replace(state="scheduled", delay=_DECLINED_FOR), None)
 
     def _create_tasks(self, attempts: list[Attempt]) -> None:
         loop, context = self.loop, self._context

@@ -6,6 +6,7 @@ The server then never waits for the client between them, and one session's cache
 import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 import psycopg
 from psycopg import pq
@@ -80,4 +81,5 @@ class Convoy:
                         results.append(result)
             if (left := deadline - time.monotonic()) <= 0:
                 raise wire.too_slow()
-            wire.is_ready(socket, min(left, _GLANCE), writing=writing)
+            with suppress(OSError):  # another thread may have closed it, which the next turn of the loop reports
+                wire.is_ready(socket, min(left, _GLANCE), writing=writing)

@@ -70,16 +70,20 @@ async def _serve(hub: Hub, pipe: Pipe, loops_end: socket.socket, concurrency: in
 
 
 def _obey(pipe: Pipe, runner: Runner, inlet: Inlet, reporter: Reporter, told_to_quit: asyncio.Event) -> None:
-    for kind, body in pipe.receive():
-        match kind:
-            case "start":
-                runner.start(list(map(to_claim, body[0])), body[1])
-            case "stop":
-                inlet.stop(*body)
-            case "settled":
-                reporter.settled(*body)
-            case "ping":
-                pipe.send("pong", runner.on_loop_now())
-            case "quit":
-                runner.loop.call_soon_threadsafe(told_to_quit.set)
-                return
+    try:
+        for kind, body in pipe.receive():
+            match kind:
+                case "start":
+                    runner.start(list(map(to_claim, body[0])), body[1])
+                case "stop":
+                    inlet.stop(*body)
+                case "settled":
+                    reporter.settled(*body)
+                case "ping":
+                    pipe.send("pong", runner.on_loop_now())
+                case "quit":
+                    runner.loop.call_soon_threadsafe(told_to_quit.set)
+                    return
+    except Exception:
+        runner.hub.logger.exception("Treadle met a fault")
+        os._exit(1)  # a child that took no more orders would strand its jobs

@@ -1,6 +1,7 @@
 """Where a child takes in the jobs that run on its event loop."""
 
 import asyncio
+import os
 import pickle
 
 from treadle.model.outcomes import StopReason
@@ -30,6 +31,10 @@ class Inlet(asyncio.BufferedProtocol):
         self._runner.stop(key, reason)
         loop = self._runner.loop
         loop.call_soon_threadsafe(loop.call_later, _MEMORY, lambda: self._stops.pop(key, None))
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if exc:  # a child that took in no more jobs would strand them, and a dead one is replaced
+            os._exit(1)
 
     def get_buffer(self, sizehint: int) -> memoryview:
         return self._buffer

@@ -2,6 +2,7 @@
 
 import pickle
 import socket
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
@@ -27,7 +28,7 @@ Kind = Literal[
 Message = tuple[Kind, Any]
 
 HEADER = 8  # bytes, which give the length of the message that follows
-_DONT_WAIT: int | None = getattr(socket, "MSG_DONTWAIT", None)  # Windows has none
+_DONT_WAIT = socket.MSG_DONTWAIT if sys.platform == "linux" else 0  # Windows has none, and macOS may ignore it
 
 
 class Pipe:
