@@ -8,7 +8,7 @@ from treadle.model.errors import IncompatibleStore
 
 FORMAT = 1
 
-_FIRST = ("schema", "basics", "transitions", "counts", "enqueue", "gates", "claim", "settle", "exchange")
+_FIRST = ("schema", "basics", "transitions", "counts", "enqueue", "gates", "ready", "claim", "settle", "exchange")
 _LAST = ("settings", "recipes", "interface")
 
 Query = Callable[[str], str | None]

@@ -10,52 +10,6 @@ CREATE TYPE treadle.haul AS (
     effort integer  -- what is left of its bound on parking, unparking and the weight of its reply
 );
 
--- The lanes that have a job to claim. It reads each from its end, where there are no entries of jobs already taken.
--- The first test of `lane` is always true, and is there to select its index.
-CREATE VIEW treadle.busy_lanes AS
-WITH RECURSIVE busy AS (
-    (SELECT lane, queue, task FROM treadle.live
-    WHERE state = 'ready' AND parked_on IS NULL AND lane <= 9223372036854775807 ORDER BY lane DESC LIMIT 1)
-    UNION ALL
-    SELECT lower.* FROM busy, LATERAL (
-        SELECT lane, queue, task FROM treadle.live
-        WHERE state = 'ready' AND parked_on IS NULL AND lane < busy.lane ORDER BY lane DESC LIMIT 1
-    ) AS lower
-)
-SELECT * FROM busy;
-
--- Likewise the queues, each with the task of its last job.
-CREATE VIEW treadle.busy_queues AS
-WITH RECURSIVE busy AS (
-    (SELECT queue, task FROM treadle.live
-    WHERE state = 'ready' AND parked_on IS NULL AND queue >= '' ORDER BY queue DESC LIMIT 1)
-    UNION ALL
-    SELECT lower.* FROM busy, LATERAL (
-        SELECT queue, task FROM treadle.live
-        WHERE state = 'ready' AND parked_on IS NULL AND queue < busy.queue ORDER BY queue DESC LIMIT 1
-    ) AS lower
-)
-SELECT * FROM busy;
-
--- The busy lanes of these queues and tasks. It reads all that are busy or tries all that are wanted, the fewer.
-CREATE FUNCTION treadle.wanted_lanes(queues text[], tasks jsonb)
-RETURNS SETOF treadle.busy_lanes LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    names text[] := ARRAY(SELECT jsonb_object_keys(tasks));
-    pairs bigint := cardinality(queues)::bigint * cardinality(names);
-    busy treadle.busy_lanes[] := ARRAY(SELECT each FROM treadle.busy_lanes AS each LIMIT pairs + 1);
-BEGIN
-    IF cardinality(busy) <= pairs THEN
-        RETURN QUERY SELECT * FROM unnest(busy) WHERE queue = ANY (queues) AND tasks ? task;
-    ELSE
-        RETURN QUERY SELECT found.* FROM unnest(queues) AS in_queue, unnest(names) AS name, LATERAL (
-            SELECT lane, queue, task FROM treadle.live
-            WHERE lane = treadle.lane_of(in_queue, name) AND state = 'ready' AND parked_on IS NULL
-            ORDER BY priority DESC, seq DESC LIMIT 1
-        ) AS found;
-    END IF;
-END $$;
-
 -- The rules of each task in a queue that has any, or NULL if none has.
 CREATE FUNCTION treadle.rules_of(queue text, tasks text[]) RETURNS jsonb LANGUAGE plpgsql AS $$
 BEGIN
@@ -108,46 +62,6 @@ BEGIN
     haul.jobs := haul.jobs + cardinality(chosen);
     haul.batches := haul.batches || batch;
     RETURN haul;
-END $$;
-
--- A queue's next ready jobs of the wanted tasks, after a place in the order of claims. Nothing is locked yet, since
--- locking all that it reads would hide from other workers many jobs that this one will not take.
-CREATE FUNCTION treadle.next_jobs(
-    in_queue text, wanted jsonb, after bigint[], size integer, OUT seen tid[], OUT tasks text[], OUT last bigint[]
-) LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    after_priority integer := after[1];
-    after_seq bigint := after[2];
-    reach integer := size + 20;  -- a few jobs of other tasks may be in the way
-    reached integer;
-    priorities bigint[];
-    seqs bigint[];
-BEGIN
-    -- Usually they are at the front of the queue, and then it does not matter how many lanes are busy.
-    SELECT count(*), (array_agg(ctid) FILTER (WHERE is_wanted))[:size], array_agg(task) FILTER (WHERE is_wanted),
-        array_agg(priority) FILTER (WHERE is_wanted), array_agg(seq) FILTER (WHERE is_wanted)
-    INTO reached, seen, tasks, priorities, seqs
-    FROM (
-        SELECT ctid, task, priority, seq, wanted ? task AS is_wanted FROM treadle.live
-        WHERE queue = in_queue AND state = 'ready' AND parked_on IS NULL
-            AND (priority, seq) > (after_priority, after_seq)
-        ORDER BY priority, seq LIMIT reach
-    ) AS front;
-    IF cardinality(seen) = size OR reached < reach THEN
-        tasks := tasks[:size];
-        last := ARRAY[priorities[cardinality(seen)], seqs[cardinality(seen)]];
-        RETURN;
-    END IF;
-    SELECT array_agg(ctid), array_agg(task), ARRAY[max(priority), (array_agg(seq))[count(*)]] INTO seen, tasks, last
-    FROM (
-        SELECT busy.task, job.* FROM treadle.wanted_lanes(ARRAY[in_queue], wanted) AS busy, LATERAL (
-            SELECT ctid, priority, seq FROM treadle.live
-            WHERE lane = busy.lane AND state = 'ready' AND parked_on IS NULL
-                AND (priority, seq) > (after_priority, after_seq)
-            ORDER BY priority, seq LIMIT size
-        ) AS job
-        ORDER BY priority, seq LIMIT size
-    ) AS next;
 END $$;
 
 -- Claims up to `wanted` jobs of the tasks from one queue, whatever is in the way.
