@@ -25,7 +25,7 @@ def new_id() -> str:
 def new_ids(count: int) -> list[str]:
     """In rising order, so that an index takes each at its end."""
     first, tails = new_id()[:-16], os.urandom(8 * count).hex("-", 8)
-    return [first + tail for tail in sorted(tails.split("-"))] if count else []
+    return [first + tail for tail in sorted(tails.split("-"))]
 
 
 def check_name(name: object, what: str) -> str:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import partial
+from operator import attrgetter
 from typing import Any, Literal, NamedTuple, TypedDict, get_args
 
 Micros = int
@@ -107,6 +108,15 @@ class Plan(NamedTuple):
     keys: tuple[tuple[str, str], ...] = ()  # (rule name, key) for each keyed LimitRule
     lines: tuple[Line, ...] = ()
     needs: tuple[str, ...] = ()  # ids of jobs that are stored, or earlier in the batch
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether its jobs are due at once, and a store need only write and count them."""
+        return _features(self) == _NO_FEATURES
+
+
+_features = attrgetter("delay", "at", "expires", "max_size", "watched", "dedupe", "keys", "lines", "needs")
+_NO_FEATURES = _features(Plan(""))
 
 
 class NewJob(NamedTuple):

@@ -66,8 +66,6 @@ class Attempt(RunningJob):
         except BaseException as caught:
             error = caught
         self._task = None
-        if error is None and not self._stop_reason:
-            return self._end(value, None)
         if isinstance(error, asyncio.CancelledError) and (host := self._runner.host) and host.cancelling():
             self._stop_reason = self._stop_reason or "shutdown"  # the whole loop is being torn down
         try:
@@ -161,8 +159,7 @@ class Attempt(RunningJob):
     def _end(self, value: Any, error: BaseException | None) -> None:
         claim = self._claim
         self._carrier = None
-        if self._deadline is not None:
-            self._check_deadline()
+        self._check_deadline()
         try:
             outcome = self._outcome(value, error)
         except Exception as unreadable:

@@ -108,7 +108,7 @@ class Runner:
     def _admit(self, claims: Sequence[Claim], riders: Riders) -> list[Attempt]:
         """Starts those that run in threads, and returns the others."""
         on_loop, in_threads = [], []
-        definitions, attempts, all_on_loop = self.hub.definitions, self._attempts, self.hub.async_middleware
+        definitions, attempts = self.hub.definitions, self._attempts
         for claim in claims:
             definition = definitions.get(claim.task)
             if definition is None or (riders and not definition.batching and riders.get(key_of(claim))):
@@ -116,7 +116,7 @@ class Runner:
                 continue
             attempt = BatchAttempt(self, claim, riders) if definition.batching else Attempt(self, claim)
             attempts[attempt._key] = attempt
-            if definition.is_async or all_on_loop:
+            if self.hub.needs_loop(claim.task):
                 on_loop.append(attempt)
             else:
                 in_threads.append(partial(self._context.copy().run, attempt._run_in_thread))

@@ -24,9 +24,9 @@ from treadle.model.records import (
     StoredJob,
     Swept,
     WorkerRecord,
-    to_enqueued,
     with_args,
 )
+from treadle.stores.encoding import to_json
 from treadle.stores.protocol import Listener
 from treadle.stores.redis import wire
 from treadle.stores.redis.addresses import read_client, read_url
@@ -72,9 +72,8 @@ class RedisStore:
         if not jobs:
             return []
         origin = wire.new_origin()
-        if (request := wire.plain_jobs(jobs, origin)) and self._run("append", *request):
-            return [to_enqueued((job.id, True)) for job in jobs]
-        return wire.enqueued(jobs, self._run("enqueue", *wire.new_jobs(jobs, origin)))
+        reply = (request := wire.plain_jobs(jobs, origin)) and self._run("append", *request)
+        return wire.enqueued(jobs, reply or self._run("enqueue", *wire.new_jobs(jobs, origin)))
 
     def exchange(
         self, holder: Holder, number: int, outcomes: Sequence[Outcome], demands: Sequence[Demand]
@@ -105,8 +104,8 @@ class RedisStore:
         return list(map(Held._make, rows))
 
     def apply(self, change: Change) -> list[Enqueued] | None:
-        patches = wire.to_json(list(map(wire.patch, change.patches)))
-        puts = wire.to_json(list(map(wire.put, change.puts)))
+        patches = to_json(list(map(wire.patch, change.patches)))
+        puts = to_json(list(map(wire.put, change.puts)))
         reply = self._run(
             "apply", *wire.new_jobs(change.jobs, wire.new_origin(), f',"patches":{patches},"puts":{puts}')
         )
@@ -164,7 +163,7 @@ class RedisStore:
         return found
 
     def _ask(self, script: str, *texts: str, **request: object) -> Any:
-        return self._run(script, wire.to_json(request), *texts)
+        return self._run(script, to_json(request), *texts)
 
     def _run(self, script: str, *texts: str) -> Any:
         return self._link.run(script, "" if self.clock is None else str(self.clock()), *texts)

@@ -5,10 +5,8 @@ import os
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from itertools import groupby, repeat
-from operator import attrgetter, countOf, itemgetter
+from operator import countOf, itemgetter
 from typing import Any
-
-import pydantic_core
 
 from treadle.model.errors import InvalidArguments, JobIdTaken, JobNotFound, QueueFull
 from treadle.model.records import (
@@ -29,17 +27,11 @@ from treadle.model.records import (
     to_claim,
     to_enqueued,
 )
+from treadle.stores.encoding import to_json
 
 SEP = "\x1f"
 STATE_NUMBERS = {state: number for number, state in enumerate(STATES, 1)}
 STATE_AT: tuple[State | None, ...] = (None, *STATES)
-
-_features = attrgetter("priority", "delay", "at", "expires", "max_size", "watched", "dedupe", "keys", "lines", "needs")
-_NO_FEATURES = _features(Plan(""))
-
-
-def to_json(value: object) -> str:
-    return pydantic_core.to_json(value).decode()
 
 
 def new_origin() -> int:
@@ -68,7 +60,7 @@ def new_jobs(jobs: Sequence[NewJob], origin: int, more: str = "") -> tuple[str, 
 def plain_jobs(jobs: Sequence[NewJob], origin: int) -> tuple[str, str] | None:
     """The same for the short script `append`, if that can store them."""
     plan, total = jobs[0].plan, len(jobs)
-    if _features(plan) != _NO_FEATURES:
+    if plan.priority or not plan.is_plain:
         return None
     if total > 1 and not countOf(map(itemgetter(2), jobs), plan) == len(set(map(itemgetter(0), jobs))) == total:
         return None

@@ -6,9 +6,9 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 from treadle.model.records import Claim, Demand, LimitRule, Micros, to_claim
+from treadle.stores.encoding import to_json
 from treadle.stores.sqlite.gates import EXPIRED, names
 from treadle.stores.sqlite.limits import Lane, Limits
-from treadle.stores.sqlite.statements import to_json
 from treadle.stores.sqlite.transaction import Transaction
 
 PARKING = 2000  # jobs that one exchange may park, which bounds how long it holds the write lock

@@ -7,16 +7,14 @@ from operator import attrgetter
 
 from treadle.model.errors import JobIdTaken, JobNotFound, QueueFull
 from treadle.model.records import Dedupe, Enqueued, Micros, NewJob, Plan, State, to_enqueued
+from treadle.stores.encoding import to_json
 from treadle.stores.sqlite.gates import EXPIRED
 from treadle.stores.sqlite.schema import FORMAT
-from treadle.stores.sqlite.statements import Sql, to_json
+from treadle.stores.sqlite.statements import Sql
 from treadle.stores.sqlite.transaction import LARGE, Job, Transaction
 from treadle.stores.sqlite.transitions import move, unpark
 
 SET_SIZE = 2000  # jobs in one statement, which bounds its JSON parameter
-
-_features = attrgetter("delay", "at", "expires", "max_size", "watched", "dedupe", "keys", "lines", "needs")
-_NO_FEATURES = _features(Plan(""))
 
 
 def enqueue(tx: Transaction, jobs: Sequence[NewJob]) -> list[Enqueued]:
@@ -40,7 +38,7 @@ def enqueue(tx: Transaction, jobs: Sequence[NewJob]) -> list[Enqueued]:
 
 
 def can_append(jobs: Sequence[NewJob]) -> bool:
-    return len(jobs) == 1 and _features(jobs[0].plan) == _NO_FEATURES and len(jobs[0].args) <= LARGE
+    return len(jobs) == 1 and jobs[0].plan.is_plain and len(jobs[0].args) <= LARGE
 
 
 def append(job: NewJob, clock: Callable[[], Micros], connection: sqlite3.Connection, sql: Sql) -> bool:

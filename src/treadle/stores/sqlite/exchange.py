@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from treadle.model.records import Claim, Demand, Exchanged, Held, Holder, Micros, Outcome, Progress
+from treadle.stores.encoding import to_json
 from treadle.stores.sqlite.claim import Claimer
 from treadle.stores.sqlite.schema import check_format
 from treadle.stores.sqlite.settle import settle
-from treadle.stores.sqlite.statements import Sql, to_json
+from treadle.stores.sqlite.statements import Sql
 from treadle.stores.sqlite.transaction import Transaction
 
 # Bounds on one exchange.

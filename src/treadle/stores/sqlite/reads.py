@@ -4,7 +4,8 @@ import json
 from collections.abc import Sequence
 
 from treadle.model.records import SECOND, STATES, Gate, Lane, Micros, Pulse, Selection, Snapshot, StoredJob, Totals
-from treadle.stores.sqlite.statements import Row, Sql, to_json
+from treadle.stores.encoding import to_json
+from treadle.stores.sqlite.statements import Row, Sql
 from treadle.stores.sqlite.transitions import lines_of
 
 PAGE_SIZE = 16 << 20  # characters of payload at which a page stops

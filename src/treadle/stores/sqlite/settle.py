@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from treadle.model.records import MIN_KEEP, Micros, Outcome, State
-from treadle.stores.sqlite.statements import to_json
+from treadle.stores.encoding import to_json
 from treadle.stores.sqlite.transaction import LARGE, Transaction
 from treadle.stores.sqlite.transitions import mark, move
 

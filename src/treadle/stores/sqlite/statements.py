@@ -16,10 +16,6 @@ Execute = Callable[[str, Sequence[Any]], Sequence[Row]]
 _FILES = ("jobs", "exchange", "gates", "sweep", "reads")
 
 
-def to_json(value: object) -> str:
-    return pydantic_core.to_json(value).decode()
-
-
 @cache
 def statements(namespace: str) -> dict[str, str]:
     """Each `-- name:` section of the files. `{name}` in one stands for an earlier section."""

@@ -4,8 +4,8 @@ import json
 from collections.abc import Sequence
 
 from treadle.model.records import FINISHED, MIN_KEEP, Line, State, job_scope
+from treadle.stores.encoding import to_json
 from treadle.stores.sqlite.gates import names
-from treadle.stores.sqlite.statements import to_json
 from treadle.stores.sqlite.transaction import Job, Transaction
 
 

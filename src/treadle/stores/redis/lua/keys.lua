@@ -32,4 +32,4 @@ local function scope_keys(scope)
   return PREFIX .. 'records:' .. scope, PREFIX .. 'names:' .. scope
 end
 
-local LIMITS, PAUSED = PREFIX .. 'records:limits', PREFIX .. 'records:paused'
+local LIMITS, PAUSED = (scope_keys('limits')), (scope_keys('paused'))

@@ -25,4 +25,4 @@ end
 redis_call('HINCRBY', SIZES, string.match(lane, '^[^\31]*'), digits(total))
 signal = true
 commit()
-return true
+return {'stored'}
