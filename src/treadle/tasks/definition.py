@@ -37,6 +37,7 @@ class TaskSettings(Settings, total=False):
     schedule: list[ScheduleSetting]
     retry_on: tuple[type[Exception], ...]
     batching: Batching
+    isolated: bool
 
 
 class TaskDefinition:
@@ -58,6 +59,7 @@ class TaskDefinition:
         self.declared = declared
         self.is_async = is_async(fn)
         self.batching = declared.get("batching")
+        self.isolated = declared.get("isolated", False)
         self.signature = signature or (BatchSignature if self.batching else Signature)(fn, name)
         self.limits = name_limits(declared.get("limits", ()), "task", name)
         self.schedules = _by_name(name, declared.get("schedule", ()))

@@ -90,7 +90,12 @@ JOB_CHECKS: dict[str, Check] = {
     "dedupe": optional(check_dedupe),
     "on_failure": optional(_on_failure),
 }
-TASK_CHECKS: dict[str, Check] = JOB_CHECKS | {"name": check_name, "retry_on": _exception_types, "limits": check_limits}
+TASK_CHECKS: dict[str, Check] = JOB_CHECKS | {
+    "name": check_name,
+    "retry_on": _exception_types,
+    "limits": check_limits,
+    "isolated": check_flag,
+}
 ENQUEUE_CHECKS: dict[str, Check] = JOB_CHECKS | {
     "id": check_id,
     "delay": to_micros,

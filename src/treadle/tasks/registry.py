@@ -26,6 +26,7 @@ class TaskOptions(JobOptions, total=False):
     limits: Sequence[Concurrency | Rate | Ordered]
     schedule: str | Cron | Every | Sequence[Cron | Every] | None
     retry_on: tuple[type[Exception], ...]  # (Exception,)
+    isolated: bool  # False. True runs each job on the main thread of a process that has no other job
 
 
 _CHECKS = TASK_CHECKS | {"schedule": check_schedules}

@@ -48,7 +48,7 @@ class Child:
     def __init__(self, load: Callable[[], AppContext], slots: int, max_memory: int | None, *, isolated: bool) -> None:
         spawn = multiprocessing.get_context("spawn")
         (ours, theirs), (our_async_end, their_async_end) = _socket_pair(), _socket_pair()
-        arguments = load, theirs, their_async_end, slots, max_memory
+        arguments = load, theirs, their_async_end, slots, max_memory, isolated
         self.process = spawn.Process(target=child_main, args=arguments, name="treadle-child")
         _start(self.process)
         theirs.close()

@@ -27,6 +27,7 @@ def child_main(
     async_end: socket.socket,
     concurrency: int,
     max_memory: int | None,
+    isolated: bool,
 ) -> None:
     """Loads the app, and runs jobs until it is told to quit. `async_end` brings the jobs for the event loop."""
     for each in STOP_SIGNALS:
