@@ -1,13 +1,16 @@
-"""When a cron expression next fires."""
+"""Checking a cron expression, and finding when it next fires."""
 
-from datetime import UTC, datetime, timedelta
-from functools import cache
-from zoneinfo import ZoneInfo, available_timezones
+from calendar import monthrange
+from datetime import UTC, timedelta
+from functools import lru_cache
+from zoneinfo import ZoneInfo
 
 from treadle.model.errors import InvalidOption, suggest
 from treadle.model.times import to_datetime, to_moment
+from treadle.schedules.cron_fields import DAY, FIELDS, MONTH, WEEKDAY, Field
 from treadle.stores.types import Micros
 
+_LEAP_YEAR = 2000
 _NICKNAMES = {
     "@hourly": "0 * * * *",
     "@daily": "0 0 * * *",
@@ -21,39 +24,76 @@ _NICKNAMES = {
 
 def check_expression(expression: object) -> str:
     """Checks a cron expression, and returns it as five lower-case fields."""
-    from cronsim import CronSim, CronSimError
-
     if not isinstance(expression, str):
         raise InvalidOption(f"A cron expression must be a string, not {expression!r:.80}.")
     clean = " ".join(expression.lower().split())
     clean = _NICKNAMES.get(clean, clean)
-    problem = f"The cron expression {expression!r:.80}"
-    if len(clean.split()) != 5 or len(clean) > 1000:
-        advice = suggest(clean, _NICKNAMES) or " For seconds, use Every."
-        raise InvalidOption(f"{problem} must have five fields: minute, hour, day, month and weekday.{advice}")
+    problem, texts = f"The cron expression {expression!r:.80}", clean.split()
+    if len(texts) != len(FIELDS) or len(clean) > 1000:
+        raise InvalidOption(f"{problem} must have five fields: minute, hour, day, month and weekday.{_advice(clean)}")
     try:
-        next(CronSim(clean, datetime(2000, 1, 1)))
-    except (CronSimError, ValueError) as error:
+        for field, text in zip(FIELDS, texts, strict=True):
+            for term in text.split(","):
+                _check_term(field, term)
+        _check_months(days=texts[2].split(","), months=texts[3].split(","))
+    except InvalidOption as error:
         raise InvalidOption(f"{problem} is not valid: {error}.") from None
-    except StopIteration:
-        raise InvalidOption(f"{problem} names a day that never comes.") from None
     return clean
 
 
-def check_zone(name: object) -> str:
-    """Checks a time zone, and returns its name as the tz database spells it."""
-    key = getattr(name, "key", name)
-    folded = key.strip().replace(" ", "_").casefold() if isinstance(key, str) else None
-    if folded == "utc":
-        return "UTC"
-    if folded not in _zones():
-        raise InvalidOption(f"There is no time zone {name!r:.80}.{suggest(key, _zones().values())}")
-    return _zones()[folded]
+def _advice(clean: str) -> str:
+    """What to write in place of a line that does not have five fields."""
+    texts = clean.split()
+    if clean.startswith(("tz=", "cron_tz=")):
+        return " Give the zone as Cron(…, tz='Europe/Paris')."
+    if len(texts) in (6, 7) and texts[0] == "0":
+        five = " ".join(texts[1:6]).replace("?", "*")
+        return (
+            f" If its first is seconds, write {five!r:.80}, and check its weekdays: Sunday is 0 here, and 1 in Quartz."
+        )
+    return suggest(clean, _NICKNAMES) or " For a period, or for seconds, use Every."
 
 
-@cache
-def _zones() -> dict[str | None, str]:
-    return {name.casefold(): name for name in available_timezones()}
+def _check_term(field: Field, term: str) -> None:
+    """Refuses a term that cannot be read, or whose step is too long ever to be taken."""
+    if field.is_special(term):
+        return
+    values, step, _ = field.read(term)
+    is_one_cycle = step == field.cycle and field is not DAY  # `*/60` is indeed every 60 minutes
+    if len(values) == 1 and step > 1 and not is_one_cycle:
+        period = f"Every(timedelta({field.unit}={step}))" if field.unit else "Every"
+        raise InvalidOption(
+            f"a step does not carry past the end of its range, so {term!r:.40} would mean only {field.name} "
+            f"{values[0]}. Write {values[0]} for that, or use {period:.60} for a fixed period"
+        )
+
+
+def _check_months(days: list[str], months: list[str]) -> None:
+    """Refuses days that no month has, or that a month which the line names by itself lacks."""
+    if any(map(DAY.is_special, days)):
+        return
+    earliest = min(value for term in days for value in DAY.read(term).values)
+    for term in months:
+        values = MONTH.read(term).values
+        if all(earliest > monthrange(_LEAP_YEAR, month)[1] for month in values):
+            raise InvalidOption(f"day {earliest} never comes in month {term:.40}. Write L for a month's last day")
+
+
+@lru_cache(maxsize=1024)
+def _for_cronsim(expression: str) -> str:
+    """The same schedule in the terms that cronsim reads rightly. It judges nothing, so any stored line goes on."""
+    texts = []
+    for field, text in zip(FIELDS, expression.split(), strict=True):
+        terms = []
+        for term in text.split(","):
+            if "-" in term and (read := field.read(term)).wraps:
+                term = ",".join(map(str, read.values))
+            elif field in (DAY, WEEKDAY) and term.startswith("*/") and field.read(term).step > 1:
+                # cronsim needs both day fields to match if either starts with a star.
+                term = f"{field.least}-{field.most}{term[1:]}"
+            terms.append(term)
+        texts.append(",".join(terms))
+    return " ".join(texts)
 
 
 def next_firing(expression: str, tz: str, after: Micros) -> Micros | None:
@@ -67,7 +107,7 @@ def next_firing(expression: str, tz: str, after: Micros) -> Micros | None:
     zone = UTC if tz == "UTC" else ZoneInfo(tz)
     start = to_datetime(after).astimezone(zone)
     every_hour = expression.split()[1] in ("*", "*/1")
-    for moment in CronSim(expression, start if every_hour else start.replace(tzinfo=None)):
+    for moment in CronSim(_for_cronsim(expression), start if every_hour else start.replace(tzinfo=None)):
         if not every_hour:
             moment = moment.replace(tzinfo=zone, fold=0)
             while moment.astimezone(UTC).astimezone(zone).replace(tzinfo=None) != moment.replace(tzinfo=None):

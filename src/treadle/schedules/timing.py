@@ -2,14 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from datetime import datetime, timedelta
+from datetime import datetime, timedelta, tzinfo
 from functools import partial
 from typing import Any, Literal, Unpack, cast
 
 from treadle.model.errors import InvalidOption
 from treadle.model.names import check_choice, check_count, check_name
 from treadle.model.times import Duration, to_micros, to_moment
-from treadle.schedules.cron import check_expression, check_zone
+from treadle.model.zones import check_zone
+from treadle.schedules.cron import check_expression
 from treadle.schedules.spec import ScheduleSpec
 from treadle.stores.types import SECOND
 from treadle.tasks.definition import ScheduleSetting
@@ -61,7 +62,7 @@ class Schedule:
 class Cron(Schedule):
     """A schedule by a cron expression: minute, hour, day, month and weekday, or a nickname such as "@daily"."""
 
-    def __init__(self, expression: str, *, tz: str = "UTC", **options: Unpack[ScheduleOptions]) -> None:
+    def __init__(self, expression: str, *, tz: str | tzinfo = "UTC", **options: Unpack[ScheduleOptions]) -> None:
         super().__init__(ScheduleSpec(cron=check_expression(expression), tz=check_zone(tz)), options)
 
     @property
@@ -117,6 +118,6 @@ def check_schedules(value: object, what: str) -> list[ScheduleSetting]:
 
 def schedule_of(spec: ScheduleSpec) -> Cron | Every:
     """A stored spec in the form that users write."""
-    schedule = Every(1) if spec.cron is None else Cron(spec.cron)
+    schedule = Every(1) if spec.cron is None else Cron("@daily")  # not its own line, which a check may now refuse
     schedule.spec = spec
     return schedule
