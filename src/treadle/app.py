@@ -1,6 +1,5 @@
 """The app: one store, the tasks that use it, and the way to all else."""
 
-import asyncio
 import inspect
 import logging
 import sys
@@ -34,6 +33,7 @@ from treadle.jobs.stats import (
 from treadle.jobs.workers import WorkerInfo, read_workers
 from treadle.limits.rules import Concurrency, Ordered, Rate, check_limits, check_shared, name_limits
 from treadle.model.asynchronous import async_version
+from treadle.model.call_threads import in_thread
 from treadle.model.errors import InvalidOption
 from treadle.model.names import check_count, check_name
 from treadle.model.times import Duration, to_seconds
@@ -150,7 +150,7 @@ class App:
         self, task: str, args: Mapping[str, Any] = _NO_ARGS, **options: Unpack[EnqueueOptions]
     ) -> Job[Any]:
         """The async form of `enqueue`."""
-        return await (await asyncio.to_thread(lambda: self.prepare(task, args, **options))).aenqueue()
+        return await (await in_thread(lambda: self.prepare(task, args, **options))).aenqueue()
 
     def prepare(self, task: str, args: Mapping[str, Any] = _NO_ARGS, **options: Unpack[EnqueueOptions]) -> Call[Any]:
         """The call that `enqueue` would store, for `enqueue_many`."""
@@ -257,12 +257,12 @@ class App:
 
     astats = async_version(stats)
     aworkers = async_version(workers)
-    amigrate = async_version(migrate)
+    amigrate = async_version(migrate, is_long=True)
     aqueues = async_version(queues)
     aactivity = async_version(activity)
     alimits = async_version(limits)
     atopics = async_version(topics)
-    aclose = async_version(close)
+    aclose = async_version(close, is_long=True)
 
     def __repr__(self) -> str:
         return f"<App on {self.store.description}>"

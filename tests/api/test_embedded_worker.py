@@ -6,6 +6,7 @@ import pytest
 from support.waiting import until
 
 from treadle import Backoff, UnknownTask, current_job
+from treadle.worker.kept_loops import take_loop
 
 from .handlers import PATIENCE, add, drain, explode, linger, linger_later, state
 
@@ -142,7 +143,8 @@ def test_many_workers_run_each_job_once(app):
     assert sorted(ran) == list(range(500))
 
 
-def test_a_stopped_worker_leaves_no_thread_behind(local):
+def test_a_stopped_worker_leaves_no_thread_behind_but_the_kept_loop(local):
+    take_loop().release()
     before = set(threading.enumerate())
     job = local.task(add).enqueue(1)
     with local.worker():

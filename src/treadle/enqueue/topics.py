@@ -1,6 +1,5 @@
 """Typed publish and subscribe."""
 
-import asyncio
 from collections.abc import Callable, Coroutine
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic, Protocol, Self, TypeVar, Unpack, cast, overload
@@ -11,6 +10,7 @@ from treadle.enqueue.by_name import target_by_name
 from treadle.enqueue.call import Call
 from treadle.jobs.job import Job
 from treadle.model.asynchronous import async_version
+from treadle.model.call_threads import in_thread
 from treadle.model.errors import InvalidOption, NoSubscribers, suggest
 from treadle.model.names import LONGEST_NAME, check_name
 from treadle.model.rule_names import digest
@@ -62,7 +62,7 @@ class Topic(Generic[T]):
 
     async def apublish(self, message: T, **options: Unpack[EnqueueOptions]) -> list[Job[Any]]:
         """The async form of `publish`."""
-        return await EnqueueBatch(self._context, await asyncio.to_thread(self._calls, message, options)).astore()
+        return await EnqueueBatch(self._context, await in_thread(self._calls, message, options)).astore()
 
     def unsubscribe(self, task: str) -> bool:
         """Ends a task's subscription. A worker whose code still subscribes the task does so again when it starts."""

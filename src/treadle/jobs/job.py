@@ -13,6 +13,7 @@ from treadle.jobs.info import JobFailed, JobInfo, stored_job_of
 from treadle.jobs.outcomes import DEPENDENCY_CANCELLED
 from treadle.jobs.updates import UpdateRule
 from treadle.model.asynchronous import Stream, async_version
+from treadle.model.call_threads import in_thread
 from treadle.model.errors import JobCancelled, JobNotFound
 from treadle.model.names import check_count, check_name
 from treadle.model.times import Duration, to_seconds
@@ -67,9 +68,9 @@ class Job(Dependency, Generic[R]):
         while True:
             status = self._checked(await self._context.status_reads.submit(self.id))
             if status.state in FINISHED and (info := await self.ainfo()).state in FINISHED:
-                return await asyncio.to_thread(_result_of, info)
+                return await in_thread(_result_of, info)
             if (pause := next(pauses, None)) is None:
-                raise await asyncio.to_thread(self._overdue, timeout)
+                raise await in_thread(self._overdue, timeout)
             await asyncio.sleep(pause)
 
     def info(self) -> JobInfo[R]:

@@ -116,11 +116,11 @@ class Jobs(Stream[JobInfo[R]]):
     atake = async_version(take)
     asearch = async_version(search)
     acount = async_version(count)
-    aretry = async_version(retry)
-    acancel = async_version(cancel)
-    afail = async_version(fail)
-    aarchive = async_version(archive)
-    aremove = async_version(remove)
+    aretry = async_version(retry, is_long=True)
+    acancel = async_version(cancel, is_long=True)
+    afail = async_version(fail, is_long=True)
+    aarchive = async_version(archive, is_long=True)
+    aremove = async_version(remove, is_long=True)
 
     def __bool__(self) -> bool:
         raise TypeError("A query is lazy, and neither true nor false. Test its count() or take(1).")

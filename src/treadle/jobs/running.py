@@ -13,6 +13,7 @@ from treadle.enqueue.call import Call
 from treadle.jobs.attempt import CURRENT, Attempt
 from treadle.jobs.spec import read_spec
 from treadle.model.asynchronous import async_version
+from treadle.model.call_threads import in_thread
 from treadle.model.errors import InvalidOption, TreadleError
 from treadle.model.stored import to_text
 from treadle.model.times import Duration, to_datetime, to_micros, to_seconds
@@ -135,7 +136,7 @@ class RunningJob:
     async def acomplete(self, result: Any = None, *, tx: object = None) -> None:
         """The async form of `complete`, which also takes an async transaction."""
         if tx is None:
-            await asyncio.to_thread(self.complete, result)
+            await in_thread(self.complete, result)
         else:
             await self._attempt.acomplete_in(result, tx)
 
@@ -158,13 +159,13 @@ class RunningJob:
     async def astep(self, name: str, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """The async form of `step`, whose function may be async too."""
         if not self._steps.is_loaded:
-            await asyncio.to_thread(self._steps.load)
+            await in_thread(self._steps.load)
         step = self._steps.begin(name, fn)
         if not step.is_stored:
             with step:
                 if inspect.isawaitable(value := fn(*args, **kwargs)):
                     value = await value
-            await asyncio.to_thread(step.store, value)
+            await in_thread(step.store, value)
         return step.value
 
     def sleep(self, name: str, duration: Duration) -> None:
@@ -187,7 +188,7 @@ class RunningJob:
     async def agather(self, name: str, calls: Iterable[Call[T]], *, return_exceptions: bool) -> list[T | Exception]: ...
     async def agather(self, name: str, calls: Iterable[Call[T]], *, return_exceptions: bool = False) -> list[Any]:
         """The async form of `gather`."""
-        return await asyncio.to_thread(lambda: self.gather(name, calls, return_exceptions=return_exceptions))
+        return await in_thread(lambda: self.gather(name, calls, return_exceptions=return_exceptions))
 
     def fail(self, error: BaseException) -> None:
         """Ends a fetched job's attempt as if its handler had raised this error."""

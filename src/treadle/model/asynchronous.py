@@ -7,20 +7,23 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequen
 from functools import wraps
 from typing import Any, Generic, ParamSpec, TypeVar
 
+from treadle.model.call_threads import in_own_thread, in_thread
+
 P = ParamSpec("P")
 T = TypeVar("T")
 R = TypeVar("R", covariant=True)
 
 
-def async_version(blocking: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
-    """The async twin of a blocking method, named with an `a` in front."""
+def async_version(blocking: Callable[P, T], *, is_long: bool = False) -> Callable[P, Coroutine[Any, Any, T]]:
+    """The async twin of a blocking method, named with an `a` in front. `is_long` says that it may block for long."""
+    run = in_own_thread if is_long else in_thread
 
     @wraps(blocking)
-    async def in_thread(*args: P.args, **kwargs: P.kwargs) -> T:
-        return await asyncio.to_thread(blocking, *args, **kwargs)
+    async def twin(*args: P.args, **kwargs: P.kwargs) -> T:
+        return await run(blocking, *args, **kwargs)
 
-    in_thread.__name__ = "a" + blocking.__name__
-    return in_thread
+    twin.__name__ = "a" + blocking.__name__
+    return twin
 
 
 class Stream(ABC, Generic[R]):
@@ -39,7 +42,7 @@ class Stream(ABC, Generic[R]):
 
     async def __aiter__(self) -> AsyncIterator[R]:
         chunks = self._chunks()
-        while (chunk := await asyncio.to_thread(lambda: next(chunks, None))) is not None:
+        while (chunk := await in_thread(lambda: next(chunks, None))) is not None:
             if isinstance(chunk, Sequence):
                 for item in chunk:
                     yield item

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from datetime import datetime
 from functools import partial
 from itertools import count
-from typing import Any, cast
+from typing import Any
 
 from treadle.app import App, context_of
 from treadle.extensions import TransactionAdapter, substitute_store
@@ -30,7 +30,8 @@ from treadle.stores.types import (
 )
 from treadle.tasks.declarations import declare
 from treadle.tasks.task import Task
-from treadle.testing.inline import InlineRunner, InlineSink, run_on_new_loop
+from treadle.testing.inline import InlineRunner, InlineSink
+from treadle.testing.kept_loop import cancel_leftover_tasks, run_on_kept_loop
 from treadle.worker.executor import key_of
 from treadle.worker.runner import open_runner
 
@@ -43,7 +44,10 @@ def isolate(app: App) -> Iterator["Sandbox"]:
     with substitute_store(
         app, _Store.memory("treadle"), lambda tx: TransactionAdapter("sqlite", lambda sql, params: ())
     ):
-        yield Sandbox(app)
+        try:
+            yield Sandbox(app)
+        finally:
+            cancel_leftover_tasks()
 
 
 class _Store(SqliteStore):
@@ -88,7 +92,7 @@ class Sandbox:
 
         With `raises`, the first error of a handler is raised here, once its job has recorded it.
         """
-        return cast(int, run_on_new_loop(self.adrain(raises=raises)))
+        return run_on_kept_loop(self.adrain(raises=raises))
 
     async def adrain(self, *, raises: bool = True) -> int:
         """As `drain`, with async handlers on this loop."""

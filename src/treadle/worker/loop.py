@@ -6,10 +6,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, ParamSpec, TypeVar
 
 from treadle.jobs.attempt import CURRENT
+from treadle.model.call_threads import ON_CALL
 from treadle.worker.attempt import WorkerAttempt
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+_SPARE_THREADS = 32  # the most that asyncio gives a program, for a handler that uses several
 
 
 class _TrackingExecutor(ThreadPoolExecutor):
@@ -20,13 +23,27 @@ class _TrackingExecutor(ThreadPoolExecutor):
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         future = super().submit(fn, *args, **kwargs)
-        if isinstance(attempt := CURRENT.get(), WorkerAttempt):
-            attempt.offloaded = [*(each for each in attempt.offloaded if not each.done()), future]
+        _track(future)
         return future
 
 
-def run_on_own_loop(main: Coroutine[Any, Any, None]) -> None:
+def _track(future: Future[Any]) -> None:
+    if isinstance(attempt := CURRENT.get(), WorkerAttempt):
+        attempt.offloaded = [*(each for each in attempt.offloaded if not each.done()), future]
+
+
+def prepare_loop(slots: int) -> None:
+    """Gives the running loop a default executor with a thread for each slot, and has attempts track their threads."""
+    # The executor that this replaces lets its threads go when it is collected.
+    asyncio.get_running_loop().set_default_executor(_TrackingExecutor(slots + _SPARE_THREADS, "asyncio"))
+    ON_CALL.set(_track)
+
+
+def run_on_own_loop(main: Coroutine[Any, Any, None], slots: int = 1) -> None:
     """Runs a coroutine to its end on a new event loop."""
-    with asyncio.Runner() as runner:
-        runner.get_loop().set_default_executor(_TrackingExecutor(thread_name_prefix="asyncio"))
-        runner.run(main)
+
+    async def prepared() -> None:
+        prepare_loop(slots)
+        await main
+
+    asyncio.run(prepared())

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from treadle.context import AppContext
 from treadle.jobs.attempt import CURRENT
 from treadle.jobs.outcomes import StopReason, unstarted
+from treadle.model.call_threads import in_own_thread
 from treadle.stores.protocol import DEADLINE
 from treadle.stores.types import SECOND, Claim, Outcome, State
 from treadle.worker.attempt import WorkerAttempt
@@ -127,7 +128,7 @@ class Runner:
         self._timer.close()
         self.threads.close()
         if self.context.events.listeners:
-            await asyncio.to_thread(self.publisher.flush, DEADLINE)
+            await in_own_thread(self.publisher.flush, DEADLINE)
         self.publisher.close()
 
     def _admit(self, claims: Sequence[Claim], members: BatchMembers) -> list[WorkerAttempt]:

@@ -5,7 +5,6 @@ import threading
 import time
 from concurrent.futures import Future, wait
 from contextlib import suppress
-from contextvars import copy_context
 from functools import partial
 from typing import Self
 
@@ -13,9 +12,11 @@ from treadle.context import AppContext
 from treadle.events import IN_LISTENER
 from treadle.jobs.attempt import CURRENT
 from treadle.model.asynchronous import async_version
+from treadle.model.call_threads import in_own_thread
 from treadle.model.errors import TreadleError
 from treadle.model.times import Duration, to_seconds
-from treadle.worker.loop import run_on_own_loop
+from treadle.worker.kept_loops import take_loop
+from treadle.worker.loop import prepare_loop
 from treadle.worker.run import StopCondition, WorkerRun
 from treadle.worker.runner import Runner, open_runner
 from treadle.worker.settings import WorkerSettings
@@ -54,19 +55,22 @@ class _EmbeddedRun:
             self.over.set()
 
     def serve_in_thread(self) -> Future[None]:
-        """Runs the worker on a loop of its own. That loop outlasts the future, if a handler ignores its stop."""
+        """Runs the worker on one of Treadle's loops, where a handler that ignores its stop can go on afterwards."""
         served: Future[None] = Future()
 
         async def serve() -> None:
             try:
-                await self.serve()
+                try:
+                    prepare_loop(self._settings.concurrency)
+                    await self.serve()
+                finally:
+                    loop.release()  # first, so that the caller's next run finds it free
                 served.set_result(None)
             except BaseException as error:
                 served.set_exception(error)
-            while self.runner and self.runner.is_busy:
-                await asyncio.sleep(0.1)
 
-        run_in_thread("treadle-loop", partial(copy_context().run, run_on_own_loop, serve()))
+        loop = take_loop()
+        loop.start(serve())
         return served
 
     @property
@@ -132,7 +136,7 @@ class Worker:
     async def adrain(self, timeout: Duration | None = None) -> None:
         """Waits as `drain` does, without blocking the caller's loop."""
         if self._current():
-            return await asyncio.to_thread(self.drain, timeout)
+            return await in_own_thread(self.drain, timeout)
         embedded = self._new_run(until := _stop_condition(True, timeout))
         await embedded.serve()
         return None if embedded.run.emptied else self._raise_if_timed(until)
@@ -145,7 +149,7 @@ class Worker:
             if not _is_part_of(embedded):
                 embedded.over.wait()
 
-    astop = async_version(stop)
+    astop = async_version(stop, is_long=True)
 
     def __enter__(self) -> Self:
         embedded = self._new_run(StopCondition())

@@ -38,7 +38,7 @@ def child_main(
     end.set_inheritable(False)  # a subprocess that kept it open would hide this process's death
     async_end.set_inheritable(False)
     context = load()
-    run_on_own_loop(_serve(context, Pipe(end), async_end, concurrency, max_memory))
+    run_on_own_loop(_serve(context, Pipe(end), async_end, concurrency, max_memory), concurrency)
     context.store.close()
 
 
