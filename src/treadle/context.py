@@ -15,6 +15,7 @@ from treadle.model.batcher import RequestBatcher
 from treadle.model.errors import InvalidOption, StoreSealed, StoreUnavailable, suggest
 from treadle.stores.protocol import Store
 from treadle.stores.types import Enqueued, Micros, NewJob, StoredJob
+from treadle.tasks.aliases import Aliases
 from treadle.tasks.declarations import Declarations
 from treadle.tasks.definition import TaskDefinition
 from treadle.tasks.manifest import QueueRules
@@ -49,6 +50,7 @@ class AppContext:
         self.max_payload = max_payload
         self.events = Events(logger)
         self.definitions: dict[str, TaskDefinition] = {}
+        self.aliases = Aliases()
         self.queues: dict[str, QueueRules] = {}
         self.subscriptions: dict[str, dict[str, str]] = {}  # by topic and task, the parameter for the message
         self.sync_middleware: list[Callable[[Any], AbstractContextManager[Any]]] = []
@@ -68,6 +70,10 @@ class AppContext:
         """The store that the app's jobs are in just now."""
         return self.find_store()
 
+    def find_definition(self, name: str) -> TaskDefinition | None:
+        """The task that has this name or alias, if this app has it."""
+        return self.definitions.get(self.aliases.current(name))
+
     def all_limits(self) -> list[LimitSetting]:
         """The limits of every task and queue."""
         owners: list[TaskDefinition | QueueRules] = [*self.definitions.values(), *self.queues.values()]
@@ -82,7 +88,7 @@ class AppContext:
                     advice = suggest(root, parameters)
                     raise InvalidOption(f"A limit of queue {queue!r} is per {root!r}, which no task takes.{advice}")
         manifests = [self.definitions[task].manifest for task in tasks]
-        return Declarations(manifests, self.queues, self.subscriptions, self.definitions.keys())
+        return Declarations(manifests, self.queues, self.subscriptions, self.aliases.all_names(self.definitions))
 
     def needs_loop(self, task: str) -> bool:
         """Whether the task's attempts start on the event loop, and not in a thread."""

@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from support.waiting import until
 
-from treadle import Backoff, UnknownTask, current_job
+from treadle import Backoff, InvalidOption, TreadleError, UnknownTask, current_job
+from treadle.testing import isolate
 from treadle.worker.kept_loops import take_loop
 
 from .handlers import PATIENCE, add, drain, explode, linger, linger_later, state
@@ -151,3 +152,27 @@ def test_a_stopped_worker_leaves_no_thread_behind_but_the_kept_loop(local):
         assert job.result(PATIENCE) == 1
     local.close()
     until(lambda: set(threading.enumerate()) <= before)
+
+
+def test_an_embedded_worker_says_that_it_leaves_isolated_jobs(local, caplog):
+    heavy = local.task(add, name="heavy", isolated=True)
+    with pytest.raises(InvalidOption, match="isolated task 'heavy'"):
+        local.worker().run_once()
+    light = local.task(add)
+    with pytest.raises(InvalidOption, match="isolated task 'heavy'"):
+        local.worker(tasks=["add", "heavy"]).run_once()
+    local.worker().run(until_empty=True)
+    assert "leaves the isolated task 'heavy'" in caplog.text
+
+    left = heavy.enqueue(1)
+    jobs = [left, light.using(after=left).enqueue(2), light.enqueue(3)]
+    with pytest.raises(TreadleError, match="Jobs of the isolated task 'heavy' are left"):
+        local.worker().run(until_empty=True, max_time=PATIENCE)
+    with local.worker() as worker, pytest.raises(TreadleError, match="are left"):
+        worker.drain(PATIENCE)
+    assert [job.info().state for job in jobs] == ["ready", "waiting", "completed"]
+    local.worker(queues=["other"]).run(until_empty=True)
+
+    with isolate(local) as sandbox:
+        job = heavy.enqueue(4)
+        assert (sandbox.drain(), job.result(0)) == (1, 4)

@@ -14,6 +14,7 @@ from treadle.jobs.attempt import CURRENT
 from treadle.jobs.info import JobInfo, as_stored
 from treadle.jobs.job import Job
 from treadle.jobs.spec import with_workflow
+from treadle.model.call_threads import in_thread
 from treadle.model.errors import InvalidArguments, InvalidOption
 from treadle.model.names import new_ids
 from treadle.stores.types import Enqueued, JobTemplate, NewJob, to_new_job
@@ -51,6 +52,8 @@ class EnqueueBatch:
     def store(self) -> list[Job[Any]]:
         """Writes the jobs, and returns a handle for each call."""
         context = self._context
+        if context.aliases.repeatable_ids(self._jobs):
+            self._jobs = context.aliases.name_repeats(context.store, self._jobs)
         with self.outgoing() as jobs:
             if context.transactions and not self.has_transaction:
                 self._tx, self._on_commit = context.transactions.current()
@@ -65,6 +68,8 @@ class EnqueueBatch:
         context = self._context
         if context.transactions and not self.has_transaction:
             return await context.transactions.run_in_its_thread(self.store)
+        if context.aliases.repeatable_ids(self._jobs):
+            self._jobs = await in_thread(context.aliases.name_repeats, context.store, self._jobs)
         with self.outgoing() as jobs:
             if self._on_commit is not None or not jobs:
                 return self._store_after_commit(jobs)

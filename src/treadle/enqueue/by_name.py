@@ -19,14 +19,14 @@ def prepare_by_name(context: AppContext, task: str, args: Mapping[str, Any], set
     task = check_name(task, "A task's name")
     if not isinstance(args, Mapping):
         raise InvalidArguments(f"The arguments of {task}() must map parameter names to values.")
-    target, definition = target_by_name(context, task, settings), context.definitions.get(task)
+    target, definition = target_by_name(context, task, settings), context.find_definition(task)
     check_parameters(task, args, target.manifest.parameters, target.manifest.required)
     return make_call(target, dict(args), definition.signature if definition else None)
 
 
 def target_by_name(context: AppContext, task: str, settings: Settings) -> EnqueueTarget:
     """The target for a task of this app, or else for one that a worker has declared in the store."""
-    if definition := context.definitions.get(task):
+    if definition := context.find_definition(task):
         definition.check_dedupe(settings)
         return EnqueueTarget(context, definition.manifest, settings, None)
     [stored] = context.store.lookup([(TASKS, task)])

@@ -68,8 +68,11 @@ class Topic(Generic[T]):
         """Ends a task's subscription. A worker whose code still subscribes the task does so again when it starts."""
         task = check_name(task, "A task's name")
         store, scope = self._context.store, topic_scope(self.name)
-        [stored] = store.lookup([(scope, task)])
-        deleted = stored is not None and store.apply(Change(puts=[Put(scope, task, None, stored)])) is not None
+        task = self._context.aliases.current(task)
+        names = self._context.aliases.all_names([task])
+        stored = zip(names, store.lookup([(scope, name) for name in names]), strict=True)
+        puts = [Put(scope, name, None, text) for name, text in stored if text is not None]
+        deleted = bool(puts) and store.apply(Change(puts=puts)) is not None
         return self._subscribers.pop(task, None) is not None or deleted
 
     aunsubscribe = async_version(unsubscribe)
@@ -92,14 +95,15 @@ class Topic(Generic[T]):
     def _calls(self, message: T, options: EnqueueOptions) -> list[Call[Any]]:
         settings = check_enqueue_options(options, "publish()")
         text = self._codec.encode(message, self._context.max_payload)
-        subscribers = all_records(self._context.store, topic_scope(self.name)) | self._subscribers
+        aliases, stored = self._context.aliases, all_records(self._context.store, topic_scope(self.name))
+        subscribers = {aliases.current(task): parameter for task, parameter in stored.items()} | self._subscribers
         if not subscribers:
             others = {*all_records(self._context.store, TOPICS), *self._context.subscriptions} - {self.name}
             advice = suggest(self.name, others) or " The store learns of one when a worker that has it starts."
             raise NoSubscribers(f"Topic {self.name!r} has no subscribers, so nothing was stored.{advice}")
         calls: list[Call[Any]] = []
         for task, parameter in sorted(subscribers.items()):
-            own = Settings(id=_id_for(settings["id"], task)) if "id" in settings else {}
+            own = Settings(id=_id_for(settings["id"], aliases.oldest(task))) if "id" in settings else {}
             calls.append(
                 Call(target_by_name(self._context, task, layered(settings, own)), f"{{{to_text(parameter)}:{text}}}")
             )

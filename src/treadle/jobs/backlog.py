@@ -41,11 +41,13 @@ def jobs_ahead(store: Store, jobs: Sequence[StoredJob]) -> dict[str, dict[str, S
     }
 
 
-def is_empty(store: Store, tasks: Collection[str], queues: Collection[str] | None) -> bool:
+def is_empty(
+    store: Store, tasks: Collection[str], queues: Collection[str] | None, unserved: Collection[str] = ()
+) -> bool:
     """Whether no job of these tasks and queues is running, or will run with no help.
 
     A job that is scheduled for later, paused, or stuck behind a failed job does not count, and nor does a job that
-    waits for such a job.
+    waits for such a job, or for a job of the `unserved` tasks.
     """
 
     def lanes_of(lanes: list[Lane]) -> list[Lane]:
@@ -55,7 +57,7 @@ def is_empty(store: Store, tasks: Collection[str], queues: Collection[str] | Non
     lanes = lanes_of(before.lanes)
     if before.needs_followup or any(lane.counts.get("running") for lane in lanes):
         return False
-    check = _ProgressCheck(store, paused_among(store, {lane.queue for lane in before.lanes}))
+    check = _ProgressCheck(store, paused_among(store, {lane.queue for lane in before.lanes}), unserved)
     left = [lane for lane in lanes if lane.queue not in check.paused and any(map(lane.counts.get, _PENDING))]
     for states in _QUEUED, ("waiting",):
         for lane in (lane for lane in left if any(map(lane.counts.get, states))):
@@ -71,14 +73,15 @@ def is_empty(store: Store, tasks: Collection[str], queues: Collection[str] | Non
 class _ProgressCheck:
     """Finds whether jobs can make progress, by following each to what it waits on. It looks at no job twice."""
 
-    def __init__(self, store: Store, paused: set[str]) -> None:
+    def __init__(self, store: Store, paused: set[str], unserved: Collection[str]) -> None:
+        self._unserved = unserved
         self.paused = paused
         self._store = store
         self._seen: set[str] = set()
 
     def any_will_run(self, jobs: list[StoredJob]) -> bool:
         """Whether any is running or can start, or waits on one that is or can."""
-        while jobs := [job for job in jobs if job.id not in self._seen]:
+        while jobs := [job for job in jobs if job.id not in self._seen and job.task not in self._unserved]:
             self._seen.update(job.id for job in jobs)
             queued = [job for job in jobs if job.state in _QUEUED and job.queue not in self.paused]
             ahead = jobs_ahead(self._store, queued)
@@ -94,6 +97,8 @@ class _ProgressCheck:
 
     def _may_block(self, front: StoredJob) -> bool:
         """Whether the front job of an ordered gate may never move. Following that job finds out whether it will."""
+        if front.task in self._unserved:
+            return True
         if front.state == "running":
             return False
         return front.state != "scheduled" or front.queue in self.paused

@@ -30,7 +30,7 @@ def fetch(context: AppContext, definition: TaskDefinition, limit: int, lease: Du
     while len(claims) < limit:
         number += 1
         request = ClaimRequest([definition.name], None, limit - len(claims), random.randrange(2**30))
-        reply = context.store.exchange(owner, number, [], [request])
+        reply = context.aliases.exchange(context.store, owner, number, [], [request])
         claims += reply.claims
         if reply.next_at is not None and reply.next_at <= reply.now:
             continue

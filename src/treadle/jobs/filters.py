@@ -1,19 +1,23 @@
 """The conditions of a query: those that a store's indexes answer, and those tested here on each job."""
 
+import heapq
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import date, datetime
+from itertools import chain, islice
 from typing import Any, Self, TypedDict
 
 from treadle.context import AppContext
+from treadle.jobs.backlog import read_pages
 from treadle.jobs.controls import is_archived
 from treadle.jobs.outcomes import read_errors
 from treadle.jobs.spec import read_spec
 from treadle.model.errors import InvalidOption
 from treadle.model.names import check_choice, check_name
 from treadle.model.times import to_datetime, to_moment
+from treadle.stores.protocol import Store
 from treadle.stores.types import STATES, Selection, State, StoredJob
 from treadle.tasks.options import Check, check_arguments, check_meta, check_options
 
@@ -41,30 +45,44 @@ class Conditions:
     selection: Selection = Selection()  # noqa: RUF009
     tests: tuple[Callable[[StoredJob], bool], ...] = ()
     reads_args: bool = False
+    aliases: Sequence[str] = ()  # other names of the selection's task, whose jobs match too
 
     def narrowed(self, context: AppContext, filters: Mapping[str, Any]) -> Self:
         """These conditions and the filters together."""
         given = check_options(filters, _CHECKS, "filter()")
         old = self.selection
-        task, queue = given.get("task", old.task), given.get("queue", old.queue)
+        names: list[Any] = [old.task, *self.aliases]
+        queue = given.get("queue", old.queue)
+        if "task" in given:
+            names = [name for name in context.aliases.all_names([given["task"]]) if old.task is None or name in names]
         states = given.get("state", old.states)
-        if old.task not in (None, task) or old.queue not in (None, queue):
+        if not names or old.queue not in (None, queue):
             states = []
         elif old.states is not None:
             states = [state for state in states or () if state in old.states]
         tests = tuple(_test(context, name, wanted) for name, wanted in given.items() if name not in _INDEXED)
         return replace(
             self,
-            selection=Selection(task, queue, states),
+            selection=Selection(names[0] if names else old.task, queue, states),
+            aliases=names[1:],
             tests=self.tests + tests,
             reads_args=self.reads_args or "args" in given,
         )
+
+    def pages(self, store: Store, before: int | None, *, payloads: bool, size: int) -> Iterator[list[StoredJob]]:
+        """Reads the jobs that the selection covers, newest first. It runs no test on them."""
+        selections = [self.selection, *(self.selection._replace(task=alias) for alias in self.aliases)]
+        pages = [read_pages(store, each, before, payloads=payloads, size=size) for each in selections]
+        if not self.aliases:
+            return pages[0]
+        jobs = heapq.merge(*map(chain.from_iterable, pages), key=lambda job: -job.seq)
+        return iter(lambda: list(islice(jobs, size)), [])
 
     def selects(self, task: str, queue: str, state: State) -> bool:
         """Whether the selection covers jobs with these values."""
         wanted = self.selection
         return (
-            wanted.task in (None, task)
+            (wanted.task in (None, task) or task in self.aliases)
             and wanted.queue in (None, queue)
             and (wanted.states is None or state in wanted.states)
         )
@@ -133,7 +151,7 @@ def _arguments_test(context: AppContext, wanted: Mapping[str, Any]) -> Callable[
         with suppress(ValueError, RecursionError):  # arguments that cannot be read match nothing
             if contains(json.loads(job.args), plain):
                 return True
-            if definition := context.definitions.get(job.task):
+            if definition := context.find_definition(job.task):
                 return contains(definition.signature.decode(job.args), wanted)
         return False
 

@@ -129,7 +129,7 @@ class Job(Dependency, Generic[R]):
     def _checked(self, job: StoredJob | None) -> StoredJob:
         if job is None or (job.request == "remove" and job.state in FINISHED):
             raise JobNotFound.of(self.id)
-        if self._definition and job.task != self._definition.name:
+        if self._definition and job.task != self._definition.name and job.task not in self._definition.aliases:
             raise JobNotFound(f"Job {self.id!r} belongs to task {job.task!r}, not {self._definition.name!r}.")
         return job
 

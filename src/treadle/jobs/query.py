@@ -7,7 +7,6 @@ from typing import Self, TypeVar, Unpack
 
 from treadle.context import AppContext
 from treadle.jobs import controls
-from treadle.jobs.backlog import read_pages
 from treadle.jobs.blockers import explain_blockers
 from treadle.jobs.filters import Conditions, Filters
 from treadle.jobs.info import JobInfo
@@ -64,8 +63,8 @@ class Jobs(Stream[JobInfo[R]]):
         found: list[StoredJob] = []
         size = _PAGE if conditions.tests else min(limit + 1, _PAGE)
         onward = None
-        for page in read_pages(
-            self._context.store, conditions.selection, self._position(after), payloads=conditions.reads_args, size=size
+        for page in conditions.pages(
+            self._context.store, self._position(after), payloads=conditions.reads_args, size=size
         ):
             found += filter(conditions.passes, page)
             within -= len(page)
@@ -147,7 +146,7 @@ class Jobs(Stream[JobInfo[R]]):
         if conditions.selection.states == []:
             return
         payloads = payloads or conditions.reads_args
-        for page in read_pages(self._context.store, conditions.selection, before, payloads=payloads, size=size):
+        for page in conditions.pages(self._context.store, before, payloads=payloads, size=size):
             if matching := [job for job in page if conditions.passes(job)]:
                 yield matching
 

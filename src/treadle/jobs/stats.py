@@ -154,6 +154,11 @@ def read_limits(context: AppContext, most: int) -> list[LimitInfo]:
 def read_topics(context: AppContext) -> dict[str, list[str]]:
     """Reads each topic's subscribed tasks, from the store and from this app."""
     return {
-        topic: sorted({*all_records(context.store, topic_scope(topic)), *context.subscriptions.get(topic, ())})
+        topic: sorted(
+            {
+                *map(context.aliases.current, all_records(context.store, topic_scope(topic))),
+                *context.subscriptions.get(topic, ()),
+            }
+        )
         for topic in sorted({*context.subscriptions, *all_records(context.store, TOPICS)})
     }

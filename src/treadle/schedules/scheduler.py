@@ -1,7 +1,7 @@
 """Turns schedules' ticks into jobs. A tick's job lands with its cursor's move, so any number of workers make one."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -47,6 +47,12 @@ class ScheduledCall:
             for name, each in manifest.schedules.items()
         ]
 
+    @property
+    def cursor_keys(self) -> list[tuple[str, str]]:
+        """The records of a declared schedule's cursor. Each alias has a copy, which workers with that name move."""
+        key = self.name.removeprefix(self.manifest.task)
+        return [(CURSORS, self.name), *((CURSORS, (alias + key)[:300]) for alias in self.manifest.aliases)]
+
 
 class AddedSchedule(NamedTuple):
     """A schedule that was added at run time, with its cursor. The two are stored in one record."""
@@ -60,6 +66,11 @@ class _Key(NamedTuple):
 
     scope: str
     name: str
+
+
+def furthest(cursors: Iterable[str | None]) -> str | None:
+    """Of the stored copies of a cursor, the one that has got furthest."""
+    return max(cursors, key=lambda text: cursor.passed if (cursor := Cursor.load(text)) else -1)
 
 
 def read_added(name: str, text: str | None) -> AddedSchedule | None:
@@ -170,14 +181,15 @@ class Scheduler:
             self._context.logger.error("A schedule cannot tick: %s", key.name, exc_info=error)
 
     def _tick_declared(self, schedule: ScheduledCall, now: Micros) -> None:
-        [old] = self._context.store.lookup([(CURSORS, schedule.name)])
+        copies = self._context.store.lookup(keys := schedule.cursor_keys)
+        old = furthest(copies)
         # A scheduler restarts a changed schedule only at its first read of the cursor. Otherwise two versions of the
         # code would restart it in turn during a rolling deploy.
         known = Cursor.load(old) if schedule.name in self._next_tick else None
         cursor = self._rewound(schedule, known or Cursor.resumed(old, schedule.spec, now), now)
         change, cursor = self._advance(schedule, cursor, now, schedule.manifest.task)
-        change.puts.append(Put(CURSORS, schedule.name, cursor.dump(), old))
-        if cursor.dump() == old or apply_and_announce(self._context, change):
+        change.puts += [Put(*key, cursor.dump(), copy) for key, copy in zip(keys, copies, strict=True)]
+        if set(copies) == {cursor.dump()} or apply_and_announce(self._context, change):
             self._next_tick[schedule.name] = schedule.spec.next_tick(cursor)
 
     def _tick_added(self, place: str, now: Micros) -> None:
@@ -246,6 +258,6 @@ class Scheduler:
 
     def _served_since(self, task: str | None, now: Micros) -> Micros:
         """Since when a worker has been up that ticks this task's schedules, or with no task, any worker."""
-        workers = live_workers(self._context.store)
-        starts = [worker.since for worker in workers if task is None or task in worker.tasks]
+        workers, current = live_workers(self._context.store), self._context.aliases.current
+        starts = [worker.since for worker in workers if task is None or task in map(current, worker.tasks)]
         return max(min([self.up_since, *starts]), now - _MAX_LATENESS)

@@ -15,7 +15,7 @@ from treadle.model.errors import InvalidOption
 from treadle.model.names import check_name
 from treadle.model.times import to_datetime
 from treadle.schedules import scheduler as schedules
-from treadle.schedules.scheduler import ADDED, CURSORS, ScheduledCall
+from treadle.schedules.scheduler import ADDED, ScheduledCall
 from treadle.schedules.spec import Cursor
 from treadle.schedules.timing import Cron, Every, check_schedule, schedule_of
 from treadle.tasks.declarations import all_records
@@ -72,11 +72,14 @@ class Schedules(Stream[ScheduleInfo]):
     def _chunks(self) -> Iterator[Sequence[ScheduleInfo]]:
         store, own = self._context.store, self._context.definitions
         # Another app's declarations stay in the store, but tick only while one of its workers is up.
-        foreign = {task for worker in live_workers(store) for task in worker.tasks} - own.keys()
+        foreign = {task for worker in live_workers(store) for task in worker.tasks} - {
+            *self._context.aliases.all_names(own)
+        }
         manifests = [each.manifest for each in own.values() if each.schedules]
         manifests += filter(None, map(TaskManifest.load, store.lookup([(TASKS, task) for task in foreign])))
         declared = [schedule for manifest in manifests for schedule in ScheduledCall.declared_by(manifest)]
-        cursors, now = store.lookup([(CURSORS, each.name) for each in declared]), store.now()
+        copies, now = iter(store.lookup([key for each in declared for key in each.cursor_keys])), store.now()
+        cursors = [schedules.furthest(next(copies) for _ in each.cursor_keys) for each in declared]
         found = [(each, Cursor.resumed(text, each.spec, now)) for each, text in zip(declared, cursors, strict=True)]
         found += filter(None, (schedules.read_added(*each) for each in all_records(store, ADDED).items()))
         yield sorted((_described(*each) for each in found), key=lambda info: info.name)

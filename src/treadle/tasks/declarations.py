@@ -32,19 +32,35 @@ class Declarations:
 def declare(store: Store, declared: Declarations) -> None:
     """Writes the declarations that differ from the store's. A task that they lack stays: it may be another app's."""
     puts = []
-    for manifest in declared.manifests:
+    by_alias = [replace(each, task=alias, schedules={}) for each in declared.manifests for alias in each.aliases]
+    for manifest in *declared.manifests, *by_alias:
         puts += [Put(TASKS, manifest.task, manifest.dump()), _limits(f"task:{manifest.task}", manifest.limits)]
     for name, rules in {**_withdrawn(store, declared), **declared.queues}.items():
         by = sorted(declared.all_tasks) if name in declared.queues else []
         puts += [Put(QUEUES, name, replace(rules, declared_with=by).dump()), _limits(f"queue:{name}", rules.limits)]
-    tasks = {manifest.task for manifest in declared.manifests}
-    for topic, subscribers in declared.subscriptions.items():
-        puts.append(Put(TOPICS, topic, "true"))
-        puts += [Put(topic_scope(topic), task, parameter) for task, parameter in subscribers.items() if task in tasks]
+    puts += [Put(TOPICS, topic, "true") for topic in declared.subscriptions]
+    puts += _subscriptions(store, declared)
     stored = store.lookup([(put.scope, put.name) for put in puts])
     if changed := {put: value for put, value in zip(puts, stored, strict=True) if put.value != value}:
         rename_ordered_gates(store, [(old, put.value) for put, old in changed.items() if put.scope in (TASKS, QUEUES)])
         store.apply(Change(puts=list(changed)))
+
+
+def _subscriptions(store: Store, declared: Declarations) -> list[Put]:
+    """Stores each subscription under its task's oldest name only, since a publisher makes a job for each record."""
+    subscribed = {task for subscribers in declared.subscriptions.values() for task in subscribers}
+    manifests = [manifest for manifest in declared.manifests if manifest.task in subscribed]
+    stored = store.lookup([(TASKS, manifest.task) for manifest in manifests]) if manifests else []
+    puts = []
+    for manifest, earlier in zip(manifests, map(TaskManifest.load, stored), strict=True):
+        dropped = [alias for alias in earlier.aliases if alias not in declared.all_tasks] if earlier else []
+        puts += [
+            Put(topic_scope(topic), name, subscribers[manifest.task] if name == manifest.oldest_name else None)
+            for topic, subscribers in declared.subscriptions.items()
+            if manifest.task in subscribers
+            for name in (manifest.task, *manifest.aliases, *dropped)
+        ]
+    return puts
 
 
 def _limits(owner: str, limits: Sequence[LimitSetting]) -> Put:

@@ -6,9 +6,10 @@ from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from treadle.limits.rules import LimitSetting, name_limits
+from treadle.limits.rules import LimitSetting
 from treadle.model.errors import InvalidOption
 from treadle.schedules.spec import ScheduleSpec
+from treadle.tasks.aliases import limits_under, prefixed_aliases
 from treadle.tasks.manifest import DeclaredSchedule, TaskManifest, check_parameters
 from treadle.tasks.settings import Settings, layered, storable
 from treadle.tasks.signature import BatchSignature, Signature, is_async
@@ -33,6 +34,7 @@ class TaskSettings(Settings, total=False):
     """The options that were given for a task: those for its jobs, and its own."""
 
     name: str
+    aliases: list[str]
     limits: list[LimitSetting]
     schedule: list[ScheduleSetting]
     retry_on: tuple[type[Exception], ...]
@@ -61,7 +63,9 @@ class TaskDefinition:
         self.batching = declared.get("batching")
         self.isolated = declared.get("isolated", False)
         self.signature = signature or (BatchSignature if self.batching else Signature)(fn, name)
-        self.limits = name_limits(declared.get("limits", ()), "task", name)
+        own_name = declared.get("name") or str(getattr(fn, "__name__", name))
+        self.aliases = prefixed_aliases(name, own_name, declared.get("aliases", ()))
+        self.limits = limits_under([name, *self.aliases], declared.get("limits", ()))
         self.schedules = _by_name(name, declared.get("schedule", ()))
         self._settings = layered(defaults or {}, declared)
         self._max_payload = max_payload
@@ -105,6 +109,7 @@ class TaskDefinition:
             defaults=signature.plain_defaults,
             max_payload=self._max_payload,
             limits=self.limits,
+            aliases=self.aliases,
         )
 
     def check_dedupe(self, settings: Settings, *, final: bool = False) -> None:

@@ -20,7 +20,7 @@ TemplateMaker = Callable[[str], JobTemplate]
 _RULES = {"max_size": int | None, "limits": list, "declared_with": list}
 _MANIFEST = {
     **dict.fromkeys(("settings", "defaults", "schedules"), dict),
-    **dict.fromkeys(("parameters", "required", "limits"), list),
+    **dict.fromkeys(("parameters", "required", "limits", "aliases"), list),
     "task": str,
     "max_payload": int,
 }
@@ -63,11 +63,17 @@ class TaskManifest:
     max_payload: int
     limits: Sequence[LimitSetting] = ()
     schedules: Mapping[str, DeclaredSchedule] = field(default_factory=dict)  # by name
+    aliases: Sequence[str] = field(default_factory=list)  # oldest first
 
     @property
     def queue(self) -> str:
         """The queue that its jobs go to."""
         return self.settings.get("queue", DEFAULT_QUEUE)
+
+    @property
+    def oldest_name(self) -> str:
+        """The name that its dedupe keys and its subscriptions are stored under."""
+        return self.aliases[0] if self.aliases else self.task
 
     @property
     def takes_one_argument(self) -> bool:
@@ -82,7 +88,9 @@ class TaskManifest:
 
     def with_limits_of(self, newer: "TaskManifest") -> Self:
         """The same settings, with the limits of a newer version of the task and what their keys are made from."""
-        return replace(self, limits=newer.limits, parameters=newer.parameters, defaults=newer.defaults)
+        return replace(
+            self, limits=newer.limits, parameters=newer.parameters, defaults=newer.defaults, aliases=newer.aliases
+        )
 
     def template_maker(self, queue: QueueRules) -> TemplateMaker:
         """A function from a job's arguments to its template. Jobs with no key all get one template object."""
@@ -105,11 +113,11 @@ class TaskManifest:
 
     def without_schedules(self) -> dict[str, Any]:
         """The manifest as JSON values, for a record or a job that will make one more job later."""
-        return asdict(replace(self, schedules={}))
+        return replace(self, schedules={})._as_json()
 
     def dump(self) -> str:
         """The text of the task's record."""
-        return to_text(asdict(self))
+        return to_text(self._as_json())
 
     @classmethod
     def load(cls, text: str | None) -> Self | None:
@@ -120,6 +128,9 @@ class TaskManifest:
     def of(cls, fields: Any) -> Self:
         """The manifest that these JSON values describe. Raises ValueError or TypeError if they are corrupt."""
         return cls(**shaped(fields, _MANIFEST))
+
+    def _as_json(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if value or name != "aliases"}
 
     def _template(self, queue: QueueRules) -> JobTemplate:
         settings = self.settings
@@ -151,7 +162,7 @@ class TaskManifest:
         return template._replace(
             keys=tuple(keys.items()),
             ordered_gates=tuple(map(OrderedGate._make, ordered_gates.items())),
-            dedupe=dedupe_of(self.task, dedupe, values) if dedupe else None,
+            dedupe=dedupe_of(self.oldest_name, dedupe, values) if dedupe else None,
         )
 
 

@@ -11,6 +11,7 @@ from treadle.model.constants import LARGEST_META
 from treadle.model.errors import InvalidOption, suggest
 from treadle.model.names import check_count, check_flag, check_id, check_name
 from treadle.model.times import Micros, to_micros, to_moment
+from treadle.tasks.aliases import check_aliases
 from treadle.tasks.settings import Dependency, FailureHandler, Settings
 
 Check = Callable[[Any, str], Any]  # takes a value and what to call it in an error, and returns the value converted
@@ -92,6 +93,7 @@ JOB_CHECKS: dict[str, Check] = {
 }
 TASK_CHECKS: dict[str, Check] = JOB_CHECKS | {
     "name": check_name,
+    "aliases": check_aliases,
     "retry_on": _exception_types,
     "limits": check_limits,
     "isolated": check_flag,

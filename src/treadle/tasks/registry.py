@@ -23,6 +23,7 @@ class TaskOptions(JobOptions, total=False):
     """Options for a task: those for its jobs, and its own."""
 
     name: str  # the function's __name__, so moving a module strands no job
+    aliases: Sequence[str]  # earlier names, oldest first, whose stored jobs it runs
     limits: Sequence[Concurrency | Rate | Ordered]
     schedule: str | Cron | Every | Sequence[Cron | Every] | None
     retry_on: tuple[type[Exception], ...]  # (Exception,)
@@ -106,6 +107,7 @@ class Registry(Mapping[str, Task[..., Any]]):
             definition = given.for_app(name, context.defaults, context.max_payload)
             if definition.limits:
                 check_shared([*context.all_limits(), *definition.limits])
+            context.aliases.add(name, definition.aliases, context.definitions)
             context.definitions[name] = definition
         elif definition.declared is not given.declared:
             raise InvalidOption(

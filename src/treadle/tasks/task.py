@@ -9,7 +9,6 @@ from treadle.context import AppContext
 from treadle.enqueue.call import Call, make_call
 from treadle.enqueue.target import EnqueueTarget
 from treadle.jobs.fetch import fetch
-from treadle.jobs.filters import Conditions
 from treadle.jobs.job import Job
 from treadle.jobs.query import Jobs
 from treadle.jobs.running import RunningJob
@@ -20,7 +19,6 @@ from treadle.model.backoff import Backoff
 from treadle.model.errors import InvalidOption, TreadleError
 from treadle.model.names import check_name
 from treadle.model.times import Duration
-from treadle.stores.types import Selection
 from treadle.tasks.definition import TaskDefinition
 from treadle.tasks.options import check_enqueue_options
 from treadle.tasks.settings import FailureHandler, Settings, layered
@@ -86,7 +84,7 @@ class Task(FailureHandler, Generic[P, R]):
     @property
     def jobs(self) -> Jobs[R]:
         """A query over this task's jobs."""
-        return Jobs(self._app_context(), Conditions(Selection(task=self.name)), definition_of(self).signature)
+        return Jobs(self._app_context(), None, definition_of(self).signature).filter(task=self.name)
 
     def using(self, **options: Unpack[EnqueueOptions]) -> Self:
         """The same task, with these options for the jobs that it makes."""

@@ -138,6 +138,6 @@ class Sandbox:
 
     def _take(self, request: ClaimRequest) -> list[Claim]:
         while True:
-            reply = self._context.store.exchange(_OWNER, next(self._numbers), [], [request])
+            reply = self._context.aliases.exchange(self._context.store, _OWNER, next(self._numbers), [], [request])
             if reply.claims or reply.next_at is None or reply.next_at > reply.now:
                 return reply.claims

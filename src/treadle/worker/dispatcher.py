@@ -39,6 +39,7 @@ class Dispatcher:
 
     def __init__(self, context: AppContext, settings: WorkerSettings) -> None:
         self.tasks = settings.task_names(context)
+        self.stored_names = context.aliases.all_names(self.tasks)  # that the jobs of those tasks may have
         self.status = ClaimStatus()
         self.lease = Lease(context, settings.lease, lambda: self.status, self._on_heartbeat, self._on_heartbeat_fault)
         self.scheduler: Scheduler | None = None  # set once, when the worker has registered
@@ -174,7 +175,7 @@ class Dispatcher:
                 scheduler = Scheduler(self._context, self._declarations.manifests)
                 about = {"host": socket.gethostname(), "pid": os.getpid(), "queues": self._settings.queues}
                 times = {"since": scheduler.up_since, "lease": self.lease.owner.lease}
-                self.lease.begin(json.dumps({**about, "tasks": self.tasks, **times}))
+                self.lease.begin(json.dumps({**about, "tasks": self.stored_names, **times}))
                 listener = WorkListener(self._context, self.nudge)
             except Exception as error:
                 self._report(error)
@@ -201,8 +202,8 @@ class Dispatcher:
         """Calls the store, and returns a message with its reply or its failure."""
         try:
             self.lease.flush_progress(exchange.keys)  # the store would refuse a job's progress after its outcome
-            reply = self._context.store.exchange(
-                self.lease.owner, exchange.number, exchange.outcomes, exchange.requests
+            reply = self._context.aliases.exchange(
+                self._context.store, self.lease.owner, exchange.number, exchange.outcomes, exchange.requests
             )
         except Exception as error:
             self._report(error)

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from math import inf
 from typing import NamedTuple
@@ -14,6 +14,7 @@ from treadle.model.errors import IncompatibleStore, StoreUnavailable
 from treadle.stores.protocol import DEADLINE
 from treadle.worker.dispatcher import Dispatcher
 from treadle.worker.executor import Executor
+from treadle.worker.left_out import unserved
 from treadle.worker.maintenance import Maintenance
 from treadle.worker.settings import STOP_PATIENCE, WorkerSettings
 
@@ -35,7 +36,13 @@ class WorkerRun:
     """
 
     def __init__(
-        self, context: AppContext, settings: WorkerSettings, until: StopCondition, *, paused: bool = False
+        self,
+        context: AppContext,
+        settings: WorkerSettings,
+        until: StopCondition,
+        *,
+        paused: bool = False,
+        left_out: Sequence[str] = (),
     ) -> None:
         self.dispatcher = Dispatcher(context, settings)
         self.started = threading.Event()
@@ -43,6 +50,7 @@ class WorkerRun:
         self._context = context
         self._settings = settings
         self._until = until
+        self._left_out = left_out  # the isolated tasks, if the worker is embedded
         self._lock = threading.Lock()  # keeps a stop, a pause and a resume in order
         self._paused = paused
         self._grace_ends: float | None = None
@@ -175,7 +183,8 @@ class WorkerRun:
 
     def _has_no_backlog(self) -> bool:
         with suppress(StoreUnavailable):
-            return is_empty(self._context.store, self.dispatcher.tasks, self._settings.queues)
+            nobody_runs = unserved(self._context, self._left_out)
+            return is_empty(self._context.store, self.dispatcher.stored_names, self._settings.queues, nobody_runs)
         return False
 
     def _can_use_store(self) -> bool:

@@ -37,7 +37,8 @@ class WorkerSettings:
         grace: Duration,
     ) -> Self:
         """Builds the settings from a user's values, and raises for any that is invalid."""
-        task_names = _names(tasks, "task")
+        if task_names := _names(tasks, "task"):
+            task_names = list(dict.fromkeys(map(context.aliases.current, task_names)))
         for name in task_names or ():
             if name not in context.definitions:
                 raise unknown_task(name, context.definitions)

@@ -16,6 +16,7 @@ from treadle.model.call_threads import in_own_thread
 from treadle.model.errors import TreadleError
 from treadle.model.times import Duration, to_seconds
 from treadle.worker.kept_loops import take_loop
+from treadle.worker.left_out import leave_out_isolated, raise_if_stranded
 from treadle.worker.loop import prepare_loop
 from treadle.worker.run import StopCondition, WorkerRun
 from treadle.worker.runner import Runner, open_runner
@@ -29,8 +30,9 @@ _START_POLL_SECONDS = 0.005
 class _EmbeddedRun:
     """A `WorkerRun`, with the `Runner` that runs its handlers on some event loop."""
 
-    def __init__(self, context: AppContext, settings: WorkerSettings, run: WorkerRun) -> None:
-        self.run = run
+    def __init__(self, context: AppContext, settings: WorkerSettings, until: StopCondition, *, paused: bool) -> None:
+        settings, self._left_out = leave_out_isolated(context, settings)
+        self.run = WorkerRun(context, settings, until, paused=paused, left_out=self._left_out)
         self.over = threading.Event()
         self.runner: Runner | None = None
         self._context = context
@@ -41,7 +43,7 @@ class _EmbeddedRun:
         try:
             async with open_runner(self._context, self.run.dispatcher, self._settings.concurrency, Runner) as runner:
                 self.runner = runner
-                finished = asyncio.wrap_future(run_in_thread("treadle-run", partial(self.run.run, runner)))
+                finished = asyncio.wrap_future(run_in_thread("treadle-run", partial(self._run_with, runner)))
                 try:
                     await asyncio.shield(finished)
                 except asyncio.CancelledError:
@@ -73,6 +75,15 @@ class _EmbeddedRun:
         loop.start(serve())
         return served
 
+    def raise_if_stranded(self) -> None:
+        """Raises if isolated jobs are left that no worker will run, so that "empty" does not hide them."""
+        raise_if_stranded(self._context, self._settings, self._left_out)
+
+    def _run_with(self, runner: Runner) -> None:
+        self.run.run(runner)
+        if self.run.emptied:
+            self.raise_if_stranded()
+
     @property
     def is_up_or_over(self) -> bool:
         """Whether the worker has started, or has ended without starting."""
@@ -84,6 +95,7 @@ class Worker:
 
     `with` runs it in the background, and `async with` does so with async handlers on the caller's loop.
     It cannot kill a handler that ignores a stop, so it holds that job until the handler returns.
+    It leaves isolated tasks to `treadle worker`.
     """
 
     def __init__(self, context: AppContext, settings: WorkerSettings) -> None:
@@ -190,9 +202,7 @@ class Worker:
         with self._lock:
             if self._current():
                 raise TreadleError("This worker is running already. Make another with app.worker().")
-            self._embedded = _EmbeddedRun(
-                self._context, self._settings, WorkerRun(self._context, self._settings, until, paused=self._paused)
-            )
+            self._embedded = _EmbeddedRun(self._context, self._settings, until, paused=self._paused)
             return self._embedded
 
     def _block(self, until: StopCondition) -> WorkerRun:
@@ -211,6 +221,7 @@ class Worker:
                 return False
         if embedded.runner and self._context.events.listeners:
             embedded.runner.publisher.flush(limit)
+        embedded.raise_if_stranded()
         return True
 
     @staticmethod

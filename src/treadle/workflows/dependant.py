@@ -232,7 +232,7 @@ def _release_with(context: AppContext, job: StoredJob, results: list[str], now: 
 
 def _max_payload(context: AppContext, job: StoredJob) -> int:
     """The limit of the job's own app, since any process may release it, the command line too."""
-    if job.task not in context.definitions and (
+    if not context.find_definition(job.task) and (
         manifest := TaskManifest.load(*context.store.lookup([(TASKS, job.task)]))
     ):
         return manifest.max_payload

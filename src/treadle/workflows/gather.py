@@ -34,7 +34,7 @@ def gather(log: StepLog, name: str, calls: Iterable[Call[Any]], *, return_except
     for id, task in zip(ids, tasks, strict=True):
         state, text = inputs[id]
         if state == "completed":
-            definition = log.attempt.context.definitions.get(task)
+            definition = log.attempt.context.find_definition(task)
             results.append(definition.signature.result.decode(text) if definition else json.loads(text))
             continue
         error: Exception = JobCancelled(f"Job {id} of {task} was cancelled or removed.")

@@ -199,3 +199,12 @@ def test_a_debounced_job_from_sql_waits_and_takes_the_last_arguments(app, psql):
     app.worker().run_once()
     psql("select treadle.enqueue('save', jsonb_build_object('n', n)) from generate_series(1, 3) as n")
     assert [(info.state, info.args) for info in task.jobs] == [("scheduled", {"n": 3})]
+
+
+def test_sql_enqueues_under_an_alias_with_the_same_dedupe_key(app, psql):
+    renamed = app.task(lambda n: n, name="new", aliases=["old"], dedupe=Unique(per="n"))
+    app.worker().run_once()
+    ids = [psql(f"""select treadle.enqueue('{name}', '{{"n": 4}}')""") for name in ("old", "new")]
+    assert ids == [renamed.enqueue(4).id] * 2
+    app.worker().run(until_empty=True)
+    assert renamed.job(ids[0]).result(0) == 4

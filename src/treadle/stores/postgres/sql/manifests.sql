@@ -224,7 +224,8 @@ BEGIN
         'ordered_gates', (SELECT jsonb_agg(jsonb_build_array(name, value))
             FROM jsonb_each(gates -> 'ordered_gates') AS each (name, value)),
         'dedupe', CASE WHEN dedupe ? 'kind' THEN jsonb_build_object(
-            'key', treadle.digest(treadle.canonical(jsonb_build_array(manifest -> 'task', dedupe -> 'kind', given))),
+            'key', treadle.digest(treadle.canonical(jsonb_build_array(
+                coalesce(manifest -> 'aliases' -> 0, manifest -> 'task'), dedupe -> 'kind', given))),
             'frees', dedupe -> 'frees', 'replace', dedupe ->> 'pause' IS NOT NULL,
             'max_wait', dedupe -> 'max_wait') END);
 END $$;
