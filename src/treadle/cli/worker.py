@@ -2,6 +2,7 @@
 
 import os
 import re
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,7 +15,8 @@ from treadle.cli.logs import set_up_logging
 from treadle.cli.target import load_app
 from treadle.context import AppContext
 from treadle.model.errors import suggest
-from treadle.worker.processes.pool import PoolSettings
+from treadle.worker.processes.child import ChildSettings
+from treadle.worker.processes.cpus import usable_cpus
 from treadle.worker.processes.supervisor import supervise
 from treadle.worker.settings import WorkerSettings
 
@@ -37,6 +39,7 @@ def _bytes(ctx: click.Context, parameter: click.Parameter, given: str | None) ->
 @click.option("--app", metavar="MODULE:APP", help="The same as the argument. [env: TREADLE_APP]")
 @click.option("--concurrency", "-c", type=_COUNT, default=10, help="Jobs at once in each process.")
 @click.option("--processes", "-p", type=_COUNT, default=1, help="Processes that run handlers.")
+@click.option("--isolated", type=_COUNT, show_default="the usable CPUs", help="Most processes for isolated tasks.")
 @click.option(
     "--queue", "-q", "queues", multiple=True, callback=parsing.names, help="Serve only these queues. Repeatable."
 )
@@ -71,9 +74,10 @@ def worker(target: str | None, app: str | None, reload: bool, until_empty: bool,
     settings = WorkerSettings.checked(
         context, options["queues"], options["tasks"], options["concurrency"], options["lease"], _POLL, options["grace"]
     )
-    pool = PoolSettings(load, options["processes"], options["max_jobs"], options["max_memory"])
-    _introduce(context, settings, pool, as_log=options["log_format"] == "json")
-    if not supervise(context, settings, pool, until_empty=until_empty):
+    settings = replace(settings, processes=options["processes"], isolated=options["isolated"] or usable_cpus())
+    _introduce(context, settings, as_log=options["log_format"] == "json")
+    children = ChildSettings(load, options["max_jobs"], options["max_memory"])
+    if not supervise(context, settings, children, until_empty=until_empty):
         raise SystemExit(1)
     return None
 
@@ -92,14 +96,16 @@ def _load(target: str, log_level: str, log_format: str) -> AppContext:
     return context_of(app)
 
 
-def _introduce(context: AppContext, settings: WorkerSettings, pool: PoolSettings, *, as_log: bool) -> None:
+def _introduce(context: AppContext, settings: WorkerSettings, *, as_log: bool) -> None:
     declared = sorted({*context.queues, *(each.manifest.queue for each in context.definitions.values())})
     queues = ", ".join(settings.queues) if settings.queues else f"all ({', '.join(declared)})"
+    tasks = settings.task_names(context)
+    isolated = f", up to {settings.isolated} isolated" * any(context.definitions[name].isolated for name in tasks)
     (context.logger.info if as_log else click.echo)(
-        f"Treadle worker: {pool.processes} x {settings.concurrency} jobs at once\n"
+        f"Treadle worker: {settings.processes} x {settings.concurrency} jobs at once{isolated}\n"
         f"  store   {context.store.description}\n"
         f"  queues  {queues}\n"
-        f"  tasks   {', '.join(settings.task_names(context))}"
+        f"  tasks   {', '.join(tasks)}"
     )
     for name in settings.queues or ():
         if name not in declared and (advice := suggest(name, declared)):

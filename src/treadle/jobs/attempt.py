@@ -3,6 +3,7 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -13,7 +14,7 @@ from treadle.jobs.outcomes import StopReason
 from treadle.model.errors import LeaseLost, TreadleError
 from treadle.model.names import new_id
 from treadle.model.times import Duration
-from treadle.stores.types import SECOND, Claim, LeaseOwner, Outcome, Progress
+from treadle.stores.types import SECOND, Claim, LeaseOwner, Outcome, Progress, StoredJob
 from treadle.tasks.definition import TaskDefinition
 
 CURRENT: ContextVar["Attempt | None"] = ContextVar("treadle.current_attempt", default=None)
@@ -92,6 +93,13 @@ class Attempt(ABC):
 
     def extend(self, lease: Duration) -> None:  # noqa: B027
         """Renews a fetched job's lease. It does nothing under a worker, which renews its own."""
+
+    def lend_slot(self, awaited: StoredJob) -> None:  # noqa: B027
+        """Lets another job have the handler's slot while it waits for `awaited`. A fetched job has no slot."""
+
+    def retake_slot(self) -> Future[None] | None:
+        """Asks for a slot again. The future, if there is one, is done once the handler has it."""
+        return None
 
     def lease_lost(self) -> LeaseLost:
         """The error for a write that this attempt may no longer make."""

@@ -1,8 +1,7 @@
 """A handle on one stored job."""
 
-import asyncio
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from functools import partial
 from typing import Any, Generic, TypeVar, cast
 
@@ -12,6 +11,7 @@ from treadle.jobs.blockers import explain_blockers
 from treadle.jobs.info import JobFailed, JobInfo, stored_job_of
 from treadle.jobs.outcomes import DEPENDENCY_CANCELLED
 from treadle.jobs.updates import UpdateRule
+from treadle.jobs.waiting import Wait
 from treadle.model.asynchronous import Stream, async_version
 from treadle.model.call_threads import in_thread
 from treadle.model.errors import JobCancelled, JobNotFound
@@ -52,26 +52,32 @@ class Job(Dependency, Generic[R]):
         return cast(R, Placeholder(self, self._definition.signature.returns if self._definition else Any))
 
     def result(self, timeout: Duration | None = None) -> R:
-        """Waits for the job's result. Raises JobFailed, JobCancelled, JobNotFound or TimeoutError."""
+        """Waits for the job's result. Raises JobFailed, JobCancelled, JobNotFound or TimeoutError.
+
+        A handler lends its slot to other jobs while it waits.
+        """
         pauses = self._pauses(timeout)
-        while True:
-            # The second read has the payloads. It can find the job unfinished again, after a retry.
-            if self._read(payloads=False).state in FINISHED and (info := self.info()).state in FINISHED:
-                return _result_of(info)
-            if (pause := next(pauses, None)) is None:
-                raise self._overdue(timeout)
-            time.sleep(pause)
+        with Wait() as wait:
+            while True:
+                status = self._read(payloads=False)
+                # The second read has the payloads. It can find the job unfinished again, after a retry.
+                if status.state in FINISHED and (info := self.info()).state in FINISHED:
+                    return _result_of(info)
+                if (pause := next(pauses, None)) is None:
+                    raise self._overdue(timeout)
+                wait.pause(status, pause)
 
     async def aresult(self, timeout: Duration | None = None) -> R:
         """The async form of `result`. It takes no thread while it waits, and shares its polls with other waiters."""
         pauses = self._pauses(timeout)
-        while True:
-            status = self._checked(await self._context.status_reads.submit(self.id))
-            if status.state in FINISHED and (info := await self.ainfo()).state in FINISHED:
-                return await in_thread(_result_of, info)
-            if (pause := next(pauses, None)) is None:
-                raise await in_thread(self._overdue, timeout)
-            await asyncio.sleep(pause)
+        async with Wait() as wait:
+            while True:
+                status = self._checked(await self._context.status_reads.submit(self.id))
+                if status.state in FINISHED and (info := await self.ainfo()).state in FINISHED:
+                    return await in_thread(_result_of, info)
+                if (pause := next(pauses, None)) is None:
+                    raise await in_thread(self._overdue, timeout)
+                await wait.apause(status, pause)
 
     def info(self) -> JobInfo[R]:
         """A snapshot of the job as it is now."""
@@ -178,11 +184,33 @@ class _Watch(Stream[JobInfo[R]]):
     def __init__(self, job: Job[R]) -> None:
         self._job = job
 
+    def __iter__(self) -> Iterator[JobInfo[R]]:
+        chunks = self._chunks()
+        while True:
+            with Wait() as wait:
+                while isinstance(chunk := next(chunks, None), float):
+                    wait.pause(self._latest, chunk)
+            if not isinstance(chunk, Sequence):
+                return
+            yield from chunk
+
+    async def __aiter__(self) -> AsyncIterator[JobInfo[R]]:
+        chunks = self._chunks()
+        while True:
+            async with Wait() as wait:
+                while isinstance(chunk := await in_thread(lambda: next(chunks, None)), float):
+                    await wait.apause(self._latest, chunk)
+            if not isinstance(chunk, Sequence):
+                return
+            for info in chunk:
+                yield info
+
     def _chunks(self) -> Iterator[Sequence[JobInfo[R]] | float]:
         shown = None
         while True:
             info = self._job.info()
-            if shown != (shown := _visible(stored_job_of(info))):
+            self._latest = stored_job_of(info)
+            if shown != (shown := _visible(self._latest)):
                 yield [info]
             if info.state in FINISHED:
                 return

@@ -146,18 +146,7 @@ def caught_in_kill(claim: Claim, now: Micros) -> Outcome:
 def crashed(claim: Claim | StoredJob, now: Micros, message: str) -> Outcome:
     """The outcome of a job whose worker or process died.
 
-    The job runs again at once, since it is seldom the cause, and `is_suspect` deals with a job that is.
+    The job runs again at once, since it is seldom the cause, and `worker/suspects.py` deals with a job that is.
     """
     errors = add_error(claim.errors, claim.attempt, now, WORKER_LOST, message)
     return _retry_or_fail(claim, read_spec(claim.spec), errors, delay=0)
-
-
-def is_suspect(claim: Claim) -> bool:
-    """Whether a job may be what crashes its process, and so must run alone.
-
-    That is so if it was lost twice, or once and has no attempt left to lose to another job's crash.
-    """
-    if claim.errors is None or WORKER_LOST not in claim.errors:
-        return False
-    losses = sum(each.type == WORKER_LOST for each in read_errors(claim.errors))
-    return losses >= 2 or (losses == 1 and claim.attempt >= read_spec(claim.spec).attempts)

@@ -8,7 +8,7 @@ from typing import Any
 from treadle.context import AppContext
 from treadle.stores.types import Outcome, Progress
 from treadle.worker.attempt import WorkerAttempt
-from treadle.worker.executor import AttemptKey, Confirm, OutcomeSink
+from treadle.worker.executor import AttemptKey, Confirm, Loan, LoanAnswer, OutcomeSink
 from treadle.worker.runner import Runner
 from treadle.worker.threads import DaemonThreadPool
 
@@ -60,6 +60,12 @@ class InlineSink:
 
     def completing(self, key: AttemptKey) -> None:
         pass
+
+    def lend(self, loan: Loan, on_answer: Callable[[LoanAnswer], object]) -> None:
+        on_answer("kept")
+
+    def retake(self, key: AttemptKey, on_slot: Callable[[], object]) -> None:
+        on_slot()
 
 
 class InlineRunner(Runner):

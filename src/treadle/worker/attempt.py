@@ -16,9 +16,10 @@ from treadle.jobs.outcomes import StopReason
 from treadle.jobs.running import HANDLE, current_job
 from treadle.jobs.spec import read_spec
 from treadle.model.errors import InvalidArguments, JobCancelled, TreadleError
-from treadle.stores.types import SECOND, Claim, Micros, Outcome, Progress, to_outcome
+from treadle.stores.types import SECOND, Claim, Micros, Outcome, Progress, StoredJob, to_outcome
 from treadle.worker.event_publisher import EventPublisher
 from treadle.worker.executor import OutcomeSink, key_of
+from treadle.worker.loans import Loans
 from treadle.worker.threads import DaemonThreadPool
 
 _TIME_TO_RETURN = 0.5  # seconds that an async handler in `await_for_stop` gets, before it is cancelled
@@ -32,6 +33,7 @@ class AttemptHost(Protocol):
     loop: asyncio.AbstractEventLoop
     threads: DaemonThreadPool
     sink: OutcomeSink
+    loans: Loans
     publisher: EventPublisher
 
     @property
@@ -146,6 +148,12 @@ class WorkerAttempt(Attempt):
             self._latest_progress = progress
             self._host.sink.progressed(Progress(self.claim.id, self.claim.token, progress))
             self._host.publisher.during("progress", self.claim, progress)
+
+    def lend_slot(self, awaited: StoredJob) -> None:
+        self._host.loans.lend(self.key, awaited, self._host.threads)
+
+    def retake_slot(self) -> Future[None] | None:
+        return self._host.loans.retake(self.key)
 
     def _begin(self) -> bool:
         """False if the attempt was asked to stop before its handler could start."""

@@ -4,11 +4,11 @@ import time
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from treadle.jobs.outcomes import is_suspect
 from treadle.jobs.spec import read_spec
 from treadle.stores.types import Claim, ClaimRequest
 from treadle.tasks.definition import Batching
 from treadle.worker.executor import AttemptKey, key_of
+from treadle.worker.suspects import suspect_group
 
 
 @dataclass
@@ -36,9 +36,9 @@ class Batches:
         return len(self._leaders) + sum(len(each.claims) - 1 for each in self._forming.values())
 
     @property
-    def is_forming(self) -> bool:
-        """Whether any batch has claims and has yet to start."""
-        return bool(self._forming)
+    def forming(self) -> Collection[str]:
+        """The tasks that have a batch which has claims and has yet to start."""
+        return self._forming.keys()
 
     @property
     def needs_top_up(self) -> bool:
@@ -56,6 +56,30 @@ class Batches:
             ClaimRequest([task], queues, each.batching.size - len(each.claims), turn)
             for task, each in self._forming.items()
         ]
+
+    def split_surplus(
+        self, claims: Sequence[Claim], requests: Sequence[ClaimRequest]
+    ) -> tuple[list[Claim], list[Claim]]:
+        """Divides claims into those to keep, and those that `requests`, which are for free slots, have no room for.
+
+        A top-up takes no slot, but can bring jobs that must run alone.
+        """
+        room = [request.limit for request in requests]
+        joining = {task: each.batching.size - len(each.claims) for task, each in self._forming.items()}
+        kept, surplus = [], []
+        for claim in claims:
+            batching = None if claim.task not in self._batching or _runs_alone(claim) else self._batching[claim.task]
+            if batching and joining.get(claim.task):
+                joining[claim.task] -= 1
+            elif fits := [index for index, each in enumerate(requests) if room[index] and claim.task in each.tasks]:
+                room[fits[0]] -= 1
+                if batching:
+                    joining[claim.task] = batching.size - 1
+            else:
+                surplus.append(claim)
+                continue
+            kept.append(claim)
+        return kept, surplus
 
     def add(
         self, claims: Sequence[Claim], topped_up: Collection[str], *, may_wait: bool, may_grow: bool
@@ -107,4 +131,4 @@ class Batches:
 def _runs_alone(claim: Claim) -> bool:
     """Whether a job gets no batch. One on its last attempt must not fail for good because another member raised."""
     spec = read_spec(claim.spec)  # a leader's options stand for its whole batch, so they must be sound
-    return spec.corrupt or (claim.attempt > 1 and (claim.attempt >= spec.attempts or is_suspect(claim)))
+    return spec.corrupt or (claim.attempt > 1 and claim.attempt >= spec.attempts) or bool(suspect_group(claim))

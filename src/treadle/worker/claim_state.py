@@ -14,9 +14,10 @@ from treadle.context import AppContext
 from treadle.jobs.outcomes import StopReason, unstarted
 from treadle.stores.types import MAX_WRITE_CHARS, SECOND, Claim, ClaimRequest, ExchangeReply, Outcome, State
 from treadle.worker.batches import Batches
-from treadle.worker.executor import AttemptKey, BatchMembers, Confirm, Executor, key_of
+from treadle.worker.executor import AttemptKey, BatchMembers, Confirm, Executor, Loan, LoanAnswer, key_of
 from treadle.worker.locked_outcomes import LockedOutcomes
 from treadle.worker.settings import RETRY_SECONDS, WorkerSettings
+from treadle.worker.slots import Slots
 
 MAX_IN_FLIGHT = 2  # exchanges, on a store that pipelines
 _MIN_SLOTS_TO_HALVE = 32  # with fewer, a second exchange costs more than the overlap gains
@@ -77,6 +78,7 @@ class ClaimState:
         self._deliver = deliver
         self._tasks = settings.task_names(context)
         self._batches = Batches({name: each for name in self._tasks if (each := context.definitions[name].batching)})
+        self._slots = Slots(context, settings)
 
         self._postponed: list[tuple[Claim, Sequence[Claim]]] = []  # claims yet to start, with their batch members
         self._held: set[AttemptKey] = set()  # each job, from its claim until the store has answered its outcome
@@ -115,11 +117,24 @@ class ClaimState:
         """Claims as soon as a slot is free, without waiting for the next poll."""
         self._nudged = True
 
-    def add_outcomes(self, outcomes: Iterable[Outcome], confirms: Mapping[AttemptKey, Confirm] | None = None) -> None:
+    def add_outcomes(self, outcomes: Sequence[Outcome], confirms: Mapping[AttemptKey, Confirm] | None = None) -> None:
         """Queues outcomes for the next exchange."""
         self._outcomes += outcomes
         if confirms:
             self._confirms.update(confirms)
+        if self._slots.lent or self._slots.isolated_tasks:
+            self._slots.ended(map(key_of, outcomes))
+
+    def lend(self, loan: Loan, on_answer: Callable[[LoanAnswer], object]) -> None:
+        """Frees the slot of a handler that waits. A thread or task that outlived its attempt has none to lend."""
+        has_ended = loan.key in map(key_of, self._outcomes) or any(loan.key in each.keys for each in self._unanswered)
+        answer = "kept" if has_ended or loan.key not in self._held else self._slots.lend(loan)
+        self._nudged |= answer == "lent"
+        on_answer(answer)
+
+    def retake(self, key: AttemptKey, on_slot: Callable[[], object]) -> None:
+        """Has the next free slot go to a handler that lent its own, ahead of any claim."""
+        self._slots.retake(key, on_slot)
 
     def apply_reply(self, exchange: Exchange, reply: ExchangeReply) -> None:
         """Lets go of the jobs whose outcomes the exchange recorded, and starts those that it claimed."""
@@ -134,8 +149,16 @@ class ClaimState:
         if reply.overruled or self._confirms:
             self._send_receipts(answered, reply)
         cut_short = reply.next_at is not None and reply.next_at <= reply.now
-        self._start(reply.claims, [] if cut_short else exchange.top_ups)
+        claims = reply.claims
+        surplus: list[Claim] = []
+        if exchange.top_ups:
+            claims, surplus = self._batches.split_surplus(claims, exchange.requests[len(exchange.top_ups) :])
+            self._outcomes += map(unstarted, surplus)
+        # After a surplus the batches start as they are, since another top-up would bring the same jobs.
+        self._start(claims, [] if cut_short else exchange.top_ups, may_grow=not surplus)
         self._plan_next_poll(exchange, reply)
+        if isolated := self._slots.isolated_tasks:  # more may be ready, though the request for other jobs fell short
+            self._nudged |= any(claim.task in isolated for claim in claims)
 
     def exchange_failed(self, exchange: Exchange, error: Exception) -> None:
         """Keeps the exchange, to send it again after a pause."""
@@ -200,7 +223,10 @@ class ClaimState:
 
     def has_room(self) -> bool:
         """Whether it could take a new job, in a free slot or in a batch that is forming."""
-        return self._batches.is_forming or self._free_slots(self._executor.capacity()) > 0
+        if self._batches.forming:
+            return True
+        free = self._free_slots(self._executor.capacity()) if self._claiming else 0
+        return bool(self._slots.requests(free, 0, ())) if self._slots.isolated_tasks else free > 0
 
     def next_wakeup(self, *, has_room: bool) -> float:
         """When `next_exchange` will have something to do, if nothing is posted before then."""
@@ -252,13 +278,18 @@ class ClaimState:
         return Exchange(self._number, outcomes, list(map(key_of, outcomes)), [], [], 0, time.perf_counter())
 
     def _compose(self) -> Exchange | None:
-        capacity, batches = self._executor.capacity(), self._batches
+        capacity, batches, slots = self._executor.capacity(), self._batches, self._slots
         # A supervisor claims half of its slots at a time: its children run one half while the store serves the other.
         halves = self._executor.is_remote and capacity >= _MIN_SLOTS_TO_HALVE
         if self._unanswered:
             # A few outcomes wait for the exchange in flight, and then share the cost of the next with others.
-            worth_overlapping = halves and len(self._outcomes) >= capacity / 4 and not batches.in_use
-            if not worth_overlapping or len(self._unanswered) >= MAX_IN_FLIGHT:
+            worth_overlapping = halves and len(self._outcomes) >= capacity / 4
+            if (
+                not worth_overlapping
+                or batches.in_use
+                or slots.isolated_tasks
+                or len(self._unanswered) >= MAX_IN_FLIGHT
+            ):
                 return None
         outcomes = self._take_outcomes() if self._outcomes else []
         keys, requests, top_ups = list(map(key_of, outcomes)), [], []
@@ -267,8 +298,12 @@ class ClaimState:
             requests = batches.top_ups(self._settings.queues, self._turn) if self._may_top_up else []
             top_ups = [task for request in requests for task in request.tasks]
         claim_is_due = self._nudged or time.monotonic() >= self._poll_at or bool(requests and batches.needs_top_up)
-        if (limit := min(self._free_slots(capacity, len(outcomes)), (capacity + 1) // 2 if halves else capacity)) > 0:
-            requests.append(ClaimRequest(self._tasks, self._settings.queues, limit, self._turn + len(self._unanswered)))
+        if slots.retaking:
+            slots.give_back(self._free_slots(self._settings.slots, len(outcomes)), batches.forming)
+            capacity = self._executor.capacity()
+        if self._claiming:
+            free = min(self._free_slots(capacity, len(outcomes)), (capacity + 1) // 2 if halves else capacity)
+            requests += slots.requests(free, self._turn + len(self._unanswered), batches.forming)
         if not outcomes and not (requests and claim_is_due):
             return None
         self._nudged = False
@@ -277,10 +312,8 @@ class ClaimState:
         return Exchange(self._number, outcomes, keys, requests, top_ups, wanted, time.perf_counter())
 
     def _free_slots(self, capacity: int, settling: int = 0) -> int:
-        """How many jobs to ask for, in an exchange that carries `settling` outcomes."""
-        if not self._claiming:
-            return 0
-        free = capacity - len(self._held) + settling
+        """How many of `capacity` slots are free, for an exchange that carries `settling` outcomes."""
+        free = capacity - len(self._held) + len(self._slots.lent) + settling
         for exchange in self._unanswered:
             free -= max(exchange.wanted - len(exchange.outcomes), 0)
         return free + self._batches.member_count if self._batches.in_use else free
@@ -298,12 +331,14 @@ class ClaimState:
     def _may_top_up(self) -> bool:
         return self._claiming or self._one_round
 
-    def _start(self, claims: list[Claim], topped_up: list[str]) -> None:
+    def _start(self, claims: list[Claim], topped_up: list[str], *, may_grow: bool = True) -> None:
         members: BatchMembers = {}
         if self._batches.in_use:
             claims, members = self._batches.add(
-                claims, topped_up, may_wait=not self._one_round, may_grow=self._may_top_up
+                claims, topped_up, may_wait=not self._one_round, may_grow=may_grow and self._may_top_up
             )
+        if self._slots.isolated_tasks:
+            self._slots.started(claims)
         if self._undelivered:
             self._start_or_postpone([(claim, members.get(key_of(claim), ())) for claim in claims])
         elif claims:

@@ -19,7 +19,7 @@ from treadle.stores.protocol import PipeliningStore
 from treadle.stores.types import Outcome, Progress
 from treadle.tasks.declarations import declare
 from treadle.worker.claim_state import MAX_IN_FLIGHT, ClaimState, ClaimStatus, Exchange, Receipt
-from treadle.worker.executor import AttemptKey, Confirm, Executor, key_of
+from treadle.worker.executor import AttemptKey, Confirm, Executor, Loan, LoanAnswer, key_of
 from treadle.worker.lease import Lease
 from treadle.worker.settings import RETRY_SECONDS, WorkerSettings
 from treadle.worker.threads import DaemonThreadPool, start_thread
@@ -100,6 +100,12 @@ class Dispatcher:
 
     def completing(self, key: AttemptKey) -> None:
         """Does nothing: only a supervisor would kill a job that seems lost."""
+
+    def lend(self, loan: Loan, on_answer: Callable[[LoanAnswer], object]) -> None:
+        self._inbox.put(lambda state: state.lend(loan, on_answer))
+
+    def retake(self, key: AttemptKey, on_slot: Callable[[], object]) -> None:
+        self._inbox.put(lambda state: state.retake(key, on_slot))
 
     # On the claim thread
 

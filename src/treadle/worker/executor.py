@@ -5,7 +5,7 @@ An embedded worker has both halves in one process. Under a supervisor, a pipe ru
 
 from collections.abc import Callable, Mapping, Sequence
 from operator import itemgetter
-from typing import Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from treadle.jobs.outcomes import StopReason
 from treadle.stores.types import Claim, HeldJob, Outcome, Progress, State
@@ -17,6 +17,17 @@ Confirm = Callable[[AttemptKey, State | None], None]  # gets the state that the 
 
 key_of: Callable[[Claim | Outcome | Progress | HeldJob], AttemptKey] = itemgetter(0, 1)  # each starts with both
 
+# A slot that cannot be lent is kept if the awaited job is for other workers, and otherwise the wait is refused.
+LoanAnswer = Literal["lent", "kept", "refused"]
+
+
+class Loan(NamedTuple):
+    """A handler's offer of its slot, while it waits for a job of this task and queue."""
+
+    key: AttemptKey
+    task: str
+    queue: str
+
 
 class Executor(Protocol):
     """Runs attempts. No method blocks, and each claim ends in exactly one outcome."""
@@ -24,7 +35,7 @@ class Executor(Protocol):
     is_remote: bool  # it runs them in other processes
 
     def capacity(self) -> int:
-        """The slots that it has now, free or not."""
+        """The slots that it has now, free or not. A job that has lent its slot counts for none."""
 
     def start(self, claims: Sequence[Claim], members: BatchMembers) -> None:
         """Starts each claim in a slot. Its batch members run in the same call of its handler, and end before it."""
@@ -47,3 +58,9 @@ class OutcomeSink(Protocol):
 
     def completing(self, key: AttemptKey) -> None:
         """Learns that the handler is recording its own outcome, so the job will leave without being lost."""
+
+    def lend(self, loan: Loan, on_answer: Callable[[LoanAnswer], object]) -> None:
+        """Takes a waiting handler's offer of its slot. `on_answer` must not block."""
+
+    def retake(self, key: AttemptKey, on_slot: Callable[[], object]) -> None:
+        """Ends a loan, and calls `on_slot` once the handler has a slot again. That must not block."""

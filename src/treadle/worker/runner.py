@@ -21,6 +21,7 @@ from treadle.worker.attempt_log import log_outcome
 from treadle.worker.batch_attempt import BatchAttempt
 from treadle.worker.event_publisher import ENDINGS, EventPublisher
 from treadle.worker.executor import AttemptKey, BatchMembers, OutcomeSink, key_of
+from treadle.worker.loans import Loans
 from treadle.worker.threads import DaemonThreadPool
 from treadle.worker.timeout_timer import TimeoutTimer
 
@@ -40,6 +41,7 @@ class Runner:
         self.resources = resources
         self.loop = asyncio.get_running_loop()
         self.threads = DaemonThreadPool(concurrency, "treadle-handler")
+        self.loans = Loans(sink, concurrency)
         self.publisher = EventPublisher(context, self.loop)
         self._main_task = asyncio.current_task()
         self._concurrency = concurrency

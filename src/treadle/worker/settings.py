@@ -24,6 +24,8 @@ class WorkerSettings:
     lease: float
     poll: float
     grace: float
+    processes: int = 1
+    isolated: int = 0  # the most isolated jobs at once; 0 in an embedded worker, which has no processes for them
 
     @classmethod
     def checked(
@@ -50,6 +52,11 @@ class WorkerSettings:
             to_seconds(poll, "The poll", positive=True),
             to_seconds(grace, "The grace"),
         )
+
+    @property
+    def slots(self) -> int:
+        """The most handlers that run at once."""
+        return self.processes * self.concurrency
 
     def task_names(self, context: AppContext) -> list[str]:
         """The tasks that the worker runs: those that it was given, or else all of the app's."""

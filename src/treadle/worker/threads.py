@@ -57,6 +57,11 @@ class DaemonThreadPool:
                 with self._lock:
                     self._threads -= 1
 
+    def allow(self, most: int) -> None:
+        """Raises the limit on threads to `most`, if it is lower."""
+        with self._lock:
+            self._most = max(self._most, most)
+
     def close(self) -> None:
         """Ends each thread, once the calls that were submitted are done."""
         for _ in range(self._threads):

@@ -6,6 +6,7 @@ import socket
 import sys
 import time
 from collections.abc import Callable, Container
+from dataclasses import dataclass
 from itertools import compress
 from multiprocessing import resource_tracker
 from multiprocessing.process import BaseProcess
@@ -21,11 +22,21 @@ from treadle.worker.processes.messages import Ping, Start, Stop
 from treadle.worker.processes.pipe import NonBlockingPipe
 from treadle.worker.settings import STOP_PATIENCE
 from treadle.worker.signals import hold_stop_signals, kill_group
+from treadle.worker.suspects import Group, crash_outcomes
 
 # A retired child finishes its jobs and gets no more. A quitting one has none left, and has been told to exit.
 Phase = Literal["starting", "serving", "retired", "quitting", "killed"]
 
 _FROZEN_AFTER = 3.0  # seconds
+
+
+@dataclass(frozen=True)
+class ChildSettings:
+    """What every child of a supervisor is started with."""
+
+    load: Callable[[], AppContext]  # imports the app in a child, so it must pickle
+    max_jobs: int | None = None
+    max_memory: int | None = None  # bytes
 
 
 class _StopAsked(NamedTuple):
@@ -45,23 +56,26 @@ class _BatchMember(NamedTuple):
 class Child:
     """Starts one child process, and tracks the jobs that it has. The pool's lock guards all of its fields."""
 
-    def __init__(self, load: Callable[[], AppContext], slots: int, max_memory: int | None, *, isolated: bool) -> None:
+    def __init__(self, settings: ChildSettings, slots: int, *, isolated: bool) -> None:
         spawn = multiprocessing.get_context("spawn")
         (ours, theirs), (our_async_end, their_async_end) = _socket_pair(), _socket_pair()
-        arguments = load, theirs, their_async_end, slots, max_memory, isolated
+        arguments = settings.load, theirs, their_async_end, slots, settings.max_memory, isolated
         self.process = spawn.Process(target=child_main, args=arguments, name="treadle-child")
         _start(self.process)
         theirs.close()
         their_async_end.close()
         self.pipe = NonBlockingPipe(ours)
         self._async_pipe = NonBlockingPipe(our_async_end)
-        self.slots = slots
-        self.isolated = isolated  # it runs one job at a time, which then shares its process with no other
+        self._slots = slots
+        self._max_jobs = settings.max_jobs
+        self.group: Group | None = None  # of its latest job, if it was started on demand
         self.phase: Phase = "starting"
         self.since = time.monotonic()  # of the phase
-        self.jobs: dict[AttemptKey, Claim] = {}  # those that take a slot
+        self.jobs: dict[AttemptKey, Claim] = {}  # all but batch members
+        self.lent: set[AttemptKey] = set()  # those of `jobs` that have lent their slots
+        self.used_at = self.since  # when it became ready, or a job last left it
         self._members: dict[AttemptKey, _BatchMember] = {}
-        self.jobs_given = 0
+        self._jobs_given = 0
         self.unconfirmed = 0  # outcomes for which it has yet to be sent `Settled`
         self.completing: set[AttemptKey] = set()
         self.deadlines: dict[AttemptKey, float] = {}
@@ -73,6 +87,14 @@ class Child:
     def enter(self, phase: Phase) -> None:
         """Moves to another phase."""
         self.phase, self.since = phase, time.monotonic()
+        self.used_at = self.since
+
+    def room(self) -> int:
+        """How many more jobs it can take now."""
+        if self.phase != "serving":
+            return 0
+        room = max(self._slots - len(self.jobs) + len(self.lent), 0)
+        return room if self._max_jobs is None else min(room, self._max_jobs - self._jobs_given)
 
     def retire(self) -> None:
         """Sees that it gets no more jobs."""
@@ -87,19 +109,23 @@ class Child:
         if len(on_loop) < len(claims):
             self.pipe.send(Start([tuple(claim) for claim in claims if claim.task not in loop_tasks], members))
         self.jobs.update(zip(map(key_of, claims), claims, strict=True))
-        self.jobs_given += len(claims)
+        self._jobs_given += len(claims)
         for leader, batch in members.items():
             self._members.update({key_of(claim): _BatchMember(leader, claim) for claim in batch})
-            self.jobs_given += len(batch)
+            self._jobs_given += len(batch)
+        if self._max_jobs and self._jobs_given >= self._max_jobs:
+            self.retire()
 
     def take_back(self, reported: list[Outcome]) -> list[Outcome]:
         """Forgets the jobs that have ended, and returns the outcomes of those that it had."""
         keys = list(map(key_of, reported))
-        if self.deadlines or self.stopping or self.completing:
+        if self.deadlines or self.stopping or self.completing or self.lent:
             for key in keys:
                 self.deadlines.pop(key, None)
                 self.stopping.pop(key, None)
             self.completing.difference_update(keys)
+            self.lent.difference_update(keys)
+        self.used_at = time.monotonic()
         return list(compress(reported, [self.jobs.pop(key, None) or self._members.pop(key, None) for key in keys]))
 
     def ask_to_stop(self, key: AttemptKey, reason: StopReason) -> None:
@@ -162,9 +188,9 @@ class Child:
     def abandon_jobs(self, now: Micros) -> list[Outcome]:
         """Gives up the jobs that it held when it ended, and returns an outcome for each."""
         held = [*self._members.values(), *self.jobs.items()]
-        self._members, self.jobs = {}, {}
+        self._members, self.jobs, self.lent = {}, {}, set()
         if self.phase != "killed":
-            return [outcomes.crashed(claim, now, f"Its process {self.cause_of_death}.") for _, claim in held]
+            return crash_outcomes([claim for _, claim in held], now, self.cause_of_death)
         return [
             outcomes.stopped(claim, now, self.stopping[key].reason)
             if key in self.stopping

@@ -13,7 +13,7 @@ from treadle.context import AppContext
 from treadle.stores.types import to_claim
 from treadle.worker.loop import run_on_own_loop
 from treadle.worker.processes.async_job_reader import AsyncJobReader
-from treadle.worker.processes.messages import Ping, Pong, Quit, Ready, Settled, Start, Stop
+from treadle.worker.processes.messages import LendAnswered, Ping, Pong, Quit, Ready, Retaken, Settled, Start, Stop
 from treadle.worker.processes.outcome_sender import OutcomeSender
 from treadle.worker.processes.pipe import Pipe
 from treadle.worker.runner import Runner, open_runner
@@ -89,6 +89,10 @@ def _read_commands(
                     async_jobs.stop(key, reason)
                 case Settled(key, state):
                     sender.settled(key, state)
+                case LendAnswered(key, answer):
+                    sender.lend_answered(key, answer)
+                case Retaken(key):
+                    sender.retaken(key)
                 case Ping():
                     pipe.send(Pong(runner.on_loop_now()))
                 case Quit():

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from treadle.jobs.outcomes import StopReason
 from treadle.stores.types import Progress, State
-from treadle.worker.executor import AttemptKey, BatchMembers
+from treadle.worker.executor import AttemptKey, BatchMembers, Loan, LoanAnswer
 
 # To a child
 
@@ -32,6 +32,19 @@ class Settled(NamedTuple):
 
     key: AttemptKey
     state: State | None  # None if the job's lease was lost
+
+
+class LendAnswered(NamedTuple):
+    """The answer to a `Lend`."""
+
+    key: AttemptKey
+    answer: LoanAnswer
+
+
+class Retaken(NamedTuple):
+    """The answer to a `Retake`: the handler has a slot again."""
+
+    key: AttemptKey
 
 
 class Ping(NamedTuple):
@@ -75,6 +88,18 @@ class Completing(NamedTuple):
     key: AttemptKey
 
 
+class Lend(NamedTuple):
+    """A handler waits for another job, and offers its slot."""
+
+    loan: Loan
+
+
+class Retake(NamedTuple):
+    """A handler that offered its slot has done waiting, and needs one to go on."""
+
+    key: AttemptKey
+
+
 class Pong(NamedTuple):
     """The answer to a `Ping`."""
 
@@ -85,4 +110,6 @@ class OverMemory(NamedTuple):
     """The child has grown past `--max-memory`."""
 
 
-Message = Start | Stop | Settled | Ping | Quit | Ready | Finished | Progressed | Timing | Completing | Pong | OverMemory
+_ToChild = Start | Stop | Settled | LendAnswered | Retaken | Ping | Quit
+_FromChild = Ready | Finished | Progressed | Timing | Completing | Lend | Retake | Pong | OverMemory
+Message = _ToChild | _FromChild

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from queue import SimpleQueue
 
 from treadle.stores.types import Outcome, Progress, State
-from treadle.worker.executor import AttemptKey, Confirm, key_of
-from treadle.worker.processes.messages import Completing, Finished, OverMemory, Progressed, Timing
+from treadle.worker.executor import AttemptKey, Confirm, Loan, LoanAnswer, key_of
+from treadle.worker.processes.messages import Completing, Finished, Lend, OverMemory, Progressed, Retake, Timing
 from treadle.worker.processes.pipe import Pipe
 from treadle.worker.threads import start_thread
 
@@ -17,6 +17,8 @@ class OutcomeSender:
         self._pipe = pipe
         self._is_over_memory = _memory_check(max_memory) if max_memory else None
         self._confirms: dict[AttemptKey, Confirm] = {}
+        self._on_answer: dict[AttemptKey, Callable[[LoanAnswer], object]] = {}
+        self._on_slot: dict[AttemptKey, Callable[[], object]] = {}
         self._queued: SimpleQueue[Outcome | Progress] = SimpleQueue()
         start_thread("treadle-outcomes", self._send_queued)
 
@@ -35,6 +37,22 @@ class OutcomeSender:
     def completing(self, key: AttemptKey) -> None:
         """Sends at once, so that the supervisor knows before the job leaves it."""
         self._pipe.send(Completing(key))
+
+    def lend(self, loan: Loan, on_answer: Callable[[LoanAnswer], object]) -> None:
+        self._on_answer[loan.key] = on_answer
+        self._pipe.send(Lend(loan))
+
+    def retake(self, key: AttemptKey, on_slot: Callable[[], object]) -> None:
+        self._on_slot[key] = on_slot
+        self._pipe.send(Retake(key))
+
+    def lend_answered(self, key: AttemptKey, answer: LoanAnswer) -> None:
+        """Passes on the supervisor's answer to `lend`."""
+        self._on_answer.pop(key)(answer)
+
+    def retaken(self, key: AttemptKey) -> None:
+        """Passes on the supervisor's answer to `retake`."""
+        self._on_slot.pop(key)()
 
     def settled(self, key: AttemptKey, state: State | None) -> None:
         """Calls the `confirm` that came with this outcome."""

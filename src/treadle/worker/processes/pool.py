@@ -3,9 +3,9 @@
 import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import wait
+from operator import attrgetter
 from weakref import WeakKeyDictionary
 
 from treadle.context import AppContext
@@ -16,36 +16,37 @@ from treadle.model.errors import TreadleError
 from treadle.stores.types import Claim, State, to_outcome
 from treadle.worker.dispatcher import Dispatcher
 from treadle.worker.event_publisher import ENDINGS
-from treadle.worker.executor import AttemptKey, BatchMembers, key_of
-from treadle.worker.processes.child import Child
+from treadle.worker.executor import AttemptKey, BatchMembers, LoanAnswer, key_of
+from treadle.worker.processes.child import Child, ChildSettings
+from treadle.worker.processes.hung_jobs import HungJobs
 from treadle.worker.processes.messages import (
     Completing,
     Finished,
+    Lend,
+    LendAnswered,
     Message,
     OverMemory,
     Pong,
     Progressed,
     Quit,
     Ready,
+    Retake,
+    Retaken,
     Settled,
     Timing,
 )
+from treadle.worker.processes.placement import OnDemandPlacement, Placement, SharedPlacement
 from treadle.worker.settings import WorkerSettings
+from treadle.worker.suspects import ALONE, suspect_group
 
 _CHECK_SECONDS = 0.1
 _PAUSE_AFTER_FAILED_START = 2.0
 _LEAST_WAIT_TO_CONFIRM = 1.0  # seconds, so that with no grace a child's listeners still hear of its last jobs
-_MAX_ISOLATED = 4  # at once, or as many as `processes` if that is more
+ISOLATED_IDLE_SECONDS = 60.0
+_SUSPECT_IDLE_SECONDS = 5.0
+_SUSPECT_PROCESSES = 8  # at once, or as many as `processes` if that is more
 
-
-@dataclass(frozen=True)
-class PoolSettings:
-    """The options that only a supervised worker has."""
-
-    load: Callable[[], AppContext]  # imports the app in a child, so it must pickle
-    processes: int = 1
-    max_jobs: int | None = None
-    max_memory: int | None = None  # bytes
+_errors_of = attrgetter("errors")
 
 
 class Pool:
@@ -54,7 +55,7 @@ class Pool:
     is_remote = True
 
     def __init__(
-        self, context: AppContext, dispatcher: Dispatcher, worker: WorkerSettings, settings: PoolSettings
+        self, context: AppContext, dispatcher: Dispatcher, worker: WorkerSettings, settings: ChildSettings
     ) -> None:
         self._context = context
         self._dispatcher = dispatcher
@@ -62,9 +63,14 @@ class Pool:
         self._settings = settings
         self._loop_tasks = set(filter(context.needs_loop, context.definitions))
         self._children: dict[Child, threading.Thread] = {}  # each with the thread that reads its pipe
-        # Jobs that wait for a child with room, by whether they need an isolated one.
-        self._waiting_shared: list[Claim] = []
-        self._waiting_isolated: list[Claim] = []
+        self._isolated_tasks = {name for name, each in context.definitions.items() if each.isolated}
+        self._shared = SharedPlacement(worker.processes, worker.concurrency)
+        self._isolated = OnDemandPlacement(worker.isolated, 1, ISOLATED_IDLE_SECONDS, isolated=True)
+        self._suspects = OnDemandPlacement(
+            max(_SUSPECT_PROCESSES, worker.processes), worker.concurrency, _SUSPECT_IDLE_SECONDS, isolated=False
+        )
+        self._placements: tuple[Placement, ...] = self._shared, self._isolated, self._suspects
+        self._hung_jobs = HungJobs(worker, self._loop_tasks)
         self._members: dict[AttemptKey, Sequence[Claim]] = {}  # of the batches that are waiting
         self._confirm_by: WeakKeyDictionary[Child, float] = WeakKeyDictionary()  # for a child's latest outcomes
         self._lock = threading.Lock()
@@ -74,27 +80,32 @@ class Pool:
 
     def capacity(self) -> int:
         with self._lock:
-            return sum(len(child.jobs) + self._room(child) for child in self._children if not child.isolated)
+            slots = len(self._isolated.waiting) + len(self._suspects.waiting)
+            for child in self._children:
+                slots += len(child.jobs) - len(child.lent)
+            for child in self._shared.children:
+                slots += child.room()
+        return min(slots, self._worker.slots)  # a replacement has room for the jobs that a retired child still runs
 
     def start(self, claims: Sequence[Claim], members: BatchMembers) -> None:
         with self._lock:
-            # A job that may have crashed a process runs alone, so that a second crash is known to be its own.
-            if isolated := [claim for claim in claims if claim.errors and outcomes.is_suspect(claim)]:
-                self._waiting_isolated += isolated
-                self._wake.set()
-                claims = [claim for claim in claims if claim not in isolated]
-            self._waiting_shared += claims
+            if self._isolated_tasks or any(map(_errors_of, claims)):
+                for claim in claims:
+                    self._queue(claim)
+            else:
+                self._shared.waiting += claims
             self._members.update(members)
             self._place()
+            if self._isolated.waiting or self._suspects.waiting:
+                self._wake.set()
 
     def stop(self, key: AttemptKey, reason: StopReason) -> None:
         with self._lock:
             for child in self._children:
                 if key in child.jobs:
                     return child.ask_to_stop(key, reason)
-            for waiting in self._waiting_shared, self._waiting_isolated:
-                for claim in [claim for claim in waiting if key_of(claim) == key]:
-                    waiting.remove(claim)
+            for placement in self._placements:
+                if claim := placement.withdraw(key):
                     for each in (*self._members.pop(key, ()), claim):
                         self._dispatcher.finished(outcomes.unstarted(each), None)
         return None
@@ -123,74 +134,49 @@ class Pool:
                 if child.process.exitcode is not None:
                     reader.join(1)  # its last outcomes may still be in the pipe
                     self._reap(child, is_stopping())
-            for child in list(self._children):
-                with self._lock:
-                    culprit = self._inspect(child)
-                if culprit:  # not under the lock, which the claim thread takes, since a log handler may be slow
-                    self._context.logger.warning(
-                        "Job %s did not stop, so process %s will end", culprit, child.process.pid
-                    )
+            with self._lock:
+                retired = self._hung_jobs.check(self._children)
+                self._dismiss_spare()
+            for job_id, child in retired:  # not under the lock, which the claim thread takes: a log handler may be slow
+                self._context.logger.warning("Job %s did not stop, so process %s will end", job_id, child.process.pid)
             if not self._closing and time.monotonic() >= self._spawn_at:
                 self._spawn_missing(is_stopping())
 
-    def _room(self, child: Child) -> int:
-        """How many more jobs a child can take now."""
-        if child.phase != "serving":
-            return 0
-        room = child.slots - len(child.jobs)
-        return room if self._settings.max_jobs is None else min(room, self._settings.max_jobs - child.jobs_given)
+    def _queue(self, claim: Claim) -> None:
+        if claim.task in self._isolated_tasks:
+            self._isolated.add(claim, ALONE)
+        elif group := suspect_group(claim):
+            self._suspects.add(claim, group)
+        else:
+            self._shared.waiting.append(claim)
 
     def _place(self) -> None:
-        """Shares the waiting jobs evenly among the children that have room."""
-        for isolated, waiting in (False, self._waiting_shared), (True, self._waiting_isolated):
-            if waiting:
-                children = [each for each in self._children if each.isolated is isolated]
-                if len(children) > 1:
-                    children.sort(key=self._room)  # the fullest first, so that the emptiest takes what is left
-                for index, child in enumerate(children):
-                    if count := min(self._room(child), len(waiting) // (len(children) - index)):
-                        self._give(child, waiting[:count])
-                        del waiting[:count]
+        for placement in self._placements:
+            if placement.waiting:
+                placement.place(self._give)
 
     def _give(self, child: Child, claims: list[Claim]) -> None:
         keys = [key for key in map(key_of, claims) if key in self._members] if self._members else None
         child.give(claims, {key: self._members.pop(key) for key in keys} if keys else {}, self._loop_tasks)
-        if self._settings.max_jobs and child.jobs_given >= self._settings.max_jobs:
-            self._retire(child)
+        if child.phase == "retired":
+            self._wake.set()
 
-    def _retire(self, child: Child) -> None:
-        child.retire()
-        self._wake.set()
-
-    def _inspect(self, child: Child) -> str | None:
-        """Retires, dismisses or kills a child as its jobs call for. Returns the id of a job that got it retired."""
-        if child.phase == "killed":
-            return None
-        child.stop_timed_out()
-        if child.stopping:
-            child.ping()
-        culprit = None
-        if overdue := child.overdue():
-            if child.phase == "serving":
-                culprit, _ = overdue[0]
-                child.retire()
-            if child.holds_gil() or not self._can_still_finish(child, overdue):
-                child.kill()
-        elif child.phase == "quitting":
-            if time.monotonic() - child.since > max(self._worker.grace, 5):
-                child.kill()
-        elif not child.jobs and self._is_spare(child) and not self._awaits_confirmation(child):
-            child.enter("quitting")
-            child.pipe.send(Quit())
-        return culprit
-
-    def _can_still_finish(self, child: Child, overdue: list[AttemptKey]) -> bool:
-        """Whether a child has another job worth waiting for. An async job is not, if an overdue one blocks the loop."""
-        loop_is_lost = child.loop_blocker() in overdue
-        return any(
-            key not in overdue and not (loop_is_lost and claim.task in self._loop_tasks)
-            for key, claim in child.jobs.items()
-        )
+    def _dismiss_spare(self) -> None:
+        """Tells the children that are not needed to quit, and kills those that take too long to."""
+        for placement in self._placements:
+            for child in placement.children:
+                if child.phase == "quitting":
+                    if time.monotonic() - child.since > max(self._worker.grace, 5):
+                        child.kill()
+                elif child.jobs or child.phase == "killed" or self._awaits_confirmation(child):
+                    continue
+                elif (
+                    self._closing
+                    or child.phase == "retired"
+                    or (child.phase == "serving" and placement.is_spare(child))
+                ):
+                    child.enter("quitting")
+                    child.pipe.send(Quit())
 
     def _awaits_confirmation(self, child: Child) -> bool:
         """Whether a child should stay to hear that its outcomes are stored.
@@ -199,26 +185,19 @@ class Pool:
         """
         return bool(child.unconfirmed) and not self._closing and time.monotonic() < self._confirm_by[child]
 
-    def _is_spare(self, child: Child) -> bool:
-        return self._closing or child.phase == "retired" or (child.isolated and not self._waiting_isolated)
-
     def _spawn_missing(self, stopping: bool) -> None:
-        """Starts children until there are `processes` shared ones, and an isolated one for each job that needs it."""
-        live = [child for child in self._children if child.phase in ("starting", "serving")]
-        isolated = [child for child in live if child.isolated]
-        wanted = len(self._waiting_isolated) + sum(len(child.jobs) for child in isolated)
-        for _ in range(min(wanted, max(_MAX_ISOLATED, self._settings.processes)) - len(isolated)):
-            self._spawn(isolated=True)
-        if not stopping or self._waiting_shared:
-            for _ in range(self._settings.processes - (len(live) - len(isolated))):
-                self._spawn(isolated=False)
+        for placement in self._placements:
+            with self._lock:
+                missing = placement.missing(stopping=stopping)
+            for _ in range(missing):
+                self._spawn(placement)
 
-    def _spawn(self, *, isolated: bool) -> None:
-        slots = 1 if isolated else self._worker.concurrency
-        child = Child(self._settings.load, slots, self._settings.max_memory, isolated=isolated)
+    def _spawn(self, placement: Placement) -> None:
+        child = Child(self._settings, placement.slots, isolated=placement.isolated)
         reader = threading.Thread(target=self._read_messages, args=[child], name="treadle-pipe-reader", daemon=True)
         with self._lock:
             self._children[child] = reader
+            placement.children.append(child)
         reader.start()
 
     def _reap(self, child: Child, stopping: bool) -> None:
@@ -227,6 +206,7 @@ class Pool:
             child.kill_subprocesses()
         with self._lock:
             del self._children[child]
+            next(each for each in self._placements if child in each.children).children.remove(child)
             abandoned = child.abandon_jobs(self._context.local_now())
             # A child that held the GIL could not tell its own listeners of these timeouts.
             unannounced = {
@@ -264,8 +244,7 @@ class Pool:
         for message in child.pipe.receive():
             with self._lock:
                 self._handle_message(child, message)
-                if self._waiting_shared or self._waiting_isolated:
-                    self._place()
+                self._place()
             if child.phase != "serving":
                 self._wake.set()
         with self._lock:
@@ -289,14 +268,30 @@ class Pool:
                 child.deadlines[key] = time.monotonic() + seconds
             case Completing(key):
                 child.completing.add(key)
+            case Lend(loan):
+                self._dispatcher.lend(loan, partial(self._answer_lend, child, loan.key))
+            case Retake(key):
+                self._dispatcher.retake(key, partial(self._answer_retake, child, key))
             case Pong(on_loop):
                 child.pong(on_loop)
             case OverMemory():
-                self._retire(child)
+                child.retire()
             case Ready() if child.phase == "starting":
                 child.enter("serving")
                 self._has_served = True
                 self._dispatcher.nudge()
+
+    def _answer_lend(self, child: Child, key: AttemptKey, answer: LoanAnswer) -> None:
+        with self._lock:
+            if answer == "lent" and key in child.jobs:
+                child.lent.add(key)
+                self._place()
+            child.pipe.send(LendAnswered(key, answer))
+
+    def _answer_retake(self, child: Child, key: AttemptKey) -> None:
+        with self._lock:
+            child.lent.discard(key)
+            child.pipe.send(Retaken(key))
 
     def _confirm(self, child: Child, key: AttemptKey, state: State | None) -> None:
         with self._lock:

@@ -1,14 +1,15 @@
 """The main process of `treadle worker`."""
 
 from treadle.context import AppContext
-from treadle.worker.processes.pool import Pool, PoolSettings
+from treadle.worker.processes.child import ChildSettings
+from treadle.worker.processes.pool import Pool
 from treadle.worker.run import StopCondition, WorkerRun
 from treadle.worker.settings import WorkerSettings
 from treadle.worker.signals import wait_with_signals
 from treadle.worker.threads import run_in_thread
 
 
-def supervise(context: AppContext, worker: WorkerSettings, settings: PoolSettings, *, until_empty: bool) -> bool:
+def supervise(context: AppContext, worker: WorkerSettings, settings: ChildSettings, *, until_empty: bool) -> bool:
     """Runs a worker on a pool of children. Returns whether it ended gracefully, and not by a second signal."""
     run = WorkerRun(context, worker, StopCondition(until_empty))
     pool = Pool(context, run.dispatcher, worker, settings)
