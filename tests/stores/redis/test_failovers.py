@@ -218,6 +218,7 @@ def test_a_server_with_no_replicas_is_never_asked_to_wait(server, connect, is_li
 def test_a_server_that_refuses_wait_is_used_with_a_warning(start, connect, caplog):
     primary = start(*QUICK_SYNC, config='rename-command WAIT ""')
     follow(start, primary)
+    await_copies(primary, 1)  # the replica reports its link up before the primary lists it as online
     jobs = Driver(connect(primary.url))
     assert [jobs.add(id) for id in "ab"] == [[("a", True)], [("b", True)]]
     assert caplog.text.count("refuses WAIT") == 1
