@@ -100,7 +100,7 @@ class App:
     @property
     def logger(self) -> logging.Logger:
         """The logger that Treadle writes to for this app."""
-        return self._context.logger
+        return self._context.logger.target
 
     def register(self, *tasks: Task[..., Any] | ModuleType, prefix: str = "") -> None:
         """Binds tasks that were declared with the bare `@task`, or all those of a module."""

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, suppress
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from treadle.enqueue.middleware import EnqueueMiddleware
@@ -13,6 +13,7 @@ from treadle.jobs.info import JobInfo
 from treadle.limits.rules import LimitSetting
 from treadle.model.batcher import RequestBatcher
 from treadle.model.errors import InvalidOption, StoreSealed, StoreUnavailable, suggest
+from treadle.model.logs import GuardedLogger
 from treadle.stores.protocol import Store
 from treadle.stores.types import Enqueued, Micros, NewJob, StoredJob
 from treadle.tasks.aliases import Aliases
@@ -45,10 +46,10 @@ class AppContext:
     """One app's store, declarations, middleware and listeners. Users hold an App, which is a handle on this."""
 
     def __init__(self, store: Store, logger: logging.Logger, defaults: Settings, max_payload: int) -> None:
-        self.logger = logger
+        self.logger = GuardedLogger(logger)
         self.defaults = defaults
         self.max_payload = max_payload
-        self.events = Events(logger)
+        self.events = Events(self.logger)
         self.definitions: dict[str, TaskDefinition] = {}
         self.aliases = Aliases()
         self.queues: dict[str, QueueRules] = {}
@@ -116,7 +117,8 @@ class AppContext:
             self.logger.warning("%s", error)
         else:
             self.logger.error("Treadle met a fault", exc_info=error)
-        self.events.emit("error", error)
+        with suppress(KeyboardInterrupt, SystemExit):  # from a listener, on a supervisor's main thread
+            self.events.emit("error", error)
 
     def _enqueue_together(self, batches: list[Sequence[NewJob]]) -> list[list[Enqueued]]:
         answers = iter(self.store.enqueue([job for batch in batches for job in batch]))

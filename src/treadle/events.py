@@ -2,13 +2,13 @@
 
 import asyncio
 import inspect
-import logging
 import threading
 from collections.abc import Callable, Coroutine
 from contextvars import ContextVar
 from typing import Any, Literal, NamedTuple, get_args
 
 from treadle.model.errors import InvalidOption
+from treadle.model.logs import GuardedLogger
 from treadle.model.names import check_choice
 
 EventKind = Literal[
@@ -30,7 +30,7 @@ class _Entry(NamedTuple):
 class Events:
     """One app's listeners. What a listener raises is logged, and changes no job."""
 
-    def __init__(self, logger: logging.Logger) -> None:
+    def __init__(self, logger: GuardedLogger) -> None:
         self.listeners: dict[EventKind, list[_Entry]] = {}  # only the kinds that have a listener
         self._logger = logger
         self._lock = threading.Lock()
@@ -63,8 +63,10 @@ class Events:
             try:
                 if inspect.iscoroutine(pending := entry.listener(subject)):
                     self._run(self._guarded(kind, pending), loop)
-            except Exception:
-                self._logger.exception("A listener for %r raised", kind)
+            except BaseException as error:
+                if _may_be_a_signal(error):
+                    raise
+                self._logger.error("A listener for %r raised", kind, exc_info=error)
             finally:
                 IN_LISTENER.reset(token)
 
@@ -77,8 +79,10 @@ class Events:
     async def _guarded(self, kind: EventKind, pending: Coroutine[Any, Any, Any]) -> None:
         try:
             await pending
-        except Exception:
-            self._logger.exception("A listener for %r raised", kind)
+        except asyncio.CancelledError:
+            raise
+        except BaseException as error:  # a SystemExit would end the loop, and every job on it
+            self._logger.error("A listener for %r raised", kind, exc_info=error)
 
     def _run(self, pending: Coroutine[Any, Any, None], loop: asyncio.AbstractEventLoop | None) -> None:
         if loop:
@@ -88,6 +92,11 @@ class Events:
             task.add_done_callback(self._tasks.discard)
         else:
             asyncio.run(pending)
+
+
+def _may_be_a_signal(error: BaseException) -> bool:
+    """Whether the error may be the program's own Ctrl-C or exit, which only the main thread gets."""
+    return isinstance(error, KeyboardInterrupt | SystemExit) and threading.current_thread() is threading.main_thread()
 
 
 def _running_loop() -> asyncio.AbstractEventLoop | None:

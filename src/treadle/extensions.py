@@ -16,6 +16,7 @@ from treadle.jobs.outcomes import ErrorInfo, StopReason, raised, read_errors
 from treadle.jobs.running import RunningJob, attempt_of
 from treadle.jobs.spec import read_spec
 from treadle.model.errors import suggest
+from treadle.model.exception_trees import leaves
 from treadle.model.times import to_datetime
 from treadle.stores.protocol import Store
 from treadle.tasks.options import check_job_options
@@ -35,6 +36,7 @@ __all__ = [
     "has_async_handler",
     "has_substitute_store",
     "is_registered",
+    "leaves",
     "local_now",
     "provide_store",
     "provide_transactions",
@@ -113,7 +115,7 @@ def earlier_errors(job: RunningJob) -> Sequence[ErrorInfo]:
 def fails_for_good(job: RunningJob, error: BaseException) -> bool:
     """Whether the job gets no further attempt if its handler raises this."""
     attempt = attempt_of(job)
-    return raised(attempt.claim, 0, error, retry=attempt.definition.retries(error)).state == "failed"
+    return raised(attempt.claim, 0, error, retry=attempt.definition.retries).state == "failed"
 
 
 def worker_of(job: RunningJob | JobInfo[Any]) -> str | None:

@@ -14,7 +14,7 @@ except ImportError as missing:
     raise ImportError("Tracing needs OpenTelemetry: install treadle[otel].") from missing
 
 from treadle import App, OutgoingJob, Retry, RunningJob
-from treadle.extensions import Suspended, add_outermost_middleware, batch_meta, stop_reason
+from treadle.extensions import Suspended, add_outermost_middleware, batch_meta, leaves, stop_reason
 
 _W3C = TraceContextTextMapPropagator()
 _instrumented: WeakValueDictionary[int, App] = WeakValueDictionary()  # by id, since a subclass need not be hashable
@@ -71,7 +71,7 @@ class _Tracing:
                 error = caught
                 raise
             finally:
-                if failure := _failure(job, error):
+                if (failure := _failure(job, error)) is not None:
                     _record(span, failure)
 
     @contextmanager
@@ -120,7 +120,10 @@ def _failure(job: RunningJob, error: BaseException | None) -> BaseException | No
     """Waiting, being cancelled and being handed back are no faults. A timeout is one, even if the handler returns."""
     if reason := stop_reason(job):
         return TimeoutError("The attempt ran past its timeout.") if reason == "timeout" else None
-    return None if isinstance(error, Suspended) or (isinstance(error, Retry) and not error.spend) else error
+    errors = [] if error is None else leaves(error)
+    if any(isinstance(each, Suspended) for each in errors):
+        return None
+    return next((each for each in errors if not isinstance(each, Retry) or each.spend), None)
 
 
 def _record(span: Span, error: BaseException) -> None:

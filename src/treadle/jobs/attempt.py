@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from treadle.context import AppContext
-from treadle.enqueue.transactions.within import arun_in_transaction, run_in_transaction
+from treadle.enqueue.transactions.within import Work, arun_in_transaction, run_in_transaction
 from treadle.jobs.outcomes import StopReason
 from treadle.model.errors import LeaseLost, TreadleError
 from treadle.model.names import new_id
@@ -33,6 +33,7 @@ class Attempt(ABC):
     gather_error: Exception | None = None  # what `gather` last raised for a child
     _args: dict[str, Any] | None = None
     _stop_callbacks: tuple[Callable[[], object], ...] = ()
+    _latest_progress: str | None = None
     _is_settled = False  # the store has its outcome already
     completed_in_tx = False  # the store has its outcome if the user's transaction commits
 
@@ -78,14 +79,12 @@ class Attempt(ABC):
         if tx is None:
             self._settle(outcome)
         else:
-            self._note_in_tx(run_in_transaction(self.context, tx, lambda store, user: store.settle_in(user, outcome)))
+            self._note_in_tx(run_in_transaction(self.context, tx, self._settle_in(outcome)))
 
     async def acomplete_in(self, result: Any, tx: object) -> None:
         """The async form of `complete`, for a transaction."""
         outcome = self._completion(result)
-        self._note_in_tx(
-            await arun_in_transaction(self.context, tx, lambda store, user: store.settle_in(user, outcome))
-        )
+        self._note_in_tx(await arun_in_transaction(self.context, tx, self._settle_in(outcome)))
 
     def fail(self, error: BaseException) -> None:
         """Records an error. Only a fetched job can, since a handler raises its errors."""
@@ -113,6 +112,9 @@ class Attempt(ABC):
             raise self.lease_lost()
         text = self.definition.signature.result.encode(result, self.context.max_payload)
         return Outcome(self.claim.id, self.claim.token, "completed", text)
+
+    def _settle_in(self, outcome: Outcome) -> Work[bool]:
+        return lambda store, user: store.settle_in(user, outcome, self._latest_progress)
 
     def _note_in_tx(self, landed: bool) -> None:
         if not landed:

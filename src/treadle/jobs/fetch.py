@@ -61,7 +61,7 @@ class FetchedAttempt(Attempt):
         if not isinstance(error, BaseException):
             raise InvalidOption(f"fail() takes an exception, such as Fail('reason'), not {error!r:.80}.")
         now = self.context.local_now()
-        self._settle(outcomes.raised(self.claim, now, error, retry=self.definition.retries(error)))
+        self._settle(outcomes.raised(self.claim, now, error, retry=self.definition.retries))
 
     def extend(self, lease: Duration) -> None:
         """Moves the job to a lease of its own, which ends this long from now."""
@@ -101,7 +101,7 @@ class FetchedAttempt(Attempt):
     def report_progress(self, progress: str) -> None:
         """Has a thread write the progress."""
         with self._lock:
-            self._unwritten = progress
+            self._unwritten = self._latest_progress = progress
             if self._writer is None:
                 self._writer = threading.Thread(target=self._write_unwritten, name="treadle-progress", daemon=True)
                 self._writer.start()

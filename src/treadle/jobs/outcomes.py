@@ -1,12 +1,15 @@
 """What becomes of a job when an attempt ends without a result, and the errors that it remembers."""
 
 import traceback
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal
 
 from treadle.jobs.spec import JobSpec, read_spec
 from treadle.model.constants import ERRORS_KEPT, LONGEST_ERROR_MESSAGE, WORKER_LOST
+from treadle.model.exception_trees import leaves
 from treadle.model.stored import parsed, shaped, to_text
 from treadle.model.times import Duration, to_datetime, to_micros
 from treadle.stores.types import SECOND, Claim, Micros, Outcome, StoredJob
@@ -21,13 +24,16 @@ _LONGEST_TRACEBACK = 16_000
 class Retry(Exception):
     """Raise to try again, after `delay` or the task's backoff. With spend=False, the attempt is given back."""
 
+    delay: Micros | None = None
+    spend: bool = True
+
     def __init__(self, delay: Duration | None = None, *, spend: bool = True) -> None:
         super().__init__()
         self.delay = None if delay is None else to_micros(delay, "Retry's delay")
         self.spend = spend
 
     def __str__(self) -> str:
-        return "The handler asked to try again." + (f" Cause: {self.__cause__!r}" if self.__cause__ else "")
+        return "The handler asked to try again." + ("" if self.__cause__ is None else f" Cause: {self.__cause__!r}")
 
 
 class Fail(Exception):
@@ -84,10 +90,18 @@ def _without_middle(trace: str) -> str:
     return trace if len(trace) <= _LONGEST_TRACEBACK else f"{trace[:half]}\n…\n{trace[-half:]}"
 
 
-def _with_exception(claim: Claim, now: Micros, error: BaseException) -> str:
-    described = traceback.TracebackException.from_exception(error)  # it survives a broken __str__
-    trace = "".join(described.format())
-    return add_error(claim.errors, claim.attempt, now, type(error).__name__, str(described), trace)
+def _with_exception(claim: Claim, now: Micros, error: BaseException, cause: BaseException) -> str:
+    """Adds an error that has the type and message of `cause`, and the traceback of `error`, which may be its group."""
+    message = "<exception str() failed>"
+    with suppress(BaseException):
+        message = str(cause)
+    return add_error(claim.errors, claim.attempt, now, type(cause).__name__, message, _trace(error))
+
+
+def _trace(error: BaseException) -> str:
+    with suppress(BaseException):  # `traceback` calls the exception's own methods, such as __bool__
+        return "".join(traceback.format_exception(error))
+    return "".join(["Traceback (most recent call last):\n", *traceback.format_tb(error.__traceback__)])
 
 
 def _retry_or_fail(claim: Claim | StoredJob, spec: JobSpec, errors: str, delay: Micros | None = None) -> Outcome:
@@ -97,19 +111,28 @@ def _retry_or_fail(claim: Claim | StoredJob, spec: JobSpec, errors: str, delay: 
     return Outcome(claim.id, claim.token or "", "retrying", errors=errors, delay=wait)
 
 
-def raised(claim: Claim, now: Micros, error: BaseException, *, retry: bool) -> Outcome:
+def raised(
+    claim: Claim, now: Micros, error: BaseException, *, retry: bool | Callable[[BaseException], bool]
+) -> Outcome:
     """The outcome of a handler that raised.
 
-    `retry` says whether the task tries again after an error of this type. Retry and Fail overrule it.
+    `retry` says whether the task tries again after an error, and Retry and Fail overrule it. Of the errors in a group,
+    the gravest decides: Fail, then one that is not retried, then one that is, and last Retry.
     """
-    if isinstance(error, Fail) or not (retry or isinstance(error, Retry)):
-        return Outcome(claim.id, claim.token, "failed", errors=_with_exception(claim, now, error))
+    errors = leaves(error, whole=(Fail, Retry))
+    requests = [each for each in errors if isinstance(each, Retry)]
+    faults = [each for each in errors if not isinstance(each, Retry)]
+    fatal: list[BaseException] = [each for each in errors if isinstance(each, Fail)]
+    if not (retry(error) if callable(retry) else retry):  # `retry_on` may name the group's own type
+        fatal += [each for each in faults if not (callable(retry) and retry(each))]
+    if fatal:
+        return Outcome(claim.id, claim.token, "failed", errors=_with_exception(claim, now, error, fatal[0]))
     spec = read_spec(claim.spec)
-    delay = error.delay if isinstance(error, Retry) else None
-    if isinstance(error, Retry) and not error.spend and spec.attempts > 1:
+    delay = max((each.delay for each in requests if each.delay is not None), default=None)
+    if not faults and not any(each.spend for each in requests) and spec.attempts > 1:
         wait = spec.backoff.after(claim.attempt) if delay is None else delay
         return Outcome(claim.id, claim.token, "retrying", delay=wait, refund=True)
-    return _retry_or_fail(claim, spec, _with_exception(claim, now, error), delay)
+    return _retry_or_fail(claim, spec, _with_exception(claim, now, error, (faults or errors)[0]), delay)
 
 
 def stopped(claim: Claim, now: Micros, reason: StopReason, error: BaseException | None = None) -> Outcome:
@@ -119,7 +142,7 @@ def stopped(claim: Claim, now: Micros, reason: StopReason, error: BaseException 
     spec = read_spec(claim.spec)
     if reason == "timeout":
         message = f"The attempt ran past its timeout of {(spec.timeout or 0) / SECOND:g} s."
-        trace = "".join(traceback.format_exception(error)) if error else ""
+        trace = "" if error is None else _trace(error)
         return _retry_or_fail(claim, spec, add_error(claim.errors, claim.attempt, now, "TimeoutError", message, trace))
     if spec.attempts == 1:
         message = "Its worker stopped, and a job with attempts=1 never starts twice."

@@ -110,8 +110,8 @@ class Store(Protocol):
         """
 
     def heartbeat(self, owner: LeaseOwner, progress: Sequence[Progress] = ()) -> list[HeldJob]:
-        """Sets the lease to end `owner.lease` from now, writes the progress of jobs that run under their
-        token, and returns every job that the owner holds. A lease of 0 says that the owner has left."""
+        """Sets the lease to end `owner.lease` from now, writes the progress of jobs that run or have completed
+        under their token, and returns every job that the owner holds. A lease of 0 says that the owner has left."""
 
     def apply(self, change: Change) -> list[Enqueued] | None:
         """Writes all of the change, and returns what `enqueue` would for its jobs. Patches land first, in order.
@@ -266,5 +266,8 @@ class TransactionalStore(Protocol):
     def enqueue_in(self, tx: UserTransaction, jobs: Sequence[NewJob]) -> list[Enqueued]:
         """Stores jobs as `enqueue` does. A job that absorbs one of them does not start before the transaction ends."""
 
-    def settle_in(self, tx: UserTransaction, outcome: Outcome) -> bool:
-        """Settles as `exchange` does. If the outcome would be overruled, it writes nothing and returns False."""
+    def settle_in(self, tx: UserTransaction, outcome: Outcome, progress: str | None = None) -> bool:
+        """Settles as `exchange` does. If the outcome would be overruled, it writes nothing and returns False.
+
+        `progress` is the attempt's last report. It is written by the time that the outcome can be read.
+        """

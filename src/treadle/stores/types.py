@@ -173,7 +173,7 @@ class StoredJob(NamedTuple):
     spec: str
     attempt: int  # 0 until the first claim
     errors: str | None
-    progress: str | None  # of the latest attempt: a claim clears it
+    progress: str | None  # a claim clears it, unless the last outcome was "scheduled" or "waiting"
     enqueued_at: Micros
     run_at: Micros
     started_at: Micros | None  # of the latest attempt
@@ -269,7 +269,7 @@ class ExchangeReply(NamedTuple):
 
 
 class Progress(NamedTuple):
-    """A running job's report of its progress. It is written only if the job still runs under `token`."""
+    """A running job's report of its progress. It is written only if the job runs or has completed under `token`."""
 
     id: str
     token: str

@@ -3,9 +3,11 @@
 import asyncio
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import Context, copy_context
 from typing import Any
 
 from treadle.context import AppContext
+from treadle.jobs.attempt import CURRENT
 from treadle.stores.types import Outcome, Progress
 from treadle.worker.attempt import WorkerAttempt
 from treadle.worker.executor import AttemptKey, Confirm, Loan, LoanAnswer, OutcomeSink
@@ -76,11 +78,21 @@ class InlineRunner(Runner):
         self.threads = _ThisThread(0, "")
         self.errors: dict[str, BaseException] = {}  # by job id
 
+    def open(self, before_lifespan: Context) -> None:
+        """Lets jobs see all the test's context variables, as a call would. They run one at a time."""
+        super().open(before_lifespan)
+        variables = copy_context()
+        variables.run(CURRENT.set, None)
+        self._new_variables = variables.copy
+
     def finish(self, attempt: WorkerAttempt, outcome: Outcome, error: BaseException | None) -> None:
         """Keeps the handler's error, for the sandbox to raise again."""
         if error is not None:
             self.errors[outcome.id] = error
         super().finish(attempt, outcome, error)
+
+    def _release(self, error: BaseException) -> None:
+        """Keeps the frames whole, for the test's debugger."""
 
     def run_from_thread(self, pending: Coroutine[Any, Any, Any]) -> Any:
         """Runs the coroutine on a new loop, since the runner's own is waiting for this handler."""

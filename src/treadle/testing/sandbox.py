@@ -56,7 +56,7 @@ class _Store(SqliteStore):
     def enqueue_in(self, tx: UserTransaction, jobs: Sequence[NewJob]) -> list[Enqueued]:
         return self.enqueue(jobs)
 
-    def settle_in(self, tx: UserTransaction, outcome: Outcome) -> bool:
+    def settle_in(self, tx: UserTransaction, outcome: Outcome, progress: str | None = None) -> bool:
         return not self.exchange(_OWNER, 0, [outcome], []).overruled
 
 

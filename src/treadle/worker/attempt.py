@@ -16,10 +16,12 @@ from treadle.jobs.outcomes import StopReason
 from treadle.jobs.running import HANDLE, current_job
 from treadle.jobs.spec import read_spec
 from treadle.model.errors import InvalidArguments, JobCancelled, TreadleError
+from treadle.model.exception_trees import leaves
 from treadle.stores.types import SECOND, Claim, Micros, Outcome, Progress, StoredJob, to_outcome
 from treadle.worker.event_publisher import EventPublisher
 from treadle.worker.executor import OutcomeSink, key_of
 from treadle.worker.loans import Loans
+from treadle.worker.subprocesses import Subprocesses
 from treadle.worker.threads import DaemonThreadPool
 
 _TIME_TO_RETURN = 0.5  # seconds that an async handler in `await_for_stop` gets, before it is cancelled
@@ -50,16 +52,33 @@ class AttemptHost(Protocol):
         """Takes the attempt's one outcome, and what its handler raised."""
 
 
+class _Ending:
+    """What a call in another thread returned or raised.
+
+    A future would lose a falsy exception, and a task that raised SystemExit would end the loop.
+    """
+
+    def __init__(self, value: Any = None, error: BaseException | None = None) -> None:
+        self._value = value
+        self._errors = [] if error is None else [error]
+
+    def unwrap(self) -> Any:
+        """Returns the value, or lets go of the error and raises it."""
+        if self._errors:
+            raise self._errors.pop()
+        return self._value
+
+
 class WorkerAttempt(Attempt):
     """Runs a handler through the middleware, in a thread or on the loop, and gives its host exactly one outcome."""
 
     can_wait = True
     asyncio_task: "asyncio.Task[Any] | None" = None  # held here, since the loop keeps only a weak reference
     offloaded: Sequence[Future[Any]] = ()  # what an async handler has sent to threads
+    subprocesses: Subprocesses | None = None  # set when the handler starts its first
     has_begun = False
     _cancellable: "asyncio.Task[Any] | None" = None  # the task that is running the handler's coroutine
     _is_completing = False  # the handler is recording its own outcome, so the job's leaving is no lost lease
-    _latest_progress: str | None = None
 
     def __init__(self, host: AttemptHost, claim: Claim) -> None:
         self.context = context = host.context
@@ -79,6 +98,7 @@ class WorkerAttempt(Attempt):
         except BaseException as caught:
             error = caught
         self.end(value, error)
+        del error  # its traceback holds this frame
 
     async def run_on_loop(self) -> None:
         """The whole attempt, for an async handler, or for any handler under async middleware."""
@@ -100,10 +120,11 @@ class WorkerAttempt(Attempt):
         if isinstance(error, asyncio.CancelledError) and self._host.is_being_cancelled:
             self.stop_reason = self.stop_reason or "shutdown"
         try:
-            while self.stop_reason and not all(each.done() for each in self.offloaded):
-                await asyncio.sleep(0.01)
+            if self.subprocesses or self.offloaded:
+                await self._outlast_own_work()
         finally:
             self.end(value, error)
+            del error  # its traceback holds this frame
 
     def timeout(self) -> Micros | None:
         """How long the handler may run."""
@@ -122,13 +143,16 @@ class WorkerAttempt(Attempt):
     def end(self, value: Any, error: BaseException | None) -> None:
         """Turns what the handler returned or raised into the outcome, and hands that to the host."""
         self.asyncio_task = None
-        self._check_deadline()
+        if self.deadline is not None or self.subprocesses:
+            self._wait_for_subprocesses()
         try:
             outcome = self._outcome(value, error)
-        except Exception as unreadable:
-            # What the store holds of this job is corrupt. It must fail alone, and not stop the worker.
+        except BaseException as unreadable:
+            # The stored job is corrupt, or its result or error broke when read. It must fail, and not stop the worker.
             claim = self.claim._replace(errors=None)
             outcome = outcomes.raised(claim, self.context.local_now(), unreadable, retry=False)
+        if self.gather_error is not None:
+            self.gather_error = None  # its traceback holds this attempt
         self._host.finish(self, outcome, error)
 
     def ask_to_stop(self, reason: StopReason) -> None:
@@ -138,6 +162,9 @@ class WorkerAttempt(Attempt):
         delay = _TIME_TO_RETURN if self._stop_callbacks else 0
         if reason == "timeout":
             self._host.publisher.during("timeout", self.claim, self._latest_progress)
+        self.stop_reason = reason
+        if self.subprocesses:  # before the handler can end one, and so orphan its descendants
+            self.subprocesses.terminate()
         super().ask_to_stop(reason)
         if not (loop := self._host.loop).is_closed():
             loop.call_soon_threadsafe(loop.call_later, delay, self._cancel_task)
@@ -185,34 +212,39 @@ class WorkerAttempt(Attempt):
         if not inspect.iscoroutine(value):
             return value
 
-        async def cancellably() -> Any:
+        async def cancellably() -> _Ending:
             self._cancellable = asyncio.current_task()
-            return await value
+            try:
+                return _Ending(await value)
+            except BaseException as error:
+                return _Ending(error=error)
+            finally:
+                self._cancellable = None
 
-        return self._host.run_from_thread(cancellably())
+        return self._host.run_from_thread(cancellably()).unwrap()
 
     async def _call_through_middleware(self) -> Any:
         async with AsyncExitStack() as stack:
             for around in self.context.async_middleware:
                 await stack.enter_async_context(around(current_job()))
             if not self.definition.is_async:
-                return await asyncio.wrap_future(self._call_in_a_thread())
+                return (await asyncio.wrap_future(self._call_in_a_thread())).unwrap()
             with self._sync_middleware():
                 return await self._call()
         return None  # a middleware swallowed the error
 
-    def _call_in_a_thread(self) -> Future[Any]:
-        future: Future[Any] = Future()
+    def _call_in_a_thread(self) -> Future[_Ending]:
+        future: Future[_Ending] = Future()
         future.set_running_or_notify_cancel()
         variables = copy_context()
 
         def call() -> None:
             try:
-                future.set_result(variables.run(self._call_blocking))
-            except StopIteration as error:  # an asyncio future cannot carry a StopIteration
-                future.set_exception(RuntimeError(f"The handler raised {error!r}"))
+                future.set_result(_Ending(variables.run(self._call_blocking)))
+            except StopIteration as error:  # a coroutine cannot raise a StopIteration
+                future.set_result(_Ending(error=RuntimeError(f"The handler raised {error!r}")))
             except BaseException as error:
-                future.set_exception(error)
+                future.set_result(_Ending(error=error))
 
         self._host.threads.submit([call])
         return future
@@ -222,6 +254,23 @@ class WorkerAttempt(Attempt):
             for around in self.context.sync_middleware:
                 stack.enter_context(around(current_job()))
             return stack.pop_all()
+
+    async def _outlast_own_work(self) -> None:
+        """If the attempt was asked to stop, waits for its threads and subprocesses, or a retry would overlap them."""
+        self._check_deadline()
+        while self.stop_reason and not all(each.done() for each in self.offloaded):
+            await asyncio.sleep(0.01)
+        if self.stop_reason and self.subprocesses:
+            self.subprocesses.terminate()
+            while not self.subprocesses.have_ended:
+                await asyncio.sleep(0.01)
+
+    def _wait_for_subprocesses(self) -> None:
+        """If the attempt was asked to stop or has timed out, ends those too that it has started since then."""
+        self._check_deadline()
+        if self.stop_reason and self.subprocesses:
+            self.subprocesses.terminate()
+            self.subprocesses.wait()
 
     def _check_deadline(self) -> None:
         if self.deadline is not None and time.monotonic() >= self.deadline:
@@ -237,13 +286,14 @@ class WorkerAttempt(Attempt):
             return self.suspension
         if self.stop_reason:
             return outcomes.stopped(claim, context.local_now(), self.stop_reason, error)
-        if (gather_error := self.gather_error) is not None and error is gather_error:
+        gather_error = self.gather_error
+        if gather_error is not None and error is not None and any(each is gather_error for each in leaves(error)):
             # Another attempt would meet the same child. Retrying that child revives this job.
             outcome = outcomes.raised(claim, context.local_now(), gather_error, retry=False)
-            return outcome._replace(state="cancelled") if isinstance(error, JobCancelled) else outcome
+            return outcome._replace(state="cancelled") if isinstance(gather_error, JobCancelled) else outcome
         if error is not None:
             # Arguments that this worker rejects may suit a newer one.
-            retry = self._args is None or self.definition.retries(error)
+            retry = self._args is None or self.definition.retries
             return outcomes.raised(claim, context.local_now(), error, retry=retry)
         if self.completed_in_tx:
             # Only the store knows whether the transaction committed. If it did, this outcome is overruled.

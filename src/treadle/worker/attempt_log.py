@@ -4,6 +4,7 @@ import logging
 
 from treadle.jobs.attempt import Attempt
 from treadle.jobs.outcomes import Fail, Retry, read_errors
+from treadle.model.exception_trees import leaves
 from treadle.stores.types import Outcome
 
 _ENDINGS = {
@@ -25,10 +26,11 @@ def log_outcome(attempt: Attempt, outcome: Outcome, error: BaseException | None)
         last = read_errors(outcome.errors)[-1]
         what += f" after {last.type}: {last.message}"
     claim = attempt.claim
+    is_expected = error is None or all(issubclass(type(each), Retry | Fail) for each in leaves(error))
     attempt.context.logger.log(
         level,
         "Job %s of %s, attempt %d, %s",
         *(claim.id, claim.task, claim.attempt, what),
-        exc_info=None if attempt.stop_reason or isinstance(error, Retry | Fail) else error,
+        exc_info=None if attempt.stop_reason or is_expected else error,
         extra={"job_id": claim.id, "task": claim.task, "attempt": claim.attempt},
     )

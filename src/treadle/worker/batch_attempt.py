@@ -35,7 +35,7 @@ class BatchAttempt(WorkerAttempt):
     def end(self, value: Any, error: BaseException | None) -> None:
         """Gives each member its item of the handler's result, or else the handler's error."""
         self.asyncio_task = None
-        self._check_deadline()
+        self._wait_for_subprocesses()
         given = [member for member in self._members if member not in self._rejected]
         results = [None] * len(given) if value is None else value
         if error is None and not (isinstance(results, list | tuple) and len(results) == len(given)):
@@ -43,13 +43,15 @@ class BatchAttempt(WorkerAttempt):
             error = Fail(
                 f"{self.claim.task}() got {len(given)} items and returned {got}. Return one for each, or None."
             )
-        answers: dict[WorkerAttempt, Any] = dict(zip(given, [error] * len(given) if error else results, strict=True))
+        if error is not None:
+            results = [error] * len(given)
+        answers: dict[WorkerAttempt, Any] = dict(zip(given, results, strict=True))
         answers.update(self._rejected)
         first, *others = self._members
         first.deadline = self.deadline and float("inf")  # the batch's timer has this job's key, and ends with it
         for member in (*others, first):  # the first holds the slot, so it ends last
             member.has_begun, member.stop_reason = self.has_begun, self.stop_reason
-            if isinstance(answer := answers[member], BaseException):
+            if issubclass(type(answer := answers[member]), BaseException):  # isinstance would evaluate a lazy object
                 member.end(None, answer)
             else:
                 member.end(answer, None)

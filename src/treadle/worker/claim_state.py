@@ -342,7 +342,7 @@ class ClaimState:
         if self._undelivered:
             self._start_or_postpone([(claim, members.get(key_of(claim), ())) for claim in claims])
         elif claims:
-            self._executor.start(claims, members)
+            self._give(claims, members)
 
     def _start_or_postpone(self, starts: list[tuple[Claim, Sequence[Claim]]]) -> None:
         """A retry waits for the callback of the attempt before it, so that listeners hear of the two in order."""
@@ -356,7 +356,17 @@ class ClaimState:
             if batch:
                 members[key_of(claim)] = batch
         if claims:
+            self._give(claims, members)
+
+    def _give(self, claims: list[Claim], members: BatchMembers) -> None:
+        """Starts jobs. If the executor raises, they go back to the store, since they would have no outcome."""
+        try:
             self._executor.start(claims, members)
+        except Exception:
+            for claim in claims:
+                for each in (*members.get(key_of(claim), ()), claim):
+                    self._outcomes.append(unstarted(each)._replace(state="scheduled", delay=SECOND))
+            raise
 
     def _send_receipts(self, outcomes: list[Outcome], reply: ExchangeReply) -> None:
         receipts = []

@@ -115,6 +115,8 @@ class Dispatcher:
         store = self._context.store
         pipelines = executor.is_remote and isinstance(store, PipeliningStore) and store.pipelines()
         senders = DaemonThreadPool(MAX_IN_FLIGHT, "treadle-exchange") if pipelines else None
+        for pool in filter(None, (self._callbacks, senders)):
+            pool.start()
         self._in_loop.set()
         self.tried_store.set()
         try:
@@ -250,12 +252,9 @@ class Dispatcher:
     def _run_callbacks(self, receipts: list[Receipt]) -> None:
         for outcome, state, confirm in receipts:
             if state is None:
-                with suppress(Exception):  # from a log handler or filter, so there is nowhere to report it
-                    self._context.logger.warning(
-                        "The outcome of job %s was refused: its lease was lost",
-                        outcome.id,
-                        extra={"job_id": outcome.id},
-                    )
+                self._context.logger.warning(
+                    "The outcome of job %s was refused: its lease was lost", outcome.id, extra={"job_id": outcome.id}
+                )
             try:
                 if confirm:
                     confirm(key_of(outcome), state)

@@ -4,16 +4,17 @@ import asyncio
 import logging
 import sys
 import time
-from collections.abc import AsyncIterator, Coroutine, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
-from contextvars import copy_context
+from contextvars import Context, copy_context
 from functools import partial
 from typing import Any, TypeVar
 
 from treadle.context import AppContext
-from treadle.jobs.attempt import CURRENT
 from treadle.jobs.outcomes import StopReason, unstarted
 from treadle.model.call_threads import in_own_thread
+from treadle.model.exception_trees import release_frames
+from treadle.model.logs import flush_logs, has_queued_logs
 from treadle.stores.protocol import DEADLINE
 from treadle.stores.types import SECOND, Claim, Outcome, State
 from treadle.worker.attempt import WorkerAttempt
@@ -21,7 +22,9 @@ from treadle.worker.attempt_log import log_outcome
 from treadle.worker.batch_attempt import BatchAttempt
 from treadle.worker.event_publisher import ENDINGS, EventPublisher
 from treadle.worker.executor import AttemptKey, BatchMembers, OutcomeSink, key_of
+from treadle.worker.job_variables import job_variables
 from treadle.worker.loans import Loans
+from treadle.worker.subprocesses import track_subprocesses
 from treadle.worker.threads import DaemonThreadPool
 from treadle.worker.timeout_timer import TimeoutTimer
 
@@ -47,9 +50,13 @@ class Runner:
         self._concurrency = concurrency
         self._timer = TimeoutTimer(partial(self.stop, reason="timeout"))
         self._attempts: dict[AttemptKey, WorkerAttempt] = {}
-        # Each attempt gets a copy, so it sees what the lifespan set and nothing that another attempt did.
-        self._variables = copy_context()
-        self._variables.run(CURRENT.set, None)
+        self._new_variables: Callable[[], Context] = Context
+
+    def open(self, before_lifespan: Context) -> None:
+        """Makes the runner ready for jobs. It takes the context variables as they were before the lifespan began."""
+        self._new_variables = job_variables(before_lifespan)
+        track_subprocesses()
+        self.threads.start()
 
     def capacity(self) -> int:
         return self._concurrency
@@ -103,14 +110,20 @@ class Runner:
         if attempt.completed_in_tx:  # the log waits for the store, which alone knows whether the transaction committed
             confirm = partial(self._confirmed, attempt, outcome, error)
         else:
-            if outcome.state != "completed" or context.logger.isEnabledFor(logging.DEBUG):
+            if outcome.state != "completed" or context.logger.is_enabled_for(logging.DEBUG):
                 log_outcome(attempt, outcome, error)
             if context.events.listeners and not ENDINGS.isdisjoint(context.events.listeners):
                 confirm = partial(self._confirmed, attempt, outcome, None)
         self._attempts.pop(attempt.key, None)
         if attempt.deadline is not None:
             self._timer.clear(attempt.key)
+        if error is not None:
+            self._release(error)
         self.sink.finished(outcome, confirm)
+
+    def _release(self, error: BaseException) -> None:
+        """Frees what a handler's frames hold, now that its error has been stored and logged."""
+        release_frames(error)
 
     def _confirmed(
         self,
@@ -132,6 +145,8 @@ class Runner:
         if self.context.events.listeners:
             await in_own_thread(self.publisher.flush, DEADLINE)
         self.publisher.close()
+        if has_queued_logs():
+            await asyncio.to_thread(flush_logs)
 
     def _admit(self, claims: Sequence[Claim], members: BatchMembers) -> list[WorkerAttempt]:
         """Makes an attempt for each claim. It starts those that run in threads, and returns the others."""
@@ -151,7 +166,7 @@ class Runner:
             if self.context.needs_loop(claim.task):
                 on_loop.append(attempt)
             else:
-                in_threads.append(partial(self._variables.copy().run, attempt.run_in_thread))
+                in_threads.append(partial(self._new_variables().run, attempt.run_in_thread))
         if in_threads:
             self.threads.submit(in_threads)
         return on_loop
@@ -163,20 +178,26 @@ class Runner:
             self.sink.finished(unstarted(each)._replace(state="scheduled", delay=_DECLINED_FOR), None)
 
     def _create_tasks(self, attempts: list[WorkerAttempt]) -> None:
-        loop, variables = self.loop, self._variables
+        loop, new_variables = self.loop, self._new_variables
         for attempt in attempts:
+            run = attempt.run_on_loop()
             # An eager task runs at once, and one that never has to wait costs the loop nothing.
             if sys.version_info >= (3, 12) and loop.get_task_factory() is None:
-                asyncio.Task(attempt.run_on_loop(), loop=loop, context=variables.copy(), eager_start=True)
-            else:
-                attempt.asyncio_task = loop.create_task(attempt.run_on_loop(), context=variables.copy())
+                asyncio.Task(run, loop=loop, context=new_variables(), eager_start=True)
+                continue
+            try:
+                attempt.asyncio_task = loop.create_task(run, context=new_variables())
+            except Exception as error:  # from the task factory of a user's loop
+                run.close()
+                attempt.has_begun = True
+                attempt.end(None, error)
 
 
 @asynccontextmanager
 async def open_runner(context: AppContext, sink: OutcomeSink, concurrency: int, kind: type[R]) -> AsyncIterator[R]:
     """A runner on the current loop, inside the app's lifespan."""
     async with AsyncExitStack() as stack:
-        resources = None
+        resources, before_lifespan = None, copy_context()
         if context.lifespan:
             lifespan = context.lifespan()
             if isinstance(lifespan, AbstractAsyncContextManager):
@@ -185,4 +206,5 @@ async def open_runner(context: AppContext, sink: OutcomeSink, concurrency: int, 
                 resources = stack.enter_context(lifespan)
         runner = kind(context, sink, concurrency, resources)
         stack.push_async_callback(runner.close)
+        runner.open(before_lifespan)
         yield runner

@@ -42,6 +42,12 @@ class DaemonThreadPool:
         self._unfinished = 0
         self._lock = threading.Lock()
 
+    def start(self) -> None:
+        """Starts the first thread, so that calls are served even if the system later allows no more."""
+        if self._most and not self._threads:
+            start_thread(self._name, self._serve)
+            self._threads = 1
+
     def submit(self, calls: Sequence[Callable[[], object]]) -> None:
         """Queues the calls, which must not raise."""
         with self._lock:
@@ -70,5 +76,6 @@ class DaemonThreadPool:
     def _serve(self) -> None:
         while call := self._work.get():
             call()
+            del call  # or an idle thread would keep its last job's arguments
             with self._lock:
                 self._unfinished -= 1

@@ -21,11 +21,11 @@ class TimeoutTimer:
     def set(self, key: AttemptKey, deadline: float) -> None:
         """Sets an attempt's deadline, by `time.monotonic`."""
         with self._changed:
-            self._deadlines[key] = deadline
             if not self._started:
+                start_thread("treadle-timeouts", self._watch)  # if this raises, the next attempt tries again
                 self._started = True
-                start_thread("treadle-timeouts", self._watch)
-            elif deadline < self._next:
+            self._deadlines[key] = deadline
+            if deadline < self._next:
                 self._changed.notify()
 
     def clear(self, key: AttemptKey) -> None:

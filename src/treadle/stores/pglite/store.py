@@ -15,7 +15,8 @@ from treadle.stores.postgres.address import Address
 from treadle.stores.postgres.pools import MAX_CONNECTIONS, OwnPool
 from treadle.stores.postgres.server import Server
 from treadle.stores.postgres.wire import Column
-from treadle.stores.protocol import DEADLINE
+from treadle.stores.protocol import DEADLINE, UserTransaction
+from treadle.stores.types import LeaseOwner, Progress
 
 # All are spelled out, so that no PG* variable meant for a real server applies.
 _OPTIONS = {
@@ -40,6 +41,11 @@ class PgliteStore(PostgresStore):
                 self.functions.prepare(install=migrate)
 
         super().__init__(EngineServer(EngineAddress(Engine.of(folder)), prepare), namespace, migrate=migrate)
+
+    def _write_last_progress(self, tx: UserTransaction, progress: Progress) -> None:
+        """Writes inside the transaction, which has the only session."""
+        request = {"owner": LeaseOwner(progress.token, 0), "progress": [progress]}
+        self.functions.call_in(tx, "heartbeat", request, self._clock_time())
 
 
 class EngineAddress(Address):

@@ -139,8 +139,14 @@ class PostgresStore:
     def pipelines(self) -> bool:
         return self._server.pipelines()
 
-    def settle_in(self, tx: UserTransaction, outcome: Outcome) -> bool:
+    def settle_in(self, tx: UserTransaction, outcome: Outcome, progress: str | None = None) -> bool:
+        if progress is not None:
+            self._write_last_progress(tx, Progress(outcome.id, outcome.token, progress))
         return bool(self.functions.call_in(tx, "settle_in", outcome, self._clock_time()))
+
+    def _write_last_progress(self, tx: UserTransaction, progress: Progress) -> None:
+        """Writes outside the transaction, whose lock on the progress would hold up the worker's heartbeats."""
+        self.heartbeat(LeaseOwner(progress.token, 0), [progress])
 
     def heartbeat(self, owner: LeaseOwner, progress: Sequence[Progress] = ()) -> list[HeldJob]:
         request = {"owner": owner, "progress": list(progress)}

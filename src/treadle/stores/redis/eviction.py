@@ -4,12 +4,13 @@ import logging
 from collections.abc import Mapping
 
 from treadle.model.errors import IncompatibleStore
+from treadle.model.logs import GuardedLogger
 from treadle.stores.redis.scripts import Script, script
 from treadle.stores.redis.sending import run_script
 from treadle.stores.redis.settings import read_config
 from treadle.stores.redis.topology import Connection
 
-logger = logging.getLogger("treadle")
+logger = GuardedLogger(logging.getLogger("treadle"))
 
 _SHOW_POLICY = "Let Treadle read the policy, with ACL SETUSER <user> +info"
 

@@ -12,11 +12,12 @@ from contextlib import suppress
 
 import redis
 
+from treadle.model.logs import GuardedLogger
 from treadle.stores.redis.scripts import script
 from treadle.stores.redis.sending import pack, run_script
 from treadle.stores.redis.topology import DISCOVERY_TIMEOUT, Connection, Endpoint, Shard, Topology, ask
 
-logger = logging.getLogger("treadle")
+logger = GuardedLogger(logging.getLogger("treadle"))
 
 WAIT_MS = 1000  # for the replicas that are in step; one that takes longer is then out of step
 PROBE_MS = 100  # for a replica that was out of step to show that it no longer is

@@ -7,9 +7,10 @@ from contextlib import suppress
 import redis
 
 from treadle.model.errors import IncompatibleStore
+from treadle.model.logs import GuardedLogger
 from treadle.stores.redis.topology import Connection, ask
 
-logger = logging.getLogger("treadle")
+logger = GuardedLogger(logging.getLogger("treadle"))
 
 
 def check_version(info: Mapping[str, str], description: str) -> None:

@@ -38,11 +38,13 @@ def settle(tx: Transaction, outcomes: Sequence[Outcome]) -> dict[str, State | No
     return overruled
 
 
-def settle_unless_overruled(tx: Transaction, outcome: Outcome) -> bool:
-    """Records the outcome, or writes nothing and returns False if it would be overruled."""
+def settle_unless_overruled(tx: Transaction, outcome: Outcome, progress: str | None) -> bool:
+    """Records the outcome and any progress, or writes nothing and returns False if the outcome would be overruled."""
     job = tx.load(outcome.id)
     if job is None or (job.state, job.token, job.request) != ("running", outcome.token, None):
         return False
+    if progress is not None:
+        tx.sql.run("write_progress", progress, outcome.id, outcome.token)
     return not settle(tx, [outcome])
 
 

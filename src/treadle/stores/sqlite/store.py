@@ -92,8 +92,10 @@ class SqliteStore:
     def enqueue_in(self, tx: UserTransaction, jobs: Sequence[NewJob]) -> list[Enqueued]:
         return write_in(self._database, tx, self.now, lambda write: enqueue.enqueue(write, jobs))
 
-    def settle_in(self, tx: UserTransaction, outcome: Outcome) -> bool:
-        return write_in(self._database, tx, self.now, lambda write: settle.settle_unless_overruled(write, outcome))
+    def settle_in(self, tx: UserTransaction, outcome: Outcome, progress: str | None = None) -> bool:
+        return write_in(
+            self._database, tx, self.now, lambda write: settle.settle_unless_overruled(write, outcome, progress)
+        )
 
     def heartbeat(self, owner: LeaseOwner, progress: Sequence[Progress] = ()) -> list[HeldJob]:
         return self._write(lambda tx: exchange.heartbeat(tx, owner, progress))

@@ -1,6 +1,6 @@
 """Leases, heartbeats, progress, and the list of workers."""
 
-from treadle.stores.types import SECOND, HeldJob, LeaseOwner, Progress, WorkerRecord
+from treadle.stores.types import SECOND, Change, HeldJob, LeaseOwner, Patch, Progress, WorkerRecord
 from treadle.testing.conformance.driver import OTHER, START, WORKER, Driver, ids
 
 
@@ -71,6 +71,26 @@ class LeaseTests:
         jobs.claim()
         jobs.store.heartbeat(WORKER, [Progress("a", token, "after the next claim")])
         assert jobs["a"].progress is None
+
+    def test_progress_outlasts_a_wait_and_not_a_retry(self, jobs: Driver) -> None:
+        jobs.add_as("running", "a")
+        jobs.store.heartbeat(WORKER, [Progress("a", jobs.tokens["a"], "half")])
+        jobs.settle("a", "scheduled")
+        assert (jobs.claim(), jobs["a"].progress) == (["a"], "half")
+        jobs.settle("a", "waiting")
+        jobs.store.apply(Change(patches=[Patch("a", jobs["a"].version, {"state": "ready"})]))
+        assert (jobs.claim(), jobs["a"].progress) == (["a"], "half")
+        jobs.store.heartbeat(WORKER, [Progress("a", jobs.tokens["a"], "most")])
+        assert jobs["a"].progress == "most"
+        jobs.settle("a", "retrying")
+        assert (jobs.claim(), jobs.store.get(["a"])["a"].progress) == (["a"], None)
+
+    def test_a_report_that_its_completion_overtook_is_written(self, jobs: Driver) -> None:
+        jobs.add_as("running", "a")
+        jobs.settle("a", "completed")
+        before = jobs["a"]
+        jobs.store.heartbeat(WORKER, [Progress("a", jobs.tokens["a"], "all"), Progress("a", "other:1", "stale")])
+        assert jobs["a"] == before._replace(progress="all")
 
     def test_a_job_handed_over_follows_its_new_owners_lease(self, jobs: Driver) -> None:
         heir = LeaseOwner("heir", 100 * SECOND)

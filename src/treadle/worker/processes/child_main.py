@@ -98,6 +98,6 @@ def _read_commands(
                 case Quit():
                     runner.loop.call_soon_threadsafe(told_to_quit.set)
                     return
-    except Exception:
-        runner.context.logger.exception("Treadle met a fault")
+    except Exception as error:
+        runner.context.logger.error("Treadle met a fault", exc_info=error)
         os._exit(1)  # a child that read no more commands would strand its jobs

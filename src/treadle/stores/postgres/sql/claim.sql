@@ -57,7 +57,10 @@ BEGIN
         INSERT INTO treadle.running (seq, lane, version, claimed_version, attempt, state, holder, token, started_at,
             enqueued_at, run_at, followup_since, keep_completed, keep_cancelled, keep_failed, priority, has_followup,
             id, queue, task, request, dedupe_frees, keys, ordered_gates, spec, args, errors, result, dedupe, permits)
-        SELECT seq, lane, version + 1, version + 1, attempt + 1, 'running', claimed.holder, claimed.token, claimed.now,
+        SELECT seq, lane, version + 1,
+            -- Progress is stored under claimed_version, so it outlasts a wait and no other end of an attempt.
+            coalesce(CASE WHEN outcome IN ('scheduled', 'waiting') THEN claimed_version END, version + 1),
+            attempt + 1, 'running', claimed.holder, claimed.token, claimed.now,
             enqueued_at, run_at, followup_since, keep_completed, keep_cancelled, keep_failed, priority, has_followup,
             id, queue, task, request, dedupe_frees, keys, ordered_gates, spec, args, errors, result,
             CASE WHEN dedupe_frees = 'started' THEN NULL ELSE dedupe END,

@@ -176,6 +176,9 @@ BEGIN
         INSERT INTO treadle.progress AS known
         SELECT seq, claimed_version, job_progress FROM treadle.running
         WHERE id = job_id AND token = job_token
+        UNION ALL
+        SELECT seq, claimed_version, job_progress FROM treadle.history
+        WHERE id = job_id AND token = job_token AND state = 'completed' AND claimed_version IS NOT NULL
         ON CONFLICT (seq) DO UPDATE SET claimed_version = excluded.claimed_version, value = excluded.value
         WHERE known.claimed_version <= excluded.claimed_version;
     END LOOP;

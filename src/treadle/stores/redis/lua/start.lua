@@ -55,7 +55,8 @@ local function start_job(job, gate_names, rules)
   for _, name in ipairs(gate_names) do take_permit(job, name, rules[name]) end
   if key_frees(job) == 'started' then free_key(job.dedupe_key) end
   set_expiry(job, nil)
-  job.state, job.outcome, job.attempt, job.progress = ${RUNNING}, 0, job.attempt + 1, nil
+  if job.outcome ~= ${SCHEDULED} and job.outcome ~= ${WAITING} then job.progress = nil end
+  job.state, job.outcome, job.attempt = ${RUNNING}, 0, job.attempt + 1
   job.token, job.started_at, job.version = request.token, now, job.version + 1
   count_start(lane, job.enqueued_at, job.run_at)
   add_claim(job.id, lane, job.args, job.spec, job.attempt, job.errors, job.enqueued_at, job.run_at)

@@ -75,7 +75,8 @@ SELECT json_group_array({candidate}) FROM ns_jobs WHERE seq IN (
 -- name: start
 UPDATE ns_jobs SET
     state = 'running', version = version + 1, attempt = attempt + 1, holder = ?, token = ?, started_at = ?,
-    permits = ?, outcome = NULL, progress = NULL, expires_at = NULL, woken_from = NULL
+    permits = ?, outcome = NULL, expires_at = NULL, woken_from = NULL,
+    progress = CASE WHEN outcome IN ('scheduled', 'waiting') THEN progress END
 WHERE seq IN (SELECT value FROM json_each(?))
 
 -- name: large_args
@@ -97,7 +98,7 @@ INSERT INTO ns_owners VALUES (?, 0, ?, ?, ?)
 ON CONFLICT DO UPDATE SET seen_at = excluded.seen_at, expires_at = excluded.expires_at, about = excluded.about
 
 -- name: write_progress
-UPDATE ns_jobs SET progress = ? WHERE id = ? AND token = ? AND state = 'running'
+UPDATE ns_jobs SET progress = ? WHERE id = ? AND token = ? AND state IN ('running', 'completed')
 
 -- name: held_jobs
 SELECT json_group_array(json_array(id, token, request)) FROM ns_jobs INDEXED BY ns_held WHERE holder = ?

@@ -15,7 +15,7 @@ else
 end
 for _, report in ipairs(request.progress) do
   local job = load_job(report.id)
-  if job and job.state == ${RUNNING} and job.token == report.token then
+  if job and (job.state == ${RUNNING} or job.state == ${COMPLETED}) and job.token == report.token then
     job.progress = report.progress
     write_job(job)
   end

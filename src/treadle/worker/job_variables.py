@@ -1,0 +1,39 @@
+"""The context variables that each attempt starts with."""
+
+import decimal
+from collections.abc import Callable
+from contextvars import Context, copy_context
+from datetime import date, time, timedelta
+from enum import Enum
+from pathlib import PurePath
+from uuid import UUID
+
+_IMMUTABLE = str, bytes, int, float, type(None), Enum, UUID, PurePath, decimal.Decimal, date, time, timedelta
+
+
+def job_variables(before_lifespan: Context) -> Callable[[], Context]:
+    """Returns what makes an attempt's context. Call it inside the lifespan.
+
+    An attempt sees all that the lifespan set. Of what was set earlier, at import or by an embedded worker's caller, it
+    sees only the values that cannot be changed, since jobs that run at once would share any other.
+    """
+    shared, precisions = Context(), []
+    for variable, value in copy_context().items():
+        if type(value) is decimal.Context:  # without it, a precision that was set at import would lapse in silence
+            precisions.append((variable, value.copy()))
+        elif variable not in before_lifespan or before_lifespan[variable] is not value or _is_immutable(value):
+            shared.run(variable.set, value)
+
+    def with_own_precision() -> Context:
+        own = shared.copy()
+        for variable, value in precisions:
+            own.run(variable.set, value.copy())
+        return own
+
+    return with_own_precision if precisions else shared.copy
+
+
+def _is_immutable(value: object) -> bool:
+    if type(value) in (tuple, frozenset):
+        return all(map(_is_immutable, value))  # type: ignore[call-overload]
+    return issubclass(type(value), _IMMUTABLE) or type(value).__name__ == "PyCapsule"  # as `numpy.seterr` keeps
