@@ -194,3 +194,21 @@ def test_no_job_of_a_batch_absorbs_an_enqueue_that_the_batch_makes(local):
     fill(local, poll, 2)
     local.worker().run_once()
     assert created == [True, True]
+
+
+def test_a_top_up_starts_no_more_lone_jobs_than_there_are_slots(local):
+    running, most = [], []
+
+    @local.batch(size=10, attempts=2, backoff=Backoff.fixed(0))
+    async def gathered(items: list[int]) -> None:
+        running.append(items)
+        most.append(len(running))
+        await asyncio.sleep(0.01)
+        running.remove(items)
+
+    local.enqueue_many(gathered.prepare(n) for n in range(5))
+    for fetched in gathered.fetch(5):
+        fetched.fail(ValueError())  # on its last attempt, a job runs alone
+    gathered.using(priority=-1).enqueue(5)
+    local.worker(concurrency=1).drain(30)
+    assert most == [1] * 6
