@@ -176,3 +176,14 @@ def test_an_embedded_worker_says_that_it_leaves_isolated_jobs(local, caplog):
     with isolate(local) as sandbox:
         job = heavy.enqueue(4)
         assert (sandbox.drain(), job.result(0)) == (1, 4)
+
+
+def test_a_hung_handler_keeps_its_slot_and_is_logged(local, caplog):
+    release = threading.Event()
+    local.task(name="hang", timeout=0.05, attempts=1)(lambda: release.wait(PATIENCE)).enqueue()
+    after = local.task(add).enqueue(1)
+    with local.worker(concurrency=1):
+        until(lambda: "keeps its slot" in caplog.text)
+        assert after.info().state == "ready"
+        release.set()
+        after.result(PATIENCE)

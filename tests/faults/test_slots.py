@@ -92,3 +92,16 @@ def test_a_job_that_crashed_its_process_meets_no_new_bystanders(fleet):
     assert all(job.result(PATIENCE) for job in lost + later)
     assert sorted(len(errors(job)) for job in lost) == [1] * 6 + [2]
     assert errors(poison) == ["WorkerLost"] * 3
+
+
+@posix
+def test_isolated_jobs_are_replaced_cancelled_and_handed_back(fleet):
+    fleet.release("a")
+    first, cancelled, last = (fleet.enqueue("alone", name) for name in "abc")
+    worker = fleet.worker("--isolated", 1, "--max-jobs", 1, "--grace", 0)
+    assert fleet.started("b") != first.result(PATIENCE)
+    assert not is_alive(first.result(0))
+    cancelled.cancel()
+    fleet.started("c")
+    worker.signal(signal.SIGTERM)
+    assert (worker.wait(), cancelled.info().state, last.info().state, errors(last)) == (0, "cancelled", "ready", [])

@@ -79,6 +79,10 @@ class Runner:
         if attempt := self._attempts.get(key):
             attempt.ask_to_stop(reason)
 
+    def find_attempt(self, key: AttemptKey) -> WorkerAttempt | None:
+        """The attempt that has this key, if it has yet to end."""
+        return self._attempts.get(key)
+
     @property
     def is_busy(self) -> bool:
         """Whether any attempt has yet to end."""

@@ -18,6 +18,7 @@ class Slots:
     def __init__(self, context: AppContext, settings: WorkerSettings) -> None:
         self._settings = settings
         self._tasks = settings.task_names(context)
+        self._stored_names = set(context.aliases.all_names(self._tasks))
         self.isolated_tasks = {name for name in self._tasks if settings.isolated and context.definitions[name].isolated}
         self._shared_tasks = [name for name in self._tasks if name not in self.isolated_tasks]
         self._isolated: set[AttemptKey] = set()  # from the start until the outcome; of a batch, only the leader
@@ -62,8 +63,8 @@ class Slots:
         if not is_full:
             self.lent.add(loan.key)
             return "lent"
-        needs_this_worker = loan.task in self._tasks and (settings.queues is None or loan.queue in settings.queues)
-        return "refused" if needs_this_worker else "kept"
+        is_served = loan.task in self._stored_names and (settings.queues is None or loan.queue in settings.queues)
+        return "refused" if is_served else "kept"
 
     def retake(self, key: AttemptKey, on_slot: Callable[[], object]) -> None:
         """Queues a lender for a slot. One that has lent nothing goes on at once."""

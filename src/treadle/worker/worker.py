@@ -15,6 +15,7 @@ from treadle.model.asynchronous import async_version
 from treadle.model.call_threads import in_own_thread
 from treadle.model.errors import TreadleError
 from treadle.model.times import Duration, to_seconds
+from treadle.worker.embedded_runner import EmbeddedRunner
 from treadle.worker.kept_loops import take_loop
 from treadle.worker.left_out import leave_out_isolated, raise_if_stranded
 from treadle.worker.loop import prepare_loop
@@ -41,7 +42,9 @@ class _EmbeddedRun:
     async def serve(self) -> None:
         """Runs the worker with async handlers on the current loop."""
         try:
-            async with open_runner(self._context, self.run.dispatcher, self._settings.concurrency, Runner) as runner:
+            async with open_runner(
+                self._context, self.run.dispatcher, self._settings.concurrency, EmbeddedRunner
+            ) as runner:
                 self.runner = runner
                 finished = asyncio.wrap_future(run_in_thread("treadle-run", partial(self._run_with, runner)))
                 try:
