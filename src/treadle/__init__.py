@@ -12,6 +12,7 @@ from treadle.jobs.query import Jobs
 from treadle.jobs.queue import Queue
 from treadle.jobs.running import RunningJob, current_job
 from treadle.jobs.stats import Activity, LimitInfo, QueueInfo, Stats
+from treadle.jobs.unstored import ResultNotStored
 from treadle.jobs.workers import WorkerInfo
 from treadle.limits.dedupe import Debounce, Throttle, Unique
 from treadle.limits.keys import Per
@@ -83,6 +84,7 @@ __all__ = [
     "QueueFull",
     "QueueInfo",
     "Rate",
+    "ResultNotStored",
     "Retry",
     "RunningJob",
     "ScheduleInfo",

@@ -34,6 +34,7 @@ from treadle.jobs.workers import WorkerInfo, read_workers
 from treadle.limits.rules import Concurrency, Ordered, Rate, check_limits, check_shared, name_limits
 from treadle.model.asynchronous import async_version
 from treadle.model.call_threads import in_thread
+from treadle.model.constants import LARGEST_PAYLOAD
 from treadle.model.errors import InvalidOption
 from treadle.model.names import check_count, check_name
 from treadle.model.times import Duration, to_seconds
@@ -53,7 +54,6 @@ F = TypeVar("F", bound=Callable[..., Any])
 Lifespan = Callable[["App"], AbstractContextManager[Any] | AbstractAsyncContextManager[Any]]
 
 _NO_ARGS: Mapping[str, Any] = MappingProxyType({})
-_LARGEST_PAYLOAD = 64 * 2**20  # every store moves a value of this size within a call's deadline
 
 
 class App:
@@ -81,7 +81,7 @@ class App:
             resolve_store(store, namespace, migrate=migrate),
             logger or logging.getLogger("treadle"),
             check_job_options(defaults or {}, "App's defaults"),
-            check_count(max_payload, "max_payload", most=_LARGEST_PAYLOAD),
+            check_count(max_payload, "max_payload", most=LARGEST_PAYLOAD),
         )
         if lifespan is not None:
             self._context.lifespan = partial(_as_context_manager(lifespan), self)

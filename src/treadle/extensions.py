@@ -15,6 +15,7 @@ from treadle.jobs.info import JobInfo, stored_job_of
 from treadle.jobs.outcomes import ErrorInfo, StopReason, raised, read_errors
 from treadle.jobs.running import RunningJob, attempt_of
 from treadle.jobs.spec import read_spec
+from treadle.jobs.unstored import UnstoredResult
 from treadle.model.errors import suggest
 from treadle.model.exception_trees import leaves
 from treadle.model.times import to_datetime
@@ -40,6 +41,7 @@ __all__ = [
     "local_now",
     "provide_store",
     "provide_transactions",
+    "result_or_stand_in",
     "stop_reason",
     "substitute_store",
     "suggest",
@@ -116,6 +118,11 @@ def fails_for_good(job: RunningJob, error: BaseException) -> bool:
     """Whether the job gets no further attempt if its handler raises this."""
     attempt = attempt_of(job)
     return raised(attempt.claim, 0, error, retry=attempt.definition.retries).state == "failed"
+
+
+def result_or_stand_in(info: JobInfo[Any]) -> Any:
+    """The job's result. For one that could not be stored, an object that raises ResultNotStored when it is used."""
+    return UnstoredResult(reason) if (reason := info.result_error) else info.result
 
 
 def worker_of(job: RunningJob | JobInfo[Any]) -> str | None:

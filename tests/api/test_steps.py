@@ -150,12 +150,16 @@ def test_cancelling_a_job_cancels_its_children_and_retrying_it_revives_them(app,
     assert job.result(0) == [4, 9]
 
 
+def bool_of(value) -> bool:
+    return value
+
+
 @pytest.mark.parametrize("backend", ["memory", "memory_general"], indirect=True)
 @pytest.mark.parametrize(
     ("misuse", "attempts", "message"),
     [
         (lambda job, flow: [job.step("a", int), job.step("a", int)], 5, "used twice"),
-        (lambda job, flow: job.step("a", lambda: {1}), 5, "would arrive changed"),
+        (lambda job, flow: job.step("a", bool_of, "x"), 5, "is invalid"),
         (lambda job, flow: job.step("a", asyncio.sleep, 0), 5, "astep"),
         (lambda job, flow: job.sleep("a", 1), 1, "attempts=1"),
         (lambda job, flow: job.gather("a", [flow.prepare()]), 5, "own Ordered key"),

@@ -61,6 +61,24 @@ def test_a_dead_job_that_blocks_a_key_is_found_and_mended(app, send, broken, tre
     assert behind.result(0) == "good"
 
 
+@on_one_store
+def test_a_job_whose_result_was_not_stored_is_shown_and_moved(app, treadle, tmp_path):
+    @app.task
+    def pair():
+        return 1, 2
+
+    job = pair.enqueue()
+    app.worker().run_once()
+    [record] = treadle("jobs", "list", "--json")
+    assert (record["result"], record["result_error"]) == (None, job.info().result_error)
+    assert "Annotate it as tuple[int, int]" in treadle("jobs", "show", job.id)
+    treadle("export", tmp_path / "moved")
+    url = f"sqlite:///{tmp_path}/other.db"
+    assert CliRunner().invoke(main, ["import", str(tmp_path / "moved"), "--store", url]).exit_code == 0
+    with closing(App(url)) as other:
+        assert other.job(job.id).info().result_error == record["result_error"]
+
+
 @on_each_engine
 def test_a_queue_with_no_worker_is_found_and_mended(app, send, treadle):
     id = treadle("enqueue", "send", '{"to": "a"}', "--arg", "text=hi", "--queue", "lost").strip()

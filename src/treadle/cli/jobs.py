@@ -15,7 +15,12 @@ from treadle.cli.logs import printable
 from treadle.cli.output import console, json_option, print_json, print_table, progress_bar, shortened
 from treadle.model.errors import suggest
 
-_FIELDS = [name for name in JobInfo.__annotations__ if not name.startswith("_")] + ["args", "result", "errors"]
+_FIELDS = [name for name in JobInfo.__annotations__ if not name.startswith("_")] + [
+    "args",
+    "result",
+    "result_error",
+    "errors",
+]
 _FILTERS = [
     click.option("--state", "-s", multiple=True, callback=parsing.names, help="Repeatable."),
     click.option("--task", "-t"),
@@ -48,7 +53,7 @@ def _nothing_matches(app: App, filters: dict[str, Any]) -> str:
 
 
 def _record(info: JobInfo[Any]) -> dict[str, Any]:
-    return {name: getattr(info, name) for name in _FIELDS}
+    return {name: None if name == "result" and info.result_error else getattr(info, name) for name in _FIELDS}
 
 
 @click.group()
@@ -103,7 +108,7 @@ def show(app: App, id: str, as_json: bool) -> None:
         return print_json(record)
     errors, screen = record.pop("errors"), console()
     for name, value in record.items():
-        if name == "args" or (name == "result" and record["state"] == "completed"):
+        if name == "args" or (name == "result" and record["state"] == "completed" and not record["result_error"]):
             value = json.dumps(value, ensure_ascii=False)
         if value not in (None, [], {}):
             text = ", ".join(value) if name == "needs" else str(value)

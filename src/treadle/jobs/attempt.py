@@ -110,7 +110,7 @@ class Attempt(ABC):
     def _completion(self, result: Any) -> Outcome:
         if self._is_settled or (self.is_stopping and self.stop_reason != "cancel"):  # the store enforces a cancel
             raise self.lease_lost()
-        text = self.definition.signature.result.encode(result, self.context.max_payload)
+        text = self.definition.signature.result.encode_result(result, self.context.max_payload)
         return Outcome(self.claim.id, self.claim.token, "completed", text)
 
     def _settle_in(self, outcome: Outcome) -> Work[bool]:

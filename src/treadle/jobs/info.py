@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 from treadle.jobs.controls import is_archived
 from treadle.jobs.outcomes import ErrorInfo, read_errors
 from treadle.jobs.spec import read_spec
+from treadle.jobs.unstored import ResultNotStored, why_unstored
 from treadle.model.errors import InvalidArguments, TreadleError
 from treadle.model.stored import parsed
 from treadle.model.times import to_datetime
@@ -86,13 +87,20 @@ class JobInfo(Generic[R]):
 
     @property
     def result(self) -> R | None:
-        """What the handler returned, or None until the job has completed."""
+        """What the handler returned, or None until the job has completed. Raises ResultNotStored."""
         if (text := self._job.result) is None:
             return None
+        if reason := self.result_error:
+            raise ResultNotStored(reason)
         if (boxed := parsed(text, lambda found: [found])) is None:
             raise TreadleError(f"The stored result of job {self.id} is corrupt.")
         value: R = self._signature.result.decode(text) if self._signature else boxed[0]
         return value
+
+    @property
+    def result_error(self) -> str | None:
+        """Why the job has no result though it completed: what its handler returned could not be stored."""
+        return why_unstored(self._job.result, f"Job {self.id}")
 
     @cached_property
     def errors(self) -> Sequence[ErrorInfo]:

@@ -116,7 +116,9 @@ class Signature:
 
         fields = {name: hint if name in self.required else NotRequired[hint] for name, hint in self.types.items()}
         shape = with_config(extra="forbid")(TypedDict("Arguments", fields))  # type: ignore[operator]
-        return Codec(shape, f"The arguments of {self._task}()", named=True)
+        # A subscriber whose type is not its topic's has chosen which of the message's fields it reads.
+        reads_part = any(self.types[name] != hint for name, hint in self.assumed.items())
+        return Codec(shape, f"The arguments of {self._task}()", named=True, reads_part=reads_part)
 
     @cached_property
     def result(self) -> "Codec":

@@ -300,7 +300,7 @@ class WorkerAttempt(Attempt):
             undone = TreadleError("The handler returned, but the transaction of its complete(tx=…) did not commit.")
             return outcomes.raised(claim, context.local_now(), undone, retry=True)
         try:
-            result = self.definition.signature.result.encode(value, context.max_payload)
+            result = self.definition.signature.result.encode_result(value, context.max_payload)
         except InvalidArguments as invalid:
             return outcomes.raised(claim, context.local_now(), invalid, retry=False)  # a retry would repeat its effects
         return to_outcome((claim.id, claim.token, "completed", result, None, 0, False))

@@ -10,13 +10,14 @@ from typing import NamedTuple
 from treadle.context import AppContext
 from treadle.jobs.outcomes import DEPENDENCY_CANCELLED, DEPENDENCY_FAILED, add_error, read_errors
 from treadle.jobs.spec import read_spec, with_workflow
+from treadle.jobs.unstored import why_unstored
 from treadle.jobs.updates import apply_and_announce, expect_unchanged, reread, update_with_retry
 from treadle.model.constants import TASKS
 from treadle.stores.types import FINISHED, Change, Fields, Micros, Patch, Put, StoredJob
 from treadle.tasks.manifest import TaskManifest
 from treadle.workflows import links
 from treadle.workflows.links import Link, LinkKind
-from treadle.workflows.placeholder import fill
+from treadle.workflows.placeholder import fill, placeholder_text
 
 _BULK_MAX_DEPENDENCIES = 20  # of one job
 _BULK_MAX_RESULT_CHARS = 16_384  # since one write copies the result into many jobs
@@ -207,12 +208,12 @@ def release(context: AppContext, job: StoredJob, now: Micros) -> Patch:
     if read_spec(job.spec).workflow.placeholder_tag and (with_args := context.store.get([job.id]).get(job.id)):
         inputs = links.read_inputs(context.store, job.id, list(with_args.needs))
         results = [input.result if input else "null" for input in inputs]
-        return _release_with(context, job._replace(args=with_args.args), results, now)
+        return _release_with(context, job._replace(args=with_args.args, needs=with_args.needs), results, now)
     return _release_with(context, job, [], now)
 
 
 def _release_with(context: AppContext, job: StoredJob, results: list[str], now: Micros) -> Patch:
-    """`results` are in the order of the job's `needs`. If they make its arguments too large, the patch fails it."""
+    """`results` are in the order of the job's `needs`. The patch fails it if one has no value or they are too large."""
     fields: Fields = {
         "state": "ready" if job.run_at <= now else "scheduled",
         "run_at": max(job.run_at, now),
@@ -220,14 +221,22 @@ def _release_with(context: AppContext, job: StoredJob, results: list[str], now: 
         "needs_followup": False,
     }
     if tag := read_spec(job.spec).workflow.placeholder_tag:
+        for position, result in enumerate(results):
+            reason = why_unstored(result, f"Job {job.needs[position]}")
+            if reason and placeholder_text(tag, position) in job.args:
+                return _fail(job, "ResultNotStored", reason, now)
         fields["args"] = fill(job.args, tag, results.__getitem__)
         if (size := len(fields["args"].encode())) > context.max_payload and size > (
             limit := _max_payload(context, job)
         ):
             message = f"With the results that it needs, its arguments exceed max_payload, {limit} bytes."
-            errors = add_error(job.errors, job.attempt, now, "PayloadTooLarge", message)
-            return Patch(job.id, job.version, {"state": "failed", "errors": errors, "needs_followup": job.has_followup})
+            return _fail(job, "PayloadTooLarge", message, now)
     return Patch(job.id, job.version, fields)
+
+
+def _fail(job: StoredJob, error: str, message: str, now: Micros) -> Patch:
+    errors = add_error(job.errors, job.attempt, now, error, message)
+    return Patch(job.id, job.version, {"state": "failed", "errors": errors, "needs_followup": job.has_followup})
 
 
 def _max_payload(context: AppContext, job: StoredJob) -> int:

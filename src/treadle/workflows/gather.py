@@ -13,6 +13,7 @@ from treadle.enqueue.call import Call
 from treadle.jobs import controls
 from treadle.jobs.info import JobFailed, JobInfo
 from treadle.jobs.spec import read_spec, with_workflow
+from treadle.jobs.unstored import UnstoredResult, why_unstored
 from treadle.model.errors import JobCancelled
 from treadle.model.stored import to_text
 from treadle.stores.protocol import Store
@@ -30,9 +31,12 @@ def gather(log: StepLog, name: str, calls: Iterable[Call[Any]], *, return_except
         return []
     ids, tasks = json.loads(stored)
     inputs, unsuccessful = _read_inputs(log, ids)
-    results = []
+    results: list[Any] = []
     for id, task in zip(ids, tasks, strict=True):
         state, text = inputs[id]
+        if reason := why_unstored(text, f"Job {id}"):
+            results.append(UnstoredResult(reason))
+            continue
         if state == "completed":
             definition = log.attempt.context.find_definition(task)
             results.append(definition.signature.result.decode(text) if definition else json.loads(text))

@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Callable
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar
 
 from treadle.model.errors import InvalidArguments
+from treadle.model.stand_in import StandIn
 from treadle.tasks.settings import Dependency
 
 
@@ -12,7 +13,7 @@ class PlaceholderUsed(InvalidArguments, TypeError):
     """A `future_result` was used as if it had a value."""
 
 
-class Placeholder:
+class Placeholder(StandIn):
     """Stands for a dependency's result in another job's arguments. Any other use of it raises."""
 
     in_use: ClassVar[bool] = False  # until a placeholder has been made, no arguments need to be searched for one
@@ -24,20 +25,11 @@ class Placeholder:
         self._dependency = dependency
         self._returns = returns
 
-    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
-        raise PlaceholderUsed(
+    def _error(self) -> PlaceholderUsed:
+        return PlaceholderUsed(
             f"The future_result of {self._dependency!r} has no value yet. "
             "It can only be an argument of another job, or be in a list or dict that is one."
         )
-
-    def __getattr__(self, name: str) -> NoReturn:
-        if name.startswith("_"):  # libraries probe for such names
-            raise AttributeError(name)
-        self._refuse()
-
-    __bool__ = __str__ = __format__ = __len__ = __iter__ = __getitem__ = __contains__ = __call__ = _refuse
-    __eq__ = __lt__ = __gt__ = __le__ = __ge__ = __hash__ = __int__ = __float__ = __index__ = __neg__ = _refuse
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _refuse
 
     def __repr__(self) -> str:
         return f"<future_result of {self._dependency!r}>"

@@ -10,6 +10,7 @@ from typing import Any, Literal, NoReturn
 from treadle.jobs.attempt import Attempt
 from treadle.jobs.outcomes import Fail
 from treadle.jobs.spec import read_spec
+from treadle.jobs.unstored import UnstoredResult, why_unstored
 from treadle.model.errors import InvalidArguments, TreadleError
 from treadle.model.names import check_name
 from treadle.model.stored import to_text
@@ -130,6 +131,7 @@ class Step:
         self._name = name
         self._codec = codec_for(return_type(fn), f"The result of step {name!r}")
         self._text = log.recall("step", name)
+        self._returned: list[Any] = []  # holds the function's value, if that ran in this attempt
 
     @property
     def is_stored(self) -> bool:
@@ -138,7 +140,12 @@ class Step:
 
     @property
     def value(self) -> Any:
-        """The result, read back from its stored text so that the first run sees what a replay will."""
+        """The result, read back from its stored text so that the first run sees what a replay will.
+
+        One that could not be stored is the function's own value in the attempt that ran it, and a stand-in on a replay.
+        """
+        if reason := why_unstored(self._text, f"Step {self._name!r}"):
+            return self._returned[0] if self._returned else UnstoredResult(reason)
         return self._codec.decode(str(self._text))
 
     def __enter__(self) -> None:
@@ -151,8 +158,9 @@ class Step:
     def store(self, value: Any) -> None:
         """Stores what the function returned."""
         try:
-            self._text = self._codec.encode(value, self._log.attempt.context.max_payload)
+            self._text = self._codec.encode_result(value, self._log.attempt.context.max_payload)
         except InvalidArguments as error:
             raise StepError(str(error)) from None  # a retry would repeat the step's effects
+        self._returned = [value]
         self._log.check_going_on()  # what a step returns after it was asked to stop may be partial
         self._log.write(Change(puts=[self._log.record("step", self._name, self._text)]))

@@ -138,3 +138,16 @@ def test_a_store_that_cannot_be_opened_gets_a_page(tmp_path):
         response = client.get(path)
         assert response.status_code == 503
         assert "The store is not answering" in response.text
+
+
+@on_sqlite
+def test_a_job_page_says_why_its_result_was_not_stored(app):
+    @app.task
+    def pair():
+        return 1, 2
+
+    job = pair.enqueue()
+    app.worker().run_once()
+    client = mounted(app)
+    [address] = {each for each in addresses(client.get("/jobs").text) if job.id in each}
+    assert "its result was not stored" in client.get(f"http://testserver{address}").text

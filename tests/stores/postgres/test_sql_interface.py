@@ -208,3 +208,13 @@ def test_sql_enqueues_under_an_alias_with_the_same_dedupe_key(app, psql):
     assert ids == [renamed.enqueue(4).id] * 2
     app.worker().run(until_empty=True)
     assert renamed.job(ids[0]).result(0) == 4
+
+
+def test_a_result_that_was_not_stored_is_null(app, psql):
+    @app.task
+    def pair():
+        return 1, 2
+
+    pair.enqueue()
+    app.worker().run_once()
+    assert psql("select state, result is null from treadle.jobs") == "completed|t"

@@ -13,7 +13,7 @@ from django.utils import timezone
 import treadle
 from treadle import ErrorInfo, JobCancelled, JobInfo, TreadleError
 from treadle.contrib.django.lookup import find_task
-from treadle.extensions import worker_of
+from treadle.extensions import result_or_stand_in, worker_of
 
 _STATUSES = {
     "running": TaskResultStatus.RUNNING,
@@ -69,7 +69,7 @@ def describe(info: JobInfo[Any]) -> Any:
     if info.state == "cancelled":
         result.errors.append(TaskError(exception_class_path=class_path(JobCancelled), traceback="It was cancelled."))
     status = _STATUSES.get(info.state, TaskResultStatus.READY)
-    amend(result, status=status, finished_at=_local(info.finished_at), _return_value=info.result)
+    amend(result, status=status, finished_at=_local(info.finished_at), _return_value=result_or_stand_in(info))
     return result
 
 

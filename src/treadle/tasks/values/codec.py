@@ -1,29 +1,41 @@
 """Validates a value against its type, and writes it as JSON only if it would be read back unchanged."""
 
 from collections.abc import Iterator
-from datetime import datetime
+from functools import cached_property
 from itertools import islice
+from types import AsyncGeneratorType, CoroutineType
 from typing import Any
 
-from pydantic import ConfigDict, PydanticUserError, Secret, SecretBytes, SecretStr, TypeAdapter
-from pydantic_core import SchemaSerializer, SchemaValidator, ValidationError, from_json
+from pydantic import ConfigDict, PydanticUserError, TypeAdapter
+from pydantic_core import SchemaSerializer, SchemaValidator, ValidationError, from_json, to_json
 
-from treadle.model.constants import MAX_DEPTH
+from treadle.jobs.unstored import ResultNotStored, refuse_unstored, unstored_text
+from treadle.model.constants import LARGEST_PAYLOAD, MAX_DEPTH
 from treadle.model.errors import InvalidArguments, InvalidOption, PayloadTooLarge
-from treadle.tasks.values.schema import CONFIG, for_the_wire, is_exact
-from treadle.tasks.values.shape import TooDeep, difference, least_size
+from treadle.tasks.values import remedies
+from treadle.tasks.values.lost_fields import VALIDATED, lost_fields, refusing_unknown_keys, unknown_keys
+from treadle.tasks.values.schema import CONFIG, WITH_FIELDS, for_the_wire, is_exact, kinds_in
+from treadle.tasks.values.shape import TooDeep, attributes, difference, innermost, least_size
 
 # Shorter text cannot hold an integer that is too long for the parser.
 _SURELY_READABLE = 4000
+_DEFINE_IT = "Define that name first, and not under `if TYPE_CHECKING`."
+_ADVICE = {  # by pydantic's code for what is wrong with an annotation; its other errors have advice of their own
+    "undefined-annotation": _DEFINE_IT,
+    "class-not-fully-defined": _DEFINE_IT,
+    "schema-for-unknown-type": "Annotate it with the standard type that it extends, such as str or datetime. "
+    "If it has none, use its id, or a model or a dataclass of its plain values.",
+}
 
 
 class Codec:
     """Turns values of one type into JSON text and back. With `named`, the type is a TypedDict of parameters.
 
+    With `reads_part`, the type is meant to have only some of the fields that were stored.
     Errors name places and types, and never values, since they reach logs.
     """
 
-    def __init__(self, annotation: Any, subject: str, *, named: bool = False) -> None:
+    def __init__(self, annotation: Any, subject: str, *, named: bool = False, reads_part: bool = False) -> None:
         self._subject = subject
         self._named = named
         try:
@@ -35,7 +47,8 @@ class Codec:
                 schema = for_the_wire(outer["items_schema"])
         except (PydanticUserError, NameError) as error:
             reason = str(error).partition(". Set `")[0].splitlines()[0]
-            raise InvalidOption(f"{subject} cannot travel as JSON. {reason}. Pass an id or a model instead.") from error
+            advice = _ADVICE.get(getattr(error, "code", None) or "undefined-annotation", "")
+            raise InvalidOption(f"{subject} cannot travel as JSON. {reason.rstrip('.')}. {advice}".rstrip()) from error
         # A model's own validator and serializer would bring back its own config. pydantic has no public switch
         # for this, so pyproject.toml bounds its version and a test pins the effect.
         self._validator = SchemaValidator(schema, CONFIG, _use_prebuilt=False)
@@ -43,6 +56,10 @@ class Codec:
         parts = [each["schema"] for each in schema.get("fields", {}).values()] if named else [schema]
         self._exact = schema["type"] != "definitions" and all(map(is_exact, parts))
         self._flat = self._exact and all(part.get("schema", part)["type"] != "list" for part in parts)
+        self._schema = schema
+        kinds = kinds_in(schema)
+        self._has_fields = not reads_part and sum(kind in WITH_FIELDS for kind in kinds) > named
+        self._has_any = "any" in kinds
 
     def encode(self, value: Any, limit: int) -> str:
         """Validates a value and writes it in at most `limit` bytes. Raises InvalidArguments."""
@@ -58,16 +75,73 @@ class Codec:
             raise self._unwritable(valid, error) from None
         if len(data) > limit:
             raise self._too_large(limit)
-        if not self._exact or len(data) > _SURELY_READABLE:
-            self._check_round_trip(valid, data)
+        if (not self._exact or len(data) > _SURELY_READABLE) and self._check_round_trip(valid, data):
+            return VALIDATED + data.decode()
         return data.decode()
 
+    def encode_result(self, value: Any, limit: int) -> str:
+        """Encodes what a handler or a step returned.
+
+        Its work is done, so where the type allows any value, one that cannot be stored gives text that says why.
+        A value that its annotation rules out raises InvalidArguments.
+        """
+        if not self._has_any:
+            return self.encode(value, limit)
+        if value is None and self._schema["type"] == "any":
+            return "null"
+        if isinstance(value, CoroutineType | AsyncGeneratorType):  # its work is not done
+            raise InvalidArguments(f"{self._subject} is async code that has not run. Await it, and return its value.")
+        if isinstance(value, Iterator):
+            if self._schema["type"] == "any" and not remedies.is_lazy_list(value):  # a file or a cursor, say
+                return unstored_text(str(self._no_json_form([], value)))
+            value = _listed(value, limit)  # this runs the user's code, whose errors are the handler's
+        try:
+            return self.encode(value, limit)
+        except (InvalidArguments, ResultNotStored) as error:
+            if isinstance(error.__context__, ValidationError) and not self._is_valid(value):
+                raise
+            return unstored_text(str(error))
+        except Exception as error:  # from the value's own methods
+            return unstored_text(f"{self._subject} raised {type(error).__name__} when it was read. {remedies.REPLACE}")
+
     def decode(self, text: str) -> Any:
-        """Reads and validates a value. Raises InvalidArguments."""
+        """Reads and validates a value. Raises InvalidArguments, also if a validated field would be dropped."""
+        if self._has_fields and VALIDATED in text:
+            return self._decode_whole(text)
         try:
             return self._validator.validate_json(text)
         except ValidationError as error:
             raise self._invalid(error) from None
+
+    @cached_property
+    def _whole_validator(self) -> SchemaValidator:
+        """The validator that drops no field."""
+        return SchemaValidator(refusing_unknown_keys(self._schema), CONFIG, _use_prebuilt=False)
+
+    def _decode_whole(self, text: str) -> Any:
+        try:
+            return self._whole_validator.validate_json(text)
+        except ValidationError as error:
+            lost = lost_fields(text, error)
+        try:
+            value = self._validator.validate_json(text)
+        except ValidationError as error:
+            if not lost or len(unknown_keys(error)) < error.error_count():
+                raise self._invalid(error) from None
+        if lost:
+            raise InvalidArguments(
+                " ".join(f"{self._place(*path)} was stored, and this code has no such field." for path in lost[:5])
+                + " Keep the field while stored values have it, or rename or remove its key in a pydantic "
+                "model_validator(mode='before')."
+            )
+        return value
+
+    def _is_valid(self, value: Any) -> bool:
+        try:
+            self._validator.validate_python(value)
+        except ValidationError:
+            return False
+        return True
 
     def _bounded(self, value: Any, limit: int) -> Any:
         """Refuses what is too large before pydantic expands it, and ends an endless iterator."""
@@ -89,24 +163,39 @@ class Codec:
             raise self._too_large(limit)
         return value
 
-    def _check_round_trip(self, valid: Any, data: bytes) -> None:
+    def _check_round_trip(self, valid: Any, data: bytes) -> bool:
+        """Raises unless the value arrives unchanged. Returns whether it has fields, and each key in `data` is one."""
+        if self._has_fields:
+            try:
+                if not difference(valid, self._whole_validator.validate_json(data)):
+                    return True
+            except ValidationError:
+                pass  # a serializer may write keys that its own model ignores
         try:
             arrived = self._validator.validate_json(data)
         except ValidationError as error:
             problem = error.errors(include_input=False)[0]
+            advice = remedies.for_invalid_on_arrival(problem["type"])
             raise InvalidArguments(
-                f"{self._place(*problem['loc'])} would not be valid on arrival: {problem['msg']}. "
-                "Its JSON form must pass its own validation, with no field excluded."
+                f"{self._place(*problem['loc'])} would not be valid on arrival: {problem['msg']}. {advice}"
             ) from None
         if found := difference(valid, arrived):
-            path, sent, came = found
-            raise InvalidArguments(f"{self._place(path[1:])} would arrive changed. {_remedy(sent, came)}")
+            remedy = remedies.for_change(found, _survives, is_nested=len(found.path) > self._named)
+            raise InvalidArguments(f"{self._place(*found.path)} would arrive changed. {remedy}")
+        return False
+
+    def carries(self, value: Any) -> bool:
+        """Whether the value would arrive unchanged, with no conversion on the way in. Raises ValueError if invalid."""
+        data = self._serializer.to_json(value, round_trip=True, warnings=False)
+        return not difference(value, self._validator.validate_json(data))
 
     def _place(self, *path: object) -> str:
         dotted = ".".join(map(str, path))[:200]
         return f"{self._subject}: {dotted!r}" if dotted else self._subject
 
     def _invalid(self, error: ValidationError) -> InvalidArguments:
+        for each in error.errors():
+            refuse_unstored(each["input"])
         problems = [
             f"{self._place(*each['loc'])} is invalid. {each['msg']}"
             + ("." if each["type"] in ("missing", "json_invalid") else f" (got {type(each['input']).__name__}).")
@@ -115,10 +204,16 @@ class Codec:
         return InvalidArguments(" ".join(problems))
 
     def _unwritable(self, valid: Any, error: ValueError) -> InvalidArguments:
-        culprits = [name for name in valid if not self._writes({name: valid[name]})] if self._named else []
-        return InvalidArguments(
-            f"{self._place(*culprits[:1])} has no JSON form. {error}. Annotate it with a type that has one."
-        )
+        names = [name for name in valid if not self._writes({name: valid[name]})][:1] if self._named else []
+        value = valid[names[0]] if names else valid
+        if not _has_no_json(value):
+            return InvalidArguments(f"{self._place(*names)} has no JSON form. {error}. Mend its serializer.")
+        path, culprit = innermost(value, _has_no_json)
+        return self._no_json_form([*names, *path], culprit)
+
+    def _no_json_form(self, path: list[object], value: object) -> InvalidArguments:
+        remedy = remedies.for_unwritable(value, _survives, is_nested=len(path) > self._named)
+        return InvalidArguments(f"{self._place(*path)} has no JSON form. {remedy}")
 
     def _writes(self, value: Any) -> bool:
         try:
@@ -130,7 +225,8 @@ class Codec:
     def _too_large(self, limit: int) -> PayloadTooLarge:
         return PayloadTooLarge(
             f"{self._subject} would take more than max_payload, which is {limit} bytes. "
-            "Store the data elsewhere and pass a reference, or raise App(max_payload=…)."
+            "Store the data elsewhere and pass a reference"
+            + (f", or raise App(max_payload=…), up to {LARGEST_PAYLOAD}." if limit < LARGEST_PAYLOAD else ".")
         )
 
     def to_plain(self, value: Any) -> Any:
@@ -143,12 +239,18 @@ def _listed(value: Any, limit: int) -> Any:
     return list(islice(value, limit // 2 + 1)) if isinstance(value, Iterator) else value
 
 
-def _remedy(sent: object, arrived: object) -> str:
-    ours, theirs = type(sent).__name__, type(arrived).__name__
-    if isinstance(sent, SecretStr | SecretBytes | Secret):
-        return f"A {ours} is written as stars. Pass a reference to the secret, or its plain value."
-    if type(sent) is not type(arrived):
-        return f"Its type is {ours} and would become {theirs}. Annotate it as {ours}, or convert it first."
-    if isinstance(sent, datetime):
-        return "Its time zone would be lost. Use zoneinfo.ZoneInfo or a fixed offset."
-    return "A field is excluded or private, or a validator changes its own output. Make it survive a JSON round trip."
+def _has_no_json(value: object) -> bool:
+    try:
+        to_json(value, bytes_mode="base64")
+    except ValueError:
+        return True
+    return False
+
+
+def _survives(annotation: Any, value: Any) -> bool:
+    """Whether annotating the value so is a remedy. A model's fields have annotations, and so remedies, of their own."""
+    try:
+        codec = Codec(annotation, "")
+        return attributes(value) is not None or codec.carries(value)
+    except (ValueError, TypeError):
+        return False

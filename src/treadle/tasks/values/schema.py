@@ -1,11 +1,13 @@
 """Rewrites a pydantic schema so that JSON carries what pydantic's defaults would lose."""
 
 from collections.abc import Callable, Sequence
-from datetime import datetime
+from datetime import datetime, tzinfo
 from typing import Any, get_origin
 from zoneinfo import ZoneInfo
 
 from pydantic_core import CoreConfig, core_schema
+
+from treadle.model.zones import zone_name
 
 CONFIG = CoreConfig(
     ser_json_inf_nan="constants",
@@ -16,24 +18,46 @@ CONFIG = CoreConfig(
     serialize_by_alias=True,
 )
 _CONFIGURED = {"model", "dataclass", "typed-dict"}
-_WITH_FIELDS = {"model-fields", "dataclass-args", "typed-dict"}
+WITH_FIELDS = {"model-fields", "dataclass-args", "typed-dict"}
 _USER_DATA = {"default", "expected", "members", "metadata", "custom_error_context"}
+_CONTAINERS = {"list", "set", "frozenset", "dict"}
 _EXACT = {"int", "float", "str", "bool", "none", "nullable", "list"}
 
 
 def for_the_wire(schema: Any) -> Any:
-    """A rewritten copy of the schema. Models share the original with the rest of the program."""
+    """A copy of the schema for values that travel as JSON. Models share the original with the rest of the program."""
+    return rewritten(schema, _for_the_wire)
+
+
+def rewritten(schema: Any, rewrite: Callable[[dict[str, Any]], Any]) -> Any:
+    """A copy of the schema, with each node replaced by what `rewrite` makes of a copy of it, from the leaves up."""
     if type(schema) in (list, tuple):
-        return type(schema)(map(for_the_wire, schema))
+        return type(schema)(rewritten(part, rewrite) for part in schema)
     if type(schema) is not dict:
         return schema
-    kind = schema.get("type")
-    if not isinstance(kind, str):  # fields by name, or choices by tag
-        return {name: for_the_wire(part) for name, part in schema.items()}
-    node = {key: part if key in _USER_DATA else for_the_wire(part) for key, part in schema.items()}
+    if not isinstance(schema.get("type"), str):  # fields by name, or choices by tag
+        return {name: rewritten(part, rewrite) for name, part in schema.items()}
+    return rewrite({key: part if key in _USER_DATA else rewritten(part, rewrite) for key, part in schema.items()})
+
+
+def kinds_in(schema: Any) -> list[str]:
+    """The type of each node that validates. A container whose items have no declared type adds an "any"."""
+    if type(schema) in (list, tuple):
+        return [kind for part in schema for kind in kinds_in(part)]
+    if type(schema) is not dict:
+        return []
+    if not isinstance(kind := schema.get("type"), str):
+        return kinds_in(list(schema.values()))
+    parts = [part for key, part in schema.items() if key not in _USER_DATA and key != "serialization"]
+    is_bare = kind in _CONTAINERS and not schema.keys() & {"items_schema", "values_schema"}
+    return [kind, *["any"] * is_bare, *kinds_in(parts)]
+
+
+def _for_the_wire(node: dict[str, Any]) -> Any:
+    kind = node["type"]
     if kind in _CONFIGURED:
         node["config"] = {**node.get("config", {}), **CONFIG}
-    if kind in _WITH_FIELDS:
+    if kind in WITH_FIELDS:
         fields = node["fields"]
         _choose_keys(fields if isinstance(fields, dict) else {each["name"]: each for each in fields})
     elif kind == "generator":
@@ -98,9 +122,16 @@ def _write_sorted(items: Any, write: Callable[[Any], Any]) -> Any:
 
 def _write_zone(moment: Any, write: Callable[[Any], Any]) -> Any:
     """RFC 9557: the zone's name follows the offset, in brackets."""
-    if isinstance(moment, datetime) and isinstance(moment.tzinfo, ZoneInfo) and moment.tzinfo.key:
-        return f"{moment.isoformat()}[{moment.tzinfo.key}]"
+    if isinstance(moment, datetime) and (name := _name_to_write(moment.tzinfo)):
+        return f"{moment.isoformat()}[{name}]"
     return write(moment)
+
+
+def _name_to_write(zone: tzinfo | None) -> str | None:
+    """None for a fixed offset, which the ISO form holds, unless it is a ZoneInfo, which must arrive as one."""
+    if isinstance(zone, ZoneInfo) and zone.key:
+        return zone.key
+    return None if zone is None or zone.utcoffset(None) is not None else zone_name(zone)
 
 
 def _read_zone(text: Any) -> Any:
