@@ -51,6 +51,7 @@ nav:
       - Quick start: index.md
       - Django: django.md
       - FastAPI: fastapi.md
+      - Flask: flask.md
       - celery.md
       - pg-boss-bullmq.md
   - Write jobs:

@@ -214,6 +214,7 @@ def test_a_handler_completes_in_its_own_transaction(app, backend):
     def credit(n: int) -> int:
         with app.store.client.connection() as connection, connection.transaction():
             connection.execute(f"INSERT INTO {ledger} VALUES (%s)", [n])
+            current_job().progress(n)
             current_job().complete(n, tx=connection)
         return n
 
@@ -224,7 +225,7 @@ def test_a_handler_completes_in_its_own_transaction(app, backend):
     with app.store.client.connection() as connection:
         entries = [n for (n,) in connection.execute(f"SELECT n FROM {ledger} ORDER BY n")]
         connection.execute(f"DROP TABLE {ledger}")
-    assert entries == [job.result(0) for job in jobs] == list(range(30))
+    assert entries == [job.result(0) for job in jobs] == [job.info().progress for job in jobs] == list(range(30))
 
 
 @on_pglite

@@ -73,6 +73,27 @@ def test_a_completion_lands_with_its_transaction(backend, driver, app, caplog):
     assert {record.job_id for record in caplog.records if hasattr(record, "job_id")} == {undone.id}
 
 
+@pytest.mark.parametrize(
+    ("backend", "driver"),
+    [("sqlite", with_sqlite3), ("postgres", with_async_session)],
+    indirect=["backend"],
+)
+def test_progress_lands_with_a_completion(backend, driver, app):
+    seen = []
+
+    @app.task(attempts=1)
+    async def book() -> None:
+        job = current_job()
+        async with driver(backend.url) as tx:
+            job.progress(100, "done")
+            await job.acomplete(tx=tx)
+        seen.append(app.job(job.id).info())
+
+    book.enqueue()
+    app.worker().run(until_empty=True)
+    assert [(info.state, info.progress_message) for info in seen] == [("completed", "done")]
+
+
 @each_database
 def test_a_job_that_was_cancelled_cannot_be_completed(backend, driver, app, echo):
     job = echo.enqueue("a")
