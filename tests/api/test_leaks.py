@@ -8,6 +8,7 @@ import sys
 import weakref
 from contextlib import closing, contextmanager, suppress
 from contextvars import ContextVar, copy_context
+from dataclasses import dataclass
 
 import psutil
 import pytest
@@ -54,50 +55,51 @@ def test_jobs_inherit_only_the_lifespans_variables_and_values_that_cannot_change
         copy_context().run(main, app)
 
 
+@dataclass
 class Hoard:
-    pass
+    size: int = 0
 
 
 @pytest.mark.parametrize("extras", ["none", "sync middleware and listeners", "async middleware"])
 def test_an_ended_attempt_is_freed_with_no_garbage_collection(local, extras):
     held = []
 
-    def hoard():
-        held.append(weakref.ref(current_job()))  # which holds the arguments
+    def hoard(given):
+        held.append(weakref.ref(given))
         held.append(weakref.ref(made := Hoard()))
         return made
 
-    def blocking() -> None:
-        _kept = hoard()
+    def blocking(given: Hoard) -> None:
+        _kept = hoard(given)
         try:
             raise KeyError("inner")
         except KeyError as error:
             _own = outer = ValueError("outer")  # a frame that holds its own exception
             raise outer from error
 
-    async def on_loop() -> None:
-        blocking()
+    async def on_loop(given: Hoard) -> None:
+        blocking(given)
 
-    def decorated() -> None:
-        return on_loop()
+    def decorated(given: Hoard) -> None:
+        return on_loop(given)
 
-    async def grouped() -> None:
-        _kept = hoard()
+    async def grouped(given: Hoard) -> None:
+        _kept = hoard(given)
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(on_loop())
+            tasks.create_task(on_loop(given))
 
-    async def timed_out() -> None:
-        _kept = hoard()
+    async def timed_out(given: Hoard) -> None:
+        _kept = hoard(given)
         await asyncio.sleep(PATIENCE)
 
-    def stepped() -> None:
-        current_job().step("one", blocking)
+    def stepped(given: Hoard) -> None:
+        current_job().step("one", blocking, given)
 
-    def batch(items: list[int]) -> None:
-        blocking()
+    def batch(items: list[Hoard]) -> None:
+        blocking(items[0])
 
-    def succeeds() -> None:
-        hoard()
+    def succeeds(given: Hoard) -> None:
+        hoard(given)
 
     def around(job):
         yield
@@ -110,9 +112,11 @@ def test_an_ended_attempt_is_freed_with_no_garbage_collection(local, extras):
     elif extras != "none":
         local.middleware(around)
         local.on("failed", lambda info: None)
-    calls = [local.task(attempts=1)(fn).prepare() for fn in (blocking, on_loop, decorated, grouped, stepped, succeeds)]
-    calls.append(local.task(attempts=1, timeout=0.2)(timed_out).prepare())
-    calls.append(local.batch(size=1, attempts=1)(batch).prepare(1))
+    calls = [
+        local.task(attempts=1)(fn).prepare(Hoard()) for fn in (blocking, on_loop, decorated, grouped, stepped, succeeds)
+    ]
+    calls.append(local.task(attempts=1, timeout=0.2)(timed_out).prepare(Hoard()))
+    calls.append(local.batch(size=1, attempts=1)(batch).prepare(Hoard()))
     gc.disable()
     try:
         with local.worker():

@@ -66,11 +66,13 @@ def test_a_blocked_log_handler_holds_up_no_job(logged):
     app, handler = logged
     released, messages = threading.Event(), []
     handler.emit = lambda record: released.wait(PATIENCE) and messages.append(record.getMessage())
+    failed = [app.task(attempts=1)(fn).enqueue() for fn in (explode, explode_later)]
+    healthy = app.task(add_later).enqueue(1)
     with app.worker(concurrency=1):
         try:
-            failed = [app.task(attempts=1)(fn).enqueue() for fn in (explode, explode_later)]
-            assert app.task(add_later).enqueue(1).result(10) == 1
-            assert (list(map(state, failed)), messages) == (["failed", "failed"], [])
+            assert healthy.result(8) == 1
+            until(lambda: set(map(state, failed)) == {"failed"}, 8)
+            assert messages == []
         finally:
             released.set()
     assert sum("failed for good" in each for each in messages) == 2

@@ -151,6 +151,7 @@ class WorkerAttempt(Attempt):
             # The stored job is corrupt, or its result or error broke when read. It must fail, and not stop the worker.
             claim = self.claim._replace(errors=None)
             outcome = outcomes.raised(claim, self.context.local_now(), unreadable, retry=False)
+        self._args = None  # a timer or a pooled connection that the handler made keeps its context, and so this attempt
         if self.gather_error is not None:
             self.gather_error = None  # its traceback holds this attempt
         self._host.finish(self, outcome, error)

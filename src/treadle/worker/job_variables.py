@@ -8,6 +8,8 @@ from enum import Enum
 from pathlib import PurePath
 from uuid import UUID
 
+from treadle.model.call_threads import ON_CALL
+
 _IMMUTABLE = str, bytes, int, float, type(None), Enum, UUID, PurePath, decimal.Decimal, date, time, timedelta
 
 
@@ -21,7 +23,7 @@ def job_variables(before_lifespan: Context) -> Callable[[], Context]:
     for variable, value in copy_context().items():
         if type(value) is decimal.Context:  # without it, a precision that was set at import would lapse in silence
             precisions.append((variable, value.copy()))
-        elif variable not in before_lifespan or before_lifespan[variable] is not value or _is_immutable(value):
+        elif variable is ON_CALL or before_lifespan.get(variable) is not value or _is_immutable(value):
             shared.run(variable.set, value)
 
     def with_own_precision() -> Context:

@@ -150,7 +150,7 @@ class Runner:
             await in_own_thread(self.publisher.flush, DEADLINE)
         self.publisher.close()
         if has_queued_logs():
-            await asyncio.to_thread(flush_logs)
+            await in_own_thread(flush_logs)
 
     def _admit(self, claims: Sequence[Claim], members: BatchMembers) -> list[WorkerAttempt]:
         """Makes an attempt for each claim. It starts those that run in threads, and returns the others."""
