@@ -40,6 +40,7 @@ from treadle.schedules.schedules import ScheduleInfo, Schedules
 from treadle.schedules.timing import Cron, Every, ScheduleOptions
 from treadle.stores.protocol import Store
 from treadle.stores.types import State
+from treadle.tasks.providers import Depends
 from treadle.tasks.registry import TaskDecorator, TaskOptions, task
 from treadle.tasks.task import AsyncTask, EnqueueOptions, JobOptions, SyncTask, Task
 from treadle.worker.worker import Worker
@@ -55,6 +56,7 @@ __all__ = [
     "Concurrency",
     "Cron",
     "Debounce",
+    "Depends",
     "Duration",
     "EnqueueOptions",
     "ErrorInfo",

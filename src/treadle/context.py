@@ -21,6 +21,7 @@ from treadle.tasks.declarations import Declarations
 from treadle.tasks.definition import TaskDefinition
 from treadle.tasks.manifest import QueueRules
 from treadle.tasks.settings import Settings
+from treadle.tasks.supply import Stubs
 
 T = TypeVar("T")
 
@@ -64,6 +65,7 @@ class AppContext:
         self.find_store: Callable[[], Store] = lambda: store
         self.transactions: TransactionProvider | None = None
         self.adapt_transaction: Callable[[object], TransactionAdapter] = adapt
+        self.stubs: Stubs = {}  # for providers
         self.substitutions = 0  # how many `substitute_store` blocks are open
 
     @property

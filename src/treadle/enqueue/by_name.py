@@ -20,7 +20,10 @@ def prepare_by_name(context: AppContext, task: str, args: Mapping[str, Any], set
     if not isinstance(args, Mapping):
         raise InvalidArguments(f"The arguments of {task}() must map parameter names to values.")
     target, definition = target_by_name(context, task, settings), context.find_definition(task)
-    check_parameters(task, args, target.manifest.parameters, target.manifest.required)
+    if definition:
+        definition.signature.check_names(args)
+    else:
+        check_parameters(task, args, target.manifest.parameters, target.manifest.required)
     return make_call(target, dict(args), definition.signature if definition else None)
 
 

@@ -37,6 +37,7 @@ class JobSpec:
     archive: bool = False  # archive the job once it completes
     archived: bool = False  # a person archived the job, in whichever state it finished
     tick: Micros | None = None  # of the schedule that made the job
+    positional: int | None = None  # how many arguments its enqueue gave by position, if its function is wrapped
     parent: str | None = None  # the job that enqueued this one
     correlation_id: str | None = None
     trace_id: str | None = None
@@ -63,7 +64,7 @@ class OptionChanges(TypedDict, total=False):
 
 _OPTIONS = {
     "attempts": int,
-    **dict.fromkeys(("timeout", "keep", "keep_failed", "tick"), int | None),
+    **dict.fromkeys(("timeout", "keep", "keep_failed", "tick", "positional"), int | None),
     **dict.fromkeys(("archive", "archived"), bool),
     **dict.fromkeys(("parent", "correlation_id", "trace_id"), str | None),
     "backoff": list,

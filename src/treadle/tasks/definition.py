@@ -10,9 +10,11 @@ from treadle.limits.rules import LimitSetting
 from treadle.model.errors import InvalidOption
 from treadle.schedules.spec import ScheduleSpec
 from treadle.tasks.aliases import limits_under, prefixed_aliases
-from treadle.tasks.manifest import DeclaredSchedule, TaskManifest, check_parameters
+from treadle.tasks.functions import is_async
+from treadle.tasks.handler import Handler
+from treadle.tasks.manifest import DeclaredSchedule, TaskManifest
 from treadle.tasks.settings import Settings, layered, storable
-from treadle.tasks.signature import BatchSignature, Signature, is_async
+from treadle.tasks.signature import BatchSignature, Signature
 
 
 class Batching(NamedTuple):
@@ -63,6 +65,7 @@ class TaskDefinition:
         self.batching = declared.get("batching")
         self.isolated = declared.get("isolated", False)
         self.signature = signature or (BatchSignature if self.batching else Signature)(fn, name)
+        self.handler = Handler(fn, self.signature)  # the test kit may replace it
         own_name = declared.get("name") or str(getattr(fn, "__name__", name))
         self.aliases = prefixed_aliases(name, own_name, declared.get("aliases", ()))
         self.limits = limits_under([name, *self.aliases], declared.get("limits", ()))
@@ -126,7 +129,7 @@ class TaskDefinition:
         for limit in self.limits:
             self.signature.check_paths(limit["per"], final=final)
         for schedule in self.schedules.values():
-            check_parameters(self.name, schedule.args, self.signature.names, self.signature.required)
+            self.signature.check_names(schedule.args)
             self.check_dedupe(schedule.spec.settings, final=final)
 
 

@@ -43,7 +43,8 @@ class Settings(TypedDict, total=False):
     correlation_id: str | None
     trace_id: str | None
     meta: dict[str, str]
-    # Treadle sets these two itself.
+    # Treadle sets these itself.
+    positional: int
     parent: str
     tick: Micros
     # These steer one enqueue, and are never stored.

@@ -1,25 +1,45 @@
 """A handler's parameters and result: binding a call to names, and those names to JSON and back."""
 
-import inspect
-import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import cached_property
 from inspect import Parameter
-from types import FrameType, SimpleNamespace
-from typing import TYPE_CHECKING, Any, Never, NoReturn, NotRequired, get_type_hints
+from types import NoneType
+from typing import TYPE_CHECKING, Any, NotRequired, Union
 
 from treadle.limits.keys import check_roots
 from treadle.model.errors import InvalidArguments, InvalidOption
 from treadle.model.stored import to_text
-from treadle.tasks.annotations import check_fields, item_type, without_exceptions
+from treadle.tasks.annotations import check_fields, choices, item_type, without_exceptions
+from treadle.tasks.defaults import (
+    FieldDefault,
+    check_default,
+    field_default,
+    is_field,
+    only_the_default,
+    storable_part,
+    with_constraints,
+)
+from treadle.tasks.functions import Namespace, is_wrapped, signature_of
 from treadle.tasks.manifest import check_parameters
+from treadle.tasks.providers import all_providers, parameters_of, providers_in
 
 if TYPE_CHECKING:
     from treadle.tasks.values.codec import Codec
 
 _BY_POSITION = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _BY_KEYWORD = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
+_IF_INJECTED = (
+    "If a decorator passes that argument by keyword, give the parameter a default. "
+    "If by position, make the task from a plain function that calls the decorated one."
+)
+_SCALARS = (NoneType, bool, int, float, str)
+
+
+class _WithDefaults(dict[str, Any]):
+    """A job's arguments, which also tell which of them are the function's own defaults."""
+
+    defaulted: Collection[str] = ()
 
 
 class Signature:
@@ -31,43 +51,90 @@ class Signature:
     def __init__(self, fn: Callable[..., Any], task: str) -> None:
         self._fn = fn
         self._task = task
-        self._signature = inspect.signature(fn)
-        self._scope = _enclosing_scope(fn)
-        parameters = self._signature.parameters.values()
+        self._namespace = Namespace(fn)
+        self.is_wrapped = is_wrapped(fn)
+        whole = signature_of(fn)
+        self.providers = providers_in(whole.parameters)
+        parameters = [each for each in whole.parameters.values() if each.name not in self.providers]
+        self._signature = whole.replace(parameters=parameters)
         self.names = list(self._signature.parameters)
-        self.defaults = {each.name: each.default for each in parameters if each.default is not Parameter.empty}
+        self.defaults: dict[str, Any] = {}
+        self._fields: dict[str, FieldDefault] = {}
+        for each in whole.parameters.values():
+            self._read_default(each)
+        for provider in all_providers(self.providers):
+            for each in parameters_of(provider.fn).values():
+                check_default(provider.name, each, (), is_wrapped=is_wrapped(provider.fn))
+        self._optional = self.defaults.keys() | self._fields.keys()
         self.required = [
             each.name
             for each in parameters
-            if each.name not in self.defaults and each.kind in _BY_POSITION + _BY_KEYWORD
+            if each.name not in self._optional and each.kind in _BY_POSITION + _BY_KEYWORD
         ]
+        self._object_defaults = [name for name, each in self.defaults.items() if type(each) not in _SCALARS]
         self._positional = [each.name for each in parameters if each.kind in _BY_POSITION]
-        self._simple = all(each.kind in _BY_KEYWORD for each in parameters)
+        self.is_simple = all(each.kind in _BY_KEYWORD for each in parameters)  # every argument can go by keyword
+        self._binds_quickly = self.is_simple and not self._object_defaults
         self._all = frozenset(self.names)
         self.assumed: dict[str, Any] = {}  # types for parameters that have no annotation
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """The arguments of a call, by parameter name. `*args` is a tuple under its own name, and `**kwargs` a dict."""
-        if self._simple:
+        if self._binds_quickly:
             if not kwargs and len(args) == len(self._positional) == len(self.names):
                 return dict(zip(self._positional, args))  # noqa: B905 - `strict` doubles the cost
             values = dict(zip(self._positional, args), **kwargs) if args else kwargs  # noqa: B905
             if len(values) == len(args) + len(kwargs):
                 if values.keys() != self._all:
-                    check_parameters(self._task, values, self.names, self.required)
+                    self.check_names(values)
                 return values
-        try:
-            return dict(self._signature.bind(*args, **kwargs).arguments)
-        except TypeError as error:
-            raise InvalidArguments(f"{self._task}({', '.join(self.names)}): {error}.") from None
+        if self.is_simple and len(args) <= len(self._positional) and kwargs.keys().isdisjoint(self.names[: len(args)]):
+            values = dict(zip(self._positional, args, strict=False), **kwargs)
+        else:
+            self._refuse_provided(kwargs)
+            try:
+                values = dict(self._signature.bind_partial(*args, **kwargs).arguments)
+            except TypeError as error:
+                raise InvalidArguments(f"{self._task}({', '.join(self.names)}): {error}.") from None
+        self.check_names(values)
+        for name in self._object_defaults:
+            if name in values and values[name] is self.defaults[name] and name not in self.plain_defaults:
+                del values[name]  # passing a sentinel on means the same as leaving it out
+        return values
 
-    def call(self, fn: Callable[..., Any], values: Mapping[str, Any]) -> Any:
-        """Calls `fn` with arguments that are given by parameter name."""
-        if self._simple:
-            return fn(**values)
-        bound = inspect.BoundArguments(self._signature, dict(values))
-        bound.apply_defaults()
-        return fn(*bound.args, **bound.kwargs)
+    def check_names(self, given: Collection[str]) -> None:
+        """Refuses a call that names a parameter which takes no argument, or leaves out one that is required."""
+        try:
+            check_parameters(self._task, given, self.names, self.required)
+        except InvalidArguments as error:
+            self._refuse_provided(given)
+            if self.is_wrapped and self._all.issuperset(given):
+                raise InvalidArguments(f"{error} {_IF_INJECTED}") from None
+            raise
+
+    def arrange(self, values: Mapping[str, Any], positional: int) -> tuple[list[Any], dict[str, Any]]:
+        """The args and kwargs for what `decode` gave, with the first `positional` by position where Python allows.
+
+        The function's own defaults are left out, but for one that holds the place of a later positional argument.
+        """
+        left_out = values.defaulted if isinstance(values, _WithDefaults) else ()
+        kwargs = {name: value for name, value in values.items() if name not in left_out}
+        rest: Sequence[Any] = ()
+        extra: Mapping[str, Any] = {}
+        least = 0
+        for index, (name, parameter) in enumerate(self._signature.parameters.items()):
+            if parameter.kind is Parameter.POSITIONAL_ONLY and name in kwargs:
+                least = index + 1
+            elif parameter.kind is Parameter.VAR_POSITIONAL and (rest := kwargs.pop(name, ())):
+                least = index
+            elif parameter.kind is Parameter.VAR_KEYWORD:
+                extra = kwargs.pop(name, {})
+        args = []
+        for index, name in enumerate(self._positional):
+            if index >= least and (index >= positional or name not in kwargs):
+                break
+            args.append(kwargs.pop(name) if name in kwargs else self.defaults[name])
+        return [*args, *rest], {**kwargs, **extra}
 
     def is_resolved(self) -> bool:
         """Whether all that the annotations name has been defined by now."""
@@ -87,16 +154,26 @@ class Signature:
     def decode(self, text: str) -> dict[str, Any]:
         """Validates stored arguments and adds the defaults, which are not stored, so a job follows the running code."""
         values: dict[str, Any] = self.arguments.decode(text)
-        if not self.defaults or len(values) == len(self.names):
+        if not self._optional or len(values) == len(self.names):
             return values
-        values = {**self.defaults, **values}
-        return {name: values[name] for name in self.names if name in values}
+        given, values = values, {**self.defaults, **values}
+        for name, field in self._fields.items():
+            if name not in given:
+                values[name] = field.make(values)
+        ordered = {name: values[name] for name in self.names if name in values}
+        if not self.is_wrapped:
+            return ordered
+        marked = _WithDefaults(ordered)
+        marked.defaulted = self.defaults.keys() - given.keys() - self._fields.keys()
+        return marked
 
     @cached_property
     def plain_defaults(self) -> Mapping[str, str]:
         """The defaults that have a JSON form, as JSON text."""
         plain = {}
         for name, default in self.defaults.items():
+            if isinstance(default, Iterator):  # writing it would use it up
+                continue
             with suppress(ValueError, KeyError):
                 plain[name] = to_text(self.arguments.to_plain({name: default})[name])
         return plain
@@ -109,16 +186,19 @@ class Signature:
     @cached_property
     def arguments(self) -> "Codec":
         """The codec for all the arguments together."""
-        from pydantic import with_config
-        from typing_extensions import TypedDict
-
-        from treadle.tasks.values.codec import Codec
-
-        fields = {name: hint if name in self.required else NotRequired[hint] for name, hint in self.types.items()}
-        shape = with_config(extra="forbid")(TypedDict("Arguments", fields))  # type: ignore[operator]
-        # A subscriber whose type is not its topic's has chosen which of the message's fields it reads.
-        reads_part = any(self.types[name] != hint for name, hint in self.assumed.items())
-        return Codec(shape, f"The arguments of {self._task}()", named=True, reads_part=reads_part)
+        with suppress(InvalidOption):
+            return self._codec(self.types)
+        # A parameter that has a default need not have a type that can be stored.
+        types = {
+            name: storable_part(hint) or only_the_default() if name in self._optional else hint
+            for name, hint in self.types.items()
+        }
+        try:
+            return self._codec(types)
+        except InvalidOption as error:
+            if not self.is_wrapped:
+                raise
+            raise InvalidOption(f"{error} {_IF_INJECTED}") from error
 
     @cached_property
     def result(self) -> "Codec":
@@ -132,24 +212,61 @@ class Signature:
         """The type of one job's result."""
         return self._hints.get("return", Any)
 
+    def _codec(self, types: Mapping[str, Any]) -> "Codec":
+        from pydantic import with_config
+        from typing_extensions import TypedDict
+
+        from treadle.tasks.values.codec import Codec
+
+        fields = {name: hint if name in self.required else NotRequired[hint] for name, hint in types.items()}
+        shape = with_config(extra="forbid")(TypedDict("Arguments", fields))  # type: ignore[operator]
+        # A subscriber whose type is not its topic's has chosen which of the message's fields it reads.
+        reads_part = any(self._hints.get(name, hint) != hint for name, hint in self.assumed.items())
+        return Codec(shape, f"The arguments of {self._task}()", named=True, reads_part=reads_part)
+
+    def _read_default(self, parameter: Parameter) -> None:
+        name, default = parameter.name, parameter.default
+        metadata = self._namespace.metadata(parameter.annotation)
+        check_default(self._task, parameter, metadata, is_wrapped=self.is_wrapped)
+        if name in self.providers:
+            if parameter.kind is not Parameter.KEYWORD_ONLY:
+                raise InvalidOption(
+                    f"{self._task}(): {name!r} has Depends(…), so it must be keyword-only. Put `*,` before it."
+                )
+            return
+        if field := field_default(parameter, metadata):
+            self._fields[name], default = field, field.constant
+        if default is not Parameter.empty and not is_field(default):
+            self.defaults[name] = default
+
+    def _refuse_provided(self, given: Collection[str]) -> None:
+        for name, provider in self.providers.items():
+            if name in given:
+                raise InvalidArguments(
+                    f"{self._task}() gets {name!r} from {provider!r} when it runs, so a job cannot be given one. "
+                    "In a test, replace the provider with Sandbox.stub()."
+                ) from None
+
     def _type_of(self, name: str) -> Any:
-        hint = self._hints.get(name, self.assumed.get(name, Any))
-        kind = self._signature.parameters[name].kind
+        parameter = self._signature.parameters[name]
+        hint, kind = self._hints.get(name, self.assumed.get(name, Any)), parameter.kind
+        hint = with_constraints(hint, parameter.default)
+        if self.defaults.get(name, ...) is None and not any(each in (Any, NoneType) for each in choices(hint)):
+            hint = Union[hint, None]  # noqa: UP007 - not every annotation supports `|`
         if kind is Parameter.VAR_POSITIONAL:
             return tuple[hint, ...]  # type: ignore[valid-type]
         return dict[str, hint] if kind is Parameter.VAR_KEYWORD else hint  # type: ignore[valid-type]
 
     @cached_property
     def _hints(self) -> dict[str, Any]:
+        signature = signature_of(self._fn)  # read again, since from Python 3.14 that evaluates the annotations
+        written = {name: signature.parameters[name].annotation for name in self.names}
         try:
-            hints = get_type_hints(_annotated(self._fn), localns=self._scope or None, include_extras=True)
+            return self._namespace.resolve({**written, "return": signature.return_annotation})
         except NameError as error:
             raise InvalidOption(
                 f"The annotations of {self._task}() cannot be read: {error}. Import it outside `if TYPE_CHECKING`."
             ) from error
-        if hints.get("return") in (NoReturn, Never):
-            del hints["return"]
-        return hints
 
 
 class BatchSignature(Signature):
@@ -166,44 +283,3 @@ class BatchSignature(Signature):
 
     def _type_of(self, name: str) -> Any:
         return item_type(super()._type_of(name))
-
-
-def _annotated(fn: Any) -> Any:
-    """The function behind a partial or a callable object."""
-    while isinstance(fn, partial):
-        fn = fn.func
-    return fn if inspect.isroutine(fn) or hasattr(fn, "__wrapped__") else fn.__call__
-
-
-def return_type(fn: Any) -> Any:
-    """What a step's function is declared to return."""
-    while isinstance(fn, partial):
-        fn = fn.func
-    if isinstance(fn, type):
-        return fn
-    target = _annotated(fn)
-    written = getattr(target, "__annotations__", {}).get("return", Any)
-    # Only this annotation is read, since the others may name types that are not imported at run time.
-    alone = SimpleNamespace(__annotations__={"return": written})
-    scope = getattr(inspect.unwrap(target), "__globals__", {})
-    try:
-        hint = get_type_hints(alone, scope, _enclosing_scope(target) or None, include_extras=True)["return"]
-    except NameError as error:
-        raise InvalidOption(f"The return annotation of {target!r} cannot be read: {error}.") from error
-    return Any if hint in (NoReturn, Never) else hint
-
-
-def is_async(fn: Callable[..., Any]) -> bool:
-    """Whether calling it gives a coroutine."""
-    return inspect.iscoroutinefunction(_annotated(fn))
-
-
-def _enclosing_scope(fn: Callable[..., Any]) -> dict[str, Any]:
-    """The locals around a nested function, which its postponed annotations may name."""
-    outer = getattr(fn, "__qualname__", "").rpartition(".<locals>.")[0]
-    frame: FrameType | None = sys._getframe()
-    while outer and frame:
-        if frame.f_code.co_qualname == outer:
-            return dict(frame.f_locals)
-        frame = frame.f_back
-    return {}

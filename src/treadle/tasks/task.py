@@ -20,8 +20,10 @@ from treadle.model.errors import InvalidOption, TreadleError
 from treadle.model.names import check_name
 from treadle.model.times import Duration
 from treadle.tasks.definition import TaskDefinition
+from treadle.tasks.handler import with_providers
 from treadle.tasks.options import check_enqueue_options
 from treadle.tasks.settings import FailureHandler, Settings, layered
+from treadle.tasks.supply import Stubs
 
 P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
@@ -64,10 +66,11 @@ class Task(FailureHandler, Generic[P, R]):
     the return annotation.
     """
 
-    fn: Callable[P, Any]  # the plain function
+    fn: Callable[P, Any]  # the plain function; it runs the provider of each Depends parameter that a call leaves out
 
     def __init__(self, definition: TaskDefinition, context: AppContext | None) -> None:
-        self.fn = fn = definition.fn
+        fn = definition.fn
+        self._fn = with_providers(fn, definition.signature.providers, self._stubs)
         self.__doc__, self.__module__ = fn.__doc__, getattr(fn, "__module__", __name__)
         # A `using` copy reads the definition and the context of its original, so registering that binds the copy too.
         self._original = self
@@ -75,6 +78,7 @@ class Task(FailureHandler, Generic[P, R]):
         self._context = context
         self._settings: Settings = {}
         self._target: EnqueueTarget | None = None
+        self._wrapped_targets: dict[int, EnqueueTarget] | None = None  # by the number of positional arguments
 
     @property
     def name(self) -> str:
@@ -99,7 +103,10 @@ class Task(FailureHandler, Generic[P, R]):
         definition, target = self._original._definition, self._target
         if target is None or target.definition is not definition:
             target = self._target = EnqueueTarget(self._app_context(), definition.manifest, self._settings, definition)
+            self._wrapped_targets = None
         signature = definition.signature
+        if signature.is_wrapped:
+            target = self._wrapped_target(definition, min(len(args), len(signature.names)))
         return make_call(target, signature.bind(args, kwargs), signature)
 
     def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
@@ -120,6 +127,17 @@ class Task(FailureHandler, Generic[P, R]):
 
     afetch = async_version(fetch)
 
+    def _wrapped_target(self, definition: TaskDefinition, positional: int) -> EnqueueTarget:
+        """The target for jobs that say how their enqueue was written, which a wrapper can tell."""
+        targets = self._wrapped_targets = self._wrapped_targets or {}
+        if positional not in targets:
+            settings = layered(self._settings, Settings(positional=positional))
+            targets[positional] = EnqueueTarget(self._app_context(), definition.manifest, settings, definition)
+        return targets[positional]
+
+    def _stubs(self) -> Stubs:
+        return self._context.stubs if self._context else {}
+
     def _as_on_failure(self) -> OnFailure:
         settings = layered(self._settings, Settings(on_failure=None))
         target = EnqueueTarget(self._app_context(), definition_of(self).handler_manifest, settings, None)
@@ -139,7 +157,15 @@ class Task(FailureHandler, Generic[P, R]):
     def __repr__(self) -> str:
         return f"<Task {self.name}>"
 
-    if not TYPE_CHECKING:  # so that type checkers flag the call too
+    if not TYPE_CHECKING:  # so that type checkers flag the call too, and see each subclass's type for `fn`
+
+        def _refuse_change(self, fn: object = None) -> NoReturn:
+            raise AttributeError(
+                f"{self.name}.fn cannot be replaced, since jobs would not run the replacement. "
+                f"In a test, use `with isolate(app) as sandbox: sandbox.stub({self.name}, fn)`."
+            )
+
+        fn = property(lambda self: self._fn, _refuse_change, _refuse_change)
 
         def __call__(self, *args: object, **kwargs: object) -> NoReturn:
             raise TypeError(

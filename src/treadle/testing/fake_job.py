@@ -15,6 +15,7 @@ from treadle.model.names import check_count, check_flag, check_name, new_id
 from treadle.model.times import Duration, to_moment
 from treadle.stores.types import Claim
 from treadle.tasks.definition import TaskDefinition
+from treadle.tasks.handler import with_providers
 from treadle.tasks.options import Check, as_given, check_arguments, check_meta, check_options, optional
 from treadle.testing.inline import run_on_new_loop
 
@@ -108,12 +109,19 @@ class FakeRunningJob(RunningJob):
         """Calls each child's function in place."""
         results = []
         for call in calls:
-            definition = call.target.context.definitions[call.target.manifest.task]
             try:
-                value = definition.signature.call(definition.fn, definition.signature.decode(call.encoded_args))
+                value = _call_in_place(call)
                 results.append(run_on_new_loop(value) if inspect.iscoroutine(value) else value)
             except Exception as error:
                 if not return_exceptions:
                     raise
                 results.append(error)
         return results
+
+
+def _call_in_place(call: Call[Any]) -> Any:
+    context, manifest = call.target.context, call.target.manifest
+    definition = context.definitions[manifest.task]
+    handler, values = definition.handler, definition.signature.decode(call.encoded_args)
+    args, kwargs = handler.arrange(values, manifest.settings.get("positional"))
+    return with_providers(handler.fn, handler.providers, lambda: context.stubs)(*args, **kwargs)

@@ -22,11 +22,15 @@ def outside_the_loop() -> Iterator[None]:
         loop = asyncio.get_running_loop()
     except RuntimeError:
         loop = None
+    if task := loop and asyncio.current_task(loop):
+        asyncio._leave_task(task.get_loop(), task)  # from Python 3.14, no other loop's task could start in this thread
     asyncio._set_running_loop(None)  # asyncio has no public way to do this, so a test pins the effect
     try:
         yield
     finally:
         asyncio._set_running_loop(loop)
+        if task:
+            asyncio._enter_task(task.get_loop(), task)
 
 
 def run_on_new_loop(main: Coroutine[Any, Any, Any]) -> Any:
@@ -42,6 +46,9 @@ class _ThisThread(DaemonThreadPool):
         with outside_the_loop():
             for call in calls:
                 call()
+
+    def extra_thread(self, name: str) -> DaemonThreadPool:
+        return self
 
 
 class InlineSink:
@@ -77,6 +84,7 @@ class InlineRunner(Runner):
         super().__init__(context, sink, concurrency, resources)
         self.threads = _ThisThread(0, "")
         self.errors: dict[str, BaseException] = {}  # by job id
+        self._spare_loop = asyncio.Runner(loop_factory=asyncio.new_event_loop)
 
     def open(self, before_lifespan: Context) -> None:
         """Lets jobs see all the test's context variables, as a call would. They run one at a time."""
@@ -95,5 +103,12 @@ class InlineRunner(Runner):
         """Keeps the frames whole, for the test's debugger."""
 
     def run_from_thread(self, pending: Coroutine[Any, Any, Any]) -> Any:
-        """Runs the coroutine on a new loop, since the runner's own is waiting for this handler."""
-        return run_on_new_loop(pending)
+        """Runs the coroutine on a second loop, since the runner's own is waiting for this handler."""
+        with outside_the_loop():
+            return self._spare_loop.run(pending, context=copy_context())
+
+    async def close(self) -> None:
+        """Closes the second loop too."""
+        with outside_the_loop():
+            self._spare_loop.close()
+        await super().close()

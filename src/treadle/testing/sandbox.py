@@ -1,8 +1,8 @@
 """An app on an empty store of its own, with a clock that moves only on request."""
 
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from datetime import datetime
 from functools import partial
 from itertools import count
@@ -13,6 +13,7 @@ from treadle.extensions import TransactionAdapter, substitute_store
 from treadle.jobs.info import JobFailed, JobInfo
 from treadle.jobs.maintenance import run_maintenance_until_idle
 from treadle.jobs.outcomes import Retry
+from treadle.model.errors import InvalidOption, TreadleError
 from treadle.model.times import Duration, to_datetime, to_micros
 from treadle.schedules.scheduler import Scheduler
 from treadle.stores.protocol import UserTransaction
@@ -29,7 +30,10 @@ from treadle.stores.types import (
     Outcome,
 )
 from treadle.tasks.declarations import declare
-from treadle.tasks.task import Task
+from treadle.tasks.handler import Handler, Stub
+from treadle.tasks.providers import Provider, all_providers, provider_key
+from treadle.tasks.signature import Signature
+from treadle.tasks.task import Task, definition_of
 from treadle.testing.inline import InlineRunner, InlineSink
 from treadle.testing.kept_loop import cancel_leftover_tasks, run_on_kept_loop
 from treadle.worker.executor import key_of
@@ -41,13 +45,14 @@ _OWNER = LeaseOwner("sandbox", 50 * 365 * 86_400 * SECOND)
 @contextmanager
 def isolate(app: App) -> Iterator["Sandbox"]:
     """Gives the app an empty memory store and a still clock for the block. It accepts any `tx=`."""
-    with substitute_store(
-        app, _Store.memory("treadle"), lambda tx: TransactionAdapter("sqlite", lambda sql, params: ())
+    with (
+        substitute_store(
+            app, _Store.memory("treadle"), lambda tx: TransactionAdapter("sqlite", lambda sql, params: ())
+        ),
+        ExitStack() as undo,
     ):
-        try:
-            yield Sandbox(app)
-        finally:
-            cancel_leftover_tasks()
+        undo.callback(cancel_leftover_tasks)
+        yield Sandbox(app, undo)
 
 
 class _Store(SqliteStore):
@@ -63,8 +68,10 @@ class _Store(SqliteStore):
 class Sandbox:
     """The jobs and the clock of an app inside `isolate`."""
 
-    def __init__(self, app: App) -> None:
+    def __init__(self, app: App, undo: ExitStack) -> None:
         self._app = app
+        self._undo: ExitStack | None = undo  # None once `isolate` has ended
+        undo.callback(setattr, self, "_undo", None)
         self._context = context_of(app)
         self._now = time.time_ns() // 1000
         self._numbers = count(1)
@@ -79,6 +86,28 @@ class Sandbox:
         """The unfinished jobs, oldest first."""
         jobs = self._app.jobs if task is None else task.jobs
         return list(jobs.filter(state=[state for state in STATES if state not in FINISHED]))[::-1]
+
+    def stub(self, task: Task[..., Any] | Callable[..., Any], fn: Callable[..., Any]) -> None:
+        """Has `fn` run in place of a task's handler, or of a provider of Depends, until `isolate` ends.
+
+        `fn` may be sync or async. A task keeps its options and its validation, and `task.fn` stays the real function.
+        """
+        context = self._context
+        if self._undo is None:
+            raise TreadleError("This sandbox's `isolate` block has ended, so nothing would undo the stub.")
+        if not callable(fn) or isinstance(fn, Task):
+            raise InvalidOption(f"A stub is a function, not {fn!r:.80}.")
+        if isinstance(task, Task):
+            definition = context.definitions.get(task.name)
+            if definition is None or definition.declared is not definition_of(task).declared:
+                raise InvalidOption(f"{task.name} is not a task of the app that is isolated.")
+            self._undo.callback(setattr, definition, "handler", definition.handler)
+            definition.handler = Stub(fn, definition.signature, for_async=definition.is_async)
+        elif provider_key(task) in self._provider_keys():
+            self._undo.callback(setattr, context, "stubs", context.stubs)
+            context.stubs = {**context.stubs, provider_key(task): Provider(fn)}
+        else:
+            raise InvalidOption(f"stub() takes a task, or a provider that a task of the app uses, not {task!r:.80}.")
 
     def advance(self, duration: Duration) -> None:
         """Moves the clock, and enqueues for the schedules that fall due. It runs nothing."""
@@ -114,6 +143,12 @@ class Sandbox:
                     if raises and outcome.errors and outcome.id not in overruled:
                         self._raise(outcome, error)
         return attempts
+
+    def _provider_keys(self) -> set[Hashable]:
+        definitions = self._context.definitions.values()
+        users: list[Signature | Handler | Provider] = [*self._context.stubs.values()]
+        users += [user for each in definitions for user in (each.signature, each.handler)]
+        return {each.key for user in users for each in all_providers(user.providers)}
 
     def _raise(self, outcome: Outcome, error: BaseException | None) -> None:
         if isinstance(error, Exception) and not isinstance(error, Retry):

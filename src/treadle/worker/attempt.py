@@ -18,9 +18,11 @@ from treadle.jobs.spec import read_spec
 from treadle.model.errors import InvalidArguments, JobCancelled, TreadleError
 from treadle.model.exception_trees import leaves
 from treadle.stores.types import SECOND, Claim, Micros, Outcome, Progress, StoredJob, to_outcome
+from treadle.tasks.handler import Arranged
 from treadle.worker.event_publisher import EventPublisher
 from treadle.worker.executor import OutcomeSink, key_of
 from treadle.worker.loans import Loans
+from treadle.worker.providers import call_handler
 from treadle.worker.subprocesses import Subprocesses
 from treadle.worker.threads import DaemonThreadPool
 
@@ -199,7 +201,13 @@ class WorkerAttempt(Attempt):
         return True
 
     def _call(self) -> Any:
-        return self.definition.signature.call(self.definition.fn, self.checked_args())
+        handler = self.definition.handler
+        if handler.is_plain:
+            return handler.fn(**self.checked_args())
+        return self._call_with(handler.arrange(self.checked_args(), self._spec.positional))
+
+    def _call_with(self, arguments: Arranged) -> Any:
+        return call_handler(self, arguments, self._host.threads, self._awaited)
 
     def _call_blocking(self) -> Any:
         if not self.context.sync_middleware:

@@ -65,7 +65,7 @@ class BatchAttempt(WorkerAttempt):
                 self._rejected[member] = error
         if not items:
             return _nothing() if self.definition.is_async else None
-        return self.definition.fn(items)
+        return self._call_with(([items], {}))
 
     def _completion(self, result: Any) -> Outcome:
         raise TreadleError("A batch handler cannot call complete(). It returns a result for each item.")

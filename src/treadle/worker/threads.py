@@ -68,6 +68,10 @@ class DaemonThreadPool:
         with self._lock:
             self._most = max(self._most, most)
 
+    def extra_thread(self, name: str) -> "DaemonThreadPool":
+        """A pool of one more thread, for calls that must share a thread. The caller closes it."""
+        return DaemonThreadPool(1, name)
+
     def close(self) -> None:
         """Ends each thread, once the calls that were submitted are done."""
         for _ in range(self._threads):

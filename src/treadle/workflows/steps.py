@@ -16,7 +16,7 @@ from treadle.model.names import check_name
 from treadle.model.stored import to_text
 from treadle.stores.types import Change, Enqueued, Fields, Micros, Outcome, Patch, Put, State, StoredJob, job_scope
 from treadle.tasks.declarations import all_records
-from treadle.tasks.signature import return_type
+from treadle.tasks.functions import return_type
 
 StepKind = Literal["step", "sleep", "gather"]
 

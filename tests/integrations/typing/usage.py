@@ -1,9 +1,9 @@
 """Read by mypy and pyright, and never run. Each must flag the lines marked `# wrong`, and no others."""
 
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterator
 from typing import Any, assert_type
 
-from treadle import App, Backoff, Call, Cron, Every, Job, JobInfo, Rate, Unique, current_job, task
+from treadle import App, Backoff, Call, Cron, Depends, Every, Job, JobInfo, Rate, Unique, current_job, task
 
 app = App("memory://")
 
@@ -26,6 +26,26 @@ def split(text: str, *, on: str) -> list[str]:
 @task(attempts=3)
 async def halve(number: int) -> float:
     return number / 2
+
+
+def open_log() -> Iterator[list[str]]:
+    yield []
+
+
+@app.task
+def note(text: str, *, log: list[str] = Depends(open_log)) -> int:
+    return len(log)
+
+
+@app.batch(10)
+def note_all(texts: list[str], *, log: list[str] = Depends(open_log)) -> None: ...
+
+
+def provided_parameters() -> None:
+    assert_type(note.enqueue("a"), Job[int])
+    assert_type(note.fn("a", log=[]), int)
+    note_all.enqueue("a")
+    note.enqueue()  # wrong
 
 
 def results() -> None:
