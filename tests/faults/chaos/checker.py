@@ -63,7 +63,7 @@ class Checker:
                 yield f"{id} began at a later attempt, with no fault: {runs}"
             for run, following in pairwise(runs):
                 if run.attempt == following.attempt:
-                    if run.how != "waits":
+                    if run.how != "waits" and not self._crashed(run, following.began):
                         yield f"{id} ran one attempt twice: {runs}"
                 elif run.how != "Planned":
                     self.reruns += 1
@@ -80,6 +80,12 @@ class Checker:
             and (run is None or fault.pid in (None, run.pid, run.supervisor))
             and (raised or fault.pid is None or fault.kind in _COSTS_A_LEASE)
             for fault in self._faults
+        )
+
+    def _crashed(self, run: Run, until: float) -> bool:
+        """Whether a rerun's process was killed. Of the crashes that a job shares, only the first spends an attempt."""
+        return run.attempt > 1 and any(
+            fault.kind == "kill child" and fault.pid == run.pid and fault.began <= until for fault in self._faults
         )
 
     def _limits(self) -> Iterator[str]:
