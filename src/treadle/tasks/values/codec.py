@@ -19,6 +19,7 @@ from treadle.tasks.values.shape import TooDeep, attributes, difference, innermos
 
 # Shorter text cannot hold an integer that is too long for the parser.
 _SURELY_READABLE = 4000
+_COMMON = frozenset({str, int, float, bool, list, dict})  # spared the slow test for an iterator
 _DEFINE_IT = "Define that name first, and not under `if TYPE_CHECKING`."
 _ADVICE = {  # by pydantic's code for what is wrong with an annotation; its other errors have advice of their own
     "undefined-annotation": _DEFINE_IT,
@@ -89,9 +90,9 @@ class Codec:
             return self.encode(value, limit)
         if value is None and self._schema["type"] == "any":
             return "null"
-        if isinstance(value, CoroutineType | AsyncGeneratorType):  # its work is not done
+        if type(value) in (CoroutineType, AsyncGeneratorType):  # its work is not done
             raise InvalidArguments(f"{self._subject} is async code that has not run. Await it, and return its value.")
-        if isinstance(value, Iterator):
+        if type(value) not in _COMMON and isinstance(value, Iterator):
             if self._schema["type"] == "any" and not remedies.is_lazy_list(value):  # a file or a cursor, say
                 return unstored_text(str(self._no_json_form([], value)))
             value = _listed(value, limit)  # this runs the user's code, whose errors are the handler's
