@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+WITHOUT_TX = "Enqueue after the commit, as on_commit= does for a SQLAlchemy session or a Django connection."
+
 
 def suggest(name: object, known: Iterable[str]) -> str:
     """A sentence to append to a message about a wrong name, or nothing if no known name is near."""

@@ -67,9 +67,12 @@ class TaskDecorator:
 
 def _declare(fn: Any, settings: TaskSettings) -> Task[..., Any]:
     if isinstance(fn, Task):
-        raise InvalidOption(f"{fn.name} is a task already. Pass it to app.register(), or declare its .fn again.")
+        raise InvalidOption(
+            f"{fn.name} is a task already. Pass it to app.register(), or declare its .fn with another name='…'."
+        )
     if not callable(fn) or isinstance(fn, type):
-        raise InvalidOption(f"A task is made from a function, not {fn!r:.80}. Give options by keyword, as name='…'.")
+        advice = "Declare a function that uses it." if callable(fn) else "Give options by keyword, as name='…'."
+        raise InvalidOption(f"A task is made from a function, not {fn!r:.80}. {advice}")
     if not (name := settings.get("name") or getattr(fn, "__name__", "").replace("<lambda>", "")):
         raise InvalidOption(f"{fn!r:.80} has no name of its own. Give the task one with name='…'.")
     return new_task(TaskDefinition(fn, name, settings))

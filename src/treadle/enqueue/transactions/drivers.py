@@ -11,7 +11,7 @@ from functools import partial
 from itertools import count
 from typing import Any, Literal
 
-from treadle.model.errors import InvalidOption
+from treadle.model.errors import WITHOUT_TX, InvalidOption
 
 Dialect = Literal["postgresql", "sqlite"]
 Rows = Sequence[Sequence[Any]]
@@ -66,7 +66,7 @@ def _require_open(is_open: bool, how: str) -> None:
 
 def _dialect(name: str) -> Dialect:
     if name not in ("postgresql", "sqlite"):
-        raise InvalidOption(f"tx is on {name}, where Treadle keeps no jobs. Use on_commit= instead.")
+        raise InvalidOption(f"tx is on {name}, where Treadle keeps no jobs. {WITHOUT_TX}")
     return "postgresql" if name == "postgresql" else "sqlite"
 
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from treadle.context import AppContext
 from treadle.enqueue.transactions.drivers import Rows, TransactionAdapter
-from treadle.model.errors import InvalidOption
+from treadle.model.errors import WITHOUT_TX, InvalidOption
 from treadle.stores.protocol import Store, TransactionalStore, UserTransaction
 
 T = TypeVar("T")
@@ -70,6 +70,6 @@ def _transactional(store: Store) -> TransactionalStore:
     if not isinstance(store, TransactionalStore):
         raise InvalidOption(
             f"tx= needs a store on the transaction's own SQL database, and this app's is {store.description}. "
-            "Use on_commit= instead."
+            f"{WITHOUT_TX}"
         )
     return store

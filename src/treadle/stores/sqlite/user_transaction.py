@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
 
-from treadle.model.errors import IncompatibleStore, InvalidOption, StoreUnavailable
+from treadle.model.errors import WITHOUT_TX, IncompatibleStore, InvalidOption, StoreUnavailable
 from treadle.stores.protocol import UserTransaction
 from treadle.stores.sqlite.database import SqliteDatabase
 from treadle.stores.sqlite.statements import Sql
@@ -22,7 +22,7 @@ def write_in(
     """Runs `work` under a savepoint in the user's transaction, so that a failure leaves that transaction usable."""
     sql = Sql(user.execute, database.namespace)
     if user.dialect != "sqlite" or not database.is_same_database(sql):
-        raise InvalidOption(f"tx is not on this app's database, {database.description}. Use on_commit= instead.")
+        raise InvalidOption(f"tx is not on this app's database, {database.description}. {WITHOUT_TX}")
     try:
         database.open_without_upgrade(_INSTALL_TIMEOUT)
     except StoreUnavailable as error:
