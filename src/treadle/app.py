@@ -36,6 +36,7 @@ from treadle.model.asynchronous import async_version
 from treadle.model.call_threads import in_thread
 from treadle.model.constants import LARGEST_PAYLOAD
 from treadle.model.errors import InvalidOption
+from treadle.model.logger import LOGGER
 from treadle.model.names import check_count, check_name
 from treadle.model.times import Duration, to_seconds
 from treadle.schedules.schedules import Schedules
@@ -79,7 +80,7 @@ class App:
             store = default_store(caller.f_globals, caller.f_code.co_filename, namespace, migrate=migrate)
         self._context = AppContext(
             resolve_store(store, namespace, migrate=migrate),
-            logger or logging.getLogger("treadle"),
+            logger or LOGGER,
             check_job_options(defaults or {}, "App's defaults"),
             check_count(max_payload, "max_payload", most=LARGEST_PAYLOAD),
         )

@@ -9,8 +9,9 @@ import treadle
 
 ROOT = Path(treadle.__file__).parent
 FUNCTIONS = ast.FunctionDef, ast.AsyncFunctionDef
-# Public names of the standard library that only look private, and the one private call that a test pins.
+# Public names of the standard library that only look private, and the private calls that tests pin.
 STANDARD = {"_asdict", "_field_defaults", "_fields", "_make", "_replace", "_exit", "_getframe", "_set_running_loop"}
+STANDARD |= {"_enter_task", "_leave_task", "_run_exitfuncs"}
 
 
 @pytest.fixture(scope="module")
@@ -54,3 +55,12 @@ def test_each_class_and_public_method_says_what_it_is(modules):
         if not node.name.startswith(("_", "test_")) and not owner.name.startswith("_") and node.name not in described
     ]
     assert missing == []
+
+
+def test_blocking_primitives_are_looked_up_at_use(modules):
+    """gevent may patch these modules after Treadle is imported, and a name bound before would block every greenlet."""
+    patched = {"queue", "select", "socket", "threading", "time"}
+    imports = [
+        (path, node) for path, tree in modules.items() for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)
+    ]
+    assert [f"{path}: {node.module}" for path, node in imports if node.module in patched] == []

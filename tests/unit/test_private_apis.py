@@ -7,7 +7,7 @@ from pydantic import BaseModel, PrivateAttr
 
 from treadle import InvalidArguments
 from treadle.tasks.values.codec import Codec
-from treadle.testing.inline import outside_the_loop
+from treadle.worker.running_loop import outside_the_loop
 
 
 class Reading(BaseModel):

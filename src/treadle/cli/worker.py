@@ -4,6 +4,7 @@ import os
 import re
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import click
@@ -12,11 +13,14 @@ from treadle.app import context_of
 from treadle.cli import parsing
 from treadle.cli.connect import given_anywhere
 from treadle.cli.logs import set_up_logging
+from treadle.cli.main_process import reap_orphans_as_init, restore_signals, stop_on_sigterm_as_init
 from treadle.cli.target import load_app
 from treadle.context import AppContext
 from treadle.model.errors import suggest
 from treadle.worker.processes.child import ChildSettings
 from treadle.worker.processes.cpus import usable_cpus
+from treadle.worker.processes.import_threads import exit_despite_import_threads
+from treadle.worker.processes.output import write_lines_at_once
 from treadle.worker.processes.supervisor import supervise
 from treadle.worker.settings import WorkerSettings
 
@@ -58,12 +62,18 @@ def worker(target: str | None, app: str | None, reload: bool, until_empty: bool,
         raise click.UsageError("A worker needs its app, such as `treadle worker jobs:app`, or TREADLE_APP.")
     if given_anywhere("store", None):
         raise click.UsageError("A worker uses its app's store. To choose that from outside, set TREADLE_URL.")
+    stop_on_sigterm_as_init()
     if reload:
         from treadle.cli.reload import run_reloading
 
+        reap_orphans_as_init()
         return run_reloading(["worker", target, *_as_flags(options)])
-    load = partial(_load, target, options["log_level"], options["log_format"])
+    load = partial(_load, target, Path.cwd(), options["log_level"], options["log_format"])
     context = load()
+    restore_signals()
+    reap_orphans_as_init()  # not before the import, since gevent can patch only a process that has one thread
+    graceful = False
+    exit_despite_import_threads(lambda: 0 if graceful else 1)
     if not context.store.shared:
         raise click.ClickException(
             f"{context.store.description} belongs to one process, so this worker could never get a job. "
@@ -77,7 +87,7 @@ def worker(target: str | None, app: str | None, reload: bool, until_empty: bool,
     settings = replace(settings, processes=options["processes"], isolated=options["isolated"] or usable_cpus())
     _introduce(context, settings, as_log=options["log_format"] == "json")
     children = ChildSettings(load, options["max_jobs"], options["max_memory"])
-    if not supervise(context, settings, children, until_empty=until_empty):
+    if not (graceful := supervise(context, settings, children, until_empty=until_empty)):
         raise SystemExit(1)
     return None
 
@@ -90,8 +100,11 @@ def _as_flags(options: dict[str, Any]) -> list[str]:
     return [f"--{name.replace('_', '-')}={value}" for name, value in given.items() if value is not None]
 
 
-def _load(target: str, log_level: str, log_format: str) -> AppContext:
+def _load(target: str, folder: Path, log_level: str, log_format: str) -> AppContext:
+    os.chdir(folder)  # a child starts wherever the supervisor's own import has left it
+    write_lines_at_once()
     app = load_app(target)
+    write_lines_at_once()  # again, in case the import replaced a stream
     set_up_logging(log_level, log_format)  # after the import, so that the app's own set-up wins
     return context_of(app)
 

@@ -31,6 +31,7 @@ class Attempt(ABC):
     deadline: float | None = None  # of its timeout, on time.monotonic()
     suspension: Outcome | None = None  # the outcome, once a sleep or a gather has begun to wait
     gather_error: Exception | None = None  # what `gather` last raised for a child
+    is_in_fork = False  # this is the copy in a process that the handler forked
     _args: dict[str, Any] | None = None
     _stop_callbacks: tuple[Callable[[], object], ...] = ()
     _latest_progress: str | None = None

@@ -2,11 +2,11 @@
 
 import asyncio
 import os
+import queue
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from queue import Empty, SimpleQueue
 from typing import Any, Generic, TypeVar
 
 from treadle.model.errors import StoreUnavailable
@@ -29,7 +29,7 @@ class RequestBatcher(Generic[Item, Answer]):
         self._reset()
 
     def _reset(self) -> None:
-        self._waiting: SimpleQueue[tuple[Item, asyncio.Future[Answer]]] = SimpleQueue()
+        self._waiting: queue.SimpleQueue[tuple[Item, asyncio.Future[Answer]]] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._serving = False
         self._pid = os.getpid()
@@ -50,7 +50,7 @@ class RequestBatcher(Generic[Item, Answer]):
         while True:
             try:
                 batch = [self._waiting.get(timeout=_IDLE_SECONDS)]
-            except Empty:
+            except queue.Empty:
                 with self._lock:
                     if self._waiting.empty():
                         self._serving = False

@@ -2,12 +2,12 @@
 
 import asyncio
 import os
+import queue
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextvars import ContextVar, copy_context
 from functools import partial
-from queue import Empty, SimpleQueue
 from typing import Any, ParamSpec, TypeVar
 
 P = ParamSpec("P")
@@ -62,7 +62,7 @@ class _SharedThreads:
         self._reset()
 
     def _reset(self) -> None:
-        self._waiting: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._waiting: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._threads = 0
         self._unfinished = 0
@@ -82,7 +82,7 @@ class _SharedThreads:
         while True:
             try:
                 self._waiting.get(timeout=_IDLE_SECONDS)()
-            except Empty:
+            except queue.Empty:
                 with self._lock:
                     if self._unfinished < self._threads:
                         self._threads -= 1

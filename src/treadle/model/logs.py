@@ -3,6 +3,7 @@
 import atexit
 import logging
 import os
+import queue
 import sys
 import threading
 import time
@@ -11,7 +12,6 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from contextvars import copy_context
 from functools import cache, partial, partialmethod
-from queue import Empty, SimpleQueue
 
 _PATIENCE = 0.25  # seconds that a caller waits for its record to be handled
 _SLOW = 0.1  # seconds for one record, past which callers stop waiting
@@ -93,7 +93,7 @@ class _LogThread:
     """Calls the log handlers, in order. While they are quick, each caller waits for its record."""
 
     def __init__(self) -> None:
-        self._queued: SimpleQueue[tuple[Callable[[], object], threading.Event]] = SimpleQueue()
+        self._queued: queue.SimpleQueue[tuple[Callable[[], object], threading.Event]] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._is_running = self._is_slow = False
         self.last_done = threading.Event()  # of the latest record
@@ -122,7 +122,7 @@ class _LogThread:
         while True:
             try:
                 self._handle(*self._queued.get(timeout=_IDLE))
-            except Empty:
+            except queue.Empty:
                 with self._lock:
                     if self._queued.empty():
                         self._is_running = False

@@ -1,8 +1,7 @@
 """Runs attempts as a worker does, but one at a time and in the caller's thread."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Coroutine, Sequence
 from contextvars import Context, copy_context
 from typing import Any
 
@@ -12,25 +11,8 @@ from treadle.stores.types import Outcome, Progress
 from treadle.worker.attempt import WorkerAttempt
 from treadle.worker.executor import AttemptKey, Confirm, Loan, LoanAnswer, OutcomeSink
 from treadle.worker.runner import Runner
+from treadle.worker.running_loop import outside_the_loop
 from treadle.worker.threads import DaemonThreadPool
-
-
-@contextmanager
-def outside_the_loop() -> Iterator[None]:
-    """Hides the running loop, as a worker's thread has none. Django checks for that, and so does `asyncio.run`."""
-    try:
-        loop = asyncio.get_running_loop()
-    except RuntimeError:
-        loop = None
-    if task := loop and asyncio.current_task(loop):
-        asyncio._leave_task(task.get_loop(), task)  # from Python 3.14, no other loop's task could start in this thread
-    asyncio._set_running_loop(None)  # asyncio has no public way to do this, so a test pins the effect
-    try:
-        yield
-    finally:
-        asyncio._set_running_loop(loop)
-        if task:
-            asyncio._enter_task(task.get_loop(), task)
 
 
 def run_on_new_loop(main: Coroutine[Any, Any, Any]) -> Any:

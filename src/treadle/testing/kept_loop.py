@@ -9,7 +9,8 @@ from contextvars import copy_context
 from functools import cache
 from typing import Any, TypeVar
 
-from treadle.testing.inline import outside_the_loop, run_on_new_loop
+from treadle.testing.inline import run_on_new_loop
+from treadle.worker.running_loop import outside_the_loop
 
 T = TypeVar("T")
 

@@ -21,12 +21,13 @@ from treadle.stores.types import SECOND, Claim, Micros, Outcome, Progress, Store
 from treadle.tasks.handler import Arranged
 from treadle.worker.event_publisher import EventPublisher
 from treadle.worker.executor import OutcomeSink, key_of
+from treadle.worker.forks import exit_fork
 from treadle.worker.loans import Loans
 from treadle.worker.providers import call_handler
 from treadle.worker.subprocesses import Subprocesses
 from treadle.worker.threads import DaemonThreadPool
 
-_TIME_TO_RETURN = 0.5  # seconds that an async handler in `await_for_stop` gets, before it is cancelled
+TIME_TO_RETURN = 0.5  # seconds that an async handler in `await_for_stop` gets, before it is cancelled
 
 
 class AttemptHost(Protocol):
@@ -64,6 +65,11 @@ class _Ending:
         self._value = value
         self._errors = [] if error is None else [error]
 
+    @property
+    def error(self) -> BaseException | None:
+        """The error, until `unwrap` has raised it."""
+        return self._errors[0] if self._errors else None
+
     def unwrap(self) -> Any:
         """Returns the value, or lets go of the error and raises it."""
         if self._errors:
@@ -99,6 +105,8 @@ class WorkerAttempt(Attempt):
                 value = self._call_blocking()
         except BaseException as caught:
             error = caught
+        if self.is_in_fork:
+            exit_fork(error)
         self.end(value, error)
         del error  # its traceback holds this frame
 
@@ -118,6 +126,8 @@ class WorkerAttempt(Attempt):
                 value = await self._call()
         except BaseException as caught:
             error = caught
+        if self.is_in_fork:
+            exit_fork(error)
         self._cancellable = None
         if isinstance(error, asyncio.CancelledError) and self._host.is_being_cancelled:
             self.stop_reason = self.stop_reason or "shutdown"
@@ -162,12 +172,11 @@ class WorkerAttempt(Attempt):
         """Tells the handler to stop, and cancels it if it is async."""
         if self.stop_reason or (reason == "lost" and self._is_completing):
             return
-        delay = _TIME_TO_RETURN if self._stop_callbacks else 0
+        delay = TIME_TO_RETURN if self._stop_callbacks else 0
         if reason == "timeout":
             self._host.publisher.during("timeout", self.claim, self._latest_progress)
         self.stop_reason = reason
-        if self.subprocesses:  # before the handler can end one, and so orphan its descendants
-            self.subprocesses.terminate()
+        self._terminate_subprocesses()  # before the handler can end one, and so orphan its descendants
         super().ask_to_stop(reason)
         if not (loop := self._host.loop).is_closed():
             loop.call_soon_threadsafe(loop.call_later, delay, self._cancel_task)
@@ -254,6 +263,8 @@ class WorkerAttempt(Attempt):
                 future.set_result(_Ending(error=RuntimeError(f"The handler raised {error!r}")))
             except BaseException as error:
                 future.set_result(_Ending(error=error))
+            if self.is_in_fork:
+                exit_fork(future.result().error)
 
         self._host.threads.submit([call])
         return future
@@ -280,6 +291,10 @@ class WorkerAttempt(Attempt):
         if self.stop_reason and self.subprocesses:
             self.subprocesses.terminate()
             self.subprocesses.wait()
+
+    def _terminate_subprocesses(self) -> None:
+        if self.subprocesses:
+            self.subprocesses.terminate()
 
     def _check_deadline(self) -> None:
         if self.deadline is not None and time.monotonic() >= self.deadline:

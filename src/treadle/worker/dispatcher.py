@@ -2,13 +2,13 @@
 
 import json
 import os
+import queue
 import socket
 import threading
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from queue import Empty, SimpleQueue
 
 from treadle.context import AppContext
 from treadle.jobs.maintenance import recover_forgotten
@@ -49,7 +49,7 @@ class Dispatcher:
         self._context = context
         self._settings = settings
         self._declarations = context.declarations(self.tasks)
-        self._inbox: SimpleQueue[Message] = SimpleQueue()
+        self._inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._callbacks = DaemonThreadPool(1, "treadle-callbacks")
         self._in_loop = threading.Event()
         self._closing = threading.Event()
@@ -162,7 +162,7 @@ class Dispatcher:
         """Sleeps until there is a message or it is `wake_at`, and then applies all that have been posted."""
         try:
             first = self._inbox.get(timeout=min(max(wake_at - time.monotonic(), 0), _LONGEST_SLEEP))
-        except Empty:
+        except queue.Empty:
             return
         first(state)
         for _ in range(self._inbox.qsize()):

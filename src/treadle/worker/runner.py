@@ -37,6 +37,8 @@ class Runner:
     """The executor that calls handlers. It starts an attempt for each claim, and gives each outcome to its sink."""
 
     is_remote = False
+    attempt_class = WorkerAttempt
+    batch_attempt_class = BatchAttempt
 
     def __init__(self, context: AppContext, sink: OutcomeSink, concurrency: int, resources: Any) -> None:
         self.context = context
@@ -162,9 +164,9 @@ class Runner:
                 self._decline(claim, members)
                 continue
             attempt = (
-                BatchAttempt(self, claim, members.get(key_of(claim), ()))
+                self.batch_attempt_class(self, claim, members.get(key_of(claim), ()))
                 if definition.batching
-                else WorkerAttempt(self, claim)
+                else self.attempt_class(self, claim)
             )
             attempts[attempt.key] = attempt
             if self.context.needs_loop(claim.task):
@@ -198,7 +200,9 @@ class Runner:
 
 
 @asynccontextmanager
-async def open_runner(context: AppContext, sink: OutcomeSink, concurrency: int, kind: type[R]) -> AsyncIterator[R]:
+async def open_runner(
+    context: AppContext, sink: OutcomeSink, concurrency: int, kind: Callable[..., R]
+) -> AsyncIterator[R]:
     """A runner on the current loop, inside the app's lifespan."""
     async with AsyncExitStack() as stack:
         resources, before_lifespan = None, copy_context()

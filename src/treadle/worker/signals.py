@@ -4,10 +4,10 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
 from contextlib import suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
@@ -16,11 +16,18 @@ if sys.platform == "win32":
 else:
     STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
+_replaced: list[tuple[object, dict[signal.Signals, Any]]] = []  # each handler of Treadle's, with those that it replaced
+
 
 def hold_stop_signals(held: bool) -> None:
     """Blocks or unblocks the stop signals, for the calling thread and the processes that it starts."""
     if sys.platform != "win32":
         signal.pthread_sigmask(signal.SIG_BLOCK if held else signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+
+def ignore_stop_signals() -> None:
+    """Has this process do nothing on a stop signal. SIG_IGN would do that too, but would pass to its subprocesses."""
+    _handle_stop_signals(lambda *_: None)
 
 
 def kill_group(leader: int) -> None:
@@ -39,7 +46,7 @@ def wait_with_signals(future: Future[T], on_signal: Callable[[int], None]) -> T:
         return future.result()
     received: list[int] = []
     # The handler only takes note: it may interrupt code that holds a lock which `on_signal` needs.
-    previous = {each: signal.signal(each, lambda number, _: received.append(number)) for each in STOP_SIGNALS}
+    previous = _handle_stop_signals(lambda number, _: received.append(number))
     try:
         handled = 0
         while not wait([future], timeout=0.1).done:
@@ -47,5 +54,36 @@ def wait_with_signals(future: Future[T], on_signal: Callable[[int], None]) -> T:
                 on_signal(handled := len(received))
         return future.result()
     finally:
+        _replaced.pop()
         for each, handler in previous.items():
-            signal.signal(each, signal.SIG_DFL if handler is None else handler)
+            signal.signal(each, handler)
+
+
+def _handle_stop_signals(handler: Callable[..., None]) -> dict[signal.Signals, Any]:
+    """Sets a handler that forked processes do not keep, and returns the handlers that it replaced."""
+    previous = {each: signal.signal(each, handler) or signal.SIG_DFL for each in STOP_SIGNALS}
+    _replaced.append((handler, previous))
+    return previous
+
+
+if sys.platform != "win32":
+    _masks: dict[int, Iterable[int]] = {}  # of the threads that are forking
+
+    def _before_fork() -> None:
+        """Holds the stop signals, since Python forgets one that reaches a fork before its handlers are put back."""
+        if _replaced:
+            _masks[threading.get_ident()] = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+
+    def _after_fork() -> None:
+        if (mask := _masks.pop(threading.get_ident(), None)) is not None:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def _in_fork() -> None:
+        for handler, previous in reversed(_replaced):
+            signal.set_wakeup_fd(-1)  # or the parent's event loop would take the fork's signals for its own
+            for each, earlier in previous.items():
+                if signal.getsignal(each) is handler:
+                    signal.signal(each, earlier)
+        _after_fork()
+
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_fork)

@@ -1,9 +1,9 @@
 """Daemon threads. Those of `concurrent.futures` would keep the process from exiting while a handler hangs."""
 
+import queue
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from queue import SimpleQueue
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -37,7 +37,7 @@ class DaemonThreadPool:
     def __init__(self, most: int, name: str) -> None:
         self._most = most
         self._name = name
-        self._work: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+        self._work: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._threads = 0
         self._unfinished = 0
         self._lock = threading.Lock()

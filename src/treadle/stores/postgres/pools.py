@@ -1,10 +1,10 @@
 """Where a call gets its connection."""
 
 import os
+import queue
 import time
 import weakref
 from contextlib import suppress
-from queue import Empty, SimpleQueue
 from typing import Any
 
 import psycopg
@@ -32,7 +32,7 @@ class OwnPool:
     def __init__(self, address: Address) -> None:
         self.address = address
         self._idle: list[Connection] = []
-        self._free: SimpleQueue[None] = SimpleQueue()  # a semaphore, but written in C
+        self._free: queue.SimpleQueue[None] = queue.SimpleQueue()  # a semaphore, but written in C
         for _ in range(MAX_CONNECTIONS):
             self._free.put(None)
         weakref.finalize(self, _close_all, self._idle, os.getpid())
@@ -46,7 +46,7 @@ class OwnPool:
         try:
             if not urgent:
                 self._free.get(timeout=max(deadline - time.monotonic(), 0))
-        except Empty:
+        except queue.Empty:
             where = self.address.description
             raise StoreUnavailable(f"All {MAX_CONNECTIONS} connections to {where} stayed busy.") from None
         try:

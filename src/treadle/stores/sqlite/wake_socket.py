@@ -33,8 +33,8 @@ class WakeSocket:
             self._bound, self._try_all_at = self._addresses, now + _SKIP_SECONDS
         for address in self._bound:
             try:
-                self._sender = self._sender or socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
-                self._sender.sendto(b"", socket.MSG_DONTWAIT, address)
+                self._sender = self._sender or socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
+                self._sender.sendto(b"", address)
             except ConnectionRefusedError:
                 self._bound = [each for each in self._bound if each != address]
             except OSError:  # the receiver's buffer is full of notifications already

@@ -19,7 +19,7 @@ from treadle.stores.types import Claim, Micros, Outcome
 from treadle.worker.executor import AttemptKey, BatchMembers, key_of
 from treadle.worker.processes.child_main import child_main
 from treadle.worker.processes.messages import Ping, Start, Stop
-from treadle.worker.processes.pipe import NonBlockingPipe
+from treadle.worker.processes.pipe import NonBlockingPipe, for_child
 from treadle.worker.settings import STOP_PATIENCE
 from treadle.worker.signals import hold_stop_signals, kill_group
 from treadle.worker.suspects import Group, crash_outcomes
@@ -59,6 +59,7 @@ class Child:
     def __init__(self, settings: ChildSettings, slots: int, *, isolated: bool) -> None:
         spawn = multiprocessing.get_context("spawn")
         (ours, theirs), (our_async_end, their_async_end) = _socket_pair(), _socket_pair()
+        theirs, their_async_end = for_child(theirs), for_child(their_async_end)
         arguments = settings.load, theirs, their_async_end, slots, settings.max_memory, isolated
         self.process = spawn.Process(target=child_main, args=arguments, name="treadle-child")
         _start(self.process)

@@ -1,7 +1,7 @@
 """A child's reports to its supervisor."""
 
+import queue
 from collections.abc import Callable
-from queue import SimpleQueue
 
 from treadle.stores.types import Outcome, Progress, State
 from treadle.worker.executor import AttemptKey, Confirm, Loan, LoanAnswer, key_of
@@ -19,7 +19,7 @@ class OutcomeSender:
         self._confirms: dict[AttemptKey, Confirm] = {}
         self._on_answer: dict[AttemptKey, Callable[[LoanAnswer], object]] = {}
         self._on_slot: dict[AttemptKey, Callable[[], object]] = {}
-        self._queued: SimpleQueue[Outcome | Progress] = SimpleQueue()
+        self._queued: queue.SimpleQueue[Outcome | Progress] = queue.SimpleQueue()
         start_thread("treadle-outcomes", self._send_queued)
 
     def finished(self, outcome: Outcome, confirm: Confirm | None) -> None:

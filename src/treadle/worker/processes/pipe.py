@@ -3,18 +3,20 @@
 Each message is its length and then its pickle. Only Treadle's own values are pickled: a job's payload stays JSON text.
 """
 
+import os
 import pickle
+import queue
 import socket
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
-from queue import SimpleQueue
 from typing import get_args
 
 from treadle.worker.processes.messages import Message
 from treadle.worker.threads import start_thread
 
+_PlainSocket = socket.socket
 _LENGTH_BYTES = 8
 _KINDS = get_args(Message)  # a message's class travels as its index here, since pickling a class is slow
 _READ_BYTES = 1 << 18
@@ -22,6 +24,24 @@ if sys.platform == "linux":
     _DONT_WAIT = socket.MSG_DONTWAIT
 else:
     _DONT_WAIT = 0  # Windows has no such flag, and macOS may ignore it
+
+
+def for_child(end: socket.socket) -> socket.socket:
+    """Turns a socket into one that multiprocessing can pass to a child, even if gevent has replaced the class."""
+    return _PlainSocket(fileno=end.detach())
+
+
+def keep_from_subprocesses(ends: list[socket.socket]) -> None:
+    """Sees that no subprocess or fork keeps the sockets in this list open, which would hide this process's death."""
+
+    def close() -> None:
+        while ends:
+            os.close(ends.pop().detach())
+
+    for end in ends:
+        end.set_inheritable(False)
+    if sys.platform != "win32":
+        os.register_at_fork(after_in_child=close)
 
 
 class Decoder:
@@ -72,7 +92,7 @@ class NonBlockingPipe(Pipe):
 
     def __init__(self, end: socket.socket) -> None:
         super().__init__(end)
-        self._backlog: SimpleQueue[memoryview | None] = SimpleQueue()
+        self._backlog: queue.SimpleQueue[memoryview | None] = queue.SimpleQueue()
         self._unwritten = 0  # pieces that are in the backlog, or being written from it
         self._writer = start_thread("treadle-pipe-writer", self._write_backlog)
 
