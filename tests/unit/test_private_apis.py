@@ -40,3 +40,16 @@ def test_asyncio_lets_the_test_kit_hide_the_running_loop():
         assert asyncio.get_running_loop() is loop
 
     asyncio.run(main())
+
+
+def test_asyncio_lets_the_test_kit_run_a_second_loop_inside_a_task():
+    """`_leave_task` and `_enter_task`."""
+
+    async def main():
+        loop, task = asyncio.get_running_loop(), asyncio.current_task()
+        with outside_the_loop():
+            assert asyncio.current_task(loop) is None  # or else Python 3.14 would hang on the next line
+            assert asyncio.run(asyncio.sleep(0, "ran")) == "ran"
+        assert asyncio.current_task() is task
+
+    asyncio.run(main())
