@@ -59,6 +59,7 @@ nav:
       - values.md
       - retries.md
       - handlers.md
+      - concurrency.md
       - dedupe.md
       - limits.md
       - schedules.md

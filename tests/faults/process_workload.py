@@ -16,6 +16,8 @@ from contextlib import closing, contextmanager
 from functools import wraps
 from pathlib import Path
 
+from greenlet import greenlet
+
 from treadle import App, current_job
 
 HERE = Path(__file__).parent
@@ -93,6 +95,8 @@ def blocks(how: str) -> None:
     try:
         if how == "step":
             current_job().step("nap", time.sleep, 60)
+        elif how == "greenlet":  # as in Playwright's sync API
+            greenlet(lambda: time.sleep(60)).switch()
         elif how == "subprocess":
             subprocess.run(["sleep", "60"])
         else:

@@ -38,13 +38,13 @@ def test_an_isolated_job_has_the_main_thread_and_is_interrupted(here, monkeypatc
     assert result(here, "decorated_on_main_thread")
     assert result(here, "batch_on_main_thread", 1)
     for job in [
-        *(here.enqueue("blocks", how) for how in ("step", "subprocess")),
+        *(here.enqueue("blocks", how) for how in ("step", "subprocess", "greenlet")),
         here.enqueue("blocks", "store", timeout=0.5),
         here.enqueue("blocks_the_loop"),
     ]:
         reach(job, "failed")
         assert errors(job) == ["TimeoutError"]
-    assert here.pids("finally") == [pid] * 4
+    assert here.pids("finally") == [pid] * 5
     assert here.app.stats().counts["scheduled"] == 1  # the enqueue was let finish
     assert result(here, "on_main_thread") == pid
     worker.signal(signal.SIGTERM)

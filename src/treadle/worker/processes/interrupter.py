@@ -63,6 +63,9 @@ class Interrupter:
         if (waiting := _waiting_main_greenlet()) is not None:
             if _is_in_handler(waiting.gr_frame) and (error := self._take_error()):
                 waiting.throw(error)
+                # The handler has switched back, with new work for an event loop that would go on with its old wait.
+                if frame and frame.f_globals.get("__name__") == "selectors":
+                    raise InterruptedError
         elif _is_in_handler(frame) and (error := self._take_error()):
             raise error
 

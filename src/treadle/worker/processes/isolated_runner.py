@@ -102,7 +102,7 @@ class IsolatedRunner(Runner):
         self.threads = self.main_thread = main_thread
         self.interrupter = Interrupter()
         self.interrupter.watch(lambda: None)
-        self.signals = SignalState()
+        self.signals = SignalState(self.loop)
 
     def run_from_thread(self, pending: Coroutine[Any, Any, Any]) -> Any:
         """Runs a coroutine that a blocking handler returned, on the main thread."""

@@ -1,5 +1,6 @@
 """Undoing what a job does to its process's signals."""
 
+import asyncio
 import signal
 import sys
 
@@ -7,13 +8,12 @@ import sys
 class SignalState:
     """The signal handlers, the mask and the idle timers at one moment. Only the main thread may use it."""
 
-    def __init__(self) -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
         # A handler that C code has set reads as None, and cannot be set again.
         self._handlers = {
             each: found for each in signal.valid_signals() if (found := signal.getsignal(each)) is not None
         }
-        self._wakeup_fd = signal.set_wakeup_fd(-1)
-        signal.set_wakeup_fd(self._wakeup_fd)
         if sys.platform != "win32":
             timers = signal.ITIMER_REAL, signal.ITIMER_VIRTUAL, signal.ITIMER_PROF
             self._idle_timers = [each for each in timers if not any(signal.getitimer(each))]
@@ -26,6 +26,7 @@ class SignalState:
                 signal.setitimer(timer, 0)
             signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
         for each, handler in self._handlers.items():
-            if signal.getsignal(each) is not handler:
+            if signal.getsignal(each) != handler:
+                if sys.platform != "win32" and not callable(handler):
+                    self._loop.remove_signal_handler(each)  # in case the job set it through the loop
                 signal.signal(each, handler)
-                signal.set_wakeup_fd(self._wakeup_fd)  # by which the loop would call a job's `add_signal_handler`
