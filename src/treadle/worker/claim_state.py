@@ -223,7 +223,7 @@ class ClaimState:
 
     def has_room(self) -> bool:
         """Whether it could take a new job, in a free slot or in a batch that is forming."""
-        if self._batches.forming:
+        if self._batches.in_use and self._batches.forming:
             return True
         free = self._free_slots(self._executor.capacity()) if self._claiming else 0
         return bool(self._slots.requests(free, 0, ())) if self._slots.isolated_tasks else free > 0
@@ -303,7 +303,11 @@ class ClaimState:
             capacity = self._executor.capacity()
         if self._claiming:
             free = min(self._free_slots(capacity, len(outcomes)), (capacity + 1) // 2 if halves else capacity)
-            requests += slots.requests(free, self._turn + len(self._unanswered), batches.forming)
+            turn = self._turn + len(self._unanswered)
+            if slots.isolated_tasks:
+                requests += slots.requests(free, turn, batches.forming)
+            elif free > 0:
+                requests.append(ClaimRequest(self._tasks, self._settings.queues, free, turn))
         if not outcomes and not (requests and claim_is_due):
             return None
         self._nudged = False

@@ -31,14 +31,12 @@ class Slots:
         return self._settings.isolated - len(self._isolated - self.lent)
 
     def requests(self, free: int, turn: int, forming: Iterable[str]) -> list[ClaimRequest]:
-        """The claim requests for `free` slots. `forming` has the tasks whose batches have yet to start.
+        """The claim requests of a worker with isolated tasks. `forming` has the tasks whose batches have yet to start.
 
         The last request names every task, so that the two kinds of job go in their queue's order. It comes last so
         that it finds the isolated jobs whenever the other kind has run out.
         """
         queues = self._settings.queues
-        if not self.isolated_tasks:
-            return [ClaimRequest(self._tasks, queues, free, turn)] if free > 0 else []
         either = max(min(free, self.isolated_room - len(self.isolated_tasks.intersection(forming))), 0)
         limits = (self._shared_tasks, free - either), (self._tasks, either)
         return [ClaimRequest(tasks, queues, limit, turn) for tasks, limit in limits if tasks and limit > 0]

@@ -74,7 +74,7 @@ class Child:
         self.since = time.monotonic()  # of the phase
         self.jobs: dict[AttemptKey, Claim] = {}  # all but batch members
         self.lent: set[AttemptKey] = set()  # those of `jobs` that have lent their slots
-        self.used_at = self.since  # when it became ready, or a job last left it
+        self.used_at = self.since  # when it became ready, or a job of a group last left it
         self._members: dict[AttemptKey, _BatchMember] = {}
         self._jobs_given = 0
         self.unconfirmed = 0  # outcomes for which it has yet to be sent `Settled`
@@ -126,7 +126,8 @@ class Child:
                 self.stopping.pop(key, None)
             self.completing.difference_update(keys)
             self.lent.difference_update(keys)
-        self.used_at = time.monotonic()
+        if self.group:
+            self.used_at = time.monotonic()
         return list(compress(reported, [self.jobs.pop(key, None) or self._members.pop(key, None) for key in keys]))
 
     def ask_to_stop(self, key: AttemptKey, reason: StopReason) -> None:

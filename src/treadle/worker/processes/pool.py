@@ -61,6 +61,7 @@ class Pool:
         self._dispatcher = dispatcher
         self._worker = worker
         self._settings = settings
+        self._slots = worker.slots
         self._loop_tasks = set(filter(context.needs_loop, context.definitions))
         self._children: dict[Child, threading.Thread] = {}  # each with the thread that reads its pipe
         self._isolated_tasks = {name for name, each in context.definitions.items() if each.isolated}
@@ -82,22 +83,20 @@ class Pool:
         with self._lock:
             slots = len(self._isolated.waiting) + len(self._suspects.waiting)
             for child in self._children:
-                slots += len(child.jobs) - len(child.lent)
-            for child in self._shared.children:
-                slots += child.room()
-        return min(slots, self._worker.slots)  # a replacement has room for the jobs that a retired child still runs
+                slots += len(child.jobs) - len(child.lent) + (child.room() if child in self._shared.children else 0)
+        return slots if slots < self._slots else self._slots  # a replacement has room for a retired child's jobs too
 
     def start(self, claims: Sequence[Claim], members: BatchMembers) -> None:
         with self._lock:
             if self._isolated_tasks or any(map(_errors_of, claims)):
                 for claim in claims:
                     self._queue(claim)
+                if self._isolated.waiting or self._suspects.waiting:
+                    self._wake.set()
             else:
                 self._shared.waiting += claims
             self._members.update(members)
             self._place()
-            if self._isolated.waiting or self._suspects.waiting:
-                self._wake.set()
 
     def stop(self, key: AttemptKey, reason: StopReason) -> None:
         with self._lock:
@@ -244,7 +243,8 @@ class Pool:
         for message in child.pipe.receive():
             with self._lock:
                 self._handle_message(child, message)
-                self._place()
+                if self._shared.waiting or self._isolated.waiting or self._suspects.waiting:
+                    self._place()
             if child.phase != "serving":
                 self._wake.set()
         with self._lock:
