@@ -3,8 +3,10 @@
 import asyncio
 import decimal
 import gc
+import multiprocessing
 import subprocess
 import sys
+import time
 import weakref
 from contextlib import closing, contextmanager, suppress
 from contextvars import ContextVar, copy_context
@@ -186,6 +188,14 @@ def test_a_stopped_attempts_subprocesses_end_before_its_retry_and_no_others_do(l
             await (await asyncio.create_subprocess_exec(*stubborn(tmp_path / "awaits"))).wait()
         return survivors()
 
+    def spawns() -> list[int]:
+        if current_job().attempt == 1:
+            helper = multiprocessing.get_context("spawn").Process(target=time.sleep, args=[20], daemon=True)
+            helper.start()
+            (tmp_path / "spawns").write_text(str(helper.pid))
+            current_job().wait_for_stop(PATIENCE)
+        return survivors()
+
     @local.task
     def starts_a_server() -> None:
         spared.append(subprocess.Popen(["sleep", "20"]))
@@ -195,16 +205,15 @@ def test_a_stopped_attempts_subprocesses_end_before_its_retry_and_no_others_do(l
         current_job().wait_for_stop(PATIENCE)
         subprocess.run(["sh", "-c", 'sleep 0.1; touch "$0"', tmp_path / "cleaned"])
 
-    tasks = [
-        local.task(name=fn.__name__, timeout=1, attempts=2, backoff=AT_ONCE)(fn) for fn in (waits, abandons, awaits)
-    ]
+    handlers = waits, abandons, awaits, spawns
+    tasks = [local.task(name=fn.__name__, timeout=1, attempts=2, backoff=AT_ONCE)(fn) for fn in handlers]
     try:
         with local.worker():
             starts_a_server.enqueue().result(PATIENCE)
             jobs, cancelled = [task.enqueue() for task in tasks], cleans_up.enqueue()
             reach(cancelled, "running")
             cancelled.cancel()
-            assert [job.result(8) for job in jobs] == [[], [], []]
+            assert [job.result(8) for job in jobs] == [[], [], [], []]
         assert (spared[0].poll(), (tmp_path / "cleaned").exists()) == (None, True)
     finally:
         for process in spared:

@@ -1,10 +1,12 @@
 """Ending the subprocesses of an attempt that was asked to stop, so that they do not run on beside its retry."""
 
+import asyncio
 import sys
 import threading
 import time
 from contextlib import suppress
 from functools import cache, partial, wraps
+from multiprocessing.process import BaseProcess
 from subprocess import Popen
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
@@ -20,29 +22,32 @@ _TIME_TO_EXIT = STOP_PATIENCE / 2  # from SIGTERM to SIGKILL; the handler then h
 _TIME_TO_DIE = 2.0  # seconds after which a process that cannot be killed is left
 _POLL_SECONDS = 0.01
 _MOST_SCANS = 5
+_POOLS = "multiprocessing", "concurrent.futures"  # the processes that these packages start may serve other jobs
+
+_Started = Popen[Any] | asyncio.subprocess.Process | BaseProcess
 
 
 class Subprocesses:
     """The processes that one attempt has started. It holds them weakly, so a dropped one's pipes close as usual."""
 
     def __init__(self) -> None:
-        self._started: WeakKeyDictionary[Popen[Any], bool] = WeakKeyDictionary()  # with whether asyncio reaps it
+        self._started: WeakKeyDictionary[_Started, bool] = WeakKeyDictionary()  # with whether asyncio reaps it
         self._endings: list[threading.Event] = []
 
-    def add(self, popen: Popen[Any], *, by_asyncio: bool) -> None:
+    def add(self, process: _Started, *, by_asyncio: bool) -> None:
         """Notes a process that has just started."""
-        self._started[popen] = by_asyncio
+        self._started[process] = by_asyncio
 
     def terminate(self) -> None:
         """Sends SIGTERM to those that still run and to their descendants, and has a thread kill what outlasts it."""
         self._endings.append(ended := threading.Event())
         try:
-            taken = [(popen, self._started.pop(popen, None)) for ref in self._started.keyrefs() if (popen := ref())]
-            running = [(popen, by_asyncio) for popen, by_asyncio in taken if popen.returncode is None]
+            taken = [(each, self._started.pop(each, None)) for ref in self._started.keyrefs() if (each := ref())]
+            running = [(each, by_asyncio) for each, by_asyncio in taken if not _has_exited(each)]
             if not running:
                 return ended.set()
-            tree = _signal_trees([popen.pid for popen, _ in running], "terminate")
-            unreaped = [popen for popen, by_asyncio in running if by_asyncio is False]
+            tree = _signal_trees(list({each.pid for each, _ in running if each.pid}), "terminate")
+            unreaped = [each for each, by_asyncio in running if by_asyncio is False and isinstance(each, Popen)]
             finish = partial(_kill_survivors, tree, unreaped, ended)
         except Exception:  # such as a system with no /proc; the attempt must still end
             return ended.set()
@@ -64,24 +69,38 @@ class Subprocesses:
 
 @cache
 def track_subprocesses() -> None:
-    """Has each later `Popen`, which asyncio uses too, tell the attempt that started it.
+    """Has each process that is started from now on tell the attempt that started it.
 
     Python has no hook that gives the process. A process group for each would hide it from the kill of a child's group.
     """
-    start = Popen.__init__
+    _track(Popen, "__init__")
+    _track(asyncio.subprocess.Process, "__init__")  # uvloop makes these too, with no Popen
+    _track(BaseProcess, "start", unless_called_by=_POOLS)
+
+
+def _track(kind: type[_Started], method: str, unless_called_by: tuple[str, ...] = ()) -> None:
+    start = getattr(kind, method)
 
     @wraps(start)
-    def tracked(popen: Popen[Any], *args: Any, **kwargs: Any) -> None:
+    def tracked(process: _Started, *args: Any, **kwargs: Any) -> None:
         attempt = CURRENT.get()
         was_asked_to_stop = attempt and attempt.stop_reason
-        start(popen, *args, **kwargs)
-        if attempt:
+        start(process, *args, **kwargs)
+        if attempt and (caller := sys._getframe(1).f_globals.get("__package__")) not in unless_called_by:
             subprocesses = vars(attempt).setdefault("subprocesses", Subprocesses())  # atomic, for a handler's threads
-            subprocesses.add(popen, by_asyncio=sys._getframe(1).f_globals.get("__package__") == "asyncio")
+            subprocesses.add(process, by_asyncio=caller == "asyncio")
             if attempt.stop_reason and not was_asked_to_stop:
                 subprocesses.terminate()
 
-    Popen.__init__ = tracked  # type: ignore[method-assign, assignment]
+    setattr(kind, method, tracked)
+
+
+def _has_exited(process: _Started) -> bool:
+    if not isinstance(process, BaseProcess):
+        return process.returncode is not None
+    with suppress(ValueError):  # it has been closed
+        return process.exitcode is not None
+    return True
 
 
 def _signal_trees(pids: list[int], how: str) -> list["Process"]:
