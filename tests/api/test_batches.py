@@ -1,7 +1,9 @@
 """Handlers that take many jobs at once."""
 
+import array
 import asyncio
 import threading
+from types import GenericAlias
 
 import pytest
 from support.waiting import until
@@ -68,12 +70,29 @@ def test_stopping_strands_no_job_of_a_forming_batch(local):
     assert job.info().state == "completed"
 
 
-@pytest.mark.parametrize(("returned", "message"), [([1], "1 results"), ([1, 2, 3], "3 results"), ("ab", "a str")])
+@pytest.mark.parametrize(
+    ("returned", "message"), [([1], "1 results"), ([1, 2, 3], "3 results"), ("ab", "a value of type str")]
+)
 def test_a_result_of_the_wrong_length_fails_every_item(local, returned, message):
     jobs = fill(local, local.batch(2, name="save")(lambda items: returned), 2)
     local.worker().run(until_empty=True)
     assert states(jobs) == ["failed"] * 2
     assert all(f"got 2 items and returned {message}" in job.info().errors[0].message for job in jobs)
+
+
+def test_a_handler_may_return_an_array_and_have_other_parameters_with_defaults(local):
+    class Array(array.array):
+        __class_getitem__ = classmethod(GenericAlias)
+
+    @local.batch(2)
+    def scale(items: list[int], factor: float = 1.5, *, lock=threading.Lock()) -> Array[tuple[int, ...]]:  # noqa: B008
+        return Array("d", [item * factor for item in items])
+
+    jobs = [scale.enqueue(2), scale.enqueue(4)]
+    local.worker().run(until_empty=True)
+    assert [job.result(0) for job in jobs] == [3, 6]
+    with pytest.raises(InvalidArguments, match="factor"):
+        scale.enqueue(2, factor=3)
 
 
 def test_an_item_that_makes_the_handler_raise_fails_alone(local):

@@ -5,9 +5,11 @@ import functools
 import threading
 from contextlib import asynccontextmanager, contextmanager
 from contextvars import ContextVar
+from typing import Annotated
 from unittest import mock
 
 import pytest
+from pydantic import Field
 
 from treadle import Depends, InvalidArguments, InvalidOption, TreadleError, current_job
 from treadle.testing import isolate, running_job
@@ -261,3 +263,54 @@ def test_replacing_fn_is_refused_and_names_stub(local):
     with pytest.raises(AttributeError, match="stub"), mock.patch.object(declared, "fn"):
         pass
     assert declared.fn is add
+
+
+@either_provider
+@either_handler
+def test_a_provider_commits_nothing_of_a_stopped_handler_that_returns(local, async_provider, async_handler):
+    def outlasts_its_timeout(db):
+        assert current_job().wait_for_stop(5)
+
+    def completes_first(db):
+        current_job().complete("done")
+        current_job().wait_for_stop(0.25)
+
+    partial, whole = [], []
+    jobs = [
+        local.task(name=body.__name__, timeout=0.2, attempts=1)(
+            handler(session(log, async_provider), async_handler, body)
+        )
+        for body, log in [(outlasts_its_timeout, partial), (completes_first, whole)]
+    ]
+    stopped = jobs[0].enqueue()
+    drain(local)
+    assert (partial, stopped.info().errors[-1].type) == (["CancelledError"], "TimeoutError")
+    if not async_handler and not async_provider:  # a timeout cancels whatever awaits
+        completed = jobs[1].enqueue()
+        drain(local)
+        assert (whole, completed.result(0)) == (["commit"], "done")
+
+
+def test_depends_in_a_providers_annotation_is_refused():
+    def optional(db: Annotated[str, Depends(str)] = "unset"): ...
+    def required(db: Annotated[str, Depends(str)]): ...
+
+    for provider in (optional, required):
+        with pytest.raises(InvalidOption, match="in its annotation"):
+            Depends(provider)
+
+
+def test_a_field_as_a_providers_default_is_refused(local):
+    def paging(size: int = Field(10)): ...
+
+    with pytest.raises(InvalidOption, match="Write a plain default"):
+        local.task(handler(paging, False, print))
+
+
+def test_a_depends_that_a_decorator_hid_says_so(local):
+    def query(*, db=Depends(str)):
+        db.execute()
+
+    job = local.task(name="hidden", attempts=1)(lambda: query()).enqueue()
+    drain(local)
+    assert "functools.wraps" in job.info().errors[-1].message

@@ -280,3 +280,16 @@ def test_sync_and_async_wrappers_may_surround_either_kind(local):
     jobs = [local.task(each).enqueue(1) for each in (only_args(later), in_thread)]
     drain(local)
     assert [job.result() for job in jobs] == ["1 2"] * 2
+
+
+def test_a_parameter_whose_annotation_has_an_injectors_marker_needs_no_argument(local):
+    marker = type("_Marker", (), {"__module__": "dependency_injector.wiring"})()
+
+    def query(n: int, db: Annotated[sqlite3.Connection, marker]) -> str:
+        return f"{n} {db}"
+
+    with pytest.raises(InvalidOption, match="only @inject"):
+        local.task(query)
+    job = local.task(with_db(query)).enqueue(5)
+    drain(local)
+    assert job.result(0) == "5 injected"

@@ -150,6 +150,7 @@ def test_each_member_of_a_batch_has_its_own_result(local):
     drain(local)
     assert (plain.result(0), state(odd)) == (0, "completed")
     assert "tuple" in odd.info().result_error
+    assert "An item in the result of many()" in odd.info().result_error
 
 
 def test_complete_takes_such_a_result(local):

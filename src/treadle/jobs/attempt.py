@@ -55,6 +55,11 @@ class Attempt(ABC):
         """Whether it was asked to stop, or has passed its deadline."""
         return self.stop_reason is not None or (self.deadline is not None and time.monotonic() >= self.deadline)
 
+    @property
+    def is_cut_short(self) -> bool:
+        """Whether it is stopping, and its handler did not complete the job before that."""
+        return self.is_stopping and not (self._is_settled or self.completed_in_tx)
+
     def ask_to_stop(self, reason: StopReason) -> None:
         """Tells the handler to stop. The first reason stands."""
         self.stop_reason = self.stop_reason or reason

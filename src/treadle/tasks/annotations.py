@@ -49,8 +49,9 @@ def fields_of(hint: Any) -> Mapping[str, Any] | None:
 
 
 def item_type(hint: Any) -> Any:
-    """The T of `list[T]`, or of a union that has such a list."""
-    listed = [get_args(choice)[0] for choice in choices(hint) if get_args(choice)]
+    """The T of `list[T]`, or of a union that has such a list. An array's type arguments are not its items'."""
+    generic = [each for each in choices(hint) if get_args(each) and not hasattr(get_origin(each), "tolist")]
+    listed = [get_args(each)[0] for each in generic]
     return listed[0] if listed else Any
 
 

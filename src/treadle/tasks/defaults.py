@@ -7,7 +7,8 @@ from typing import Annotated, Any, NamedTuple, Union, get_args, get_origin
 
 from treadle.model.errors import InvalidOption
 from treadle.tasks.annotations import choices
-from treadle.tasks.providers import Provider
+from treadle.tasks.functions import is_wrapped
+from treadle.tasks.providers import Provider, parameters_of, refuse_annotated
 
 _PLAIN_DEFAULT = "Write a plain default, or pydantic's Field(…)."
 # Only their own libraries give these a value. Classes go by name, so that no library is imported to look for them.
@@ -30,16 +31,34 @@ class FieldDefault(NamedTuple):
 def check_default(task: str, parameter: Parameter, metadata: Sequence[Any], *, is_wrapped: bool) -> None:
     """Refuses a parameter whose default, or whose `Annotated`, would never become the value that it stands for."""
     place = f"{task}(): {parameter.name!r}"
-    if any(isinstance(each, Provider) for each in metadata):
-        raise InvalidOption(f"{place} has Depends(…) in its annotation. Make it the default: `*, x: T = Depends(…)`.")
+    refuse_annotated(task, parameter.name, metadata)
     for marker in (parameter.default, *metadata):
         for name in _class_names(marker):
             # In an annotation, the others are only notes on a parameter that has its own default or none.
             if name in _MARKERS and (marker is parameter.default or name.startswith("fastapi")):
                 library = name.partition(".")[0]
                 raise InvalidOption(f"{place} has a default that only {library} can fill in. {_MARKERS[name]}")
-    if not is_wrapped and _INJECTOR_MARKER in _class_names(parameter.default):
+    if not is_wrapped and _INJECTOR_MARKER in _class_names(written_default(parameter, metadata)):
         raise InvalidOption(f"{place} has a default that only @inject can fill in. Put @inject below the task's line.")
+
+
+def check_provider_defaults(provider: Provider) -> None:
+    """Refuses a provider with a default that would reach it as a marker or a field, and not as a value."""
+    wrapped = is_wrapped(provider.fn)
+    for name, parameter in parameters_of(provider.fn).items():
+        check_default(provider.name, parameter, provider.metadata[name], is_wrapped=wrapped)
+        if is_field(parameter.default) and not wrapped:
+            raise InvalidOption(
+                f"The provider {provider.name}() has a field as the default of {name!r}, which nothing would fill in. "
+                "Write a plain default. A provider finds the job's arguments in current_job().args."
+            )
+
+
+def written_default(parameter: Parameter, metadata: Sequence[Any]) -> Any:
+    """The parameter's default. To @inject, a `Provide[…]` in `Annotated` is one too."""
+    if parameter.default is not Parameter.empty:
+        return parameter.default
+    return next((each for each in metadata if _INJECTOR_MARKER in _class_names(each)), Parameter.empty)
 
 
 def is_field(value: object) -> bool:

@@ -1,11 +1,11 @@
 """Depends, and the providers that a function's parameters name with it."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from inspect import Parameter
-from typing import Any
+from typing import Any, NoReturn
 
 from treadle.model.errors import InvalidOption
-from treadle.tasks.functions import signature_of
+from treadle.tasks.functions import Namespace, signature_of
 
 
 class Provider:
@@ -19,7 +19,10 @@ class Provider:
         self.key = provider_key(fn)
         parameters = parameters_of(fn)
         self.providers = providers_in(parameters)  # for its own parameters
+        namespace = Namespace(fn)
+        self.metadata = {name: namespace.metadata(each.annotation) for name, each in parameters.items()}
         for each in parameters.values():
+            refuse_annotated(self.name, each.name, self.metadata[each.name])
             if each.default is Parameter.empty and each.kind not in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD):
                 raise InvalidOption(
                     f"The provider {self.name}() needs {each.name!r}, which nothing would give it. "
@@ -31,6 +34,13 @@ class Provider:
     def __repr__(self) -> str:
         return f"Depends({self.name})"
 
+    def __getattr__(self, name: str) -> NoReturn:
+        """Explains the use of a default that was never filled in."""
+        raise AttributeError(
+            f"A Depends(…) has no attribute {name!r}: its function was called with no value in its place. "
+            "Treadle gives one only to a task or a provider, and sees it only through decorators with functools.wraps."
+        )
+
 
 def Depends(provider: Callable[..., Any]) -> Any:
     """Has a provider make a keyword-only parameter's value: `db: Session = Depends(open_session)`.
@@ -39,6 +49,15 @@ def Depends(provider: Callable[..., Any]) -> Any:
     the job's arguments.
     """
     return Provider(provider)
+
+
+def refuse_annotated(function: str, parameter: str, metadata: Sequence[Any]) -> None:
+    """Refuses a Depends(…) in a parameter's `Annotated`."""
+    if any(isinstance(each, Provider) for each in metadata):
+        raise InvalidOption(
+            f"{function}(): {parameter!r} has Depends(…) in its annotation. "
+            "Make it the default: `*, x: T = Depends(…)`."
+        )
 
 
 def provider_key(fn: Callable[..., Any]) -> Hashable:

@@ -14,15 +14,17 @@ from treadle.tasks.annotations import check_fields, choices, item_type, without_
 from treadle.tasks.defaults import (
     FieldDefault,
     check_default,
+    check_provider_defaults,
     field_default,
     is_field,
     only_the_default,
     storable_part,
     with_constraints,
+    written_default,
 )
 from treadle.tasks.functions import Namespace, is_wrapped, signature_of
 from treadle.tasks.manifest import check_parameters
-from treadle.tasks.providers import all_providers, parameters_of, providers_in
+from treadle.tasks.providers import all_providers, providers_in
 
 if TYPE_CHECKING:
     from treadle.tasks.values.codec import Codec
@@ -48,6 +50,8 @@ class Signature:
     Types are read at first use: they may be defined further down the module, and pydantic is slow to load.
     """
 
+    _result_subject = "The result"
+
     def __init__(self, fn: Callable[..., Any], task: str) -> None:
         self._fn = fn
         self._task = task
@@ -55,16 +59,18 @@ class Signature:
         self.is_wrapped = is_wrapped(fn)
         whole = signature_of(fn)
         self.providers = providers_in(whole.parameters)
-        parameters = [each for each in whole.parameters.values() if each.name not in self.providers]
-        self._signature = whole.replace(parameters=parameters)
-        self.names = list(self._signature.parameters)
         self.defaults: dict[str, Any] = {}
         self._fields: dict[str, FieldDefault] = {}
         for each in whole.parameters.values():
             self._read_default(each)
         for provider in all_providers(self.providers):
-            for each in parameters_of(provider.fn).values():
-                check_default(provider.name, each, (), is_wrapped=is_wrapped(provider.fn))
+            check_provider_defaults(provider)
+        parameters = self._job_parameters(
+            [each for each in whole.parameters.values() if each.name not in self.providers]
+        )
+        self._signature = whole.replace(parameters=parameters)
+        self.names = list(self._signature.parameters)
+        self.defaults = {name: each for name, each in self.defaults.items() if name in self.names}
         self._optional = self.defaults.keys() | self._fields.keys()
         self.required = [
             each.name
@@ -205,7 +211,7 @@ class Signature:
         """The codec for the result."""
         from treadle.tasks.values.codec import Codec
 
-        return Codec(self.returns, f"The result of {self._task}()")
+        return Codec(self.returns, f"{self._result_subject} of {self._task}()")
 
     @property
     def returns(self) -> Any:
@@ -224,9 +230,13 @@ class Signature:
         reads_part = any(self._hints.get(name, hint) != hint for name, hint in self.assumed.items())
         return Codec(shape, f"The arguments of {self._task}()", named=True, reads_part=reads_part)
 
+    def _job_parameters(self, parameters: list[Parameter]) -> list[Parameter]:
+        """Those of the parameters that a job gives arguments for."""
+        return parameters
+
     def _read_default(self, parameter: Parameter) -> None:
-        name, default = parameter.name, parameter.default
         metadata = self._namespace.metadata(parameter.annotation)
+        name, default = parameter.name, written_default(parameter, metadata)
         check_default(self._task, parameter, metadata, is_wrapped=self.is_wrapped)
         if name in self.providers:
             if parameter.kind is not Parameter.KEYWORD_ONLY:
@@ -272,14 +282,23 @@ class Signature:
 class BatchSignature(Signature):
     """The signature of one job of a batch handler: an item of the list that it takes, and of the one it returns."""
 
+    _result_subject = "An item in the result"
+
     def __init__(self, fn: Callable[..., Any], task: str) -> None:
         super().__init__(fn, task)
         if len(self.names) != 1 or self.required != self._positional:
-            raise InvalidOption(f"{task}() must take one parameter, the list of items.")
+            raise InvalidOption(
+                f"{task}() must take one parameter, the list of items. Any other needs a plain default or a Depends(…)."
+            )
 
     @property
     def returns(self) -> Any:
         return without_exceptions(item_type(super().returns))
+
+    def _job_parameters(self, parameters: list[Parameter]) -> list[Parameter]:
+        """Leaves the later parameters to their defaults, which a decorator may replace."""
+        later = [each for each in parameters[1:] if each.name not in self.defaults or each.name in self._fields]
+        return parameters[:1] + later
 
     def _type_of(self, name: str) -> Any:
         return item_type(super()._type_of(name))

@@ -26,16 +26,20 @@ RunOnLoop = Callable[[Coroutine[Any, Any, Any]], Any]  # blocks for the result, 
 RunInThread = Callable[[Callable[[], object]], object]  # does not wait, and always uses the same thread
 
 
-class Suspendable(Protocol):
-    """An attempt, which a sleep or a gather may end."""
+class SuppliedAttempt(Protocol):
+    """An attempt, which a sleep, a gather or a stop may end."""
 
     suspension: Outcome | None
+
+    @property
+    def is_cut_short(self) -> bool:
+        """Whether its job will not complete, whatever the handler returns."""
 
 
 class Supply:
     """The providers' values for one call. Sync providers share one thread, and async providers one loop."""
 
-    def __init__(self, providers: Mapping[str, Provider], stubs: Stubs, attempt: Suspendable | None = None) -> None:
+    def __init__(self, providers: Mapping[str, Provider], stubs: Stubs, attempt: SuppliedAttempt | None = None) -> None:
         self._attempt = attempt
         self._stubs = stubs
         self._order: list[tuple[Provider, dict[str, int]]] = []  # each with the positions of its own arguments
@@ -121,6 +125,9 @@ class Supply:
     def _ending(self, details: tuple[Any, ...]) -> Iterator[tuple[Any, ...]]:
         """Gives the error that a provider is to see. A wait is none, and is called off if the provider raises."""
         if self._attempt is None or self._attempt.suspension is None:
+            if self._attempt and details[0] is None and self._attempt.is_cut_short:
+                # The handler's work may be partial, so a provider must not commit it.
+                details = (asyncio.CancelledError, asyncio.CancelledError("The attempt was asked to stop."), None)
             yield details
             return
         try:

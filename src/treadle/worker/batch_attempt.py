@@ -1,6 +1,7 @@
 """One call of a batch handler, and an outcome for each of its jobs."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from treadle.jobs.outcomes import Fail
@@ -37,12 +38,12 @@ class BatchAttempt(WorkerAttempt):
         self.asyncio_task = None
         self._wait_for_subprocesses()
         given = [member for member in self._members if member not in self._rejected]
-        results = [None] * len(given) if value is None else value
-        if error is None and not (isinstance(results, list | tuple) and len(results) == len(given)):
-            got = f"{len(results)} results" if isinstance(results, list | tuple) else f"a {type(results).__name__}"
-            error = Fail(
-                f"{self.claim.task}() got {len(given)} items and returned {got}. Return one for each, or None."
-            )
+        results: Sequence[Any] = ()
+        if error is None:
+            try:
+                results = self._results(value, len(given))
+            except Fail as refused:
+                error = refused.with_traceback(None)
         if error is not None:
             results = [error] * len(given)
         answers: dict[WorkerAttempt, Any] = dict(zip(given, results, strict=True))
@@ -55,6 +56,20 @@ class BatchAttempt(WorkerAttempt):
                 member.end(None, answer)
             else:
                 member.end(answer, None)
+
+    def _results(self, value: Any, count: int) -> Sequence[Any]:
+        """One result for each item, from what the handler returned. Raises Fail."""
+        if value is None:
+            return [None] * count
+        results = value
+        if hasattr(type(value), "tolist"):  # an array, a Series or a tensor
+            with suppress(Exception):
+                results = value.tolist()
+        is_listed = issubclass(type(results), list | tuple)
+        if is_listed and len(results) == count:
+            return results  # type: ignore[no-any-return]
+        got = f"{len(results)} results" if is_listed else f"a value of type {type(value).__name__}"
+        raise Fail(f"{self.claim.task}() got {count} items and returned {got}. Return a list of one for each, or None.")
 
     def _call(self) -> Any:
         items: list[Any] = []
