@@ -2,11 +2,12 @@
 
 import asyncio
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support.waiting import until
 
-from treadle import JobFailed
+from treadle import Concurrency, JobFailed, Ordered
 
 from .handlers import PATIENCE, add
 
@@ -108,3 +109,57 @@ def test_past_the_cap_only_a_wait_that_needs_this_worker_raises(local, queue):
         until(lambda: all(job.info().state in ("completed", "failed") for job in parents))
     refused = [error.message for job in parents for error in job.info().errors]
     assert ["gather" in message for message in refused] == [True] * (2 if queue == "default" else 0)
+
+
+def test_a_wait_in_a_thread_that_the_handler_started_lends_its_slot(local):
+    child = local.task(add)
+
+    @local.task(attempts=1)
+    def parent() -> list[int]:
+        with ThreadPoolExecutor() as pool:
+            return list(pool.map(lambda n: child.enqueue(n).result(3), range(3)))
+
+    with local.worker(concurrency=1):
+        assert parent.enqueue().result(PATIENCE) == [add(n) for n in range(3)]
+
+
+@pytest.mark.parametrize("wait", ["result", "watch"])
+def test_a_blocking_wait_ends_when_its_handler_is_asked_to_stop(local, wait):
+    awaited = local.task(add).using(delay=3600).enqueue(1)
+
+    @local.task(timeout=0.1, attempts=1)
+    def parent() -> None:
+        awaited.result() if wait == "result" else [*awaited.watch()]
+
+    with local.worker(grace=0), pytest.raises(JobFailed, match="timeout"):
+        parent.enqueue().result(3)
+
+
+@pytest.mark.parametrize("limit", [Concurrency(1), Concurrency(1, per="key"), Ordered(per="key")])
+def test_a_wait_for_a_job_under_the_handlers_own_limit_is_not_silent(local, limit, caplog):
+    @local.task(limits=limit, attempts=1)
+    def nested(key: str, is_parent: bool) -> None:
+        if is_parent:
+            nested.enqueue(key, False).result()
+
+    job = nested.enqueue("acme", True)
+    with local.worker(grace=0):
+        until(lambda: f"both are under the {type(limit).__name__} limit" in caplog.text)
+        job.cancel()
+    assert caplog.text.count(f"Job {job.id} waits for") == 1
+
+
+def test_a_wait_that_outlives_its_handler_and_worker_needs_no_slot(local):
+    child, results = local.task(add, queue="elsewhere"), []
+    awaited = child.enqueue(1)
+
+    @local.task
+    def parent() -> None:
+        threading.Thread(target=lambda: results.append(awaited.result()), daemon=True).start()
+        other.enqueue(1).result()  # the thread's own wait has begun by the time that this one ends
+
+    other = local.task(add, name="other")
+    with local.worker(queues=["default"], concurrency=1):
+        parent.enqueue().result(PATIENCE)
+    child.fetch(1)[0].complete(1)
+    until(lambda: results == [1])

@@ -99,6 +99,9 @@ class Attempt(ABC):
     def extend(self, lease: Duration) -> None:  # noqa: B027
         """Renews a fetched job's lease. It does nothing under a worker, which renews its own."""
 
+    def raise_if_stopped(self) -> None:  # noqa: B027
+        """Ends a blocking wait with CancelledError, if a worker has asked the handler to stop."""
+
     def lend_slot(self, awaited: StoredJob) -> None:  # noqa: B027
         """Lets another job have the handler's slot while it waits for `awaited`. A fetched job has no slot."""
 

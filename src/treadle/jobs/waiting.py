@@ -7,6 +7,9 @@ from contextlib import suppress
 from typing import Self
 
 from treadle.jobs.attempt import CURRENT, Attempt
+from treadle.jobs.handler_threads import responsible_attempt
+from treadle.jobs.shared_limits import warn_of_shared_limit
+from treadle.model.call_threads import in_thread
 from treadle.stores.types import StoredJob
 
 _STOP_CHECK_SECONDS = 0.05
@@ -16,16 +19,24 @@ class Wait:
     """One wait for a job. Leaving its block waits for a slot again, if a pause lent the handler's."""
 
     def __init__(self) -> None:
-        self._lender: Attempt | None = None  # the current attempt, from the first pause
+        self._lender: Attempt | None = None  # from the first pause
+        self._gates_seen: set[str] = set()
 
     def pause(self, job: StoredJob, seconds: float) -> None:
-        """Sleeps between two polls of `job`. Raises TreadleError if the worker can lend no more slots."""
-        self._lend(job)
+        """Sleeps between two polls of `job`. Raises TreadleError if the worker can lend no more slots.
+
+        In a handler that was asked to stop it raises CancelledError, as `apause` does.
+        """
+        if attempt := CURRENT.get():
+            attempt.raise_if_stopped()
+        if (lender := self._lend(job)) and self._is_at_new_gate(job):
+            warn_of_shared_limit(lender, job)
         time.sleep(seconds)
 
     async def apause(self, job: StoredJob, seconds: float) -> None:
         """The async form of `pause`."""
-        self._lend(job)
+        if (lender := self._lend(job)) and self._is_at_new_gate(job):
+            await in_thread(warn_of_shared_limit, lender, job)
         await asyncio.sleep(seconds)
 
     def __enter__(self) -> Self:
@@ -50,10 +61,17 @@ class Wait:
         while not _may_go_on(attempt, slot):
             await asyncio.wait([on_loop], timeout=_STOP_CHECK_SECONDS)
 
-    def _lend(self, job: StoredJob) -> None:
-        if attempt := CURRENT.get():
+    def _lend(self, job: StoredJob) -> Attempt | None:
+        if attempt := responsible_attempt():
             self._lender = attempt
             attempt.lend_slot(job)
+        return attempt
+
+    def _is_at_new_gate(self, job: StoredJob) -> bool:
+        gates = {each.gate for each in job.ordered_gates} | ({job.parked_on} if job.parked_on else set())
+        is_new = not gates <= self._gates_seen
+        self._gates_seen |= gates
+        return is_new
 
 
 def _may_go_on(attempt: Attempt, slot: Future[None]) -> bool:

@@ -20,7 +20,7 @@ from treadle.model.exception_trees import leaves
 from treadle.stores.types import SECOND, Claim, Micros, Outcome, Progress, StoredJob, to_outcome
 from treadle.tasks.handler import Arranged
 from treadle.worker.event_publisher import EventPublisher
-from treadle.worker.executor import OutcomeSink, key_of
+from treadle.worker.executor import AttemptKey, OutcomeSink, key_of
 from treadle.worker.forks import exit_fork
 from treadle.worker.loans import Loans
 from treadle.worker.providers import call_handler
@@ -44,6 +44,9 @@ class AttemptHost(Protocol):
     @property
     def is_being_cancelled(self) -> bool:
         """Whether the whole loop is being torn down."""
+
+    def find_attempt(self, key: AttemptKey) -> "WorkerAttempt | None":
+        """The attempt that has this key, if it has yet to end."""
 
     def run_from_thread(self, pending: Coroutine[Any, Any, Any]) -> Any:
         """Runs a coroutine for a handler's thread, and waits for its result."""
@@ -188,11 +191,22 @@ class WorkerAttempt(Attempt):
             self._host.sink.progressed(Progress(self.claim.id, self.claim.token, progress))
             self._host.publisher.during("progress", self.claim, progress)
 
+    def raise_if_stopped(self) -> None:
+        if self.stop_reason and self._is_running:
+            raise asyncio.CancelledError(f"The job was asked to stop ({self.stop_reason}).")
+
     def lend_slot(self, awaited: StoredJob) -> None:
-        self._host.loans.lend(self.key, awaited, self._host.threads)
+        if self._is_running:
+            self._host.loans.lend(self.key, awaited, self._host.threads)
 
     def retake_slot(self) -> Future[None] | None:
-        return self._host.loans.retake(self.key)
+        slot = self._host.loans.retake(self.key)
+        return slot if self._is_running else None
+
+    @property
+    def _is_running(self) -> bool:
+        """False for a thread or task that has outlived the attempt, and perhaps the worker that would answer it."""
+        return self._host.find_attempt(self.key) is self
 
     def _begin(self) -> bool:
         """False if the attempt was asked to stop before its handler could start."""

@@ -3,6 +3,7 @@
 import threading
 from concurrent.futures import Future
 
+from treadle.jobs.handler_threads import track_threads
 from treadle.model.errors import TreadleError
 from treadle.stores.types import StoredJob
 from treadle.worker.executor import AttemptKey, Loan, LoanAnswer, OutcomeSink
@@ -22,6 +23,7 @@ class Loans:
         self._offers: dict[AttemptKey, Future[LoanAnswer]] = {}
         self._retakes: dict[AttemptKey, Future[None]] = {}  # until they are answered
         self._lock = threading.RLock()  # a sink may answer at once
+        track_threads()
 
     def lend(self, key: AttemptKey, awaited: StoredJob, threads: DaemonThreadPool) -> None:
         """Offers the attempt's slot, or raises if the offer before was refused."""

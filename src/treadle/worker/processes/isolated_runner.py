@@ -45,6 +45,9 @@ class _IsolatedAttempt(WorkerAttempt):
         self._runner.signals.restore()
         super().end(value, error)
 
+    def raise_if_stopped(self) -> None:
+        """Leaves that to the interrupter, which raises only once."""
+
     def _call(self) -> Any:
         self._runner.interrupter.watch(self._take_error)
         value = call_interruptibly(super()._call)

@@ -213,9 +213,8 @@ class Pool:
             }
         child.close_pipes()
         if crashed and not (stopping and child.phase == "starting"):
-            self._context.logger.error(
-                "Process %s %s, with %d jobs", child.process.pid, child.cause_of_death, len(abandoned)
-            )
+            jobs = "1 job" if len(abandoned) == 1 else f"{len(abandoned)} jobs"
+            self._context.logger.error("Process %s %s, with %s", child.process.pid, child.cause_of_death, jobs)
         for outcome in abandoned:
             cause: EventKind | None = "stalled" if crashed else "timeout" if key_of(outcome) in unannounced else None
             self._dispatcher.finished(
