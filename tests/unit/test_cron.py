@@ -106,6 +106,11 @@ def test_the_days_that_a_line_fires_on(line, days):
         ("0 0 ? * mon", "write '*'"),
         ("0 0 * * monday", "write 'mon'"),
         ("0 0 12 ? * MON", "write '0 12 * * mon'"),
+        ("0 9 * * mon, wed", "write '0 9 * * mon,wed'"),
+        ("0 12 * * ? *", "write '0 12 * * *'"),
+        ("cron(15 10 ? * MON-FRI *)", "write '15 10 * * mon-fri'"),
+        ("0 12 1 * * 2027", "write '0 12 1 * *'"),
+        ("0 9 * * * /bin/backup", "write '0 9 * * *'"),
         ("CRON_TZ=Asia/Seoul 0 0 * * *", "tz="),
     ],
 )

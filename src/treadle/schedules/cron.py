@@ -1,5 +1,6 @@
 """Checking a cron expression, and finding when it next fires."""
 
+import re
 from calendar import monthrange
 from datetime import UTC, timedelta
 from functools import lru_cache
@@ -46,12 +47,27 @@ def _advice(clean: str) -> str:
     texts = clean.split()
     if clean.startswith(("tz=", "cron_tz=")):
         return " Give the zone as Cron(…, tz='Europe/Paris')."
-    if len(texts) in (6, 7) and texts[0] == "0":
-        five = " ".join(texts[1:6]).replace("?", "*")
+    if five := _if_valid(re.sub(r" ?([,/-]) ", r"\1", clean).split()):
+        return f" A field has no spaces, so write {five!r:.80}."
+    # AWS ends with a year, and Quartz starts with seconds. Each has a `?` in one of its day fields.
+    aws = clean.removeprefix("cron(").removesuffix(")").split()
+    if len(aws) == 6 and "?" in (aws[2], aws[4]) and (five := _if_valid(aws[:5])):
+        return f" If its last is the year, write {five!r:.80}, and check its weekdays: Sunday is 0 here, and 1 in AWS."
+    if len(texts) in (6, 7) and texts[0] == "0" and (five := _if_valid(texts[1:6])):
         return (
             f" If its first is seconds, write {five!r:.80}, and check its weekdays: Sunday is 0 here, and 1 in Quartz."
         )
+    if re.search(r"[a-z]|\d{4}", " ".join(texts[5:])) and (five := _if_valid(texts[:5])):
+        return f" It takes no year or command, so write {five!r:.80}."
     return suggest(clean, _NICKNAMES) or " For a period, or for seconds, use Every."
+
+
+def _if_valid(texts: list[str]) -> str | None:
+    """The line that these fields make, unless it would be refused in its turn."""
+    try:
+        return check_expression(" ".join(texts).replace("?", "*")) if len(texts) == len(FIELDS) else None
+    except InvalidOption:
+        return None
 
 
 def _check_term(field: Field, term: str) -> None:
