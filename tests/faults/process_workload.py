@@ -188,3 +188,8 @@ def zombies_of_orphans() -> int:
 @app.task
 def runs_a_loop() -> int:
     return asyncio.run(asyncio.sleep(0.01, 1))
+
+
+@app.task(timeout=0.3, attempts=1)
+def waits_for_a_subprocess() -> None:
+    subprocess.run(["sleep", "60"])

@@ -94,8 +94,9 @@ def test_it_runs_under_gevent(shared_backend, tmp_path):
     with closing(Fleet(tmp_path, shared_backend.url, shared_backend.namespace, "process_workload.py")) as fleet:
         worker = worker_with(fleet, "from gevent import monkey; monkey.patch_all()")
         assert result(fleet, "runs_a_loop") == 1
+        reach(fleet.enqueue("waits_for_a_subprocess"), "failed")
         worker.signal(signal.SIGTERM)
-        assert (worker.wait(), "Traceback" in worker.output) == (0, False)
+        assert (worker.wait(), "Traceback" in worker.output, "did not stop" in worker.output) == (0, False, False)
 
 
 def test_as_pid_1_it_reaps_orphans_and_stops_on_sigterm(here):

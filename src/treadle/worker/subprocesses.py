@@ -1,6 +1,7 @@
 """Ending the subprocesses of an attempt that was asked to stop, so that they do not run on beside its retry."""
 
 import asyncio
+import subprocess
 import sys
 import threading
 import time
@@ -73,7 +74,8 @@ def track_subprocesses() -> None:
 
     Python has no hook that gives the process. A process group for each would hide it from the kill of a child's group.
     """
-    _track(Popen, "__init__")
+    for kind in {Popen, subprocess.Popen}:  # two, if gevent has replaced the class since this module was imported
+        _track(kind, "__init__")
     _track(asyncio.subprocess.Process, "__init__")  # uvloop makes these too, with no Popen
     _track(BaseProcess, "start", unless_called_by=_POOLS)
 
