@@ -136,16 +136,19 @@ def test_a_blocking_wait_ends_when_its_handler_is_asked_to_stop(local, wait):
 
 
 @pytest.mark.parametrize("limit", [Concurrency(1), Concurrency(1, per="key"), Ordered(per="key")])
-def test_a_wait_for_a_job_under_the_handlers_own_limit_is_not_silent(local, limit, caplog):
+def test_a_wait_for_a_job_under_the_handlers_own_limit_raises_unless_it_has_a_timeout(local, limit, caplog):
     @local.task(limits=limit, attempts=1)
-    def nested(key: str, is_parent: bool) -> None:
+    def nested(key: str, is_parent: bool, timeout: int | None = None) -> None:
         if is_parent:
-            nested.enqueue(key, False).result()
+            nested.enqueue(key, False).result(timeout)
 
-    job = nested.enqueue("acme", True)
+    said = f"both are under the {type(limit).__name__} limit"
+    job = nested.enqueue("acme", True, PATIENCE)
     with local.worker(grace=0):
-        until(lambda: f"both are under the {type(limit).__name__} limit" in caplog.text)
+        until(lambda: said in caplog.text)
         job.cancel()
+        with pytest.raises(JobFailed, match=said):
+            nested.enqueue("acme", True).result(PATIENCE)
     assert caplog.text.count(f"Job {job.id} waits for") == 1
 
 

@@ -34,7 +34,7 @@ def test_a_dead_childs_jobs_are_freed_without_waiting_for_the_lease(fleet):
 def test_a_job_that_kills_its_process_fails_and_its_neighbours_complete(fleet, how, attempts):
     poison = fleet.enqueue("die", "poison", how, attempts=attempts)
     neighbours = [fleet.enqueue("hold", name, attempts=attempts) for name in "ab"]
-    fleet.worker()
+    worker = fleet.worker()
     for name in "poison", "a", "b":
         fleet.started(name)
     fleet.release("poison")
@@ -42,6 +42,7 @@ def test_a_job_that_kills_its_process_fails_and_its_neighbours_complete(fleet, h
     fleet.release("a", "b")
     assert all(job.result(PATIENCE) for job in neighbours)
     assert errors(poison) == ["WorkerLost"] * attempts
+    assert f"Job {poison.id} of die, attempt {attempts}, failed for good after WorkerLost" in worker.output
 
 
 @posix

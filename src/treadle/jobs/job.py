@@ -57,7 +57,7 @@ class Job(Dependency, Generic[R]):
         A handler lends its slot to other jobs while it waits.
         """
         pauses = self._pauses(timeout)
-        with Wait() as wait:
+        with Wait(has_timeout=timeout is not None) as wait:
             while True:
                 status = self._read(payloads=False)
                 # The second read has the payloads. It can find the job unfinished again, after a retry.
@@ -70,7 +70,7 @@ class Job(Dependency, Generic[R]):
     async def aresult(self, timeout: Duration | None = None) -> R:
         """The async form of `result`. It takes no thread while it waits, and shares its polls with other waiters."""
         pauses = self._pauses(timeout)
-        async with Wait() as wait:
+        async with Wait(has_timeout=timeout is not None) as wait:
             while True:
                 status = self._checked(await self._context.status_reads.submit(self.id))
                 if status.state in FINISHED and (info := await self.ainfo()).state in FINISHED:

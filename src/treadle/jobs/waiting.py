@@ -8,7 +8,7 @@ from typing import Self
 
 from treadle.jobs.attempt import CURRENT, Attempt
 from treadle.jobs.handler_threads import responsible_attempt
-from treadle.jobs.shared_limits import warn_of_shared_limit
+from treadle.jobs.shared_limits import check_shared_limit
 from treadle.model.call_threads import in_thread
 from treadle.stores.types import StoredJob
 
@@ -18,25 +18,26 @@ _STOP_CHECK_SECONDS = 0.05
 class Wait:
     """One wait for a job. Leaving its block waits for a slot again, if a pause lent the handler's."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, has_timeout: bool = False) -> None:
+        self._has_timeout = has_timeout
         self._lender: Attempt | None = None  # from the first pause
         self._gates_seen: set[str] = set()
 
     def pause(self, job: StoredJob, seconds: float) -> None:
-        """Sleeps between two polls of `job`. Raises TreadleError if the worker can lend no more slots.
+        """Sleeps between two polls of `job`. Raises TreadleError if it could not end, or no more slots can be lent.
 
         In a handler that was asked to stop it raises CancelledError, as `apause` does.
         """
         if attempt := CURRENT.get():
             attempt.raise_if_stopped()
         if (lender := self._lend(job)) and self._is_at_new_gate(job):
-            warn_of_shared_limit(lender, job)
+            check_shared_limit(lender, job, has_timeout=self._has_timeout)
         time.sleep(seconds)
 
     async def apause(self, job: StoredJob, seconds: float) -> None:
         """The async form of `pause`."""
         if (lender := self._lend(job)) and self._is_at_new_gate(job):
-            await in_thread(warn_of_shared_limit, lender, job)
+            await in_thread(check_shared_limit, lender, job, has_timeout=self._has_timeout)
         await asyncio.sleep(seconds)
 
     def __enter__(self) -> Self:

@@ -51,7 +51,8 @@ def _advice(folded: str) -> str:
         return " An offset does not follow clock changes. Name a place, such as 'Europe/Paris'."
     if cities := sorted(name for key, name in _names().items() if key.endswith("/" + folded)):
         return f" Did you mean {' or '.join(map(repr, cities))}?"
-    return suggest(folded, _names().values()) or " Name a place, such as 'America/Los_Angeles'."
+    places = [name for name in _names().values() if "/" in name]  # "PST" is near "EST", which is no better
+    return suggest(folded, places) or " Name a place, such as 'America/Los_Angeles'."
 
 
 @cache

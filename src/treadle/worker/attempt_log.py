@@ -2,10 +2,10 @@
 
 import logging
 
-from treadle.jobs.attempt import Attempt
 from treadle.jobs.outcomes import Fail, Retry, read_errors
 from treadle.model.exception_trees import leaves
-from treadle.stores.types import Outcome
+from treadle.model.logs import GuardedLogger
+from treadle.stores.types import Claim, Outcome
 
 _ENDINGS = {
     "completed": (logging.DEBUG, "completed"),
@@ -17,7 +17,7 @@ _ENDINGS = {
 }
 
 
-def log_outcome(attempt: Attempt, outcome: Outcome, error: BaseException | None) -> None:
+def log_outcome(logger: GuardedLogger, claim: Claim, outcome: Outcome, error: BaseException | None = None) -> None:
     """Logs the outcome, with a traceback if the handler raised something unexpected."""
     level, what = _ENDINGS.get(outcome.state, (logging.INFO, "was handed back"))
     if outcome.errors is None:
@@ -25,12 +25,11 @@ def log_outcome(attempt: Attempt, outcome: Outcome, error: BaseException | None)
     else:
         last = read_errors(outcome.errors)[-1]
         what += f" after {last.type}: {last.message}"
-    claim = attempt.claim
     is_expected = error is None or all(issubclass(type(each), Retry | Fail) for each in leaves(error))
-    attempt.context.logger.log(
+    logger.log(
         level,
         "Job %s of %s, attempt %d, %s",
         *(claim.id, claim.task, claim.attempt, what),
-        exc_info=None if attempt.stop_reason or is_expected else error,
+        exc_info=None if is_expected else error,
         extra={"job_id": claim.id, "task": claim.task, "attempt": claim.attempt},
     )

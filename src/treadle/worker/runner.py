@@ -117,7 +117,7 @@ class Runner:
             confirm = partial(self._confirmed, attempt, outcome, error)
         else:
             if outcome.state != "completed" or context.logger.is_enabled_for(logging.DEBUG):
-                log_outcome(attempt, outcome, error)
+                log_outcome(context.logger, attempt.claim, outcome, None if attempt.stop_reason else error)
             if context.events.listeners and not ENDINGS.isdisjoint(context.events.listeners):
                 confirm = partial(self._confirmed, attempt, outcome, None)
         self._attempts.pop(attempt.key, None)
@@ -141,7 +141,8 @@ class Runner:
     ) -> None:
         """Called with the state that the job took in the store."""
         if attempt.completed_in_tx:
-            log_outcome(attempt, Outcome(outcome.id, outcome.token, state) if state == "completed" else outcome, error)
+            logged = Outcome(outcome.id, outcome.token, state) if state == "completed" else outcome
+            log_outcome(self.context.logger, attempt.claim, logged, None if attempt.stop_reason else error)
         self.publisher.after(attempt.claim, outcome, state)
 
     async def close(self) -> None:

@@ -187,16 +187,17 @@ class Child:
         if self.process.pid:
             kill_group(self.process.pid)
 
-    def abandon_jobs(self, now: Micros) -> list[Outcome]:
-        """Gives up the jobs that it held when it ended, and returns an outcome for each."""
+    def abandon_jobs(self, now: Micros) -> list[tuple[Claim, Outcome]]:
+        """Gives up the jobs that it held when it ended, and returns each with its outcome."""
         held = [*self._members.values(), *self.jobs.items()]
         self._members, self.jobs, self.lent = {}, {}, set()
         if self.phase != "killed":
-            return crash_outcomes([claim for _, claim in held], now, self.cause_of_death)
+            claims = [claim for _, claim in held]
+            return list(zip(claims, crash_outcomes(claims, now, self.cause_of_death), strict=True))
         return [
-            outcomes.stopped(claim, now, self.stopping[key].reason)
+            (claim, outcomes.stopped(claim, now, self.stopping[key].reason))
             if key in self.stopping
-            else outcomes.caught_in_kill(claim, now)
+            else (claim, outcomes.caught_in_kill(claim, now))
             for key, claim in held
         ]
 

@@ -14,6 +14,7 @@ from treadle.jobs import outcomes
 from treadle.jobs.outcomes import StopReason
 from treadle.model.errors import TreadleError
 from treadle.stores.types import Claim, State, to_outcome
+from treadle.worker.attempt_log import log_outcome
 from treadle.worker.dispatcher import Dispatcher
 from treadle.worker.event_publisher import ENDINGS
 from treadle.worker.executor import AttemptKey, BatchMembers, LoanAnswer, key_of
@@ -215,7 +216,8 @@ class Pool:
         if crashed and not (stopping and child.phase == "starting"):
             jobs = "1 job" if len(abandoned) == 1 else f"{len(abandoned)} jobs"
             self._context.logger.error("Process %s %s, with %s", child.process.pid, child.cause_of_death, jobs)
-        for outcome in abandoned:
+        for claim, outcome in abandoned:
+            log_outcome(self._context.logger, claim, outcome)
             cause: EventKind | None = "stalled" if crashed else "timeout" if key_of(outcome) in unannounced else None
             self._dispatcher.finished(
                 outcome, partial(self._announce, cause) if self._context.events.listeners else None
