@@ -189,10 +189,8 @@ def test_arguments_and_results_have_the_same_bounds(app, sql, call):
         app.enqueue_many([echo.prepare(0), echo.prepare(0)])
         [claim], [running] = sql("SELECT * FROM treadle.claim('echo')"), echo.fetch()
         ours = call("complete(%s, %s, %s)", claim["id"], claim["token"], json.dumps(value)) != "refused"
-        try:
-            theirs = running.complete(value) is None
-        except InvalidArguments:
-            theirs = False
+        running.complete(value)  # a task that returns Any completes even if its result cannot be stored
+        theirs = app.job(running.id).info().result_error is None
         assert ours == theirs, f"result {value!r:.20} of {len(value)}"
 
 
