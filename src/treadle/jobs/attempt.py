@@ -102,6 +102,9 @@ class Attempt(ABC):
     def raise_if_stopped(self) -> None:  # noqa: B027
         """Ends a blocking wait with CancelledError, if a worker has asked the handler to stop."""
 
+    def note_offloaded(self, call: Future[Any]) -> None:  # noqa: B027
+        """Learns of a call that the handler has sent to a thread. Only a worker waits for such calls."""
+
     def lend_slot(self, awaited: StoredJob) -> None:  # noqa: B027
         """Lets another job have the handler's slot while it waits for `awaited`. A fetched job has no slot."""
 

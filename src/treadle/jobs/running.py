@@ -129,7 +129,7 @@ class RunningJob:
     def complete(self, result: Any = None, *, tx: object = None) -> None:
         """Records the result now, or with `tx` if and when that commits. Raises LeaseLost.
 
-        What the handler then returns or raises is ignored, unless `tx` rolled back.
+        Unless `tx` rolls back, the job then keeps this result, and an error that the handler raises is only logged.
         """
         self._attempt.complete(result, tx)
 

@@ -3,10 +3,11 @@
 import asyncio
 import inspect
 import time
-from collections.abc import Coroutine, Mapping, Sequence
+from collections.abc import Coroutine, Mapping
 from concurrent.futures import Future
-from contextlib import AsyncExitStack, ExitStack
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack, ExitStack
 from contextvars import copy_context
+from functools import partial
 from typing import Any, Protocol
 
 from treadle.context import AppContext
@@ -85,7 +86,7 @@ class WorkerAttempt(Attempt):
 
     can_wait = True
     asyncio_task: "asyncio.Task[Any] | None" = None  # held here, since the loop keeps only a weak reference
-    offloaded: Sequence[Future[Any]] = ()  # what an async handler has sent to threads
+    _offloaded: set[Future[Any]] | None = None  # the unfinished calls that an async handler has sent to threads
     subprocesses: Subprocesses | None = None  # set when the handler starts its first
     has_begun = False
     _cancellable: "asyncio.Task[Any] | None" = None  # the task that is running the handler's coroutine
@@ -135,7 +136,7 @@ class WorkerAttempt(Attempt):
         if isinstance(error, asyncio.CancelledError) and self._host.is_being_cancelled:
             self.stop_reason = self.stop_reason or "shutdown"
         try:
-            if self.subprocesses or self.offloaded:
+            if self.subprocesses or self._offloaded:
                 await self._outlast_own_work()
         finally:
             self.end(value, error)
@@ -194,6 +195,14 @@ class WorkerAttempt(Attempt):
     def raise_if_stopped(self) -> None:
         if self.stop_reason and self._is_running:
             raise asyncio.CancelledError(f"The job was asked to stop ({self.stop_reason}).")
+
+    def note_offloaded(self, call: Future[Any]) -> None:
+        """Keeps the call until it ends, since cancelling the handler that awaits it leaves its thread running."""
+        if self.asyncio_task:
+            if self._offloaded is None:
+                self._offloaded = set()
+            self._offloaded.add(call)
+            call.add_done_callback(self._offloaded.discard)
 
     def lend_slot(self, awaited: StoredJob) -> None:
         if self._is_running:
@@ -258,7 +267,8 @@ class WorkerAttempt(Attempt):
     async def _call_through_middleware(self) -> Any:
         async with AsyncExitStack() as stack:
             for around in self.context.async_middleware:
-                await stack.enter_async_context(around(current_job()))
+                await (manager := around(current_job())).__aenter__()
+                stack.push_async_exit(partial(self._end_async_middleware, manager))
             if not self.definition.is_async:
                 return (await asyncio.wrap_future(self._call_in_a_thread())).unwrap()
             with self._sync_middleware():
@@ -286,13 +296,26 @@ class WorkerAttempt(Attempt):
     def _sync_middleware(self) -> ExitStack:
         with ExitStack() as stack:
             for around in self.context.sync_middleware:
-                stack.enter_context(around(current_job()))
+                (manager := around(current_job())).__enter__()
+                stack.push(partial(self._end_middleware, manager))
             return stack.pop_all()
+
+    def _end_middleware(self, manager: AbstractContextManager[Any], *details: Any) -> bool:
+        return bool(manager.__exit__(*self._seen_by_middleware(details)))
+
+    async def _end_async_middleware(self, manager: AbstractAsyncContextManager[Any], *details: Any) -> bool:
+        return bool(await manager.__aexit__(*self._seen_by_middleware(details)))
+
+    def _seen_by_middleware(self, details: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The error to raise at a middleware's `yield`. A stopped handler's partial work must not commit."""
+        if details[0] is None and self.is_cut_short and not self.suspension:
+            return asyncio.CancelledError, asyncio.CancelledError("The attempt was asked to stop."), None
+        return details
 
     async def _outlast_own_work(self) -> None:
         """If the attempt was asked to stop, waits for its threads and subprocesses, or a retry would overlap them."""
         self._check_deadline()
-        while self.stop_reason and not all(each.done() for each in self.offloaded):
+        while self.stop_reason and self._offloaded:
             await asyncio.sleep(0.01)
         if self.stop_reason and self.subprocesses:
             self.subprocesses.terminate()

@@ -20,7 +20,9 @@ _ENDINGS = {
 def log_outcome(logger: GuardedLogger, claim: Claim, outcome: Outcome, error: BaseException | None = None) -> None:
     """Logs the outcome, with a traceback if the handler raised something unexpected."""
     level, what = _ENDINGS.get(outcome.state, (logging.INFO, "was handed back"))
-    if outcome.errors is None:
+    if outcome.state == "completed" and error is not None:  # after `complete`, so the log is the error's only record
+        level, what = logging.ERROR, f"completed, and then its handler raised {type(error).__name__}"
+    elif outcome.errors is None:
         level, error = min(level, logging.INFO), None
     else:
         last = read_errors(outcome.errors)[-1]

@@ -8,6 +8,7 @@ from enum import Enum
 from pathlib import PurePath
 from uuid import UUID
 
+from treadle.jobs.handler_threads import track_call
 from treadle.model.call_threads import ON_CALL
 
 _IMMUTABLE = str, bytes, int, float, type(None), Enum, UUID, PurePath, decimal.Decimal, date, time, timedelta
@@ -23,8 +24,9 @@ def job_variables(before_lifespan: Context) -> Callable[[], Context]:
     for variable, value in copy_context().items():
         if type(value) is decimal.Context:  # without it, a precision that was set at import would lapse in silence
             precisions.append((variable, value.copy()))
-        elif variable is ON_CALL or before_lifespan.get(variable) is not value or _is_immutable(value):
+        elif before_lifespan.get(variable) is not value or _is_immutable(value):
             shared.run(variable.set, value)
+    shared.run(ON_CALL.set, track_call)
 
     def with_own_precision() -> Context:
         own = shared.copy()

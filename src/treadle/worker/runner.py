@@ -116,7 +116,7 @@ class Runner:
         if attempt.completed_in_tx:  # the log waits for the store, which alone knows whether the transaction committed
             confirm = partial(self._confirmed, attempt, outcome, error)
         else:
-            if outcome.state != "completed" or context.logger.is_enabled_for(logging.DEBUG):
+            if outcome.state != "completed" or error is not None or context.logger.is_enabled_for(logging.DEBUG):
                 log_outcome(context.logger, attempt.claim, outcome, None if attempt.stop_reason else error)
             if context.events.listeners and not ENDINGS.isdisjoint(context.events.listeners):
                 confirm = partial(self._confirmed, attempt, outcome, None)
