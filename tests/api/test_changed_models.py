@@ -258,3 +258,50 @@ def test_results_inputs_and_steps_keep_their_fields_too(app):
     for job in dependant, stepped:
         with pytest.raises(JobFailed, match=LOST):
             job.result(0)
+
+
+def transfer(*names):
+    return NamedTuple("Transfer", [(name, str) for name in names])
+
+
+Transfer, Swapped = transfer("payer", "payee"), transfer("payee", "payer")
+MOVED = "'Transfer.payee' was stored as item 2, and is item 1 in this code"
+
+
+def test_a_named_tuples_fields_do_not_take_each_others_values(app):
+    job = deploy(app, list[Transfer], [Transfer("ada", "bob")], list[Swapped])
+    assert (state(job), app.job(job.id).info().errors[0].type) == ("retrying", "InvalidArguments")
+    assert MOVED in job.info().errors[0].message
+    job.retry()
+    drain(app)
+    assert job.result(0) == "[Transfer(payer='ada', payee='bob')]"
+
+
+def test_a_named_tuple_may_rename_a_field_or_add_one_at_its_end(local):
+    class Transfer(NamedTuple):
+        sender: str
+        payee: str
+        note: str = ""
+
+    job = deploy(local, transfer("payer", "payee"), ("ada", "bob"), Transfer)
+    assert job.result(0) == "Transfer(sender='ada', payee='bob', note='')"
+
+
+def test_a_named_tuple_keeps_its_order_as_a_result_and_as_a_dependants_input(app):
+    def release(app, kind):
+        def make() -> kind:
+            return kind(payer="ada", payee="bob")
+
+        return app.task(name="make")(make), declare(app, kind)
+
+    newer = App(app.store)
+    (make, _), (new_make, greet) = release(app, Transfer), release(newer, Swapped)
+    made = make.enqueue()
+    drain(app)
+    assert newer.job(made.id).result(0) == ["ada", "bob"]
+    with pytest.raises(InvalidArguments, match=MOVED):
+        new_make.job(made.id).result(0)
+    dependant = greet.using(attempts=1).enqueue(new_make.job(made.id).future_result)
+    drain(newer)
+    with pytest.raises(JobFailed, match=MOVED):
+        dependant.result(0)

@@ -13,6 +13,7 @@ from treadle.jobs.unstored import ResultNotStored, refuse_unstored, unstored_tex
 from treadle.model.constants import LARGEST_PAYLOAD, MAX_DEPTH
 from treadle.model.errors import InvalidArguments, InvalidOption, PayloadTooLarge
 from treadle.tasks.values import remedies
+from treadle.tasks.values.field_order import FieldOrder
 from treadle.tasks.values.lost_fields import VALIDATED, lost_fields, refusing_unknown_keys, unknown_keys
 from treadle.tasks.values.schema import CONFIG, WITH_FIELDS, for_the_wire, is_exact, kinds_in
 from treadle.tasks.values.shape import TooDeep, attributes, difference, innermost, least_size
@@ -61,6 +62,7 @@ class Codec:
         kinds = kinds_in(schema)
         self._has_fields = not reads_part and sum(kind in WITH_FIELDS for kind in kinds) > named
         self._has_any = "any" in kinds
+        self._order = FieldOrder(schema) if "named-tuple" in kinds else None
 
     def encode(self, value: Any, limit: int) -> str:
         """Validates a value and writes it in at most `limit` bytes. Raises InvalidArguments."""
@@ -76,9 +78,12 @@ class Codec:
             raise self._unwritable(valid, error) from None
         if len(data) > limit:
             raise self._too_large(limit)
+        text = data.decode()
+        if self._order and "[" in text:
+            text += self._order.stamp
         if (not self._exact or len(data) > _SURELY_READABLE) and self._check_round_trip(valid, data):
-            return VALIDATED + data.decode()
-        return data.decode()
+            return VALIDATED + text
+        return text
 
     def encode_result(self, value: Any, limit: int) -> str:
         """Encodes what a handler or a step returned.
@@ -106,7 +111,12 @@ class Codec:
             return unstored_text(f"{self._subject} raised {type(error).__name__} when it was read. {remedies.REPLACE}")
 
     def decode(self, text: str) -> Any:
-        """Reads and validates a value. Raises InvalidArguments, also if a validated field would be dropped."""
+        """Reads and validates a value. Raises InvalidArguments, also if a validated field would be dropped or moved."""
+        if self._order and (moved := self._order.moved_field(text)):
+            raise InvalidArguments(
+                f"{self._subject}: {moved} A NamedTuple is stored by position, so keep its order while stored values "
+                "have it, and add a field at its end."
+            )
         if self._has_fields and VALIDATED in text:
             return self._decode_whole(text)
         try:
