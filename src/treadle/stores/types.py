@@ -77,16 +77,18 @@ class OrderedGate(NamedTuple):
 class Dedupe(NamedTuple):
     """A key by which a stored job absorbs new jobs, so that they are not stored.
 
-    While a job holds `key`, it absorbs every new job with that key.
+    While a job holds `key`, it absorbs every new job with that key, unless it is bound to end and free the key: its
+    `expires_at` has come, or it has a stop request (but for "fail" under a timed key). The new job then takes the key.
 
     The key is freed when its job first starts, or finishes, or `frees` microseconds after it was stored. A job that
     finishes without starting frees a "started" key too, and cancelling or deleting frees any. No job takes a key after
     it is stored.
 
-    Absorbing changes the job that holds the key only if it has never started, and only under a "started" or "finished"
-    key. With `replace`, that job takes the new `args`, `keys` and `run_at`, the last at most `max_wait` after its own
-    `enqueued_at`. Without, it takes the earlier `run_at`. Its `expires_at` moves by as much as its `run_at`, and it
-    becomes ready or scheduled to match.
+    Absorbing changes the job that holds the key only if it has never started. Its `expires_at` becomes the later of its
+    own and the new job's, where None is the latest. Under a timed key, that is all. Otherwise, with `replace`, it takes
+    the new `args`, `keys` and `run_at`, the last at most `max_wait` after its own `enqueued_at`. Without, it takes the
+    earlier `run_at`. It becomes ready or scheduled to match. If a job of the same queue replaces it and has other
+    `ordered_gates`, it leaves all its own and joins those at the back.
     """
 
     key: str

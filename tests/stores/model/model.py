@@ -77,11 +77,13 @@ class Model:
         if new.id in self.jobs:
             return Enqueued(new.id, False)
         run_at = self.now + template.delay
-        if template.dedupe and (holder := self.key_holder(template.dedupe.key)):
+        expires_at = None if template.expires is None else run_at + template.expires
+        if template.dedupe and (holder := self.key_holder(template.dedupe.key)) and not self._is_ending(holder):
+            if holder.expires_at is not None:
+                holder.expires_at = expires_at and max(expires_at, holder.expires_at)
             self._absorb(holder, new, run_at)
             return Enqueued(holder.id, False)
         self.seq += 1
-        expires_at = None if template.expires is None else run_at + template.expires
         job = ModelJob(
             new.id,
             template.task,
@@ -106,6 +108,12 @@ class Model:
         frees = job and job.template.dedupe and job.template.dedupe.frees
         return None if job and isinstance(frees, int) and job.enqueued_at + frees <= self.now else job
 
+    def _is_ending(self, job: ModelJob) -> bool:
+        """Whether the job is bound to end in a way that frees its key."""
+        if job.request == "fail":
+            return isinstance(job.template.dedupe.frees, str)
+        return bool(job.request) or (job.expires_at is not None and job.expires_at <= self.now)
+
     def _due(self, run_at: Micros) -> State:
         return "ready" if run_at <= self.now else "scheduled"
 
@@ -117,12 +125,18 @@ class Model:
         before = job.keys, job.state
         if dedupe.replace:
             job.args, job.keys = new.args, new.template.keys
+            gates = new.template.ordered_gates
+            if (job.queue, job.task) == (new.template.queue, new.template.task) and gates != job.template.ordered_gates:
+                for ordered in job.template.ordered_gates:
+                    self.ordered_gates[ordered.gate].remove(job.id)
+                for ordered in gates:
+                    self.ordered_gates[ordered.gate].append(job.id)
+                job.template = job.template._replace(ordered_gates=gates)
+                self.parked_for_keys.discard(job.id)
             if dedupe.max_wait is not None:
                 run_at = min(run_at, job.enqueued_at + dedupe.max_wait)
         else:
             run_at = min(run_at, job.run_at)
-        if job.expires_at is not None:
-            job.expires_at += run_at - job.run_at
         job.run_at, job.state = run_at, self._due(run_at)
         if (job.keys, job.state) != before:
             self.parked_for_keys.discard(job.id)

@@ -10,7 +10,7 @@ from treadle.stores.encoding import to_json
 from treadle.stores.sqlite.gates import EXPIRED
 from treadle.stores.sqlite.statements import Sql
 from treadle.stores.sqlite.transaction import MAX_INLINE_CHARS, JobRow, Transaction
-from treadle.stores.sqlite.transitions import json_or_null, move, unpark
+from treadle.stores.sqlite.transitions import json_or_null, move, ordered_gates_of, unpark
 from treadle.stores.types import Dedupe, Enqueued, JobTemplate, Micros, NewJob, State, to_enqueued
 
 SET_SIZE = 2000  # jobs in one statement, which bounds its JSON parameter
@@ -79,7 +79,7 @@ def _store_one(tx: Transaction, job: NewJob, seq: int, absorbed: dict[str, str])
     template = job.template
     if _taken_ids(tx, template, [job.id], seq):
         return Enqueued(job.id, False)
-    if template.dedupe and (holder := _absorb(tx, job, template.dedupe)):
+    if template.dedupe and (holder := _absorb(tx, job, template.dedupe, seq)):
         absorbed[job.id] = holder
         return Enqueued(holder, False)
     absorbed.pop(job.id, None)
@@ -108,38 +108,67 @@ def _taken_ids(tx: Transaction, template: JobTemplate, ids: list[str], seq: int)
     return tasks
 
 
-def _absorb(tx: Transaction, new: NewJob, dedupe: Dedupe) -> str | None:
+def _absorb(tx: Transaction, new: NewJob, dedupe: Dedupe, seq: int) -> str | None:
     """The id of the job that holds the key and absorbs the new one, if any does."""
     for id, frees in tx.sql.run("key_holder", dedupe.key, tx.now):
-        holder = tx.load(id)
+        holder, is_timed = tx.load(id), frees is None
         if holder is None or (holder.id == new.template.parent and holder.state == "running"):
             return None
-        if frees is not None and holder.started_at is None:
-            _merge(tx, holder, new, dedupe)
+        if holder.expires_at is not None and holder.expires_at <= tx.now:
+            return None
+        if holder.request and not (is_timed and holder.request == "fail"):
+            return None
+        if holder.started_at is None:
+            is_extended = _extend_expiry(tx, holder, new.template)
+            if not is_timed and (dedupe.replace or _run_at(tx, new.template) < holder.run_at):
+                _merge(tx, holder, new, dedupe, seq)
+            elif is_extended:
+                tx.save(holder)
         return holder.id
     return None
 
 
-def _merge(tx: Transaction, holder: JobRow, new: NewJob, dedupe: Dedupe) -> None:
-    """Changes the job that holds a dedupe key, as `Dedupe` says, for a new job that it absorbs."""
-    run_at = _run_at(tx, new.template)
+def _extend_expiry(tx: Transaction, holder: JobRow, template: JobTemplate) -> bool:
+    """Keeps the holder from expiring before the new job would have. Returns whether that changed the holder."""
+    expires_at = _expires_at(tx, template)
+    if holder.expires_at is None or (expires_at is not None and expires_at <= holder.expires_at):
+        return False
+    holder.expires_at = expires_at
+    if holder.parked_on == EXPIRED:  # the clock has gone back since it was parked
+        unpark(tx, holder)
+    return True
+
+
+def _merge(tx: Transaction, holder: JobRow, new: NewJob, dedupe: Dedupe, seq: int) -> None:
+    """Gives the holder the new job's `run_at`, and with `replace` its arguments and all that is made from them."""
+    template = new.template
+    run_at = _run_at(tx, template)
     payloads = {}
     if dedupe.replace:
         if dedupe.max_wait is not None:
             run_at = min(run_at, holder.enqueued_at + dedupe.max_wait)
         payloads["args"] = tx.replace_args(holder.seq, new.args)
-    elif run_at >= holder.run_at:
-        return
-    keys = json_or_null(new.template.keys) if dedupe.replace else holder.keys
-    if keys != holder.keys or holder.parked_on == EXPIRED:
+        _replace_ordered_gates(tx, holder, template, seq)
+    keys = json_or_null(template.keys) if dedupe.replace else holder.keys
+    if keys != holder.keys:
         unpark(tx, holder)
-    if holder.expires_at is not None:
-        holder.expires_at += run_at - holder.run_at
     holder.run_at, holder.keys = run_at, keys
     state: State = "ready" if run_at <= tx.now else "scheduled"
     if holder.state in ("ready", "scheduled") and holder.state != state:
         move(tx, holder, state)
     tx.save(holder, **payloads)
+
+
+def _replace_ordered_gates(tx: Transaction, holder: JobRow, template: JobTemplate, place: int) -> None:
+    old = ordered_gates_of(holder.ordered_gates)
+    if old == template.ordered_gates or holder.lane != tx.sql.value("find_lane", template.queue, template.task):
+        return
+    unpark(tx, holder)
+    for ordered in old:
+        tx.gates.leave_ordered_gate(ordered.gate, holder.seq)
+    for ordered in template.ordered_gates:
+        tx.sql.run("join_ordered_gate", ordered.gate, place, holder.seq)
+    holder.ordered_gates = json_or_null(template.ordered_gates)
 
 
 def _count(tx: Transaction, template: JobTemplate, stored: int) -> None:
@@ -153,6 +182,10 @@ def _count(tx: Transaction, template: JobTemplate, stored: int) -> None:
 
 def _run_at(tx: Transaction, template: JobTemplate) -> Micros:
     return tx.now + template.delay if template.at is None else template.at
+
+
+def _expires_at(tx: Transaction, template: JobTemplate) -> Micros | None:
+    return None if template.expires is None else _run_at(tx, template) + template.expires
 
 
 def _state(tx: Transaction, template: JobTemplate) -> State:
@@ -169,7 +202,7 @@ def _template_columns(tx: Transaction, template: JobTemplate) -> tuple[object, .
         template.priority,
         tx.now,
         run_at,
-        None if template.expires is None else run_at + template.expires,
+        _expires_at(tx, template),
         tx.now if template.needs else None,
         int(template.has_followup),
         *template.keep,

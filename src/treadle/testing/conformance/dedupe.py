@@ -4,7 +4,19 @@ from typing import Literal
 
 import pytest
 
-from treadle.stores.types import FINISHED, SECOND, STATES, Dedupe, Enqueued, Micros, State
+from treadle.stores.types import (
+    FINISHED,
+    SECOND,
+    STATES,
+    Change,
+    Dedupe,
+    Enqueued,
+    Micros,
+    OrderedGate,
+    Patch,
+    State,
+    StopRequest,
+)
 from treadle.testing.conformance.driver import START, Driver, ids, new, rule
 
 UNTIL_STARTED = Dedupe("key", "started")
@@ -70,6 +82,59 @@ class DedupeTests:
         jobs.delete("a")
         assert taker(jobs, key) == "b"
 
+    @each_kind
+    def test_an_expired_job_hands_over_its_key(self, jobs: Driver, key: Dedupe) -> None:
+        jobs.add("a", expires=10, dedupe=key)
+        jobs.clock.now += 10
+        assert taker(jobs, key, "b") == "b"
+        assert jobs["a"].expires_at == jobs.now
+        jobs.patch("a", state="cancelled")
+        assert taker(jobs, key) == "b"
+        assert jobs.claim() == ["b"]
+
+    def test_a_job_that_is_stored_expired_absorbs_none_of_its_batch(self, jobs: Driver) -> None:
+        batch = [new("a", at=START - 10, expires=10, dedupe=TIMED), new("b", dedupe=TIMED), new("c", dedupe=TIMED)]
+        assert jobs.store.enqueue(batch) == [("a", True), ("b", True), ("b", False)]
+
+    @pytest.mark.parametrize(
+        "key", [UNTIL_STARTED, TIMED, DEBOUNCE._replace(max_wait=1)], ids=["plain", "timed", "replace"]
+    )
+    def test_a_holder_expires_no_sooner_than_any_job_that_it_absorbed(self, jobs: Driver, key: Dedupe) -> None:
+        jobs.add("a", expires=10, dedupe=key)
+        jobs.clock.now += 9
+        for expires, expires_at in [(10, START + 19), (1, START + 19), (None, None), (1, None)]:
+            assert jobs.add("b", expires=expires, dedupe=key) == [("a", False)]
+            assert jobs["a"].expires_at == expires_at
+        jobs.clock.now += SECOND
+        assert jobs.sweep().expired == []
+        assert jobs.claim() == ["a"]
+
+    @pytest.mark.parametrize("key", [UNTIL_FINISHED, TIMED], ids=["finished", "timed"])
+    def test_a_job_that_is_asked_to_stop_hands_over_its_key(self, jobs: Driver, key: Dedupe) -> None:
+        stops: list[StopRequest] = ["cancel", "remove", "fail"]
+        for stop in stops:
+            own = key._replace(key=stop)
+            jobs.add_as("running", stop, dedupe=own)
+            holder = stop if key is TIMED and stop == "fail" else f"after {stop}"
+            request = Patch(stop, jobs[stop].version, {"request": stop})
+            jobs.store.apply(Change([request], jobs=[new(f"after {stop}", dedupe=own, delay=SECOND)]))
+            assert (f"after {stop}" in jobs) == (holder != stop)
+            jobs.settle(stop, "completed")
+            assert taker(jobs, own) == holder
+
+    def test_a_replaced_job_moves_to_the_back_of_its_new_ordered_gate(self, jobs: Driver) -> None:
+        x, y = (OrderedGate("x", False),), (OrderedGate("y", False),)
+        jobs.add("a", ordered_gates=x, dedupe=DEBOUNCE)
+        jobs.add("behind", ordered_gates=x)
+        jobs.add("ahead", ordered_gates=y)
+        jobs.add("same", ordered_gates=x, dedupe=DEBOUNCE)
+        assert jobs.gate("x").first == "a"
+        assert jobs.add("b", ordered_gates=y, dedupe=DEBOUNCE) == [("a", False)]
+        assert jobs["a"].ordered_gates == y
+        assert jobs.claim() == ["behind", "ahead"]
+        jobs.settle("ahead", "completed")
+        assert jobs.claim() == ["a"]
+
     def test_a_retry_goes_on_beside_the_keys_next_holder(self, jobs: Driver) -> None:
         jobs.add_as("running", "a", dedupe=UNTIL_STARTED)
         assert taker(jobs, UNTIL_STARTED, "b") == "b"
@@ -84,10 +149,10 @@ class DedupeTests:
         key = Dedupe("key", frees)
         jobs.add("a", args="old", delay=10, expires=100, dedupe=key)
         before = jobs["a"]
-        jobs.add("b", args="new", delay=delay, priority=1, keys=(("gate", "new"),), dedupe=key)
+        jobs.add("b", args="new", delay=delay, expires=50, priority=1, keys=(("gate", "new"),), dedupe=key)
         job = jobs["a"]
         assert job._replace(version=before.version) == before._replace(
-            run_at=START + run_in, expires_at=START + run_in + 100, state="scheduled" if run_in else "ready"
+            run_at=START + run_in, state="scheduled" if run_in else "ready"
         )
         assert job.version > before.version or delay == 20
         jobs.clock.now += run_in
@@ -98,10 +163,12 @@ class DedupeTests:
         jobs.add("a", args="old", delay=first, expires=100, keys=(("gate", "old"),), dedupe=DEBOUNCE)
         before, keys = jobs["a"], (("gate", "new"),)
         jobs.clock.now += 1
-        jobs.add("b", args="new", delay=second, keys=keys, queue="q", priority=1, spec="new", dedupe=DEBOUNCE)
+        jobs.add(
+            "b", args="new", delay=second, expires=200, keys=keys, queue="q", priority=1, spec="new", dedupe=DEBOUNCE
+        )
         job, run_at, state = jobs["a"], jobs.now + second, "scheduled" if second else "ready"
         assert job.version > before.version
-        changed = {"args": "new", "keys": keys, "run_at": run_at, "expires_at": run_at + 100, "state": state}
+        changed = {"args": "new", "keys": keys, "run_at": run_at, "expires_at": run_at + 200, "state": state}
         assert job._asdict() == {**before._asdict(), **changed, "version": job.version}
         assert jobs.counts() == {state: 1}
         assert jobs.claim() == ([] if second else ["a"])

@@ -81,20 +81,36 @@ END $$;
 CREATE FUNCTION treadle.merge_into(existing treadle.live, job treadle.live, dedupe jsonb, now bigint)
 RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
+    is_extended boolean := existing.expires_at IS NOT NULL AND coalesce(job.expires_at > existing.expires_at, true);
+    replaces boolean := (dedupe ->> 'replace')::boolean;
     due_state text;
 BEGIN
-    IF (dedupe ->> 'replace')::boolean THEN
+    IF is_extended THEN
+        existing.expires_at := job.expires_at;
+        IF existing.parked_on = '' THEN  -- the clock has gone back since it was parked as expired
+            existing := treadle.unpark(existing);
+        END IF;
+    END IF;
+    IF existing.dedupe_frees IS NULL OR (NOT replaces AND job.run_at >= existing.run_at) THEN
+        IF is_extended THEN
+            PERFORM treadle.save_job(existing);
+        END IF;
+        RETURN;
+    ELSIF replaces THEN
         job.run_at := least(job.run_at, existing.enqueued_at + (dedupe ->> 'max_wait')::bigint);
         existing := treadle.with_args(existing, job.args);
-    ELSIF job.run_at < existing.run_at THEN
-        job.keys := existing.keys;
+        IF job.lane = existing.lane AND job.ordered_gates IS DISTINCT FROM existing.ordered_gates THEN
+            existing := treadle.unpark(existing);
+            PERFORM treadle.leave_ordered_gates(existing.id, existing.ordered_gates, false);
+            existing.ordered_gates := job.ordered_gates;
+            PERFORM treadle.join_ordered_gates(existing);
+        END IF;
     ELSE
-        RETURN;
+        job.keys := existing.keys;
     END IF;
-    IF job.keys IS DISTINCT FROM existing.keys OR existing.parked_on = '' THEN
+    IF job.keys IS DISTINCT FROM existing.keys THEN
         existing := treadle.unpark(existing);
     END IF;
-    existing.expires_at := existing.expires_at + (job.run_at - existing.run_at);
     existing.run_at := job.run_at;
     existing.keys := job.keys;
     due_state := CASE WHEN job.run_at <= now THEN 'ready' ELSE 'scheduled' END;
@@ -125,7 +141,12 @@ BEGIN
     IF other.dedupe IS DISTINCT FROM job.dedupe OR (other.id = job_group ->> 'parent' AND other.state = 'running') THEN
         RETURN NULL;
     END IF;
-    IF other.dedupe_frees IS NOT NULL AND other.started_at IS NULL THEN
+    -- A job that is bound to end and free its key would take the new one with it.
+    IF other.expires_at <= now OR other.request <> 'fail' OR (other.request = 'fail' AND other.dedupe_frees IS NOT NULL)
+    THEN
+        RETURN NULL;
+    END IF;
+    IF other.started_at IS NULL THEN
         PERFORM treadle.merge_into(other, job, job_group -> 'dedupe', now);
     END IF;
     RETURN other.id;

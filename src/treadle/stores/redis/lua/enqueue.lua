@@ -5,10 +5,11 @@
 -- wire.py. ARGV[3] has each job's id and arguments, with a NUL after each.
 --
 -- When the same call also patches jobs, `patched` has by id each state that a patch changes, or false for a deletion.
+-- `stops` has each stop request that a patch sets, or false for one that it clears.
 --
 -- import base: PREFIX, SEP, call, defer, digits, fetch, listeners, now, pack, request, unpack_from
 -- import dedupe: key_frees, key_holder, state_frees_key, take_key
--- import gates: EXPIRED, leave_gates, ordered_gates_of
+-- import gates: EXPIRED, leave_gates, leave_ordered_gate, ordered_gates_of
 -- import indexes: changed_sources, index_job, unindex_job
 -- import jobs: ABSENT, JOB_LAYOUT, NEVER, decode_job, load_job, save_job, write_job, write_payload
 -- import keys: ARGS, JOBS, NEEDS, QUEUE_SIZES, SEQ, UNRANKED, ordered_gate_key
@@ -24,16 +25,26 @@ local function read_new_jobs()
   return ids, args
 end
 
+-- Returns when a new job of the template expires, or nil for never.
+local function expiry_of(template)
+  return template.expires and (template.at or now + template.delay) + template.expires or nil
+end
+
 -- Returns the id of the job that absorbs a new one by the template's dedupe key, if any.
 -- `taken` has each key that an earlier job of the batch took: that job's id, or false if it freed the key at once.
-local function absorbing_job(template, taken, patched)
+local function absorbing_job(template, taken, patched, stops)
   local key = template.dedupe.key
   if taken[key] ~= nil then return taken[key] end
   local id, frees = key_holder(key)
   if not id or (type(frees) == 'number' and frees <= now) then return nil end
   local state = patched[id]
   if state == false or (state and state_frees_key(state, frees)) then return nil end
-  if id == template.parent and (state or load_job(id).state) == ${RUNNING} then return nil end
+  local job, stop = load_job(id), stops and stops[id]
+  state = state or job.state
+  if id == template.parent and state == ${RUNNING} then return nil end
+  if state < ${FIRST_FINISHED} and job.expires_at and job.expires_at <= now then return nil end
+  if stop == nil then stop = job.request end
+  if stop and (stop ~= 'fail' or type(frees) == 'string') then return nil end
   return id
 end
 
@@ -50,7 +61,7 @@ end
 
 -- Decides what becomes of each new job, and writes nothing. Returns the batch, or else nil and the reply that refuses
 -- it. `growth` has by queue how many unfinished jobs the call's patches add.
-local function check_batch(patched, growth)
+local function check_batch(patched, growth, stops)
   local ids, args = read_new_jobs()
   local batch = {
     ids = ids, args = args,
@@ -79,7 +90,7 @@ local function check_batch(patched, growth)
       local id = ids[at]
       local old = not task_of[id] and existing[at] and patched[id] ~= false and decode_job(id, existing[at])
       local task = task_of[id] or (old and lane_of(old.lane).task)
-      local absorber = not task and dedupe and absorbing_job(template, taken, patched)
+      local absorber = not task and dedupe and absorbing_job(template, taken, patched, stops)
       if old and old.origin == request.origin then -- this call is a resend, and its first copy stored the job
         task_of[id], batch.skipped[at], batch.is_resend = task, true, true
       elseif task then
@@ -95,7 +106,10 @@ local function check_batch(patched, growth)
           if missing then return nil, {'missing', missing} end
           batch.needs[at] = needs
         end
-        if dedupe then taken[dedupe.key] = (type(dedupe.frees) == 'string' or dedupe.frees > 0) and id end
+        if dedupe then
+          local is_live = (expiry_of(template) or math.huge) > now
+          taken[dedupe.key] = is_live and (type(dedupe.frees) == 'string' or dedupe.frees > 0) and id
+        end
         task_of[id], created = lane.task, created + 1
         if template.max_size then
           local queue = lane.queue
@@ -111,22 +125,36 @@ local function check_batch(patched, growth)
   return batch
 end
 
+-- Has a job leave its ordered gates and join the template's at `place`. The job must be out of its indexes.
+local function replace_ordered_gates(job, template, place)
+  leave_gates(job)
+  for _, ordered in ipairs(ordered_gates_of(job)) do leave_ordered_gate(ordered.gate, job.id) end
+  job.ordered_gates = template.ordered_gates
+  for _, ordered in ipairs(ordered_gates_of(job)) do defer('ZADD', ordered_gate_key(ordered.gate), place, job.id) end
+end
+
 -- Changes the job `id` for a new job that it absorbs by its dedupe key, as `Dedupe` describes.
-local function merge_into(id, template, args, run_at)
-  local job, dedupe = load_job(id), template.dedupe
-  if type(key_frees(job)) ~= 'string' or job.started_at ~= NEVER then return end
-  local keys = job.keys
-  if dedupe.replace then
+local function merge_into(id, template, args, seq, run_at)
+  local job, dedupe, expires_at = load_job(id), template.dedupe, expiry_of(template)
+  if job.started_at ~= NEVER then return end
+  local is_extended = job.expires_at and (expires_at or math.huge) > job.expires_at
+  local takes_run_at = type(key_frees(job)) == 'string' and (dedupe.replace or run_at < job.run_at)
+  if not (is_extended or takes_run_at) then return end
+  local keys, replaces = job.keys, takes_run_at and dedupe.replace
+  if replaces then
     if dedupe.max_wait then run_at = math.min(run_at, job.enqueued_at + dedupe.max_wait) end
     job.args, keys = write_payload(ARGS, id, args, job.args), template.keys
-  elseif run_at >= job.run_at then
-    return
+  elseif not takes_run_at then
+    run_at = job.run_at
   end
   local state = run_at <= now and ${READY} or ${SCHEDULED}
-  local changes_state = (job.state == ${READY} or job.state == ${SCHEDULED}) and job.state ~= state
+  local changes_state = takes_run_at and (job.state == ${READY} or job.state == ${SCHEDULED}) and job.state ~= state
   if changes_state then leave_state(job) else unindex_job(job) end
-  if keys ~= job.keys or job.parked_on == EXPIRED then leave_gates(job) end
-  if job.expires_at then set_expiry(job, job.expires_at + (run_at - job.run_at)) end
+  if keys ~= job.keys or (is_extended and job.parked_on == EXPIRED) then leave_gates(job) end
+  if replaces and job.lane == template.lane and job.ordered_gates ~= template.ordered_gates then
+    replace_ordered_gates(job, template, seq)
+  end
+  if is_extended then set_expiry(job, expires_at) end
   job.run_at, job.keys = run_at, keys
   if changes_state then enter_state(job, state) else index_job(job) end
   save_job(job)
@@ -177,7 +205,7 @@ local function store_batch(batch)
     if is_plain then changed_sources[UNRANKED .. lane.name] = true end
     for at = done + 1, done + group.count do
       if skipped[at] then
-        if batch.merges[at] then merge_into(batch.merges[at], template, args[at], run_at) end
+        if batch.merges[at] then merge_into(batch.merges[at], template, args[at], last_seq + at, run_at) end
       elseif is_plain then
         create_plain_job(template, ids[at], args[at], last_seq + at, run_at, source_key)
         lane.size, lane.may_be_new = lane.size + 1, true

@@ -22,15 +22,16 @@ local function size_of(state)
 end
 
 -- Checks each patch's version and each put's `expect`, and writes nothing. Returns nil if one is stale, and otherwise
--- the `patched` and `growth` that `check_batch` takes.
+-- the `patched`, `growth` and `stops` that `check_batch` takes.
 local function check_change()
-  local patched, growth = {}, {}
+  local patched, growth, stops = {}, {}, {}
   for _, patch in ipairs(request.patches) do
     local job, fields = load_job(patch.id), given(patch.fields)
     if not job or job.version ~= patch.version then return nil end
     local state, from = fields and (fields.state or job.state) or false, lane_of(job.lane).queue
     local to = fields and fields.queue or from
     if state ~= job.state then patched[job.id] = state end
+    if fields and fields.request ~= nil then stops[job.id] = given(fields.request) or false end
     growth[from] = (growth[from] or 0) - size_of(job.state)
     growth[to] = (growth[to] or 0) + size_of(state)
   end
@@ -41,7 +42,7 @@ local function check_change()
       if put.expect ~= (not is_deleted and call('HGET', (scope_keys(put.scope)), put.name) or NULL) then return nil end
     end
   end
-  return patched, growth
+  return patched, growth, stops
 end
 
 -- Moves a job, with its counts, to its task's lane in another queue. The job must be out of its indexes.
@@ -86,9 +87,9 @@ end
 
 return with_receipt(function()
   if sealed_for == 'writes' then return seal_refusal() end
-  local patched, growth = check_change()
+  local patched, growth, stops = check_change()
   if not patched then return {'stale'} end
-  local batch, refusal = check_batch(patched, growth)
+  local batch, refusal = check_batch(patched, growth, stops)
   if not batch then return refusal end
   for _, patch in ipairs(request.patches) do
     local job = load_job(patch.id) -- read again, since an earlier patch may have unparked the job
