@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import wraps
 
 import pytest
 
@@ -56,6 +57,30 @@ def test_a_key_can_be_a_field_or_a_literal_and_belongs_to_its_task(local):
     one, other = (local.task(sync, name=name).using(dedupe=Unique(key="all")) for name in "ab")
     assert [one.enqueue(1).created, one.enqueue(2).created, other.enqueue(1).created] == [True, False, True]
     assert by_field.using(dedupe=None).enqueue(Order(1)).created
+
+
+@in_memory
+def test_a_fresh_call_runs_though_the_keys_holder_has_expired(app, clock):
+    task = app.task(sync, dedupe=Unique(per="user"), expires=1)
+    stale = task.enqueue(1, "stale")
+    clock.advance(2)
+    fresh = task.enqueue(1, "fresh")
+    app.worker().run(until_empty=True)
+    assert (stale.info().state, fresh.result(0)) == ("cancelled", "fresh")
+
+
+@in_memory
+def test_a_debounced_call_reaches_a_wrapper_that_takes_no_keywords(app, clock):
+    @wraps(sync)
+    def wrapper(*args):
+        return sync(*args)
+
+    task = app.task(wrapper, dedupe=Debounce(1, per="user"))
+    job = task.enqueue(1)
+    task.enqueue(1, "last")
+    clock.advance(2)
+    app.worker().run(until_empty=True)
+    assert job.result(0) == "last"
 
 
 def test_a_producer_with_no_code_makes_the_same_keys(app):

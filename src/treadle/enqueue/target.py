@@ -9,7 +9,7 @@ from treadle.limits.keys import canonical, pick, read_values
 from treadle.model.errors import InvalidOption
 from treadle.stores.types import Claim, JobTemplate
 from treadle.tasks.definition import TaskDefinition
-from treadle.tasks.manifest import QueueRules, TaskManifest, TemplateMaker
+from treadle.tasks.manifest import QueueRules, TaskManifest, TemplateMaker, paths_of
 from treadle.tasks.settings import Settings, inherited, layered, storable
 
 _NO_RULES = QueueRules()
@@ -74,6 +74,8 @@ class EnqueueTarget:
             cached_rules, cached_enqueuer, make = self._cached
             if cached_rules is rules and cached_enqueuer == enqueuer:
                 return make
+        if rules.limits and (definition := self.context.find_definition(self.manifest.task)):
+            definition.signature.check_paths(paths_of(None, self.manifest.keyed_limits(rules)), final=True)
         make = self._child_maker(parent, rules) if parent else self.manifest.template_maker(rules)
         self._cached = rules, enqueuer, make
         return make
@@ -86,16 +88,17 @@ class EnqueueTarget:
         manifest = self.manifest.using(layered(inherited(claim.id, read_spec(claim.spec)), self.manifest.settings))
         make = manifest.template_maker(rules)
         if parent.batch and claim.task == manifest.task and manifest.settings.get("dedupe"):
-            return _with_member_as_parent(make, parent.batch)
+            return _with_member_as_parent(make, manifest.template_maker(rules, has_caller=False), parent.batch)
         return make
 
 
-def _with_member_as_parent(make: TemplateMaker, batch: Sequence[Claim]) -> TemplateMaker:
+def _with_member_as_parent(make: TemplateMaker, remake: TemplateMaker, batch: Sequence[Claim]) -> TemplateMaker:
     """Names as a job's parent the batch member that holds its dedupe key.
 
     A running job does not absorb the jobs that it enqueues itself, and a store knows only one parent for each job.
+    `remake` gives the templates of the members, whose arguments are stored already and must not be refused.
     """
-    members = {make(claim.args).dedupe: claim.id for claim in batch}
+    members = {remake(claim.args).dedupe: claim.id for claim in batch}
 
     def make_for_member(args: str) -> JobTemplate:
         template = make(args)

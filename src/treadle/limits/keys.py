@@ -6,7 +6,7 @@ from decimal import Decimal
 from typing import Any
 
 from treadle.model.constants import LONGEST_READABLE_KEY
-from treadle.model.errors import InvalidOption, suggest
+from treadle.model.errors import InvalidArguments, InvalidOption, suggest
 from treadle.model.names import check_name
 from treadle.model.rule_names import digest
 
@@ -42,6 +42,29 @@ def pick(values: Any, path: str) -> Any:
     for step in path.split("."):
         values = values.get(step) if isinstance(values, dict) else None
     return values
+
+
+def dead_end(values: Mapping[str, Any], path: str, factory_defaults: Collection[str]) -> str | None:
+    """Why these arguments give no value for a path, or None if they give one. A None on the way is the value."""
+    root, *steps = path.split(".")
+    if root not in values:
+        # A default with no JSON form is the same in every call, so its absence can stand for it.
+        return f"{root!r} was left out, and its default is not stored" if steps or root in factory_defaults else None
+    value, place = values[root], root
+    for step in steps:
+        if value is None:
+            break
+        if not isinstance(value, dict) or step not in value:
+            return f"{place!r} has no {step!r}"
+        value, place = value[step], f"{place}.{step}"
+    return None
+
+
+def check_values(task: str, paths: Sequence[str], values: Mapping[str, Any], factory_defaults: Collection[str]) -> None:
+    """Raises InvalidArguments if a path leads nowhere in these arguments, since all such calls would share one key."""
+    for path in paths:
+        if why := dead_end(values, path, factory_defaults):
+            raise InvalidArguments(f"{task}() has a key per {path!r}, but {why}. Pass a value there, or None.")
 
 
 def canonical(value: Any) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 
 from treadle.context import AppContext
 from treadle.jobs.updates import update_with_retry
-from treadle.limits.keys import applies, gate_key, read_values
+from treadle.limits.keys import applies, dead_end, gate_key, read_values
 from treadle.model.constants import TASKS
 from treadle.model.stored import parsed
 from treadle.stores.types import EXEMPT, LIMITS, NEEDS_KEYS, LimitRule, Patch, StoredJob
@@ -31,7 +31,7 @@ def add_missing_keys(context: AppContext, jobs: Sequence[StoredJob]) -> None:
         if job.parked_on != NEEDS_KEYS or not (job.args or (job := store.get([job.id]).get(job.id, job)).args):
             return None
         manifest, rules = declared(job.task, job.queue)
-        keys = _keys(job.args, manifest, rules) | dict(job.keys)
+        keys = _keys(context, job, manifest, rules) | dict(job.keys)
         # A job with dependants may have been flagged for them too.
         return Patch(job.id, job.version, {"keys": tuple(keys.items()), "needs_followup": job.has_followup})
 
@@ -43,13 +43,19 @@ def add_missing_keys(context: AppContext, jobs: Sequence[StoredJob]) -> None:
 _PAGE = 100  # jobs whose arguments are in memory at once
 
 
-def _keys(args: str, manifest: TaskManifest | None, rules: Sequence[LimitRule]) -> dict[str, str]:
+def _keys(
+    context: AppContext, job: StoredJob, manifest: TaskManifest | None, rules: Sequence[LimitRule]
+) -> dict[str, str]:
     values: dict[str, Any]
     try:
-        values = read_values(args, manifest.defaults if manifest else {})
+        values = read_values(job.args, manifest.defaults if manifest else {})
     except (ValueError, TypeError, RecursionError):
         values = {}  # the job will fail for its arguments when it runs
     parameters = manifest.parameters if manifest else list(values)
+    for path in {path for rule in rules if applies(rule["per"], parameters) for path in rule["per"]}:
+        if why := dead_end(values, path, manifest.factory_defaults if manifest else ()):
+            message = "Job %s of %s shares the key of None for its limit per %r, since %s"
+            context.logger.warning(message, job.id, job.task, path, why, extra={"job_id": job.id, "task": job.task})
     return {
         rule["name"]: gate_key(values, rule["per"]) if applies(rule["per"], parameters) else EXEMPT
         for rule in rules

@@ -50,7 +50,7 @@ class Schedules(Stream[ScheduleInfo]):
             raise InvalidOption("An added schedule takes its arguments from its call, and its name stands for a key.")
         self._refuse_declared(name)
         manifest, args = reusable(call, "A schedule's call")
-        manifest.using(timing.spec.settings)  # refuses a dedupe that does not fit the task
+        manifest.using(timing.spec.settings).check_keys(args)
         schedules.add(self._context.store, ScheduledCall(name, storable_spec(timing.spec), manifest, args))
 
     def remove(self, name: str) -> bool:

@@ -87,8 +87,9 @@ class Dedupe(NamedTuple):
     Absorbing changes the job that holds the key only if it has never started. Its `expires_at` becomes the later of its
     own and the new job's, where None is the latest. Under a timed key, that is all. Otherwise, with `replace`, it takes
     the new `args`, `keys` and `run_at`, the last at most `max_wait` after its own `enqueued_at`. Without, it takes the
-    earlier `run_at`. It becomes ready or scheduled to match. If a job of the same queue replaces it and has other
-    `ordered_gates`, it leaves all its own and joins those at the back.
+    earlier `run_at`. It becomes ready or scheduled to match. If the job that replaces it has other `ordered_gates`, it
+    leaves all its own and joins those at the back. If that job has another queue too, it is not absorbed at all, and
+    takes the key: the gates may belong to that queue.
     """
 
     key: str

@@ -7,8 +7,6 @@ from functools import reduce
 from types import NoneType, UnionType
 from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
 
-from treadle.model.errors import InvalidOption, suggest
-
 
 def choices(hint: Any) -> list[Any]:
     """The members of a union, with no `Annotated` around them."""
@@ -17,19 +15,6 @@ def choices(hint: Any) -> list[Any]:
     if get_origin(hint) in (Union, UnionType):
         return [choice for member in get_args(hint) for choice in choices(member)]
     return [hint]
-
-
-def check_fields(path: str, hint: Any) -> None:
-    """Refuses a dotted path that names a field which its type lacks. `hint` is the type of the path's first step."""
-    hints = [hint]
-    for step in path.split(".")[1:]:
-        shapes = [fields_of(choice) for each in hints for choice in choices(each)]
-        if None in shapes:
-            return
-        hints = [shape[step] for shape in shapes if shape and step in shape]
-        if not hints:
-            known = [name for shape in shapes for name in shape or ()]
-            raise InvalidOption(f"per names {path!r}, but there is no field {step!r} there.{suggest(step, known)}")
 
 
 def fields_of(hint: Any) -> Mapping[str, Any] | None:

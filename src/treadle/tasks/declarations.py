@@ -93,4 +93,4 @@ def stored_rules(store: Store, queue: str) -> QueueRules:
 def own_job(manifest: TaskManifest, queue: QueueRules, id: str, args: str) -> NewJob:
     """A job that Treadle makes itself, which a full queue must not refuse."""
     manifest = replace(manifest, limits=[limit | {"name": stable_name(limit)} for limit in manifest.limits])
-    return NewJob(id, args, manifest.template_maker(replace(queue, max_size=None))(args))
+    return NewJob(id, args, manifest.template_maker(replace(queue, max_size=None), has_caller=False)(args))

@@ -6,13 +6,14 @@ from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from treadle.limits.keys import check_values, read_values
 from treadle.limits.rules import LimitSetting
 from treadle.model.errors import InvalidOption
 from treadle.schedules.spec import ScheduleSpec
 from treadle.tasks.aliases import limits_under, prefixed_aliases
 from treadle.tasks.functions import is_async
 from treadle.tasks.handler import Handler
-from treadle.tasks.manifest import DeclaredSchedule, TaskManifest
+from treadle.tasks.manifest import DeclaredSchedule, TaskManifest, paths_of
 from treadle.tasks.settings import Settings, layered, storable
 from treadle.tasks.signature import BatchSignature, Signature
 
@@ -113,6 +114,7 @@ class TaskDefinition:
             max_payload=self._max_payload,
             limits=self.limits,
             aliases=self.aliases,
+            factory_defaults=signature.factory_defaults,
         )
 
     def check_dedupe(self, settings: Settings, *, final: bool = False) -> None:
@@ -121,7 +123,12 @@ class TaskDefinition:
             self.signature.check_paths(dedupe["per"] or (), final=final)
 
     def _arguments_of(self, schedule: ScheduleSetting) -> str:
-        return self.signature.arguments.encode(schedule.args, self._max_payload)
+        args = self.signature.arguments.encode(schedule.args, self._max_payload)
+        dedupe = layered(self._settings, schedule.spec.settings).get("dedupe")
+        if paths := paths_of(dedupe, self.limits):
+            values = read_values(args, self.signature.plain_defaults)
+            check_values(self.name, paths, values, self.signature.factory_defaults)
+        return args
 
     def _check(self, *, final: bool) -> None:
         """Checks the settings against the signature. Types defined further down the module wait for `final`."""

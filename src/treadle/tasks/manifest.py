@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any, Self, TypedDict
 
 from treadle.jobs.spec import read_spec, write_spec
-from treadle.limits.dedupe import dedupe_of, first_wait
-from treadle.limits.keys import applies, check_roots, gate_key, read_values
+from treadle.limits.dedupe import DedupeSetting, dedupe_of, first_wait
+from treadle.limits.keys import applies, check_roots, check_values, dead_end, gate_key, read_values
 from treadle.limits.rules import LimitSetting
 from treadle.model.constants import DEFAULT_QUEUE
 from treadle.model.errors import InvalidArguments, suggest
@@ -20,7 +20,7 @@ TemplateMaker = Callable[[str], JobTemplate]
 _RULES = {"max_size": int | None, "limits": list, "declared_with": list}
 _MANIFEST = {
     **dict.fromkeys(("settings", "defaults", "schedules"), dict),
-    **dict.fromkeys(("parameters", "required", "limits", "aliases"), list),
+    **dict.fromkeys(("parameters", "required", "limits", "aliases", "factory_defaults"), list),
     "task": str,
     "max_payload": int,
 }
@@ -64,6 +64,7 @@ class TaskManifest:
     limits: Sequence[LimitSetting] = ()
     schedules: Mapping[str, DeclaredSchedule] = field(default_factory=dict)  # by name
     aliases: Sequence[str] = field(default_factory=list)  # oldest first
+    factory_defaults: Sequence[str] = field(default_factory=list)  # parameters whose default is made for each run
 
     @property
     def queue(self) -> str:
@@ -89,19 +90,32 @@ class TaskManifest:
     def with_limits_of(self, newer: "TaskManifest") -> Self:
         """The same settings, with the limits of a newer version of the task and what their keys are made from."""
         return replace(
-            self, limits=newer.limits, parameters=newer.parameters, defaults=newer.defaults, aliases=newer.aliases
+            self,
+            limits=newer.limits,
+            parameters=newer.parameters,
+            defaults=newer.defaults,
+            aliases=newer.aliases,
+            factory_defaults=newer.factory_defaults,
         )
 
-    def template_maker(self, queue: QueueRules) -> TemplateMaker:
-        """A function from a job's arguments to its template. Jobs with no key all get one template object."""
+    def template_maker(self, queue: QueueRules, *, has_caller: bool = True) -> TemplateMaker:
+        """A function from a job's arguments to its template. Jobs with no key all get one template object.
+
+        It refuses arguments in which a `per` path leads nowhere. Where no caller would get that error, the job goes
+        without dedupe and shares the limit key of None, so that it is neither lost nor let past a limit.
+        """
         shared, limits = self._template(queue), self.keyed_limits(queue)
         passed_over = [
             each for each in queue.limits if each["per"] and each["kind"] != "Ordered" and each not in limits
         ]
         shared = shared._replace(keys=tuple((str(limit["name"]), EXEMPT) for limit in passed_over))
         if limits or self.settings.get("dedupe"):
-            return partial(self._with_keys, shared, limits)
+            return partial(self._with_keys, shared, limits, paths_of(self.settings.get("dedupe"), limits), has_caller)
         return lambda args: shared
+
+    def check_keys(self, args: str) -> None:
+        """Refuses arguments in which one of the task's own `per` paths leads nowhere."""
+        self.template_maker(QueueRules())(args)
 
     def keyed_limits(self, queue: QueueRules) -> list[LimitSetting]:
         """The limits that put a key or an ordered gate on each job. A queue's skips a task that lacks its `per`."""
@@ -130,7 +144,9 @@ class TaskManifest:
         return cls(**shaped(fields, _MANIFEST))
 
     def _as_json(self) -> dict[str, Any]:
-        return {name: value for name, value in asdict(self).items() if value or name != "aliases"}
+        return {
+            name: value for name, value in asdict(self).items() if value or name not in ("aliases", "factory_defaults")
+        }
 
     def _template(self, queue: QueueRules) -> JobTemplate:
         settings = self.settings
@@ -149,8 +165,14 @@ class TaskManifest:
             parent=settings.get("parent"),
         )
 
-    def _with_keys(self, template: JobTemplate, limits: Sequence[LimitSetting], args: str) -> JobTemplate:
-        values = read_values(args, self.defaults)
+    def _with_keys(
+        self, template: JobTemplate, limits: Sequence[LimitSetting], paths: Sequence[str], has_caller: bool, args: str
+    ) -> JobTemplate:
+        values, dedupe = read_values(args, self.defaults), self.settings.get("dedupe")
+        if has_caller:
+            check_values(self.task, paths, values, self.factory_defaults)
+        elif any(dead_end(values, path, self.factory_defaults) for path in paths_of(dedupe, ())):
+            dedupe = None
         keys, ordered_gates = dict(template.keys), {}
         for limit in limits:
             name, key = str(limit["name"]), gate_key(values, limit["per"])
@@ -158,12 +180,16 @@ class TaskManifest:
                 ordered_gates[f"{name}#{key}" if key else name] = limit["skip_failed"]
             else:
                 keys[name] = key
-        dedupe = self.settings.get("dedupe")
         return template._replace(
             keys=tuple(keys.items()),
             ordered_gates=tuple(map(OrderedGate._make, ordered_gates.items())),
             dedupe=dedupe_of(self.oldest_name, dedupe, values) if dedupe else None,
         )
+
+
+def paths_of(dedupe: DedupeSetting | None, limits: Sequence[LimitSetting]) -> list[str]:
+    """All the `per` paths of a dedupe setting and of these limits."""
+    return [*((dedupe and dedupe["per"]) or ()), *(path for limit in limits for path in limit["per"])]
 
 
 def check_parameters(task: str, given: Collection[str], parameters: Collection[str], required: Collection[str]) -> None:

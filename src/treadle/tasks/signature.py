@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NotRequired, Union
 from treadle.limits.keys import check_roots
 from treadle.model.errors import InvalidArguments, InvalidOption
 from treadle.model.stored import to_text
-from treadle.tasks.annotations import check_fields, choices, item_type, without_exceptions
+from treadle.tasks.annotations import choices, item_type, without_exceptions
 from treadle.tasks.defaults import (
     FieldDefault,
     check_default,
@@ -155,7 +155,7 @@ class Signature:
         check_roots(self._task, paths, self.names)
         for path in paths:
             if "." in path and (final or self.is_resolved()):
-                check_fields(path, self._type_of(path.partition(".")[0]))
+                self._check_fields(path)
 
     def decode(self, text: str) -> dict[str, Any]:
         """Validates stored arguments and adds the defaults, which are not stored, so a job follows the running code."""
@@ -183,6 +183,11 @@ class Signature:
             with suppress(ValueError, KeyError):
                 plain[name] = to_text(self.arguments.to_plain({name: default})[name])
         return plain
+
+    @property
+    def factory_defaults(self) -> list[str]:
+        """The parameters whose default a factory makes when the job runs."""
+        return [name for name in self.names if name in self._fields and name not in self.defaults]
 
     @cached_property
     def types(self) -> dict[str, Any]:
@@ -217,6 +222,16 @@ class Signature:
     def returns(self) -> Any:
         """The type of one job's result."""
         return self._hints.get("return", Any)
+
+    def _check_fields(self, path: str) -> None:
+        from treadle.tasks.values.plain import codec_for
+
+        hint = self._type_of(path.partition(".")[0])
+        try:
+            codec = codec_for(hint, "")
+        except InvalidOption:
+            return  # `arguments` reports a type that cannot be stored
+        codec.check_path(path)
 
     def _codec(self, types: Mapping[str, Any]) -> "Codec":
         from pydantic import with_config

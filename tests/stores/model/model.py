@@ -78,7 +78,7 @@ class Model:
             return Enqueued(new.id, False)
         run_at = self.now + template.delay
         expires_at = None if template.expires is None else run_at + template.expires
-        if template.dedupe and (holder := self.key_holder(template.dedupe.key)) and not self._is_ending(holder):
+        if template.dedupe and (holder := self.key_holder(template.dedupe.key)) and self._absorbs(holder, template):
             if holder.expires_at is not None:
                 holder.expires_at = expires_at and max(expires_at, holder.expires_at)
             self._absorb(holder, new, run_at)
@@ -108,6 +108,10 @@ class Model:
         frees = job and job.template.dedupe and job.template.dedupe.frees
         return None if job and isinstance(frees, int) and job.enqueued_at + frees <= self.now else job
 
+    def _absorbs(self, job: ModelJob, new: JobTemplate) -> bool:
+        is_apart = (job.queue, job.task) != (new.queue, new.task) and job.template.ordered_gates != new.ordered_gates
+        return not (self._is_ending(job) or (new.dedupe.replace and is_apart))
+
     def _is_ending(self, job: ModelJob) -> bool:
         """Whether the job is bound to end in a way that frees its key."""
         if job.request == "fail":
@@ -126,7 +130,7 @@ class Model:
         if dedupe.replace:
             job.args, job.keys = new.args, new.template.keys
             gates = new.template.ordered_gates
-            if (job.queue, job.task) == (new.template.queue, new.template.task) and gates != job.template.ordered_gates:
+            if gates != job.template.ordered_gates:
                 for ordered in job.template.ordered_gates:
                     self.ordered_gates[ordered.gate].remove(job.id)
                 for ordered in gates:

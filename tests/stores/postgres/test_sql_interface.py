@@ -7,7 +7,9 @@ import sys
 from datetime import UTC, datetime
 from typing import Any
 
+import psycopg
 import pytest
+from pydantic import Field
 from support.servers import programs
 from support.waiting import until
 
@@ -185,6 +187,7 @@ def test_sql_and_python_make_the_same_keys(app, psql, dedupe):
     app.worker().run_once()
     rng = random.Random(1)
     calls = [{name: random_value(rng) for name in rng.choice(["a", "ab", "ba"])} for _ in range(100)]
+    calls = [call | {"a": None if call["a"] is None else {"id": call["a"], "more": 1}} for call in calls]
     ids = psql("".join(f"select treadle.enqueue('keyed', $j${json.dumps(call)}$j$);" for call in calls)).split()
     twins = [job.id for job in app.enqueue_many(keyed.prepare(**call) for call in calls)]
     stored = app.store.get([*ids, *twins])
@@ -192,6 +195,32 @@ def test_sql_and_python_make_the_same_keys(app, psql, dedupe):
     assert [gates[id] for id in ids] == [gates[id] for id in twins]
     assert {(len(keys), len(ordered_gates)) for keys, ordered_gates in gates.values()} == {(3, 2)}
     assert (ids == twins) is (dedupe is not None)
+
+
+def test_an_expired_job_absorbs_no_call_from_sql_or_in_a_transaction(backend, app, psql):
+    task = app.task(lambda: None, name="once", dedupe=Unique(), expires=60)
+    app.worker().run_once()
+    expired = task.using(at=datetime(2020, 1, 1, tzinfo=UTC)).enqueue()
+    also_expired = psql("""select treadle.enqueue('once', '{}', '{"at": "2020-01-01T00:00:00Z"}')""")
+    with psycopg.connect(backend.url) as tx:
+        fresh = task.using(tx=tx).enqueue()
+    assert len({expired.id, also_expired, fresh.id}) == 3
+    assert psql("select id from treadle.claim('once', 3)") == fresh.id
+
+
+def test_sql_refuses_a_path_that_leads_nowhere(app, psql):
+    @app.task(dedupe=Unique(per="a.b.c"), limits=[Ordered(per="d.e"), Rate(1, per="made")])
+    def keyed(a: Any = None, d: Any = None, made: list[int] = Field(default_factory=list)) -> None: ...  # noqa: B008
+
+    app.worker().run_once()
+    for args, why in [
+        ('{"a": {"b": {}}, "made": []}', "'a.b' has no 'c'"),
+        ('{"d": ["e"], "made": []}', "'d' has no 'e'"),
+        ("{}", "'made' was left out"),
+    ]:
+        with pytest.raises(SqlError, match=why):
+            psql(f"select treadle.enqueue('keyed', '{args}')")
+    assert psql("""select treadle.enqueue('keyed', '{"a": {"b": null}, "made": []}')""") == keyed.enqueue(made=[]).id
 
 
 def test_a_debounced_job_from_sql_waits_and_takes_the_last_arguments(app, psql):

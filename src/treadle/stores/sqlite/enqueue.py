@@ -118,6 +118,8 @@ def _absorb(tx: Transaction, new: NewJob, dedupe: Dedupe, seq: int) -> str | Non
             return None
         if holder.request and not (is_timed and holder.request == "fail"):
             return None
+        if dedupe.replace and _is_in_another_queue_and_order(tx, holder, new.template):
+            return None
         if holder.started_at is None:
             is_extended = _extend_expiry(tx, holder, new.template)
             if not is_timed and (dedupe.replace or _run_at(tx, new.template) < holder.run_at):
@@ -126,6 +128,12 @@ def _absorb(tx: Transaction, new: NewJob, dedupe: Dedupe, seq: int) -> str | Non
                 tx.save(holder)
         return holder.id
     return None
+
+
+def _is_in_another_queue_and_order(tx: Transaction, holder: JobRow, template: JobTemplate) -> bool:
+    if ordered_gates_of(holder.ordered_gates) == template.ordered_gates:
+        return False
+    return bool(holder.lane != tx.sql.value("find_lane", template.queue, template.task))
 
 
 def _extend_expiry(tx: Transaction, holder: JobRow, template: JobTemplate) -> bool:
@@ -161,7 +169,7 @@ def _merge(tx: Transaction, holder: JobRow, new: NewJob, dedupe: Dedupe, seq: in
 
 def _replace_ordered_gates(tx: Transaction, holder: JobRow, template: JobTemplate, place: int) -> None:
     old = ordered_gates_of(holder.ordered_gates)
-    if old == template.ordered_gates or holder.lane != tx.sql.value("find_lane", template.queue, template.task):
+    if old == template.ordered_gates:
         return
     unpark(tx, holder)
     for ordered in old:

@@ -119,8 +119,8 @@ class DedupeTests:
             request = Patch(stop, jobs[stop].version, {"request": stop})
             jobs.store.apply(Change([request], jobs=[new(f"after {stop}", dedupe=own, delay=SECOND)]))
             assert (f"after {stop}" in jobs) == (holder != stop)
-            jobs.settle(stop, "completed")
-            assert taker(jobs, own) == holder
+            jobs.exchange([jobs.outcome(stop, "completed")])
+            assert jobs.add("last", dedupe=own, delay=SECOND) == [(holder, False)]
 
     def test_a_replaced_job_moves_to_the_back_of_its_new_ordered_gate(self, jobs: Driver) -> None:
         x, y = (OrderedGate("x", False),), (OrderedGate("y", False),)
@@ -134,6 +134,13 @@ class DedupeTests:
         assert jobs.claim() == ["behind", "ahead"]
         jobs.settle("ahead", "completed")
         assert jobs.claim() == ["a"]
+
+    def test_a_job_in_another_queue_and_order_is_not_replaced(self, jobs: Driver) -> None:
+        x, y = (OrderedGate("x", False),), (OrderedGate("y", False),)
+        calls = [("a", "p", x), ("b", "p", y), ("c", "q", y), ("d", "q", x)]
+        batch = [new(id, queue=queue, ordered_gates=gates, dedupe=DEBOUNCE) for id, queue, gates in calls]
+        assert [each.id for each in jobs.store.enqueue(batch)] == ["a", "a", "a", "d"]
+        assert jobs.add("e", queue="p", ordered_gates=y, dedupe=DEBOUNCE) == [("e", True)]
 
     def test_a_retry_goes_on_beside_the_keys_next_holder(self, jobs: Driver) -> None:
         jobs.add_as("running", "a", dedupe=UNTIL_STARTED)

@@ -99,7 +99,7 @@ BEGIN
     ELSIF replaces THEN
         job.run_at := least(job.run_at, existing.enqueued_at + (dedupe ->> 'max_wait')::bigint);
         existing := treadle.with_args(existing, job.args);
-        IF job.lane = existing.lane AND job.ordered_gates IS DISTINCT FROM existing.ordered_gates THEN
+        IF job.ordered_gates IS DISTINCT FROM existing.ordered_gates THEN
             existing := treadle.unpark(existing);
             PERFORM treadle.leave_ordered_gates(existing.id, existing.ordered_gates, false);
             existing.ordered_gates := job.ordered_gates;
@@ -143,6 +143,11 @@ BEGIN
     END IF;
     -- A job that is bound to end and free its key would take the new one with it.
     IF other.expires_at <= now OR other.request <> 'fail' OR (other.request = 'fail' AND other.dedupe_frees IS NOT NULL)
+    THEN
+        RETURN NULL;
+    END IF;
+    IF (job_group -> 'dedupe' ->> 'replace')::boolean AND job.lane <> other.lane
+        AND job.ordered_gates IS DISTINCT FROM other.ordered_gates
     THEN
         RETURN NULL;
     END IF;

@@ -171,6 +171,31 @@ BEGIN
     RETURN coalesce(given, 'null');
 END $$;
 
+-- Refuses arguments in which one of the `per` paths leads nowhere. A null on the way is the path's value.
+CREATE FUNCTION treadle.check_values(manifest jsonb, given jsonb, per jsonb) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    path text;
+    steps text[];
+    value jsonb;
+BEGIN
+    FOREACH path IN ARRAY treadle.text_array(per) LOOP
+        steps := string_to_array(path, '.');
+        value := given -> steps[1];
+        IF value IS NULL AND (cardinality(steps) > 1 OR manifest -> 'factory_defaults' ? path) THEN
+            PERFORM treadle.raise_invalid('%s() has a key per %L, but %L was left out, and its default is not stored. '
+                'Pass a value there, or null.', manifest ->> 'task', path, steps[1]);
+        END IF;
+        FOR n IN 2 .. cardinality(steps) LOOP
+            EXIT WHEN value = 'null';
+            value := value -> steps[n];
+            IF value IS NULL THEN
+                PERFORM treadle.raise_invalid('%s() has a key per %L, but %L has no %L. Pass a value there, or null.',
+                    manifest ->> 'task', path, array_to_string(steps[:n - 1], '.'), steps[n]);
+            END IF;
+        END LOOP;
+    END LOOP;
+END $$;
+
 -- Returns the arguments in `given`, with the manifest's defaults for those that are left out.
 CREATE FUNCTION treadle.with_defaults(manifest jsonb, given jsonb) RETURNS jsonb LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
@@ -204,6 +229,9 @@ BEGIN
     given := treadle.with_defaults(manifest, given);
     FOR rule IN SELECT jsonb_array_elements(limits) LOOP
         key := treadle.gate_key(manifest, given, rule -> 'per');
+        IF key <> '${EXEMPT}' THEN
+            PERFORM treadle.check_values(manifest, given, rule -> 'per');
+        END IF;
         IF rule ->> 'kind' = 'Ordered' THEN
             CONTINUE WHEN key = '${EXEMPT}';
             gates := jsonb_set(gates, ARRAY['ordered_gates', concat_ws('#', rule ->> 'name', key)],
@@ -215,6 +243,7 @@ BEGIN
     IF dedupe ->> 'key' IS NOT NULL THEN
         given := dedupe -> 'key';
     ELSIF dedupe ->> 'per' IS NOT NULL THEN
+        PERFORM treadle.check_values(manifest, given, dedupe -> 'per');
         given := (SELECT coalesce(jsonb_object_agg(path, treadle.pick(given, path)), '{}')
             FROM jsonb_array_elements_text(dedupe -> 'per') AS path);
     END IF;

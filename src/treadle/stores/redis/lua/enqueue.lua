@@ -48,6 +48,16 @@ local function absorbing_job(template, taken, patched, stops)
   return id
 end
 
+-- Says whether the job `id` may be replaced by one of the template, which it may not if their queues and their ordered
+-- gates both differ. `latest` has by key the lane and ordered gates that earlier jobs of the batch gave its holder.
+local function may_replace(id, template, latest)
+  local key = template.dedupe.key
+  local holder = latest[key] or load_job(id)
+  if holder.lane ~= template.lane then return holder.ordered_gates == template.ordered_gates end
+  latest[key] = template
+  return true
+end
+
 -- Returns the template's dependencies as they are stored, or else nil and an id that names no job.
 local function resolve_needs(template, task_of, absorbed_by, patched)
   local needs = {}
@@ -73,7 +83,7 @@ local function check_batch(patched, growth, stops)
   }
   local existing, at = fetch(JOBS, ids), 0
   local task_of = {} -- by id, for the jobs of the batch so far that will exist
-  local taken, absorbed_by, sizes = {}, {}, {}
+  local taken, latest, absorbed_by, sizes = {}, {}, {}, {}
 
   -- Notes that the job `id` absorbs the current one.
   local function absorb_into(id)
@@ -91,6 +101,7 @@ local function check_batch(patched, growth, stops)
       local old = not task_of[id] and existing[at] and patched[id] ~= false and decode_job(id, existing[at])
       local task = task_of[id] or (old and lane_of(old.lane).task)
       local absorber = not task and dedupe and absorbing_job(template, taken, patched, stops)
+      if absorber and dedupe.replace and not may_replace(absorber, template, latest) then absorber = nil end
       if old and old.origin == request.origin then -- this call is a resend, and its first copy stored the job
         task_of[id], batch.skipped[at], batch.is_resend = task, true, true
       elseif task then
@@ -107,6 +118,7 @@ local function check_batch(patched, growth, stops)
           batch.needs[at] = needs
         end
         if dedupe then
+          latest[dedupe.key] = template
           local is_live = (expiry_of(template) or math.huge) > now
           taken[dedupe.key] = is_live and (type(dedupe.frees) == 'string' or dedupe.frees > 0) and id
         end
@@ -151,7 +163,7 @@ local function merge_into(id, template, args, seq, run_at)
   local changes_state = takes_run_at and (job.state == ${READY} or job.state == ${SCHEDULED}) and job.state ~= state
   if changes_state then leave_state(job) else unindex_job(job) end
   if keys ~= job.keys or (is_extended and job.parked_on == EXPIRED) then leave_gates(job) end
-  if replaces and job.lane == template.lane and job.ordered_gates ~= template.ordered_gates then
+  if replaces and job.ordered_gates ~= template.ordered_gates then
     replace_ordered_gates(job, template, seq)
   end
   if is_extended then set_expiry(job, expires_at) end
