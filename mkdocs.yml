@@ -77,6 +77,7 @@ nav:
       - retention.md
   - Stores:
       - stores.md
+      - apps.md
       - upgrading.md
       - moving.md
       - postgres.md

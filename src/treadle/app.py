@@ -15,10 +15,12 @@ from treadle.enqueue.batch import EnqueueBatch
 from treadle.enqueue.by_name import prepare_by_name
 from treadle.enqueue.call import Call
 from treadle.enqueue.topics import Topic
+from treadle.enqueue.transactions.reading import aread, read
 from treadle.events import EventKind, Listener
 from treadle.jobs.job import Job
 from treadle.jobs.query import Jobs
 from treadle.jobs.queue import Queue
+from treadle.jobs.sharing import read_warnings, release
 from treadle.jobs.stats import (
     Activity,
     LimitInfo,
@@ -33,7 +35,6 @@ from treadle.jobs.stats import (
 from treadle.jobs.workers import WorkerInfo, read_workers
 from treadle.limits.rules import Concurrency, Ordered, Rate, check_limits, check_shared, name_limits
 from treadle.model.asynchronous import async_version
-from treadle.model.call_threads import in_thread
 from treadle.model.constants import LARGEST_PAYLOAD
 from treadle.model.errors import InvalidOption
 from treadle.model.logger import LOGGER
@@ -62,12 +63,15 @@ class App:
 
     `store` is a URL, a psycopg pool, a redis-py client or a Store. The default is $TREADLE_URL, or else a SQLite file
     treadle.db beside the module that makes the app. Nothing connects before first use.
+
+    An app with a `name` holds its tasks' names in the namespace, and another app that has one of them cannot start.
     """
 
     def __init__(
         self,
         store: str | Store | Any | None = None,
         *,
+        name: str | None = None,
         namespace: str = "treadle",
         defaults: JobOptions | None = None,
         migrate: bool = True,
@@ -84,6 +88,8 @@ class App:
             check_job_options(defaults or {}, "App's defaults"),
             check_count(max_payload, "max_payload", most=LARGEST_PAYLOAD),
         )
+        if name is not None:
+            self._context.set_name(name)
         if lifespan is not None:
             self._context.lifespan = partial(_as_context_manager(lifespan), self)
         self.namespace = namespace
@@ -92,6 +98,11 @@ class App:
         self.tasks: Mapping[str, Task[..., Any]] = self._registry
         self.jobs: Jobs[Any] = Jobs(self._context)
         self.schedules = Schedules(self._context)
+
+    @property
+    def name(self) -> str | None:
+        """The name that tells this app from others in its namespace."""
+        return self._context.name
 
     @property
     def store(self) -> Store:
@@ -151,11 +162,14 @@ class App:
         self, task: str, args: Mapping[str, Any] = _NO_ARGS, **options: Unpack[EnqueueOptions]
     ) -> Job[Any]:
         """The async form of `enqueue`."""
-        return await (await in_thread(lambda: self.prepare(task, args, **options))).aenqueue()
+        settings = check_enqueue_options(options, "enqueue()")
+        prepare = partial(prepare_by_name, self._context, task, args, settings)
+        return await (await aread(self._context, settings.get("tx"), prepare)).aenqueue()
 
     def prepare(self, task: str, args: Mapping[str, Any] = _NO_ARGS, **options: Unpack[EnqueueOptions]) -> Call[Any]:
         """The call that `enqueue` would store, for `enqueue_many`."""
-        return prepare_by_name(self._context, task, args, check_enqueue_options(options, "enqueue()"))
+        settings = check_enqueue_options(options, "enqueue()")
+        return read(self._context, settings.get("tx"), partial(prepare_by_name, self._context, task, args, settings))
 
     def enqueue_many(self, calls: Iterable[Call[T]], *, tx: object = None) -> list[Job[T]]:
         """Stores a job for each call, all or none, in one write."""
@@ -192,6 +206,17 @@ class App:
     def topics(self) -> Mapping[str, Sequence[str]]:
         """The names of each topic's subscribers."""
         return read_topics(self._context)
+
+    def warnings(self) -> list[str]:
+        """A message, with the remedy, for each declaration that keeps changing back, as when two apps share it."""
+        return read_warnings(self.store)
+
+    def release(self, *tasks: str) -> list[str]:
+        """Frees task names, whichever app holds them, and returns those that were held.
+
+        Their stored jobs pass to the next app that has the name. It refuses while a live worker runs one of them.
+        """
+        return release(self._context, tasks)
 
     def on(self, kind: EventKind, listener: Listener | None = None) -> Any:
         """Listens to what happens in this process. With no listener, it is a decorator."""
@@ -263,6 +288,8 @@ class App:
     aactivity = async_version(activity)
     alimits = async_version(limits)
     atopics = async_version(topics)
+    awarnings = async_version(warnings)
+    arelease = async_version(release)
     aclose = async_version(close, is_long=True)
 
     def __repr__(self) -> str:

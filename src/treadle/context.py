@@ -14,6 +14,7 @@ from treadle.limits.rules import LimitSetting
 from treadle.model.batcher import RequestBatcher
 from treadle.model.errors import InvalidOption, StoreSealed, StoreUnavailable, suggest
 from treadle.model.logs import GuardedLogger
+from treadle.model.names import check_name
 from treadle.stores.protocol import Store
 from treadle.stores.types import Enqueued, Micros, NewJob, StoredJob
 from treadle.tasks.aliases import Aliases
@@ -21,6 +22,7 @@ from treadle.tasks.declarations import Declarations
 from treadle.tasks.definition import TaskDefinition
 from treadle.tasks.manifest import QueueRules
 from treadle.tasks.settings import Settings
+from treadle.tasks.subscriptions import Subscription
 from treadle.tasks.supply import Stubs
 
 T = TypeVar("T")
@@ -48,17 +50,19 @@ class AppContext:
 
     def __init__(self, store: Store, logger: logging.Logger, defaults: Settings, max_payload: int) -> None:
         self.logger = GuardedLogger(logger)
+        self.name: str | None = None
         self.defaults = defaults
         self.max_payload = max_payload
         self.events = Events(self.logger)
         self.definitions: dict[str, TaskDefinition] = {}
         self.aliases = Aliases()
         self.queues: dict[str, QueueRules] = {}
-        self.subscriptions: dict[str, dict[str, str]] = {}  # by topic and task, the parameter for the message
+        self.subscriptions: dict[str, dict[str, Subscription]] = {}  # by topic and task
         self.sync_middleware: list[Callable[[Any], AbstractContextManager[Any]]] = []
         self.async_middleware: list[Callable[[Any], AbstractAsyncContextManager[Any]]] = []
         self.enqueue_middleware: list[EnqueueMiddleware] = []
         self.lifespan: Callable[[], AbstractContextManager[Any] | AbstractAsyncContextManager[Any]] | None = None
+        self.other_apps_seen: set[tuple[str, str]] = set()  # each task and named app whose job this unnamed one ran
         self.enqueues = RequestBatcher(self._enqueue_together)
         self.status_reads = RequestBatcher(self._read_together)
         # `treadle.extensions` sets these, for frameworks and for the test kit.
@@ -72,6 +76,12 @@ class AppContext:
     def store(self) -> Store:
         """The store that the app's jobs are in just now."""
         return self.find_store()
+
+    def set_name(self, name: str) -> None:
+        """Names the app. Its tasks' jobs carry the name from here on."""
+        self.name = self.defaults["app"] = check_name(name, "An app's name")
+        for definition in self.definitions.values():
+            definition.set_app(self.name)
 
     def find_definition(self, name: str) -> TaskDefinition | None:
         """The task that has this name or alias, if this app has it."""
@@ -91,7 +101,8 @@ class AppContext:
                     advice = suggest(root, parameters)
                     raise InvalidOption(f"A limit of queue {queue!r} is per {root!r}, which no task takes.{advice}")
         manifests = [self.definitions[task].manifest for task in tasks]
-        return Declarations(manifests, self.queues, self.subscriptions, self.aliases.all_names(self.definitions))
+        all_tasks = self.aliases.all_names(self.definitions)
+        return Declarations(manifests, self.queues, self.subscriptions, all_tasks, self.name, self.logger)
 
     def needs_loop(self, task: str) -> bool:
         """Whether the task's attempts start on the event loop, and not in a thread."""

@@ -39,6 +39,7 @@ __all__ = [
     "is_registered",
     "leaves",
     "local_now",
+    "provide_name",
     "provide_store",
     "provide_transactions",
     "result_or_stand_in",
@@ -47,6 +48,11 @@ __all__ = [
     "suggest",
     "worker_of",
 ]
+
+
+def provide_name(app: App, name: str) -> None:
+    """Names the app, for a framework whose settings come late. Call it before the app's first use."""
+    context_of(app).set_name(name)
 
 
 def provide_store(app: App, find_store: Callable[[], Store]) -> None:

@@ -99,9 +99,9 @@ def test_a_message_makes_one_job_at_each_stage_of_a_rename(app, another):
     after.topic("days", int).subscribe(day, name="new")
     for starting in before, app, before:
         starting.worker().run_once()
-        assert [job.id for each in (before, app, publisher) for job in each.topic("days", int).publish(1, id="m")] == [
-            "m:old"
-        ] * 3
+        ids = [job.id for each in (before, app, publisher) for job in each.topic("days", int).publish(1, id="m")]
+        assert ids == [ids[0]] * 3
+        assert (ids[0].startswith("m:days:old:"), app.jobs.count()) == (True, 1)
     after.worker().run_once()
     assert [job.info().task for each in (app, after, publisher) for job in each.topic("days", int).publish(2)] == [
         "new"

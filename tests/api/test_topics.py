@@ -1,9 +1,12 @@
 """Publish and subscribe."""
 
 import asyncio
+from contextlib import ExitStack
 from dataclasses import dataclass
+from datetime import UTC, datetime
 
 import pytest
+from support.waiting import until
 
 from treadle import App, Backoff, InvalidArguments, InvalidOption, NoSubscribers, QueueFull, Unique
 
@@ -34,11 +37,11 @@ def test_each_subscriber_has_its_own_job_and_the_publisher_needs_no_code(app):
     assert list(publisher.stats().topics) == ["signups"]
 
 
-def test_a_subscription_outlasts_its_code_until_unsubscribed(local):
+def test_a_subscription_outlasts_its_task_until_unsubscribed(local):
     local.topic("signups", Signup).subscribe(greet)
     local.worker().run_once()
     deployed = App(local.store)
-    deployed.task(greet)
+    deployed.task(greet, name="other")
     deployed.worker().run_once()
     topic = deployed.topic("signups", Signup)
     assert len(topic.publish(Signup(1))) == 1
@@ -75,3 +78,95 @@ def test_a_subscriber_must_take_just_the_message(local, handler):
     with pytest.raises(InvalidOption, match="must take the message"):
         local.topic("signups", Signup).subscribe(handler, name="odd")
     assert "odd" not in local.tasks
+
+
+def subscribed(store, *topics, name=None, fn=greet, **options):
+    app = App(store, name=name)
+    task = app.task(fn, name="greet")
+    for topic in topics:
+        app.topic(topic, Signup).subscribe(task.using(**options))
+    return app
+
+
+def test_an_id_is_for_one_topic(app):
+    for task in "t", "b:t":
+        handle = app.task(greet, name=task)
+        for topic in "a", "a:b", "b":
+            app.topic(topic, Signup).subscribe(handle)
+
+    def publish_all():
+        pairs = [(topic, id) for topic in ("a", "a:b", "b") for id in ("x", "x:a", "x:b", "y" * 200, "y" * 199 + "z")]
+        return [job.created for topic, id in pairs for job in app.topic(topic, Signup).publish(Signup(1), id=id)]
+
+    assert (publish_all(), publish_all()) == ([True] * 30, [False] * 30)
+
+
+@pytest.mark.parametrize(("topics", "is_repeat"), [(["placed"], True), (["placed", "shipped"], False)])
+def test_a_job_with_no_topic_in_its_id_absorbs_a_message_only_if_its_topic_is_certain(store, topics, is_repeat):
+    app = subscribed(store, *topics)
+    app.worker().run_once()
+    app.enqueue("greet", {"event": Signup(1)}, id="order-42:greet")  # as 0.1.0 published it
+    [job] = App(store).topic("placed", Signup).publish(Signup(1), id="order-42")
+    assert (job.id == "order-42:greet", job.created) == (is_repeat, not is_repeat)
+
+
+def test_dedupe_is_for_one_topic_unless_the_task_declares_it(store):
+    app = subscribed(store, "a", "b", dedupe=Unique())
+    shared = app.task(greet, name="shared", dedupe=Unique())
+    for topic in "ab":
+        app.topic(topic, Signup).subscribe(shared)
+    app.worker().run_once()
+    published = [each.topic(topic, Signup).publish(Signup(1)) for each in (app, App(store)) for topic in "ab"]
+    assert [[job.created for job in jobs] for jobs in published] == [[True, True], [True, False], *[[False] * 2] * 2]
+
+
+def test_a_subscription_keeps_its_options(store):
+    app = subscribed(store, "signups", queue="crm", attempts=2, priority=1, meta={"a": "1"})
+    app.worker().run_once()
+    for publisher in app, App(store):
+        [job] = publisher.topic("signups", Signup).publish(Signup(1), priority=5, meta={"b": "2"})
+        info = job.info()
+        assert (info.queue, info.attempts, info.priority, info.meta) == ("crm", 2, 5, {"a": "1", "b": "2"})
+    with pytest.raises(InvalidOption, match="already, with other options"):
+        app.topic("signups", Signup).subscribe(app.tasks["greet"])
+
+
+@pytest.mark.parametrize(
+    "option", [{"id": "a"}, {"at": datetime.now(UTC)}, {"after": []}, {"tx": object()}, {"on_commit": object()}]
+)
+def test_a_subscription_refuses_options_for_one_message(local, option):
+    with pytest.raises(InvalidOption, match=f"cannot have {next(iter(option))}"):
+        subscribed(local.store, "signups", **option)
+
+
+def test_a_moved_subscription_ends_once_no_live_worker_has_it(store, clock):
+    old, new, publisher = subscribed(store, "placed"), subscribed(store, "shipped"), App(store)
+    with ExitStack() as older:
+        older.enter_context(old.worker(lease=60))
+        with new.worker(poll=0.02, lease=60):
+            old.worker().run_once()  # a restart during the deploy
+            assert publisher.topics() == {"placed": ["greet"], "shipped": ["greet"]}
+            older.close()
+            clock.advance(6)
+            until(lambda: publisher.topics() == {"placed": [], "shipped": ["greet"]})
+
+
+def test_a_named_app_ends_the_subscription_of_a_task_that_it_deleted(store):
+    subscribed(store, "signups", name="shop").worker().run_once()
+    for name, left in ("blog", ["greet"]), ("shop", []):
+        app = App(store, name=name)
+        app.task(greet, name=name)
+        app.worker().run_once()
+        assert app.topics() == {"signups": left}
+
+
+def test_a_subscriber_may_rename_its_parameter(store):
+    def renamed(signup: Signup) -> int:
+        return signup.user
+
+    old = subscribed(store, "signups")
+    [stored] = old.topic("signups", Signup).publish(Signup(1))
+    new = subscribed(store, "signups", fn=renamed)
+    new.worker().run(until_empty=True)
+    [later] = App(store).topic("signups", Signup).publish(Signup(2))
+    assert (stored.result(0), later.info().args) == (1, {"signup": {"user": 2}})

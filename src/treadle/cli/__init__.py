@@ -13,6 +13,7 @@ from treadle.cli.enqueue import enqueue
 from treadle.cli.jobs import jobs
 from treadle.cli.logs import printable
 from treadle.cli.migrate import migrate
+from treadle.cli.release import release
 from treadle.cli.status import health, queues, schedules, stats, workers
 from treadle.cli.transfer import copy, export, import_, unseal
 from treadle.cli.worker import worker
@@ -44,6 +45,7 @@ class _Commands(click.Group):
         jobs,
         migrate,
         queues,
+        release,
         schedules,
         stats,
         unseal,

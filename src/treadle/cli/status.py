@@ -134,6 +134,8 @@ def _summary(app: App) -> "Group":
     parts: list[Any] = [headline, "", table(_QUEUE_HEADINGS, map(_queue_row, found))]
     if sealed := explain_seal(app.store):
         parts += ["", Text(printable(f"No job starts, since {sealed}."))]
+    for warning in app.warnings():
+        parts += ["", Text(printable(warning))]
     if limits := app.limits(10):
         rows = [(each.backlog, each.first, f"held back by {each.name}") for each in limits]
         parts += ["", table(("Backlog", "In front", "Note"), rows)]
@@ -156,8 +158,11 @@ def health(app: App, needs_worker: bool, max_wait: float | None, as_json: bool) 
         problems.append(sealed)
     if needs_worker and all(worker.host != socket.gethostname() for worker in app.workers()):
         problems.append("no worker is running on this host")
+    warnings = app.warnings()  # these fail no probe, since a restart would not mend them
     if as_json:
-        print_json({"healthy": not problems, "problems": problems})
+        print_json({"healthy": not problems, "problems": problems, **({"warnings": warnings} if warnings else {})})
     else:
         click.echo(printable(f"Unhealthy: {'; '.join(problems)}.") if problems else "Healthy.")
+        for warning in warnings:
+            click.echo(printable(f"Warning: {warning}"))
     raise SystemExit(bool(problems))

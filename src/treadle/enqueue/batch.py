@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, cast
 
 from treadle.context import AppContext
@@ -9,12 +10,12 @@ from treadle.enqueue.middleware import through_middleware
 from treadle.enqueue.prepared import DependencyOrder, PreparedCall, needs_ordering
 from treadle.enqueue.target import EnqueueTarget
 from treadle.enqueue.transactions.on_commit import after_commit
+from treadle.enqueue.transactions.reading import aread, read
 from treadle.enqueue.transactions.within import Work, arun_in_transaction, run_in_transaction
 from treadle.jobs.attempt import CURRENT
 from treadle.jobs.info import JobInfo, as_stored
 from treadle.jobs.job import Job
 from treadle.jobs.spec import with_workflow
-from treadle.model.call_threads import in_thread
 from treadle.model.errors import InvalidArguments, InvalidOption
 from treadle.model.names import new_ids
 from treadle.stores.types import Enqueued, JobTemplate, NewJob, to_new_job
@@ -53,7 +54,7 @@ class EnqueueBatch:
         """Writes the jobs, and returns a handle for each call."""
         context = self._context
         if context.aliases.repeatable_ids(self._jobs):
-            self._jobs = context.aliases.name_repeats(context.store, self._jobs)
+            self._jobs = read(context, self._tx, partial(context.aliases.name_repeats, self._jobs))
         with self.outgoing() as jobs:
             if context.transactions and not self.has_transaction:
                 self._tx, self._on_commit = context.transactions.current()
@@ -69,7 +70,7 @@ class EnqueueBatch:
         if context.transactions and not self.has_transaction:
             return await context.transactions.run_in_its_thread(self.store)
         if context.aliases.repeatable_ids(self._jobs):
-            self._jobs = await in_thread(context.aliases.name_repeats, context.store, self._jobs)
+            self._jobs = await aread(context, self._tx, partial(context.aliases.name_repeats, self._jobs))
         with self.outgoing() as jobs:
             if self._on_commit is not None or not jobs:
                 return self._store_after_commit(jobs)

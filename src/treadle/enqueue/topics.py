@@ -1,32 +1,36 @@
 """Typed publish and subscribe."""
 
 from collections.abc import Callable, Coroutine
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Generic, Protocol, Self, TypeVar, Unpack, cast, overload
 
 from treadle.context import AppContext
 from treadle.enqueue.batch import EnqueueBatch
 from treadle.enqueue.by_name import target_by_name
 from treadle.enqueue.call import Call
+from treadle.enqueue.published_ids import published_ids
+from treadle.enqueue.transactions.reading import aread, read
 from treadle.jobs.job import Job
 from treadle.model.asynchronous import async_version
-from treadle.model.call_threads import in_thread
 from treadle.model.errors import InvalidOption, NoSubscribers, suggest
-from treadle.model.names import LONGEST_NAME, check_name
-from treadle.model.rule_names import digest
+from treadle.model.names import check_name
 from treadle.model.stored import to_text
+from treadle.stores.protocol import Reader
 from treadle.stores.types import Change, Put
-from treadle.tasks.declarations import TOPICS, all_records, topic_scope
+from treadle.tasks.declarations import all_records
 from treadle.tasks.options import check_enqueue_options
 from treadle.tasks.registry import Registry, TaskDecorator, TaskOptions
 from treadle.tasks.settings import Settings, layered
-from treadle.tasks.task import EnqueueOptions, Task, definition_of, registered_in
+from treadle.tasks.subscriptions import TOPICS, Subscription, topic_scope
+from treadle.tasks.task import EnqueueOptions, Task, definition_of, registered_in, settings_of
 
 if TYPE_CHECKING:
     from treadle.tasks.values.codec import Codec
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+_FOR_ONE_MESSAGE = "id", "at", "after", "tx", "on_commit"
 
 
 class Subscribe(Protocol[T]):
@@ -58,11 +62,15 @@ class Topic(Generic[T]):
 
     def publish(self, message: T, **options: Unpack[EnqueueOptions]) -> list[Job[Any]]:
         """Enqueues a job for each subscriber. Raises NoSubscribers if nobody would get the message."""
-        return EnqueueBatch(self._context, self._calls(message, options)).store()
+        settings = check_enqueue_options(options, "publish()")
+        calls = read(self._context, settings.get("tx"), partial(self._calls, message, settings))
+        return EnqueueBatch(self._context, calls).store()
 
     async def apublish(self, message: T, **options: Unpack[EnqueueOptions]) -> list[Job[Any]]:
         """The async form of `publish`."""
-        return await EnqueueBatch(self._context, await in_thread(self._calls, message, options)).astore()
+        settings = check_enqueue_options(options, "publish()")
+        calls = await aread(self._context, settings.get("tx"), partial(self._calls, message, settings))
+        return await EnqueueBatch(self._context, calls).astore()
 
     def unsubscribe(self, task: str) -> bool:
         """Ends a task's subscription. A worker whose code still subscribes the task does so again when it starts."""
@@ -87,32 +95,58 @@ class Topic(Generic[T]):
         signature = definition_of(task).signature
         if not signature.names or signature.required not in ([], signature.names[:1]):
             raise InvalidOption(f"{task.name}() must take the message, and need no other argument.")
-        signature.assumed[signature.names[0]] = self._type
+        subscription = Subscription(signature.names[0], settings_of(task))
+        if refused := [name for name in _FOR_ONE_MESSAGE if name in subscription.settings]:
+            raise InvalidOption(
+                f"A subscription is for every message, so that of {task.name} cannot have {refused[0]}. "
+                "Give it to publish()."
+            )
+        signature.assumed[subscription.parameter] = self._type
         if registered_in(task) is not self._context:
             self._registry.register(task)
-        self._subscribers[task.name] = signature.names[0]
-
-    def _calls(self, message: T, options: EnqueueOptions) -> list[Call[Any]]:
-        settings = check_enqueue_options(options, "publish()")
-        text = self._codec.encode(message, self._context.max_payload)
-        aliases, stored = self._context.aliases, all_records(self._context.store, topic_scope(self.name))
-        subscribers = {aliases.current(task): parameter for task, parameter in stored.items()} | self._subscribers
-        if not subscribers:
-            others = {*all_records(self._context.store, TOPICS), *self._context.subscriptions} - {self.name}
-            advice = suggest(self.name, others) or " The store learns of one when a worker that has it starts."
-            raise NoSubscribers(f"Topic {self.name!r} has no subscribers, so nothing was stored.{advice}")
-        calls: list[Call[Any]] = []
-        for task, parameter in sorted(subscribers.items()):
-            own = Settings(id=_id_for(settings["id"], aliases.oldest(task))) if "id" in settings else {}
-            calls.append(
-                Call(target_by_name(self._context, task, layered(settings, own)), f"{{{to_text(parameter)}:{text}}}")
+        if self._subscribers.setdefault(task.name, subscription) != subscription:
+            raise InvalidOption(
+                f"{task.name} subscribes to topic {self.name!r} already, with other options. "
+                "For a second job, declare a second task."
             )
+
+    def _calls(self, message: T, settings: Settings, reader: Reader) -> list[Call[Any]]:
+        context = self._context
+        text = self._codec.encode(message, context.max_payload)
+        subscribers, has_other_topic = self._read_subscribers(reader), partial(self._has_other_topic, reader)
+        ids = {}
+        if "id" in settings:
+            ids = published_ids(reader, context.aliases, self.name, settings["id"], subscribers, has_other_topic)
+        calls: list[Call[Any]] = []
+        for task, subscription in sorted(subscribers.items()):
+            own, name = layered(subscription.settings, settings), task
+            if ids:
+                own["id"], name = ids[task]
+            if (dedupe := own.get("dedupe")) and has_other_topic(task):
+                own["dedupe"] = {**dedupe, "topic": self.name}
+            target = target_by_name(context, name, own, reader)
+            # The manifest is the newer of the two, if a deploy has dropped the subscription.
+            parameter = next(iter(target.manifest.parameters), subscription.parameter)
+            calls.append(Call(target, f"{{{to_text(parameter)}:{text}}}"))
         return calls
+
+    def _read_subscribers(self, reader: Reader) -> dict[str, Subscription]:
+        """The subscriptions in the store and in this app, by task. Raises NoSubscribers."""
+        current, stored = self._context.aliases.current, all_records(reader, topic_scope(self.name))
+        if found := {current(task): Subscription.load(text) for task, text in stored.items()} | self._subscribers:
+            return found
+        advice = suggest(self.name, self._other_topics(reader))
+        advice = advice or " The store learns of one when a worker that has it starts."
+        raise NoSubscribers(f"Topic {self.name!r} has no subscribers, so nothing was stored.{advice}")
+
+    def _other_topics(self, reader: Reader) -> set[str]:
+        return {*all_records(reader, TOPICS), *self._context.subscriptions} - {self.name}
+
+    def _has_other_topic(self, reader: Reader, task: str) -> bool:
+        others, names = self._other_topics(reader), self._context.aliases.all_names([task])
+        if any(task in self._context.subscriptions.get(topic, ()) for topic in others):
+            return True
+        return bool(others) and any(reader.lookup([(topic_scope(topic), name) for topic in others for name in names]))
 
     def __repr__(self) -> str:
         return f"<Topic {self.name}>"
-
-
-def _id_for(message_id: str, task: str) -> str:
-    joined = f"{message_id}:{task}"
-    return joined if len(joined) <= LONGEST_NAME else digest(joined)

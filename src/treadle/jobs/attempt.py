@@ -10,7 +10,7 @@ from typing import Any
 
 from treadle.context import AppContext
 from treadle.enqueue.transactions.within import Work, arun_in_transaction, run_in_transaction
-from treadle.jobs.outcomes import StopReason
+from treadle.jobs.outcomes import Fail, StopReason
 from treadle.model.errors import LeaseLost, TreadleError
 from treadle.model.names import new_id
 from treadle.model.times import Duration
@@ -59,6 +59,26 @@ class Attempt(ABC):
     def is_cut_short(self) -> bool:
         """Whether it is stopping, and its handler did not complete the job before that."""
         return self.is_stopping and not (self._is_settled or self.completed_in_tx)
+
+    def check_app(self, app: str | None) -> None:
+        """Takes the app that the job's spec names, and raises Fail if this is another named app."""
+        context, task = self.context, self.claim.task
+        if app is None or app == context.name:
+            return
+        if context.name:
+            raise Fail(
+                f"The app {app!r} enqueued this job, and {task!r} here is a task of the app {context.name!r}, so it "
+                "did not run. Give one of the two tasks another name='…', or each app its own namespace."
+            )
+        # This worker began before the app had a name, or else it is another app's. Nothing says which.
+        if (task, app) not in context.other_apps_seen:
+            context.other_apps_seen.add((task, app))
+            context.logger.warning(
+                "This unnamed app is running jobs of %s that the app %s enqueued. "
+                "Unless it is that app's older code, stop it, and give its task another name",
+                task,
+                app,
+            )
 
     def ask_to_stop(self, reason: StopReason) -> None:
         """Tells the handler to stop. The first reason stands."""

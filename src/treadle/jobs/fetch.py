@@ -8,6 +8,7 @@ from treadle.jobs import outcomes
 from treadle.jobs.attempt import Attempt
 from treadle.jobs.maintenance import run_maintenance, run_maintenance_until_idle
 from treadle.jobs.running import RunningJob
+from treadle.jobs.spec import read_spec
 from treadle.jobs.updates import update_with_retry
 from treadle.model.constants import FETCHER_PREFIX
 from treadle.model.errors import InvalidArguments, InvalidOption, StoreUnavailable
@@ -23,7 +24,7 @@ def fetch(context: AppContext, definition: TaskDefinition, limit: int, lease: Du
     """Does the maintenance that a worker would, then claims up to `limit` jobs of one task under a new lease."""
     check_count(limit, "The limit")
     owner = LeaseOwner(FETCHER_PREFIX + new_id(), to_micros(lease, "The lease", positive=True))
-    declare(context.store, context.declarations([definition.name]))
+    held = declare(context.store, context.declarations([definition.name]))
     run_maintenance_until_idle(context, Scheduler(context, [definition.manifest]))
     claims: list[Claim] = []
     number = 0
@@ -31,7 +32,7 @@ def fetch(context: AppContext, definition: TaskDefinition, limit: int, lease: Du
         number += 1
         request = ClaimRequest([definition.name], None, limit - len(claims), random.randrange(2**30))
         reply = context.aliases.exchange(context.store, owner, number, [], [request])
-        claims += reply.claims
+        claims += held.adopt(reply.claims)
         if reply.next_at is not None and reply.next_at <= reply.now:
             continue
         # The claim may have met jobs that lack a limit's key. They can start once follow-up has given them one.
@@ -86,8 +87,9 @@ class FetchedAttempt(Attempt):
     def check_arguments(self) -> bool:
         """Returns whether the arguments fit the task. If not, it records that as the attempt's error."""
         try:
+            self.check_app(read_spec(self.claim.spec).app)
             _ = self.args
-        except InvalidArguments as error:
+        except (InvalidArguments, outcomes.Fail) as error:
             self._settle(outcomes.raised(self.claim, self.context.local_now(), error, retry=True))
             return False
         return True

@@ -38,6 +38,7 @@ class JobSpec:
     archived: bool = False  # a person archived the job, in whichever state it finished
     tick: Micros | None = None  # of the schedule that made the job
     positional: int | None = None  # how many arguments its enqueue gave by position, if its function is wrapped
+    app: str | None = None  # the name of the app whose task it is
     parent: str | None = None  # the job that enqueued this one
     correlation_id: str | None = None
     trace_id: str | None = None
@@ -57,6 +58,7 @@ class JobSpec:
 class OptionChanges(TypedDict, total=False):
     """The options that can change after a job's template was made."""
 
+    app: str | None
     archived: bool
     meta: dict[str, str]
     trace_id: str | None
@@ -66,7 +68,7 @@ _OPTIONS = {
     "attempts": int,
     **dict.fromkeys(("timeout", "keep", "keep_failed", "tick", "positional"), int | None),
     **dict.fromkeys(("archive", "archived"), bool),
-    **dict.fromkeys(("parent", "correlation_id", "trace_id"), str | None),
+    **dict.fromkeys(("app", "parent", "correlation_id", "trace_id"), str | None),
     "backoff": list,
     "meta": dict,
     "on_failure": dict | None,

@@ -13,7 +13,8 @@ from treadle.model.constants import QUEUES
 from treadle.model.errors import InvalidOption
 from treadle.model.times import Duration, to_datetime, to_micros
 from treadle.stores.types import BUCKET_KEEP, PAUSED, SECOND, STATES, Snapshot, State, Totals
-from treadle.tasks.declarations import TOPICS, all_records, topic_scope
+from treadle.tasks.declarations import all_records
+from treadle.tasks.subscriptions import TOPICS, topic_scope
 
 _THROUGHPUT_SPAN = 60
 

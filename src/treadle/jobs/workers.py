@@ -13,7 +13,12 @@ from treadle.model.times import to_datetime
 from treadle.stores.protocol import Store
 from treadle.stores.types import SECOND, Micros, WorkerRecord
 
-_ABOUT = {"host": str, "pid": int, "queues": list | None, "tasks": list, "since": int, "lease": int}
+_ABOUT = {
+    **dict.fromkeys(("pid", "since", "lease"), int),
+    **dict.fromkeys(("tasks", "subscriptions"), list),
+    "host": str,
+    "queues": list | None,
+}
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,7 @@ class LiveWorker(NamedTuple):
     tasks: list[str]
     since: Micros
     lease: Micros = 60 * SECOND  # a generous guess, for a description that does not say
+    subscriptions: Sequence[list[str]] = ()  # each a topic and a task
 
 
 def read_workers(context: AppContext) -> list[WorkerInfo]:

@@ -1,7 +1,7 @@
 """Whether an enqueue makes a job. One that makes none returns the job that absorbed it."""
 
 from collections.abc import Mapping
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 from treadle.limits.keys import Per, canonical, check_per, pick
 from treadle.model.errors import InvalidOption
@@ -22,6 +22,7 @@ class DedupeSetting(TypedDict):
     frees: Literal["started", "finished"] | Micros
     pause: Micros | None  # of a debounce
     max_wait: Micros | None
+    topic: NotRequired[str]  # if the key is for one topic's messages only
 
 
 class _Policy:
@@ -90,7 +91,8 @@ def dedupe_of(task: str, setting: DedupeSetting, values: Mapping[str, Any]) -> D
         subject = setting["key"]
     elif setting["per"] is not None:
         subject = {path: pick(values, path) for path in setting["per"]}
-    key = digest(canonical([task, setting["kind"], subject]))
+    topic = [setting["topic"]] if "topic" in setting else []
+    key = digest(canonical([task, setting["kind"], subject, *topic]))
     return Dedupe(key, setting["frees"], setting["pause"] is not None, setting["max_wait"])
 
 

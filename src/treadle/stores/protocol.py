@@ -271,3 +271,21 @@ class TransactionalStore(Protocol):
 
         `progress` is the attempt's last report. It is written by the time that the outcome can be read.
         """
+
+
+class Reader(Protocol):
+    """The reads that an enqueue may make. Every Store is one, and says what they return."""
+
+    def get(self, ids: Sequence[str], *, payloads: bool = True) -> dict[str, StoredJob]: ...
+
+    def lookup(self, keys: Sequence[tuple[str, str]]) -> list[str | None]: ...
+
+    def records(self, scope: str, prefix: str = "", after: str = "", limit: int = 1000) -> dict[str, str]: ...
+
+
+@runtime_checkable
+class TransactionReadingStore(Protocol):
+    """A TransactionalStore whose own reads could have to wait for a user's transaction."""
+
+    def reader_in(self, tx: UserTransaction) -> Reader:
+        """Returns a reader that reads inside this transaction, sees its writes, and leaves it able to write."""

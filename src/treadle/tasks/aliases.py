@@ -11,7 +11,7 @@ from collections.abc import Container, Iterable, Sequence
 from treadle.limits.rules import LimitSetting, name_limits
 from treadle.model.errors import InvalidOption
 from treadle.model.names import check_name
-from treadle.stores.protocol import Store
+from treadle.stores.protocol import Reader, Store
 from treadle.stores.types import ClaimRequest, ExchangeReply, LeaseOwner, NewJob, Outcome
 
 
@@ -70,9 +70,9 @@ class Aliases:
         """The custom ids, among these jobs, that a job of an alias may have already."""
         return [job.id for job in jobs if job.custom_id and job.template.task in self._of_task] if self._of_task else []
 
-    def name_repeats(self, store: Store, jobs: list[NewJob]) -> list[NewJob]:
+    def name_repeats(self, jobs: list[NewJob], reader: Reader) -> list[NewJob]:
         """Gives each job that repeats the id of an alias's job that alias, since a store refuses another task's id."""
-        stored = store.get(self.repeatable_ids(jobs), payloads=False)
+        stored = reader.get(self.repeatable_ids(jobs), payloads=False)
         return [
             job._replace(template=job.template._replace(task=first.task))
             if (first := stored.get(job.id)) and self._task_of.get(first.task) == job.template.task

@@ -5,18 +5,15 @@ from dataclasses import dataclass, replace
 
 from treadle.limits.rules import LimitSetting, rules_of
 from treadle.model.constants import QUEUES, TASKS
+from treadle.model.logs import GuardedLogger
 from treadle.model.stored import to_text
-from treadle.stores.protocol import Store
+from treadle.stores.protocol import Reader, Store
 from treadle.stores.rule_renames import rename_ordered_gates, stable_name
 from treadle.stores.types import LIMITS, Change, NewJob, Put
+from treadle.tasks.held_names import HeldNames, hold_names
 from treadle.tasks.manifest import QueueRules, TaskManifest
-
-TOPICS = "topics"  # a record for each topic, by its name
-
-
-def topic_scope(topic: str) -> str:
-    """The record scope that holds, for each task that subscribes to the topic, the parameter for the message."""
-    return "topic:" + topic
+from treadle.tasks.reversals import note_changes
+from treadle.tasks.subscriptions import TOPICS, Subscription, topic_scope
 
 
 @dataclass(frozen=True)
@@ -25,12 +22,18 @@ class Declarations:
 
     manifests: Sequence[TaskManifest]
     queues: Mapping[str, QueueRules]
-    subscriptions: Mapping[str, Mapping[str, str]]  # by topic, as in its scope
+    subscriptions: Mapping[str, Mapping[str, Subscription]]  # by topic and task
     all_tasks: Collection[str]  # of the app, which may be more than this worker runs
+    app: str | None
+    logger: GuardedLogger
 
 
-def declare(store: Store, declared: Declarations) -> None:
-    """Writes the declarations that differ from the store's. A task that they lack stays: it may be another app's."""
+def declare(store: Store, declared: Declarations) -> HeldNames:
+    """Writes the declarations that differ from the store's. A task that they lack stays: it may be another app's.
+
+    It raises IncompatibleStore, and writes nothing, if another app holds one of the task names.
+    """
+    held = hold_names(store, declared.app, declared.all_tasks)
     puts = []
     by_alias = [replace(each, task=alias, schedules={}) for each in declared.manifests for alias in each.aliases]
     for manifest in *declared.manifests, *by_alias:
@@ -43,7 +46,18 @@ def declare(store: Store, declared: Declarations) -> None:
     stored = store.lookup([(put.scope, put.name) for put in puts])
     if changed := {put: value for put, value in zip(puts, stored, strict=True) if put.value != value}:
         rename_ordered_gates(store, [(old, put.value) for put, old in changed.items() if put.scope in (TASKS, QUEUES)])
-        store.apply(Change(puts=list(changed)))
+        write_changes(store, changed, declared.logger)
+    return held
+
+
+def write_changes(store: Store, changed: Mapping[Put, str | None], logger: GuardedLogger) -> bool:
+    """Writes declarations, each given with the text that it replaces, and warns of any that keeps changing back."""
+    histories, warnings = note_changes(store, changed)
+    if store.apply(Change(puts=[*changed, *histories])) is None:
+        return False
+    for warning in warnings:
+        logger.warning("%s", warning)
+    return True
 
 
 def _subscriptions(store: Store, declared: Declarations) -> list[Put]:
@@ -55,7 +69,7 @@ def _subscriptions(store: Store, declared: Declarations) -> list[Put]:
     for manifest, earlier in zip(manifests, map(TaskManifest.load, stored), strict=True):
         dropped = [alias for alias in earlier.aliases if alias not in declared.all_tasks] if earlier else []
         puts += [
-            Put(topic_scope(topic), name, subscribers[manifest.task] if name == manifest.oldest_name else None)
+            Put(topic_scope(topic), name, subscribers[manifest.task].dump() if name == manifest.oldest_name else None)
             for topic, subscribers in declared.subscriptions.items()
             if manifest.task in subscribers
             for name in (manifest.task, *manifest.aliases, *dropped)
@@ -77,7 +91,7 @@ def _withdrawn(store: Store, declared: Declarations) -> dict[str, QueueRules]:
     }
 
 
-def all_records(store: Store, scope: str, prefix: str = "") -> dict[str, str]:
+def all_records(store: Reader, scope: str, prefix: str = "") -> dict[str, str]:
     """Every record of a scope whose name starts with `prefix`, read a page at a time."""
     found: dict[str, str] = {}
     while page := store.records(scope, prefix, after=next(reversed(found), "")):
@@ -85,7 +99,7 @@ def all_records(store: Store, scope: str, prefix: str = "") -> dict[str, str]:
     return found
 
 
-def stored_rules(store: Store, queue: str) -> QueueRules:
+def stored_rules(store: Reader, queue: str) -> QueueRules:
     """What the store says is declared for a queue."""
     return QueueRules.load(store.lookup([(QUEUES, queue)])[0])
 

@@ -85,6 +85,12 @@ class TaskDefinition:
                 bound._arguments_of(schedule)  # so that bad arguments fail at their declaration
         return bound
 
+    def set_app(self, name: str) -> None:
+        """Has its jobs carry the name that its app got after it was registered."""
+        self._settings["app"] = name
+        for cached in "manifest", "handler_manifest":
+            vars(self).pop(cached, None)
+
     def retries(self, error: BaseException) -> bool:
         """Whether `retry_on` allows another attempt after this error."""
         retry_on = self.declared.get("retry_on", (Exception,))

@@ -44,6 +44,7 @@ class Settings(TypedDict, total=False):
     trace_id: str | None
     meta: dict[str, str]
     # Treadle sets these itself.
+    app: str
     positional: int
     parent: str
     tick: Micros

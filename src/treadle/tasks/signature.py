@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NotRequired, Union
 
 from treadle.limits.keys import check_roots
 from treadle.model.errors import InvalidArguments, InvalidOption
-from treadle.model.stored import to_text
+from treadle.model.stored import parsed, to_text
 from treadle.tasks.annotations import choices, item_type, without_exceptions
 from treadle.tasks.defaults import (
     FieldDefault,
@@ -159,7 +159,12 @@ class Signature:
 
     def decode(self, text: str) -> dict[str, Any]:
         """Validates stored arguments and adds the defaults, which are not stored, so a job follows the running code."""
-        values: dict[str, Any] = self.arguments.decode(text)
+        try:
+            values: dict[str, Any] = self.arguments.decode(text)
+        except InvalidArguments:
+            if (renamed := self._with_message_renamed(text)) is None:
+                raise
+            values = self.arguments.decode(renamed)
         if not self._optional or len(values) == len(self.names):
             return values
         given, values = values, {**self.defaults, **values}
@@ -232,6 +237,15 @@ class Signature:
         except InvalidOption:
             return  # `arguments` reports a type that cannot be stored
         codec.check_path(path)
+
+    def _with_message_renamed(self, text: str) -> str | None:
+        """A subscriber's stored arguments under its parameter's present name, which `publish` never asked for."""
+        if not self.assumed or not self.required:
+            return None
+        stored = parsed(text, lambda values: list(values.keys())) or []
+        if len(stored) != 1 or stored[0] in self._all:
+            return None
+        return text.replace(to_text(stored[0]), to_text(self.names[0]), 1)
 
     def _codec(self, types: Mapping[str, Any]) -> "Codec":
         from pydantic import with_config

@@ -196,6 +196,11 @@ def definition_of(task: Task[..., Any]) -> TaskDefinition:
     return task._original._definition
 
 
+def settings_of(task: Task[..., Any]) -> Settings:
+    """The options that `using` gave this handle."""
+    return task._settings
+
+
 def registered_in(task: Task[..., Any]) -> AppContext | None:
     """The context of the app that the task was last registered in, if any."""
     return task._original._context

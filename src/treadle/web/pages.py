@@ -43,6 +43,7 @@ def overview(request: Request) -> Response:
         failed=problems.failures(app, "failed", _SAMPLE_SIZE),
         retrying=problems.failures(app, "retrying", _SAMPLE_SIZE),
         blocked=[each for each in problems.limit_backlogs(app, _MAX_LIMITS) if each.is_blocked],
+        warnings=app.warnings(),
         unserved_tasks=problems.unserved_tasks(queues, workers),
     )
 

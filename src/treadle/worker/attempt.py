@@ -154,6 +154,8 @@ class WorkerAttempt(Attempt):
         """The arguments to call the handler with. It raises for a job that must not run."""
         if self._spec.corrupt:
             raise outcomes.Fail(f"Its stored options are corrupt: {self.claim.spec!r:.200}")
+        if self._spec.app != self.context.name:
+            self.check_app(self._spec.app)
         return self.args
 
     def end(self, value: Any, error: BaseException | None) -> None:

@@ -18,7 +18,9 @@ from treadle.schedules.scheduler import Scheduler
 from treadle.stores.protocol import PipeliningStore
 from treadle.stores.types import Outcome, Progress
 from treadle.tasks.declarations import declare
+from treadle.tasks.held_names import HeldNames
 from treadle.worker.claim_state import MAX_IN_FLIGHT, ClaimState, ClaimStatus, Exchange, Receipt
+from treadle.worker.dropped_subscriptions import DroppedSubscriptions, stored_subscriptions
 from treadle.worker.executor import AttemptKey, Confirm, Executor, Loan, LoanAnswer, key_of
 from treadle.worker.lease import Lease
 from treadle.worker.settings import RETRY_SECONDS, WorkerSettings
@@ -43,12 +45,14 @@ class Dispatcher:
         self.status = ClaimStatus()
         self.lease = Lease(context, settings.lease, lambda: self.status, self._on_heartbeat, self._on_heartbeat_fault)
         self.scheduler: Scheduler | None = None  # set once, when the worker has registered
+        self.dropped_subscriptions: DroppedSubscriptions | None = None  # likewise
         self.tried_store = threading.Event()  # the worker has registered, or failed to
         self.changed = threading.Event()  # wakes the `WorkerRun`, whose wait may be over
         self.needs_followup = threading.Event()  # wakes `Maintenance`
         self._context = context
         self._settings = settings
         self._declarations = context.declarations(self.tasks)
+        self._held_names = HeldNames(context.name)
         self._inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._callbacks = DaemonThreadPool(1, "treadle-callbacks")
         self._in_loop = threading.Event()
@@ -179,11 +183,14 @@ class Dispatcher:
         """Stores the app's declarations and begins the lease. It keeps trying through an outage."""
         while not self._closing.is_set():
             try:
-                declare(self._context.store, self._declarations)
+                self._held_names = declare(self._context.store, self._declarations)
+                self.dropped_subscriptions = DroppedSubscriptions(self._context)
                 scheduler = Scheduler(self._context, self._declarations.manifests)
                 about = {"host": socket.gethostname(), "pid": os.getpid(), "queues": self._settings.queues}
                 times = {"since": scheduler.up_since, "lease": self.lease.owner.lease}
-                self.lease.begin(json.dumps({**about, "tasks": self.stored_names, **times}))
+                code = {"tasks": self.stored_names, "subscriptions": stored_subscriptions(self._context)}
+                self.lease.begin(json.dumps({**about, **code, **times}))
+                self.dropped_subscriptions.end_unused(scheduler.up_since)
                 listener = WorkListener(self._context, self.nudge)
             except Exception as error:
                 self._report(error)
@@ -213,6 +220,7 @@ class Dispatcher:
             reply = self._context.aliases.exchange(
                 self._context.store, self.lease.owner, exchange.number, exchange.outcomes, exchange.requests
             )
+            reply = reply._replace(claims=self._held_names.adopt(reply.claims))
         except Exception as error:
             self._report(error)
             return partial(ClaimState.exchange_failed, exchange=exchange, error=error)

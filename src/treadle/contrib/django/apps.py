@@ -12,10 +12,10 @@ from django.db.models.signals import post_migrate
 from django.utils.module_loading import module_has_submodule
 
 from treadle import Task, TreadleError
-from treadle.contrib.django.options import StoreLocation, backend_options, job_options
+from treadle.contrib.django.options import StoreLocation, backend_options, job_options, project_name
 from treadle.contrib.django.project import app, stores
 from treadle.contrib.django.store import holds_the_jobs
-from treadle.extensions import is_registered
+from treadle.extensions import is_registered, provide_name
 
 
 class TreadleConfig(AppConfig):
@@ -27,6 +27,8 @@ class TreadleConfig(AppConfig):
     def ready(self) -> None:
         """Registers the checks, and the native tasks in each installed app's `tasks` module."""
         checks.register(_check_settings)
+        if (name := project_name()) is not None:
+            provide_name(app, name)
         post_migrate.connect(_create_tables, sender=self)
         if django.VERSION >= (6,):
             import_module("treadle.contrib.django.backend")  # which declares the task that runs Django's

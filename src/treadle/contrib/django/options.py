@@ -36,9 +36,17 @@ def project_location() -> StoreLocation:
     return StoreLocation.of(next(iter(backend_options()), {}))
 
 
+def project_name() -> str | None:
+    """The name that the settings give the project's app."""
+    names = [each["NAME"] for each in backend_options() if each.get("NAME") is not None]
+    if any(name != names[0] for name in names):
+        raise InvalidOption("Treadle's backends share one app, so they must agree on NAME.")
+    return next(iter(names), None)
+
+
 def job_options(options: Mapping[str, Any]) -> dict[str, Any]:
     """The job options that a backend's OPTIONS give. One attempt is the default, as django.tasks expects."""
-    known = (*_OF_THE_STORE, *_OF_JOBS)
+    known = ("NAME", *_OF_THE_STORE, *_OF_JOBS)
     for name in options:
         if name not in known:
             advice = suggest(str(name).upper(), known) or f" Its options are {', '.join(known)}."

@@ -12,9 +12,10 @@ from treadle.stores.postgres import requests as to_sql
 from treadle.stores.postgres.address import Address
 from treadle.stores.postgres.functions import StoredFunctions
 from treadle.stores.postgres.pools import OwnPool, UserPool
+from treadle.stores.postgres.reader import PostgresReader
 from treadle.stores.postgres.server import Server
 from treadle.stores.postgres.vacuum import Vacuum
-from treadle.stores.protocol import UserTransaction, WorkSubscription
+from treadle.stores.protocol import Reader, UserTransaction, WorkSubscription
 from treadle.stores.types import (
     SECOND,
     Change,
@@ -111,6 +112,9 @@ class PostgresStore:
         reply = self.functions.call_in(tx, "enqueue_in", {"job_groups": to_sql.job_groups(jobs)}, self._clock_time())
         return replies.enqueued(reply, jobs)
 
+    def reader_in(self, tx: UserTransaction) -> Reader:
+        return PostgresReader(lambda name, request: self.functions.call_in(tx, name, request, self._clock_time()))
+
     def exchange(
         self, owner: LeaseOwner, number: int, outcomes: Sequence[Outcome], requests: Sequence[ClaimRequest]
     ) -> ExchangeReply:
@@ -168,18 +172,17 @@ class PostgresStore:
         return replies.sweep_result(self._call("sweep", {"limit": limit, "recover": recover, "prune": prune}))
 
     def get(self, ids: Sequence[str], *, payloads: bool = True) -> dict[str, StoredJob]:
-        rows = self._call("get", {"ids": list(ids), "payloads": payloads})
-        return {job.id: job for job in replies.stored_jobs(rows)}
+        return PostgresReader(self._call).get(ids, payloads=payloads)
 
     def page(self, selection: Selection, before: int | None, limit: int, *, payloads: bool = True) -> list[StoredJob]:
         request = {**selection._asdict(), "before": before, "limit": limit, "payloads": payloads}
         return replies.stored_jobs(self._call("page", request))
 
     def lookup(self, keys: Sequence[tuple[str, str]]) -> list[str | None]:
-        return list(self._call("lookup", list(keys)))
+        return PostgresReader(self._call).lookup(keys)
 
     def records(self, scope: str, prefix: str = "", after: str = "", limit: int = 1000) -> dict[str, str]:
-        return dict(self._call("records", {"scope": scope, "prefix": prefix, "after": after, "limit": limit}))
+        return PostgresReader(self._call).records(scope, prefix, after, limit)
 
     def stats(self, span: Micros = 0, step: Micros = SECOND) -> Snapshot:
         return replies.snapshot(self._call("stats", {"span": span, "step": step}))

@@ -7,13 +7,13 @@ from functools import partial
 from pathlib import Path
 from typing import Self, TypeVar
 
-from treadle.stores.protocol import UserTransaction, WorkSubscription
+from treadle.stores.protocol import Reader, UserTransaction, WorkSubscription
 from treadle.stores.sqlite import access, changes, enqueue, exchange, portable, reads, settle, sweep
 from treadle.stores.sqlite.database import BroadcastDatabase, FileDatabase, MemoryDatabase, SqliteDatabase
 from treadle.stores.sqlite.statements import Sql
 from treadle.stores.sqlite.subscription import CounterSubscription
 from treadle.stores.sqlite.transaction import Transaction
-from treadle.stores.sqlite.user_transaction import write_in
+from treadle.stores.sqlite.user_transaction import SqliteReader, write_in
 from treadle.stores.types import (
     SECOND,
     Change,
@@ -91,6 +91,9 @@ class SqliteStore:
 
     def enqueue_in(self, tx: UserTransaction, jobs: Sequence[NewJob]) -> list[Enqueued]:
         return write_in(self._database, tx, self.now, lambda write: enqueue.enqueue(write, jobs))
+
+    def reader_in(self, tx: UserTransaction) -> Reader:
+        return SqliteReader(self._database, tx)
 
     def settle_in(self, tx: UserTransaction, outcome: Outcome, progress: str | None = None) -> bool:
         return write_in(

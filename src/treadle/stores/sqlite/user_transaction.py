@@ -1,25 +1,49 @@
-"""Writes inside a transaction that the user has open on the store's database."""
+"""Reads and writes inside a transaction that the user has open on the store's database."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import cached_property
 from typing import TypeVar
 
 from treadle.model.errors import WITHOUT_TX, IncompatibleStore, InvalidOption, StoreUnavailable
 from treadle.stores.protocol import UserTransaction
+from treadle.stores.sqlite import reads
 from treadle.stores.sqlite.database import SqliteDatabase
 from treadle.stores.sqlite.statements import Sql
 from treadle.stores.sqlite.transaction import Transaction
-from treadle.stores.types import Micros
+from treadle.stores.types import Micros, StoredJob
 
 T = TypeVar("T")
 
 _INSTALL_TIMEOUT = 2.0  # the lock that it needs may be the caller's own
 
 
-def write_in(
-    database: SqliteDatabase, user: UserTransaction, now: Callable[[], Micros], work: Callable[[Transaction], T]
-) -> T:
-    """Runs `work` under a savepoint in the user's transaction, so that a failure leaves that transaction usable."""
+class SqliteReader:
+    """Reads jobs and records in a user's transaction.
+
+    Its first read takes the write lock, since a transaction that has only read cannot write once another has.
+    """
+
+    def __init__(self, database: SqliteDatabase, user: UserTransaction) -> None:
+        self._database = database
+        self._user = user
+
+    @cached_property
+    def _sql(self) -> Sql:
+        return _lock(self._database, self._user)
+
+    def get(self, ids: Sequence[str], *, payloads: bool = True) -> dict[str, StoredJob]:
+        return reads.get(self._sql, ids, payloads=payloads)
+
+    def lookup(self, keys: Sequence[tuple[str, str]]) -> list[str | None]:
+        return reads.lookup(self._sql, keys)
+
+    def records(self, scope: str, prefix: str = "", after: str = "", limit: int = 1000) -> dict[str, str]:
+        return reads.records(self._sql, scope, prefix, after, limit)
+
+
+def _lock(database: SqliteDatabase, user: UserTransaction) -> Sql:
+    """Checks that the user's transaction is on this database and that the tables exist, and takes the write lock."""
     sql = Sql(user.execute, database.namespace)
     if user.dialect != "sqlite" or not database.is_same_database(sql):
         raise InvalidOption(f"tx is not on this app's database, {database.description}. {WITHOUT_TX}")
@@ -32,8 +56,16 @@ def write_in(
         ) from error
     database.disable_checkpoints(sql)
     # A write that changes nothing takes the lock, and makes a driver that begins lazily begin. Outside a
-    # transaction, releasing the savepoint would commit.
+    # transaction, releasing a savepoint would commit.
     sql.run("take_lock")
+    return sql
+
+
+def write_in(
+    database: SqliteDatabase, user: UserTransaction, now: Callable[[], Micros], work: Callable[[Transaction], T]
+) -> T:
+    """Runs `work` under a savepoint in the user's transaction, so that a failure leaves that transaction usable."""
+    sql = _lock(database, user)
     sql.execute("SAVEPOINT treadle", ())
     try:
         tx = Transaction(sql, now(), database.description)
