@@ -110,7 +110,7 @@ def test_a_file_is_enqueued_all_or_none(send, treadle, tmp_path):
     good = '\ufeff{"task": "send", "args": {"to": "a", "text": "é"}, "priority": 2}\r\n\r\n'
     file.write_text(good + '{"task": "send", "args": {"too": "a"}}\r\n', newline="")
     assert "Line 3 of" in treadle("enqueue", "--file", file, code=1)
-    assert "is a JSON array" in treadle("enqueue", "--file", "-", input="[\n{}\n]", code=1)
+    assert "Item 1 of" in treadle("enqueue", "--file", "-", input="[\n{}\n]", code=1)
     assert send.jobs.count() == 0
     file.write_text(good, newline="")
     assert treadle("enqueue", "--file", file) == "Enqueued 1.\n"
@@ -174,11 +174,6 @@ def test_a_store_that_needs_no_set_up_is_made_by_an_app_that_may_not_migrate(bac
 def test_migrate_creates_a_store(tmp_path):
     for command, said in ("migrate", "up to date"), ("stats", "No queue has had a job"):
         assert said in CliRunner().invoke(main, ["--store", f"sqlite:///{tmp_path}/new.db", command]).output
-
-
-def test_a_namespace_is_not_ignored_for_the_app_in_the_environment():
-    result = CliRunner().invoke(main, ["stats", "--namespace", "other"], env={"TREADLE_APP": "jobs:app"})
-    assert (result.exit_code, "its own namespace" in result.output) == (2, True)
 
 
 @on_one_store

@@ -10,6 +10,7 @@ from treadle import TreadleError
 from treadle.cli.connect import store_options
 from treadle.cli.dashboard import dashboard
 from treadle.cli.enqueue import enqueue
+from treadle.cli.ignored import refuse_repeats
 from treadle.cli.jobs import jobs
 from treadle.cli.logs import printable
 from treadle.cli.migrate import migrate
@@ -21,6 +22,11 @@ from treadle.cli.worker import worker
 
 class _Commands(click.Group):
     """The command group, which prints Treadle's errors and usage errors as one line."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if not ctx.resilient_parsing:  # which is on while a shell completes a word
+            refuse_repeats(self, ctx, args)
+        return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:

@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from treadle import App
+from treadle.cli.ignored import check_agrees, refuse_misspelt_variables
 from treadle.cli.target import load_app
 from treadle.stores import SelfCreatingStore
 
@@ -21,13 +22,30 @@ def store_options(command: Callable[..., None]) -> Callable[..., None]:
     return click.option("--app", "target", metavar="MODULE:APP", help="The app. [env: TREADLE_APP]")(command)
 
 
-def given_anywhere(name: str, here: str | None) -> str | None:
+def given_anywhere(name: str, *here: str | None) -> str | None:
     """The value of one of the store options, which can come before the command's name or after it."""
-    return here or click.get_current_context().find_root().params.get(name)
+    option = "--app" if name == "target" else f"--{name}"
+    before = click.get_current_context().find_root().params.get(name)
+    values = {each.strip() for each in (before, *here) if each is not None}
+    if "" in values:  # from a shell variable that is not set, say, where the default would be the wrong place
+        raise click.UsageError(f"{option} is empty. Give it a value, or leave it out.")
+    if len(values) > 1:
+        raise click.UsageError(f"{option} is given twice, with different values.")
+    return next(iter(values), None)
+
+
+def load_agreeing_app(target: str, store: str | None, namespace: str | None) -> App:
+    """Imports the app, and refuses any option or variable that names another store or namespace."""
+    app = load_app(target)
+    check_agrees(app, store, namespace)
+    refuse_misspelt_variables()
+    return app
 
 
 def chosen_namespace(given: str | None) -> str:
     """The namespace that goes with a bare URL: the option's, or else the environment's, or else the default."""
+    if not given:
+        refuse_misspelt_variables()
     return (given or os.environ.get("TREADLE_NAMESPACE") or "treadle").strip()
 
 
@@ -50,12 +68,8 @@ def with_app(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _open(target: str | None, store: str | None, namespace: str | None) -> App:
-    if target and (store or namespace):
-        raise click.UsageError("--app has its own store and namespace. Give --app or --store, not both.")
-    if not store and (target := target or os.environ.get("TREADLE_APP")):
-        if namespace:
-            raise click.UsageError("TREADLE_APP has its own namespace. Give --store with --namespace.")
-        return load_app(target)
+    if target := target or (None if store else os.environ.get("TREADLE_APP")):
+        return load_agreeing_app(target, store, namespace)
     if store := store or os.environ.get("TREADLE_URL"):
         command = click.get_current_context().command.name
         app = App(store, namespace=chosen_namespace(namespace), migrate=command == "import")

@@ -11,8 +11,11 @@ import click
 from treadle import App, JobInfo, Jobs
 from treadle.cli import parsing
 from treadle.cli.connect import with_app
+from treadle.cli.exact_json import float_if_equal, with_numbers
 from treadle.cli.logs import printable
 from treadle.cli.output import console, json_option, print_json, print_table, progress_bar, shortened
+from treadle.jobs.bulk import RETRIED_ONLY_BY_STATE
+from treadle.jobs.query import bulk_action
 from treadle.model.errors import suggest
 
 _FIELDS = [name for name in JobInfo.__annotations__ if not name.startswith("_")] + [
@@ -43,7 +46,7 @@ def _with_filters(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _given(filters: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in filters.items() if value is not None}
+    return {name: with_numbers(value, float_if_equal) for name, value in filters.items() if value is not None}
 
 
 def _nothing_matches(app: App, filters: dict[str, Any]) -> str:
@@ -130,15 +133,17 @@ def _add_action(name: str, done: str, summary: str, *options: Callable[[Any], An
         arguments = {"reason": given.pop("reason")} if "reason" in given else {}
         moving = _given({"queue": given.pop("to_queue", None)})
         filters = _given(given)
-        if bool(ids) == bool(filters or everything):
+        if bool(ids) + bool(filters) + everything != 1:
             raise click.UsageError("Give either job ids, or filters such as --state failed, or --all.")
         if ids:
             changed = _act_on_each(app, ids, name, arguments | moving)
         else:
             query = app.jobs.filter(**filters)
-            if not (count := query.count()):
+            if name == "retry" and "state" not in filters:
+                _say_what_retry_leaves(query)
+            changed = _act_on_all(query, name, arguments | moving, ask=not yes)
+            if not changed and not query.take(1):
                 click.echo(_nothing_matches(app, filters), err=True)
-            changed = _act_on_all(query, count, name, arguments | moving, ask=not yes) if count else 0
         print_json({"changed": changed}) if as_json else click.echo(f"{done} {_jobs(changed)}.")
         if changed < len(set(ids)):
             raise SystemExit(1)
@@ -156,16 +161,30 @@ def _act_on_each(app: App, ids: tuple[str, ...], action: str, arguments: dict[st
     return len(found) - len(refused)
 
 
-def _act_on_all(query: Jobs[Any], count: int, action: str, arguments: dict[str, Any], *, ask: bool) -> int:
-    if ask:
-        try:
-            click.confirm(f"{action.capitalize()} {_jobs(count)}?", abort=True, err=True)
-        except click.Abort:
-            raise click.ClickException(
-                "Nothing was changed." + ("" if sys.stdin.isatty() else " Give --yes.")
-            ) from None
-    with progress_bar(action.capitalize(), count) as advance:
-        return int(getattr(query.reporting(advance), action)(**arguments))
+def _say_what_retry_leaves(query: Jobs[Any]) -> None:
+    for state in RETRIED_ONLY_BY_STATE:
+        if query.filter(state=state).search(1)[0]:
+            click.echo(f"Jobs that are {state} are left out. To run them again, give --state {state}.", err=True)
+
+
+def _act_on_all(query: Jobs[Any], name: str, arguments: dict[str, Any], *, ask: bool) -> int:
+    action = bulk_action(query, name, **arguments)
+    if not ask:  # nobody saw a count, so a job that starts meanwhile is taken too
+        with progress_bar(name.capitalize(), query.count()) as advance:
+            return action.run(advance)
+    states = action.count()
+    if not (count := states.total()):
+        return 0
+    by_state = ", ".join(f"{number:,} {state}" for state, number in states.most_common())
+    try:
+        click.confirm(f"{name.capitalize()} {_jobs(count)}? ({by_state})", abort=True, err=True)
+    except click.Abort:
+        raise click.ClickException("Nothing was changed." + ("" if sys.stdin.isatty() else " Give --yes.")) from None
+    with progress_bar(name.capitalize(), count) as advance:
+        changed = action.run(advance)
+    if changed < count:
+        click.echo(f"Left {_jobs(count - changed)} that had changed since the count.", err=True)
+    return changed
 
 
 def _jobs(count: int) -> str:

@@ -43,9 +43,11 @@ class _JsonFormatter(logging.Formatter):
         return json.dumps(entry, default=str)
 
 
-def set_up_logging(level: str, format: str) -> None:
-    """Logs to standard error, unless the app has set up logging. The JSON format replaces even the app's set-up."""
+def set_up_logging(level: str | None, format: str) -> None:
+    """Logs to standard error, unless the app has set up logging. A level or JSON overrides even the app's set-up."""
     handler = logging.StreamHandler()
     text = _TextFormatter("%(asctime)s %(levelname)s %(name)s%(job)s: %(message)s")
     handler.setFormatter(_JsonFormatter() if format == "json" else text)
-    logging.basicConfig(level=level.upper(), handlers=[handler], force=format == "json")
+    logging.basicConfig(level=logging.INFO, handlers=[handler], force=format == "json")
+    if level:
+        logging.getLogger().setLevel(level.upper())

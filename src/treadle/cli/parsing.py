@@ -1,6 +1,5 @@
 """Parses what people type for times, lists and pairs. A function that takes `ctx` is a click callback."""
 
-import json
 import re
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
@@ -8,16 +7,25 @@ from typing import Any
 
 import click
 
+from treadle import InvalidArguments
+from treadle.cli import exact_json
+
 _UNITS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400}
 
 
 def names(ctx: click.Context, parameter: click.Parameter, given: Sequence[str]) -> list[str] | None:
     """Parses a repeatable option of comma-separated names."""
-    return [name.strip() for each in given for name in each.split(",") if name.strip()] if given else None
+    found = [name.strip() for each in given for name in each.split(",") if name.strip()]
+    if given and not found:
+        raise click.BadParameter("It is empty. Give a name, or leave the option out.")
+    return found or None
 
 
 def _seconds(text: str) -> float | None:
     found = re.fullmatch(r"(?P<number>\d{1,9}(?:\.\d+)?) *(?P<unit>s|min|m|h|d|)", text.strip().lower())
+    if found and found["unit"] == "m" and "M" in text:
+        write = f"{found['number']}m for minutes, or days, such as {float(found['number']) * 30:g}d"
+        raise click.BadParameter(f"{text!r} could be minutes or months. Write {write}.")
     return float(found["number"]) * _UNITS[found["unit"]] if found else None
 
 
@@ -46,19 +54,24 @@ def moment(ctx: click.Context, parameter: click.Parameter, given: str | None) ->
 
 def moment_or_age(ctx: click.Context, parameter: click.Parameter, given: str | None) -> datetime | None:
     """Parses a time, or an age such as 2h, which means that long ago."""
-    if given is not None and not given.strip().isdigit() and (age := _seconds(given)) is not None:
+    if given is not None and (age := _seconds(given)) is not None:
+        if (number := given.strip())[-1].isdigit():
+            raise click.BadParameter(f"{given!r} has no unit. Write {number}h, {number}d or 2030-01-31T09:00Z, say.")
         return datetime.now(UTC) - timedelta(seconds=min(age, 3e9))
+    if given is not None and re.fullmatch(r"[\d.]+ *[a-z]+", given.strip().lower()):
+        raise click.BadParameter(f"{given!r} is not an age. Write it in s, m (minutes), h or d, such as 180d.")
     return moment(ctx, parameter, given)
 
 
 def pairs(ctx: click.Context, parameter: click.Parameter, given: Sequence[str]) -> dict[str, str] | None:
     """Parses a repeatable NAME=VALUE option."""
-    found = {}
+    found: dict[str, str] = {}
     for each in given:
         name, equals, value = each.partition("=")
         if not equals:
             raise click.BadParameter(f"{each!r} is not NAME=VALUE.")
-        found[name.strip()] = value.strip()
+        if found.setdefault(name.strip(), value.strip()) != value.strip():
+            raise click.BadParameter(f"{name.strip()!r} is given twice, with different values.")
     return found or None
 
 
@@ -69,6 +82,8 @@ def json_pairs(ctx: click.Context, parameter: click.Parameter, given: Sequence[s
 
 def _json_or_text(text: str) -> Any:
     try:
-        return json.loads(text)
+        return exact_json.loads(text)
+    except InvalidArguments as error:
+        raise click.BadParameter(str(error)) from None
     except (ValueError, RecursionError):
         return text

@@ -26,10 +26,10 @@ from treadle.transfer.seals import has_role
 @click.option("--force", is_flag=True, help="After the wait, go on, and run those jobs again in the new store.")
 def copy(source: str, target: str, namespace: str | None, to_namespace: str | None, wait: float, force: bool) -> None:
     """Move a namespace from one store's URL to another's, and leave the first sealed."""
-    if given_anywhere("target", None) or given_anywhere("store", None):
+    if given_anywhere("target") or given_anywhere("store"):
         raise click.UsageError("copy takes two URLs, and neither --app nor --store.")
     name = chosen_namespace(given_anywhere("namespace", namespace))
-    to_name = (to_namespace or name).strip()
+    to_name = name if to_namespace is None else to_namespace.strip()
     with closing(App(source, namespace=name, migrate=False)) as old, closing(App(target, namespace=to_name)) as new:
         check_exists(old)
         origin, destination = Namespace(old.store, name), _lasting(Namespace(new.store, to_name))

@@ -11,10 +11,9 @@ import click
 
 from treadle.app import context_of
 from treadle.cli import parsing
-from treadle.cli.connect import given_anywhere
+from treadle.cli.connect import given_anywhere, load_agreeing_app
 from treadle.cli.logs import set_up_logging
 from treadle.cli.main_process import reap_orphans_as_init, restore_signals, stop_on_sigterm_as_init
-from treadle.cli.target import load_app
 from treadle.context import AppContext
 from treadle.model.errors import suggest
 from treadle.worker.processes.child import ChildSettings
@@ -35,6 +34,8 @@ def _bytes(ctx: click.Context, parameter: click.Parameter, given: str | None) ->
     found = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*(?:([mg])i?b?)?\s*", given.lower())
     if not found or not float(found[1]):
         raise click.BadParameter(f"{given!r} is not a size, such as 512, 512MB or 2GB.")
+    if not found[2] and float(found[1]) >= 2**17:
+        raise click.BadParameter(f"{given!r} could be bytes or megabytes. Write it with its unit, such as 512MB.")
     return round(float(found[1]) * 2 ** (30 if found[2] == "g" else 20))
 
 
@@ -53,22 +54,23 @@ def _bytes(ctx: click.Context, parameter: click.Parameter, given: str | None) ->
 @click.option("--until-empty", is_flag=True, help="Exit once nothing is ready, running or retrying.")
 @click.option("--max-jobs", type=_COUNT, help="Replace a process after this many jobs.")
 @click.option("--max-memory", callback=_bytes, metavar="MB", help="Replace a process that a job leaves above this.")
-@click.option("--log-level", type=_LEVELS, default="info", help="For an app that sets up no logging of its own.")
+@click.option("--log-level", type=_LEVELS, show_default="the app's, or info", help="The root logger's level.")
 @click.option("--log-format", type=click.Choice(["text", "json"], case_sensitive=False), default="text")
 @click.option("--reload", is_flag=True, help="Restart when a Python file changes. For development.")
 def worker(target: str | None, app: str | None, reload: bool, until_empty: bool, **options: Any) -> None:
     """Run an app's jobs, in child processes that are replaced if they die or hang."""
-    if not (target := given_anywhere("target", target or app) or os.environ.get("TREADLE_APP")):
+    if not (target := given_anywhere("target", target, app) or os.environ.get("TREADLE_APP")):
         raise click.UsageError("A worker needs its app, such as `treadle worker jobs:app`, or TREADLE_APP.")
-    if given_anywhere("store", None):
-        raise click.UsageError("A worker uses its app's store. To choose that from outside, set TREADLE_URL.")
+    store, namespace = given_anywhere("store"), given_anywhere("namespace")
+    if reload and (until_empty or store or namespace):
+        raise click.UsageError("--reload takes none of --until-empty, --store and --namespace.")
     stop_on_sigterm_as_init()
     if reload:
         from treadle.cli.reload import run_reloading
 
         reap_orphans_as_init()
         return run_reloading(["worker", target, *_as_flags(options)])
-    load = partial(_load, target, Path.cwd(), options["log_level"], options["log_format"])
+    load = partial(_load, target, store, namespace, Path.cwd(), options["log_level"], options["log_format"])
     context = load()
     restore_signals()
     reap_orphans_as_init()  # not before the import, since gevent can patch only a process that has one thread
@@ -96,14 +98,16 @@ def _as_flags(options: dict[str, Any]) -> list[str]:
     given = {name: ",".join(value) if isinstance(value, list) else value for name, value in options.items()}
     given |= {"queue": given.pop("queues"), "task": given.pop("tasks")}
     if given["max_memory"]:
-        given["max_memory"] = f"{options['max_memory'] / 2**20:f}"
+        given["max_memory"] = f"{options['max_memory'] / 2**20:f}MB"
     return [f"--{name.replace('_', '-')}={value}" for name, value in given.items() if value is not None]
 
 
-def _load(target: str, folder: Path, log_level: str, log_format: str) -> AppContext:
+def _load(
+    target: str, store: str | None, namespace: str | None, folder: Path, log_level: str | None, log_format: str
+) -> AppContext:
     os.chdir(folder)  # a child starts wherever the supervisor's own import has left it
     write_lines_at_once()
-    app = load_app(target)
+    app = load_agreeing_app(target, store, namespace)
     write_lines_at_once()  # again, in case the import replaced a stream
     set_up_logging(log_level, log_format)  # after the import, so that the app's own set-up wins
     return context_of(app)

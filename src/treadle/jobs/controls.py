@@ -37,9 +37,9 @@ def retry(job: StoredJob, now: Micros, queue: str | None = None) -> Patch | None
         fields["queue"] = queue
     spec = read_spec(job.spec)
     if job.state in FINISHED:
-        text = with_workflow(
-            with_options(job.spec, archived=False), ended_by=None, run=spec.workflow.run + (job.state == "completed")
-        )
+        # A job that its `archive` option filed must stay archived too, however the new run ends.
+        text = with_options(job.spec, archived=is_archived(job))
+        text = with_workflow(text, ended_by=None, run=spec.workflow.run + (job.state == "completed"))
         fields |= {"attempt": 0, "result": None, "progress": None, "spec": text, "keep": read_spec(text).retention}
         # The job's follow-up revives the dependants that it ended, and checks its own dependencies again.
         fields |= {

@@ -21,6 +21,8 @@ from treadle.stores.protocol import Store
 from treadle.stores.types import STATES, Selection, State, StoredJob
 from treadle.tasks.options import Check, check_arguments, check_meta, check_options
 
+PAGE = 200
+
 
 class Filters(TypedDict, total=False):
     """The conditions that `filter` takes."""
@@ -44,6 +46,7 @@ class Conditions:
 
     selection: Selection = Selection()  # noqa: RUF009
     tests: tuple[Callable[[StoredJob], bool], ...] = ()
+    tests_of_state: tuple[Callable[[StoredJob], bool], ...] = ()  # those of `tests` whose answer can change
     reads_args: bool = False
     aliases: Sequence[str] = ()  # other names of the selection's task, whose jobs match too
 
@@ -60,12 +63,13 @@ class Conditions:
             states = []
         elif old.states is not None:
             states = [state for state in states or () if state in old.states]
-        tests = tuple(_test(context, name, wanted) for name, wanted in given.items() if name not in _INDEXED)
+        tests = {name: _test(context, name, wanted) for name, wanted in given.items() if name not in _INDEXED}
         return replace(
             self,
             selection=Selection(names[0] if names else old.task, queue, states),
             aliases=names[1:],
-            tests=self.tests + tests,
+            tests=(*self.tests, *tests.values()),
+            tests_of_state=(*self.tests_of_state, *(tests[name] for name in ("error", "archived") if name in tests)),
             reads_args=self.reads_args or "args" in given,
         )
 
@@ -77,6 +81,20 @@ class Conditions:
             return pages[0]
         jobs = heapq.merge(*map(chain.from_iterable, pages), key=lambda job: -job.seq)
         return iter(lambda: list(islice(jobs, size)), [])
+
+    def matching(
+        self, store: Store, before: int | None = None, *, payloads: bool = False, size: int = PAGE
+    ) -> Iterator[list[StoredJob]]:
+        """Reads the jobs that meet every condition, newest first, in pages that are not empty."""
+        if self.selection.states == []:
+            return
+        for page in self.pages(store, before, payloads=payloads or self.reads_args, size=size):
+            if matching := [job for job in page if self.passes(job)]:
+                yield matching
+
+    def still_matches(self, job: StoredJob) -> bool:
+        """Whether a job that matched earlier does now. It needs no payloads."""
+        return self.selects(job.task, job.queue, job.state) and all(test(job) for test in self.tests_of_state)
 
     def selects(self, task: str, queue: str, state: State) -> bool:
         """Whether the selection covers jobs with these values."""

@@ -1,26 +1,21 @@
 """A query over stored jobs, and actions on all that it matches."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from copy import copy
-from functools import partial
-from typing import Self, TypeVar, Unpack
+from typing import Any, Self, TypeVar, Unpack
 
 from treadle.context import AppContext
-from treadle.jobs import controls
 from treadle.jobs.blockers import explain_blockers
-from treadle.jobs.filters import Conditions, Filters
+from treadle.jobs.bulk import BulkAction
+from treadle.jobs.filters import PAGE, Conditions, Filters
 from treadle.jobs.info import JobInfo
-from treadle.jobs.updates import UpdateRule
 from treadle.model.asynchronous import Stream, async_version
 from treadle.model.errors import JobNotFound
 from treadle.model.names import check_count, check_name
-from treadle.stores.types import Patch, StoredJob
+from treadle.stores.types import StoredJob
 from treadle.tasks.signature import Signature
-from treadle.workflows.resolver import apply_control
 
 R = TypeVar("R", covariant=True)
-
-_PAGE = 200
 
 
 class Jobs(Stream[JobInfo[R]]):
@@ -46,7 +41,7 @@ class Jobs(Stream[JobInfo[R]]):
         check_count(limit, "The limit", least=0)
         before = self._position(after)
         taken: list[StoredJob] = []
-        found = self._pages(before, payloads=True, size=_PAGE if self._conditions.tests else min(limit, _PAGE))
+        found = self._pages(before, payloads=True, size=PAGE if self._conditions.tests else min(limit, PAGE))
         while len(taken) < limit and (page := next(found, None)):
             taken += page
         return self._described(taken[:limit])
@@ -61,7 +56,7 @@ class Jobs(Stream[JobInfo[R]]):
         check_count(limit, "The limit")
         conditions = self._conditions
         found: list[StoredJob] = []
-        size = _PAGE if conditions.tests else min(limit + 1, _PAGE)
+        size = PAGE if conditions.tests else min(limit + 1, PAGE)
         onward = None
         for page in conditions.pages(
             self._context.store, self._position(after), payloads=conditions.reads_args, size=size
@@ -92,25 +87,27 @@ class Jobs(Stream[JobInfo[R]]):
         )
 
     def retry(self, *, queue: str | None = None) -> int:
-        """Runs the jobs now, which on failed jobs is redrive. With `queue`, they move there."""
-        queue = None if queue is None else check_name(queue, "The queue")
-        return self._control(self._oldest_first(), partial(controls.retry, now=self._context.store.now(), queue=queue))
+        """Runs the jobs now, which on failed jobs is redrive. With `queue`, they move there.
+
+        It takes completed and cancelled jobs only if the query names their state.
+        """
+        return bulk_action(self, "retry", queue=queue).run(self._advance)
 
     def cancel(self) -> int:
         """Cancels the jobs, and stops those that are running."""
-        return self._control(self._pages(), controls.cancel)
+        return bulk_action(self, "cancel").run(self._advance)
 
     def fail(self, reason: str) -> int:
         """Fails the unfinished jobs for good."""
-        return self._control(self._pages(), partial(controls.fail, reason=str(reason), now=self._context.store.now()))
+        return bulk_action(self, "fail", reason=reason).run(self._advance)
 
     def archive(self) -> int:
         """Files the finished jobs under their UTC days, and keeps them."""
-        return self._control(self._pages(), controls.archive)
+        return bulk_action(self, "archive").run(self._advance)
 
     def remove(self) -> int:
         """Deletes the jobs. Those that are running are stopped first."""
-        return self._control(self._pages(), controls.remove)
+        return bulk_action(self, "remove").run(self._advance)
 
     atake = async_version(take)
     asearch = async_version(search)
@@ -140,30 +137,11 @@ class Jobs(Stream[JobInfo[R]]):
         return [JobInfo(job, self._signature, reasons.get(job.id)) for job in jobs]
 
     def _pages(
-        self, before: int | None = None, *, payloads: bool = False, size: int = _PAGE
+        self, before: int | None = None, *, payloads: bool = False, size: int = PAGE
     ) -> Iterator[list[StoredJob]]:
-        conditions = self._conditions
-        if conditions.selection.states == []:
-            return
-        payloads = payloads or conditions.reads_args
-        for page in conditions.pages(self._context.store, before, payloads=payloads, size=size):
-            if matching := [job for job in page if conditions.passes(job)]:
-                yield matching
+        return self._conditions.matching(self._context.store, before, payloads=payloads, size=size)
 
-    def _oldest_first(self) -> Iterator[list[StoredJob]]:
-        """The matching jobs, oldest first, so that jobs which are retried together keep their order."""
-        ids = [job.id for page in self._pages() for job in page][::-1]
-        for start in range(0, len(ids), _PAGE):
-            some = ids[start : start + _PAGE]
-            found = self._context.store.get(some, payloads=False)
-            yield [found[id] for id in some if id in found]
 
-    def _control(self, found: Iterable[list[StoredJob]], rule: UpdateRule) -> int:
-        def if_still_selected(job: StoredJob) -> Patch | None:
-            return rule(job) if self._conditions.selects(job.task, job.queue, job.state) else None
-
-        changed = 0
-        for page in found:
-            changed += apply_control(self._context, page, if_still_selected)
-            self._advance(len(page))
-        return changed
+def bulk_action(jobs: Jobs[Any], name: str, *, queue: str | None = None, reason: str = "") -> BulkAction:
+    """The query's action of this name, not yet run, for a caller that shows a count first."""
+    return BulkAction(jobs._context, jobs._conditions, name, queue=queue, reason=reason)

@@ -35,7 +35,7 @@ class JobSpec:
     keep: Micros | None = _DEFAULT_KEEP.completed
     keep_failed: Micros | None = _DEFAULT_KEEP.failed
     archive: bool = False  # archive the job once it completes
-    archived: bool = False  # a person archived the job, in whichever state it finished
+    archived: bool = False  # the job stays archived, in whichever state it finishes
     tick: Micros | None = None  # of the schedule that made the job
     positional: int | None = None  # how many arguments its enqueue gave by position, if its function is wrapped
     app: str | None = None  # the name of the app whose task it is

@@ -5,9 +5,10 @@ from starlette.datastructures import FormData
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 
-from treadle import App
+from treadle import App, InvalidOption
 from treadle.model.names import check_choice
-from treadle.web.job_actions import carry_out, check_action
+from treadle.model.times import to_moment
+from treadle.web.job_actions import carry_out, check_action, on_all
 from treadle.web.links import Links
 from treadle.web.search import Search
 
@@ -26,9 +27,17 @@ async def on_matching(request: Request) -> Response:
     """Applies an action to every job that matches the form's filters."""
     app, form = await _read(request)
     action = check_action(form.get("action"))
-    # `counted_at` spares the jobs that came after the person saw the count.
-    jobs = Search(form).jobs(app).filter(**Search({"until": form.get("counted_at", "")}).filters())
-    return _back(request, form, did=action, n=await run_in_threadpool(carry_out, action, jobs, str(form.get("to", ""))))
+    return _back(request, form, did=action, n=await run_in_threadpool(_run_as_counted, app, action, form))
+
+
+def _run_as_counted(app: App, action: str, form: FormData) -> int:
+    """Runs the action on the jobs that the question counted. Another process may have asked it, so it counts again."""
+    bulk = on_all(action, Search(form).jobs(app), str(form.get("to", "")))
+    if counted_at := Search({"until": form.get("counted_at", "")}).filters().get("until"):
+        total = bulk.count(unchanged_since=to_moment(counted_at, "The time of the count")).total()
+        if (shown := str(form.get("counted", ""))).isdecimal() and total > float(shown):
+            raise InvalidOption("More jobs match than were counted, so nothing was changed. Go back, and reload.")
+    return bulk.run()
 
 
 async def on_queue(request: Request) -> Response:

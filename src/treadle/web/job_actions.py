@@ -4,6 +4,8 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from treadle import Job, Jobs
+from treadle.jobs.bulk import BulkAction
+from treadle.jobs.query import bulk_action
 from treadle.model.names import check_choice
 from treadle.stores.types import FINISHED, STATES
 from treadle.web.display import counted
@@ -17,6 +19,7 @@ class JobAction(NamedTuple):
     states: Collection[str]  # those that it changes
 
 
+_REASON = "Failed from the dashboard."
 _ALL = frozenset(STATES)
 JOB_ACTIONS = {
     "retry": JobAction("Retried", "They run now, and finished ones get fresh attempts.", _ALL - {"running", "waiting"}),
@@ -35,13 +38,18 @@ def check_action(name: object) -> str:
     return check_choice(name, "The action", tuple(JOB_ACTIONS))
 
 
-def carry_out(action: str, target: Job[Any] | Jobs[Any], queue: str) -> int:
-    """Applies an action to a job or a query, and returns how many jobs it changed. `queue` is for "move"."""
+def carry_out(action: str, job: Job[Any], queue: str) -> bool:
+    """Applies an action to a job, and returns whether that changed it. `queue` is for "move"."""
     if action == "move":
-        return int(target.retry(queue=queue))
+        return job.retry(queue=queue)
     if action == "fail":
-        return int(target.fail("Failed from the dashboard."))
-    return int(getattr(target, action)())
+        return job.fail(_REASON)
+    return bool(getattr(job, action)())
+
+
+def on_all(action: str, jobs: Jobs[Any], queue: str | None = None) -> BulkAction:
+    """The action on all of a query's jobs, not yet run. `queue` is for "move"."""
+    return bulk_action(jobs, "retry", queue=queue) if action == "move" else bulk_action(jobs, action, reason=_REASON)
 
 
 def notice(query: Mapping[str, str]) -> str | None:

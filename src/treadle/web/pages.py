@@ -9,7 +9,7 @@ from treadle.model.times import to_datetime
 from treadle.web import problems
 from treadle.web.charts import charts
 from treadle.web.graph_layout import lay_out
-from treadle.web.job_actions import check_action
+from treadle.web.job_actions import check_action, on_all
 from treadle.web.metrics import render as render_metrics
 from treadle.web.rendering import render
 from treadle.web.search import Search
@@ -95,7 +95,7 @@ def confirm(request: Request) -> Response:
         action=action,
         given=search.given,
         counted_at=to_datetime(app.store.now() + 1).isoformat(),
-        total=search.jobs(app).count(),
+        total=on_all(action, search.jobs(app)).count().total(),
         served=sorted(served),
         back=request.query_params.get("back", "/jobs"),
     )

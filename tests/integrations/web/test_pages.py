@@ -113,6 +113,23 @@ def test_a_bulk_action_spares_jobs_that_came_after_the_count(app, clock):
     assert [job.id for job in app.jobs] == [later.id]
 
 
+@on_sqlite
+def test_a_bulk_action_counts_what_it_can_change_and_spares_what_changed_since(app, clock):
+    echo, client = echo_task(app), mounted(app)
+    done = echo.enqueue()
+    app.worker().run_once()
+    dead, late = echo.enqueue(), echo.enqueue()
+    dead.fail("before")
+    assert "Retry 2 jobs?" in client.get("/confirm?action=retry").text
+    text = client.get("/confirm?action=retry&state=failed").text
+    clock.advance(1)
+    late.fail("after")
+    form = dict(re.findall(r'type="hidden" name="(\w+)" value="(.*?)"', text))
+    assert client.post("/change/matching", data={**form, "action": "retry", "counted": "0"}).status_code == 400
+    client.post("/change/matching", data={**form, "action": "retry"})
+    assert [job.info().state for job in (done, dead, late)] == ["completed", "ready", "failed"]
+
+
 @pytest.mark.parametrize(
     ("path", "status", "words"),
     [

@@ -3,12 +3,16 @@
 import argparse
 import os
 import sys
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from typing import Any
 
-from django.core.management.base import BaseCommand
+import click
+from django.core.management.base import BaseCommand, CommandError
 
 from treadle.cli import main
+from treadle.cli.target import load_app
+
+_APP = "treadle.contrib.django.entry:app"
 
 
 class Command(BaseCommand):
@@ -34,10 +38,20 @@ class Command(BaseCommand):
         given = list(args[1:] if args[:1] == ("--",) else args) or ["--help"]
         if "--reload" in given:  # it starts a new interpreter, which lacks what manage.py put on the path
             os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
-        where = [] if given[0] == "copy" else ["--app", "treadle.contrib.django.entry:app"]  # copy takes two URLs
+        where = [] if given[0] == "copy" else ["--app", _APP]  # copy takes two URLs
+        if where:
+            _refuse_another_app()
         try:
             with redirect_stdout(options.get("stdout") or sys.stdout):
                 main([*where, *given], prog_name="manage.py treadle")
         except SystemExit as end:
             if end.code:  # click exits after success too, which would end a caller of call_command
                 raise
+
+
+def _refuse_another_app() -> None:
+    if named := os.environ.get("TREADLE_APP"):
+        with suppress(click.ClickException):
+            if load_app(named) is load_app(_APP):
+                return
+        raise CommandError("manage.py treadle uses this project's app, so TREADLE_APP would be ignored. Unset it.")
