@@ -48,7 +48,8 @@ ACTIONS = [
 def test_each_action_changes_the_states_that_it_applies_to(clock, mixed, action, args, changes, becomes, bulk):
     before = [info.id for info in mixed.jobs]
     if bulk:
-        assert getattr(mixed.jobs, action)(*args) == len(changes.split())
+        jobs = mixed.jobs.filter(state=before) if action == "retry" else mixed.jobs  # or it leaves two states out
+        assert getattr(jobs, action)(*args) == len(changes.split())
     else:
         assert {id for id in before if getattr(mixed.job(id), action)(*args)} == set(changes.split())
     after = {info.id: info.state for info in mixed.jobs}

@@ -4,10 +4,11 @@ import io
 import sys
 from contextlib import suppress
 from datetime import timedelta
+from unittest import mock
 
 from asgiref.sync import async_to_sync
 from django.contrib.auth.models import User
-from django.core.management import call_command
+from django.core.management import CommandError, call_command
 from django.db import connection, transaction
 from django.tasks import default_task_backend, signals
 from django.tasks.exceptions import TaskResultDoesNotExist
@@ -123,6 +124,10 @@ class Committing(TransactionTestCase):
         assert [each.connection for each in tasks.used] == [None]
 
     def test_call_command(self):
+        with mock.patch.dict("os.environ", TREADLE_APP="other:app"), self.assertRaisesRegex(CommandError, "ignored"):
+            call_command("treadle", "stats")
+        with mock.patch.dict("os.environ", TREADLE_NAMESPACE="staging"), self.assertRaises(SystemExit):
+            call_command("treadle", "stats")
         result = chores.echo.using(run_after=timezone.now() + timedelta(days=1)).enqueue()
         call_command("treadle", "jobs", "cancel", result.id, stdout=(said := io.StringIO()))
         result.refresh()
