@@ -9,8 +9,9 @@ from treadle.context import AppContext
 from treadle.enqueue.middleware import through_middleware
 from treadle.enqueue.prepared import DependencyOrder, PreparedCall, needs_ordering
 from treadle.enqueue.target import EnqueueTarget
-from treadle.enqueue.transactions.on_commit import after_commit
 from treadle.enqueue.transactions.reading import aread, read
+from treadle.enqueue.transactions.on_commit import after_commit, check_dependencies
+from treadle.enqueue.transactions.pending import PendingWrite, commits_awaited_by
 from treadle.enqueue.transactions.within import Work, arun_in_transaction, run_in_transaction
 from treadle.jobs.attempt import CURRENT
 from treadle.jobs.info import JobInfo, as_stored
@@ -58,8 +59,12 @@ class EnqueueBatch:
         with self.outgoing() as jobs:
             if context.transactions and not self.has_transaction:
                 self._tx, self._on_commit = context.transactions.current()
+                if self._order and self._tx is not None and self._awaited_commits():
+                    self._tx, self._on_commit = None, self._tx  # so that the jobs follow their dependencies
             if self._on_commit is not None or not jobs:
                 return self._store_after_commit(jobs)
+            if self._order:
+                check_dependencies(self._awaited_commits())
             if self._tx is None:
                 return self._stored(jobs, context.store.enqueue(jobs))
             return self._stored(jobs, run_in_transaction(context, self._tx, _writer(jobs)))
@@ -74,6 +79,8 @@ class EnqueueBatch:
         with self.outgoing() as jobs:
             if self._on_commit is not None or not jobs:
                 return self._store_after_commit(jobs)
+            if self._order:
+                check_dependencies(self._awaited_commits())
             if self._tx is None:
                 return self._stored(jobs, await context.enqueues.submit(jobs))
             return self._stored(jobs, await arun_in_transaction(context, self._tx, _writer(jobs)))
@@ -113,20 +120,45 @@ class EnqueueBatch:
             for call, position in zip(self._calls, self._order.positions, strict=True)
         ]
 
+    def _awaited_commits(self) -> set[object]:
+        """What must still commit before the jobs that these depend on are stored."""
+        return commits_awaited_by(each for call in self._ordered_calls for each in call.dependencies)
+
     def _store_after_commit(self, jobs: list[NewJob]) -> list[Job[Any]]:
         """Returns handles at once, and corrects them after the write, since dedupe may absorb their jobs then."""
         context, handles = self._context, self._handles(_all_created(jobs))
 
-        def correct(answers: list[Enqueued]) -> None:
-            for handle, stored in zip(handles, self._stored(jobs, answers), strict=True):
+        def correct(sent: dict[int, NewJob], answers: list[Enqueued]) -> None:
+            by_position = dict(zip(sent, answers, strict=True))
+            all_answers = [
+                by_position.get(position) or Enqueued(str(call.first_job.id), False)
+                for position, call in enumerate(self._ordered_calls)
+            ]
+            all_jobs = [sent.get(position, job) for position, job in enumerate(jobs)]
+            for handle, stored in zip(handles, self._stored(all_jobs, all_answers), strict=True):
                 handle.id, handle.created = stored.id, stored.created
 
+        def write() -> None:
+            sent = self._still_to_store(jobs)
+            correct(sent, context.store.enqueue(list(sent.values())) if sent else [])
+
         async def awrite() -> None:
-            correct(await context.enqueues.submit(jobs))
+            sent = self._still_to_store(jobs)
+            correct(sent, await context.enqueues.submit(list(sent.values())) if sent else [])
 
         if jobs:
-            after_commit(self._on_commit, lambda: correct(context.store.enqueue(jobs)), awrite)
+            tasks = ", ".join(dict.fromkeys(job.template.task for job in jobs))
+            after_commit(self._on_commit, PendingWrite(context, tasks, handles, write, awrite), self._awaited_commits())
         return handles
+
+    def _still_to_store(self, jobs: list[NewJob]) -> dict[int, NewJob]:
+        """The jobs by position, as of the commit: an earlier write may have stored a dependency, under another id."""
+        reused_ids = self._order.reused_ids if self._order else {}
+        return {
+            position: job._replace(template=job.template._replace(needs=_needs(call))) if call.dependencies else job
+            for position, (call, job) in enumerate(zip(self._ordered_calls, jobs, strict=True))
+            if not (position in reused_ids and call.first_job.is_stored)
+        }
 
     def _stored(self, jobs: list[NewJob], answers: list[Enqueued]) -> list[Job[Any]]:
         context = self._context
@@ -158,11 +190,14 @@ def _id_of(dependency: Dependency) -> str:
     return str(dependency.first_job.id) if isinstance(dependency, PreparedCall) else cast(Job[Any], dependency).id
 
 
+def _needs(call: PreparedCall) -> tuple[str, ...]:
+    return tuple(map(_id_of, call.dependencies))
+
+
 def _waiting(template: JobTemplate, call: PreparedCall) -> JobTemplate:
     """The template for a call with dependencies, whose ids are known by now."""
-    needs = tuple(map(_id_of, call.dependencies))
     spec = with_workflow(template.spec, unresolved=True, linked=0, placeholder_tag=call.placeholder_tag)
-    return template._replace(needs=needs, spec=spec)
+    return template._replace(needs=_needs(call), spec=spec)
 
 
 def _with_dependencies_flagged(jobs: list[NewJob]) -> list[NewJob]:

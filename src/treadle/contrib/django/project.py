@@ -1,7 +1,7 @@
 """The project's one app, tied to Django's transactions and connections."""
 
 from collections.abc import AsyncIterator, Callable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from asgiref.sync import ThreadSensitiveContext, sync_to_async
 from django.db import close_old_connections, connections, reset_queries
@@ -23,14 +23,27 @@ app = App("memory://")  # which is never opened: the settings may not be ready y
 provide_store(app, stores.current)
 
 
+def _has_transaction(connection: Any) -> bool:
+    if connection.in_atomic_block:
+        return True
+    if connection.connection is None or connection.autocommit:
+        return False
+    if connection.settings_dict["AUTOCOMMIT"]:
+        return True  # after set_autocommit(False)
+    # Where autocommit is always off, only the driver knows whether anything is left to commit.
+    if connection.vendor == "postgresql":
+        return bool(connection.connection.info.transaction_status)
+    return bool(getattr(connection.connection, "in_transaction", True))
+
+
 class _Atomic:
-    """Finds the transaction of an `atomic()` block."""
+    """Finds the open transactions of Django's connections."""
 
     def current(self) -> OpenTransaction:
-        in_atomic = [each for each in connections.all(initialized_only=True) if each.in_atomic_block]
-        if own := next(filter(holds_the_jobs, in_atomic), None):
-            return OpenTransaction(tx=own)
-        return OpenTransaction(on_commit=next(iter(in_atomic), None))
+        found = tuple(filter(_has_transaction, connections.all(initialized_only=True)))
+        if len(found) == 1 and holds_the_jobs(found[0]):
+            return OpenTransaction(tx=found[0])
+        return OpenTransaction(on_commit=found or None)  # the job's rows may be in any of them
 
     async def run_in_its_thread(self, write: Callable[[], T]) -> T:
         return await sync_to_async(write)()

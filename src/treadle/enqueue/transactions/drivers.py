@@ -81,7 +81,7 @@ def _restyled(sql: str, dialect: str, style: str) -> str:
     return "?".join(parts)
 
 
-def _sqlite_has_transaction(connection: Any) -> bool:
+def sqlite_has_transaction(connection: Any) -> bool:
     """Whether a connection of sqlite3 or aiosqlite is in a transaction, or will begin one at its next write."""
     begins_itself = connection.isolation_level is not None and getattr(connection, "autocommit", None) is not True
     return bool(connection.in_transaction or begins_itself)
@@ -91,7 +91,7 @@ def _sqlite3(tx: Any) -> TransactionAdapter | None:
     connection = tx.connection if isinstance(tx, sqlite3.Cursor) else tx
     if not isinstance(connection, sqlite3.Connection):
         return None
-    _require_open(_sqlite_has_transaction(connection), "Execute BEGIN first.")
+    _require_open(sqlite_has_transaction(connection), "Execute BEGIN first.")
     cursor = connection.cursor()
     cursor.row_factory = None
     return TransactionAdapter("sqlite", lambda sql, params: cursor.execute(sql, params).fetchall())
@@ -140,7 +140,7 @@ def _sqlalchemy(tx: Any) -> TransactionAdapter | None:
     def run(owner: Any, sql: str, params: Sequence[Any]) -> Rows:
         connection = owner.connection() if is_session else owner
         if dialect == "sqlite":
-            is_open = _sqlite_has_transaction(connection.connection.driver_connection)
+            is_open = sqlite_has_transaction(connection.connection.driver_connection)
         else:
             is_open = not connection.connection.dbapi_connection.autocommit
         _require_open(is_open, _NOT_AUTOCOMMIT)

@@ -9,12 +9,13 @@ from unittest import mock
 from asgiref.sync import async_to_sync
 from django.contrib.auth.models import User
 from django.core.management import CommandError, call_command
-from django.db import connection, transaction
+from django.db import connection, connections, transaction
 from django.tasks import default_task_backend, signals
 from django.tasks.exceptions import TaskResultDoesNotExist
 from django.test import TestCase, TransactionTestCase
 from django.utils import timezone
 
+from treadle import InvalidOption
 from treadle.contrib.django import app
 from treadle.testing import isolate
 
@@ -92,7 +93,20 @@ class Isolated(TestCase):
         assert "colorsys" not in sys.modules
 
 
+class Capturing(TestCase):
+    databases = "__all__"
+
+    def test_a_captured_hook_stores_its_job(self):
+        connections["other"].on_commit(print)
+        with self.captureOnCommitCallbacks(using="other", execute=True):
+            job = tasks.acount.using(on_commit=connections["other"]).enqueue()
+            assert app.jobs.count() == 0
+        assert job.remove()
+
+
 class Committing(TransactionTestCase):
+    databases = "__all__"
+
     def tearDown(self):
         for info in list(app.jobs):
             app.job(info.id).remove()
@@ -111,8 +125,38 @@ class Committing(TransactionTestCase):
                 enqueue()
                 raise chores.Spilt
             assert list(app.jobs) == []
-            assert len(connection.run_on_commit) == (3 if app.store.description.startswith("redis") else 0)
+            assert len(connection.run_on_commit) == (1 if app.store.description.startswith("redis") else 0)
         assert {info.id for info in app.jobs} == kept
+
+    def test_with_autocommit_off_a_job_joins_the_transaction_or_is_refused(self):
+        for task in chores.echo, tasks.acount:
+            for end in transaction.rollback, transaction.commit:
+                transaction.set_autocommit(False)
+                try:
+                    if app.store.description.startswith("redis"):
+                        self.assertRaisesMessage(InvalidOption, "Autocommit is off", task.enqueue)
+                    else:
+                        task.enqueue()
+                finally:
+                    end()
+                    transaction.set_autocommit(True)
+        assert app.jobs.count() == (0 if app.store.description.startswith("redis") else 2)
+
+    def test_a_job_waits_for_every_open_transaction(self):
+        for outer, inner in ("default", "other"), ("other", "default"):
+            with suppress(chores.Spilt), transaction.atomic(outer):
+                with transaction.atomic(inner):
+                    chores.echo.enqueue()
+                raise chores.Spilt
+            with transaction.atomic(outer), suppress(chores.Spilt), transaction.atomic(inner):
+                chores.echo.enqueue()
+                raise chores.Spilt
+        assert app.jobs.count() == 0
+        with transaction.atomic():
+            with transaction.atomic("other"):
+                first = tasks.acount.enqueue()
+            second = tasks.acount.using(after=[first]).enqueue()
+        assert {info.id for info in app.jobs} == {first.id, second.id}
 
     def test_the_store_follows_the_test_database(self):
         assert "test_" in app.store.description or app.store.description.startswith("redis")
