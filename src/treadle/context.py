@@ -33,6 +33,7 @@ class OpenTransaction(NamedTuple):
 
     tx: object = None
     on_commit: object = None
+    others: tuple[object, ...] = ()  # further connections whose commits an `on_commit` enqueue must wait for
 
 
 class TransactionProvider(Protocol):

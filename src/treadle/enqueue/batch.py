@@ -32,6 +32,7 @@ class EnqueueBatch:
         self._calls = calls = _checked(calls)  # each gets a handle
         self._tx = tx
         self._on_commit: object = None
+        self._other_commits: tuple[object, ...] = ()
         self._order = DependencyOrder(calls) if needs_ordering(calls) else None
         self._ordered_calls = self._order.calls if self._order else calls  # one for each job
         self._jobs = self._make_jobs()
@@ -58,7 +59,7 @@ class EnqueueBatch:
             self._jobs = read(context, self._tx, partial(context.aliases.name_repeats, self._jobs))
         with self.outgoing() as jobs:
             if context.transactions and not self.has_transaction:
-                self._tx, self._on_commit = context.transactions.current()
+                self._tx, self._on_commit, self._other_commits = context.transactions.current()
                 if self._order and self._tx is not None and self._awaited_commits():
                     self._tx, self._on_commit = None, self._tx  # so that the jobs follow their dependencies
             if self._on_commit is not None or not jobs:
@@ -148,7 +149,8 @@ class EnqueueBatch:
 
         if jobs:
             tasks = ", ".join(dict.fromkeys(job.template.task for job in jobs))
-            after_commit(self._on_commit, PendingWrite(context, tasks, handles, write, awrite), self._awaited_commits())
+            pending = PendingWrite(context, tasks, handles, write, awrite)
+            after_commit(self._on_commit, self._other_commits, pending, self._awaited_commits())
         return handles
 
     def _still_to_store(self, jobs: list[NewJob]) -> dict[int, NewJob]:

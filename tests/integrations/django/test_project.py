@@ -96,14 +96,14 @@ def test_the_guides_test_passes_and_leaves_the_real_database_alone(project: Proj
 
 
 def test_the_scenarios(lab: Project) -> None:
-    assert "Ran 14 tests" in lab.manage("test", "lab.scenarios")
+    assert "Ran 15 tests" in lab.manage("test", "lab.scenarios")
 
 
 def test_another_store_waits_for_the_commit(project: Project, redis_server_url: str) -> None:
     place = {"URL": redis_server_url, "NAMESPACE": f"test_{uuid.uuid4().hex[:12]}"}
     project.configure(f"{LAB}\noptions |= {place}\ndel TASKS['patient']")
     try:
-        assert "Ran 6 tests" in project.manage("test", "lab.scenarios.Committing")
+        assert "Ran 7 tests" in project.manage("test", "lab.scenarios.Committing")
     finally:
         discard(*place.values())
 

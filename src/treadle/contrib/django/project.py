@@ -41,9 +41,11 @@ class _Atomic:
 
     def current(self) -> OpenTransaction:
         found = tuple(filter(_has_transaction, connections.all(initialized_only=True)))
+        if not found:
+            return OpenTransaction()
         if len(found) == 1 and holds_the_jobs(found[0]):
             return OpenTransaction(tx=found[0])
-        return OpenTransaction(on_commit=found or None)  # the job's rows may be in any of them
+        return OpenTransaction(on_commit=found[0], others=found[1:])  # the job's rows may be in any of them
 
     async def run_in_its_thread(self, write: Callable[[], T]) -> T:
         return await sync_to_async(write)()

@@ -8,10 +8,10 @@ from treadle.enqueue.transactions.pending import PendingWrite
 from treadle.model.errors import InvalidOption
 
 
-def after_commit(owner: Any, write: PendingWrite, dependencies_wait_for: set[object]) -> None:
-    """Stores the write once a SQLAlchemy session, a Django connection or each in a tuple of those has committed."""
-    connections = owner if isinstance(owner, tuple) and owner else (owner,)
-    if all(library_of(each) == "django" and hasattr(each, "on_commit") for each in connections):
+def after_commit(owner: Any, others: tuple[Any, ...], write: PendingWrite, dependencies_wait_for: set[object]) -> None:
+    """Stores the write once a SQLAlchemy session has committed, or a Django connection and all the `others` have."""
+    if library_of(owner) == "django" and hasattr(owner, "on_commit"):
+        connections = owner, *others
         check_dependencies(dependencies_wait_for - {each.alias for each in connections})
         django_commit.defer(connections, write)
     elif library_of(owner) == "sqlalchemy" and hasattr(owner, "get_bind"):

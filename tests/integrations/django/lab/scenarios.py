@@ -9,6 +9,12 @@ from unittest import mock
 from asgiref.sync import async_to_sync
 from django.contrib.auth.models import User
 from django.core.management import CommandError, call_command
+from unittest.mock import patch
+
+from asgiref.sync import async_to_sync
+from django.contrib.auth.models import User
+from django.core.handlers.base import BaseHandler
+from django.core.management import call_command
 from django.db import connection, connections, transaction
 from django.tasks import default_task_backend, signals
 from django.tasks.exceptions import TaskResultDoesNotExist
@@ -97,7 +103,6 @@ class Capturing(TestCase):
     databases = "__all__"
 
     def test_a_captured_hook_stores_its_job(self):
-        connections["other"].on_commit(print)
         with self.captureOnCommitCallbacks(using="other", execute=True):
             job = tasks.acount.using(on_commit=connections["other"]).enqueue()
             assert app.jobs.count() == 0
@@ -157,6 +162,19 @@ class Committing(TransactionTestCase):
                 first = tasks.acount.enqueue()
             second = tasks.acount.using(after=[first]).enqueue()
         assert {info.id for info in app.jobs} == {first.id, second.id}
+
+    def test_atomic_requests_on_each_database(self):
+        def view(fails):
+            tasks.acount.enqueue()
+            if fails:
+                raise chores.Spilt
+
+        for each in connections.all():
+            self.enterContext(patch.dict(each.settings_dict, ATOMIC_REQUESTS=True))
+        atomic_view = BaseHandler().make_view_atomic(view)
+        self.assertRaises(chores.Spilt, atomic_view, fails=True)
+        atomic_view(fails=False)
+        assert app.jobs.count() == 1
 
     def test_the_store_follows_the_test_database(self):
         assert "test_" in app.store.description or app.store.description.startswith("redis")
