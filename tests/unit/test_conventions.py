@@ -12,6 +12,7 @@ FUNCTIONS = ast.FunctionDef, ast.AsyncFunctionDef
 # Public names of the standard library that only look private, and the private calls that tests pin.
 STANDARD = {"_asdict", "_field_defaults", "_fields", "_make", "_replace", "_exit", "_getframe", "_set_running_loop"}
 STANDARD |= {"_enter_task", "_leave_task", "_run_exitfuncs"}
+STANDARD |= {"_connections", "_state"}  # SQLAlchemy's
 
 
 @pytest.fixture(scope="module")

@@ -53,3 +53,15 @@ def test_asyncio_lets_the_test_kit_run_a_second_loop_inside_a_task():
         assert asyncio.current_task() is task
 
     asyncio.run(main())
+
+
+def test_sqlalchemy_shows_a_sessions_state_and_how_it_joined_a_connection():
+    """`_state` and `_connections`."""
+    from sqlalchemy import NullPool, create_engine
+    from sqlalchemy.orm import Session
+
+    with create_engine("sqlite://", poolclass=NullPool).begin() as connection, Session(connection) as session:
+        session.connection()
+        transaction = session.get_transaction()
+        assert transaction._state.name == "ACTIVE"
+        assert transaction._connections[connection][:3] == (connection, connection.get_transaction(), False)

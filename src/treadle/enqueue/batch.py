@@ -9,9 +9,9 @@ from treadle.context import AppContext
 from treadle.enqueue.middleware import through_middleware
 from treadle.enqueue.prepared import DependencyOrder, PreparedCall, needs_ordering
 from treadle.enqueue.target import EnqueueTarget
-from treadle.enqueue.transactions.reading import aread, read
 from treadle.enqueue.transactions.on_commit import after_commit, check_dependencies
 from treadle.enqueue.transactions.pending import PendingWrite, commits_awaited_by
+from treadle.enqueue.transactions.reading import aread, read
 from treadle.enqueue.transactions.within import Work, arun_in_transaction, run_in_transaction
 from treadle.jobs.attempt import CURRENT
 from treadle.jobs.info import JobInfo, as_stored

@@ -8,13 +8,8 @@ from unittest import mock
 
 from asgiref.sync import async_to_sync
 from django.contrib.auth.models import User
-from django.core.management import CommandError, call_command
-from unittest.mock import patch
-
-from asgiref.sync import async_to_sync
-from django.contrib.auth.models import User
 from django.core.handlers.base import BaseHandler
-from django.core.management import call_command
+from django.core.management import CommandError, call_command
 from django.db import connection, connections, transaction
 from django.tasks import default_task_backend, signals
 from django.tasks.exceptions import TaskResultDoesNotExist
@@ -170,7 +165,7 @@ class Committing(TransactionTestCase):
                 raise chores.Spilt
 
         for each in connections.all():
-            self.enterContext(patch.dict(each.settings_dict, ATOMIC_REQUESTS=True))
+            self.enterContext(mock.patch.dict(each.settings_dict, ATOMIC_REQUESTS=True))
         atomic_view = BaseHandler().make_view_atomic(view)
         self.assertRaises(chores.Spilt, atomic_view, fails=True)
         atomic_view(fails=False)
