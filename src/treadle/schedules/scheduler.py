@@ -1,64 +1,32 @@
 """Turns schedules' ticks into jobs. A tick's job lands with its cursor's move, so any number of workers make one."""
 
 import json
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass, replace
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple
 
 from treadle.context import AppContext
-from treadle.jobs.updates import apply_and_announce
 from treadle.jobs.workers import live_workers
 from treadle.model.constants import TASKS
 from treadle.model.errors import IncompatibleStore, StoreUnavailable, TreadleError
 from treadle.model.names import new_id
-from treadle.model.stored import parsed, to_text
-from treadle.schedules.spec import Cursor, DueTicks, ScheduleSpec
-from treadle.stores.protocol import Store
-from treadle.stores.types import FINISHED, SECOND, Change, Micros, Put
+from treadle.schedules.added import ADDED, AGENDA, AddedSchedule, read_added, rewrite_added
+from treadle.schedules.overlap import RecentJobs, TickMade, forget_removed, in_use
+from treadle.schedules.scheduled_call import CURSORS, ScheduledCall, fingerprint
+from treadle.schedules.spec import Cursor, DueTicks
+from treadle.schedules.withdrawal import review_declared, take_up
+from treadle.stores.types import SECOND, Change, Enqueued, Micros, NewJob, Put
 from treadle.tasks.declarations import own_job, stored_rules
 from treadle.tasks.manifest import TaskManifest
 
-CURSORS = "cursors"  # the record scope for the cursors of schedules that are declared in code
-ADDED = "schedules"  # for the schedules added at run time, each with its cursor
-_AGENDA = "agenda"  # an index of the added schedules: each has a place, "NEXT_TICK NAME", so the soonest is first
-
 _MAX_LATENESS = 60 * SECOND  # a tick that is older than this was missed, even if a worker was up
 _RETRY_DELAY = 60 * SECOND  # for a schedule that failed to tick
+_TIDY_INTERVAL = 60 * SECOND  # between looks for schedules that were removed
 _REVIEW_PAGE = 200  # added schedules whose cursors one round reviews
 # A cron schedule waits out a step back of up to this, so that it runs no time twice. More is taken for a wrong clock.
 _LONGEST_CRON_WAIT = 3 * 3600 * SECOND
-
-
-@dataclass(frozen=True)
-class ScheduledCall:
-    """A named schedule, with the task and the arguments that each of its ticks enqueues."""
-
-    name: str
-    spec: ScheduleSpec
-    manifest: TaskManifest
-    args: str
-
-    @classmethod
-    def declared_by(cls, manifest: TaskManifest) -> list[Self]:
-        """The schedules that are declared on a task."""
-        return [
-            cls(name, ScheduleSpec(**each["timetable"]), manifest, each["args"])
-            for name, each in manifest.schedules.items()
-        ]
-
-    @property
-    def cursor_keys(self) -> list[tuple[str, str]]:
-        """The records of a declared schedule's cursor. Each alias has a copy, which workers with that name move."""
-        key = self.name.removeprefix(self.manifest.task)
-        return [(CURSORS, self.name), *((CURSORS, (alias + key)[:300]) for alias in self.manifest.aliases)]
-
-
-class AddedSchedule(NamedTuple):
-    """A schedule that was added at run time, with its cursor. The two are stored in one record."""
-
-    schedule: ScheduledCall
-    cursor: Cursor
 
 
 class _Key(NamedTuple):
@@ -66,58 +34,6 @@ class _Key(NamedTuple):
 
     scope: str
     name: str
-
-
-def furthest(cursors: Iterable[str | None]) -> str | None:
-    """Of the stored copies of a cursor, the one that has got furthest."""
-    return max(cursors, key=lambda text: cursor.passed if (cursor := Cursor.load(text)) else -1)
-
-
-def read_added(name: str, text: str | None) -> AddedSchedule | None:
-    """Parses the record of an added schedule. None if it is absent or corrupt."""
-
-    def build(found: Any) -> AddedSchedule | None:
-        spec, manifest, args, cursor_text = found
-        schedule = ScheduledCall(name, ScheduleSpec(**spec), TaskManifest.of(manifest), args)
-        if not (cursor := Cursor.load(cursor_text)) or cursor.timing != schedule.spec.timing:
-            return None
-        return AddedSchedule(schedule, cursor) if isinstance(json.loads(args), dict) else None
-
-    return parsed(text, build)
-
-
-def _rewrite_added(name: str, old: str | None, new: AddedSchedule | None) -> list[Put]:
-    """The writes that replace an added schedule's record, which must still be `old`, and move it in the agenda."""
-    text = None
-    if new:
-        schedule, cursor = new
-        text = to_text([asdict(schedule.spec), schedule.manifest.without_schedules(), schedule.args, cursor.dump()])
-    places: dict[str, str | None] = {}
-    for entry, value in (read_added(name, old), None), (new, name):
-        if entry and (tick := entry.schedule.spec.next_tick(entry.cursor)) is not None:
-            places[f"{tick:020d} {name}"] = value
-    return [Put(ADDED, name, text, old), *(Put(_AGENDA, place, value) for place, value in places.items())]
-
-
-def add(store: Store, schedule: ScheduledCall) -> None:
-    """Stores a schedule, in place of any of its name.
-
-    With the same timing it keeps its cursor, so an app can add it at each start.
-    """
-    while True:
-        [old] = store.lookup([(ADDED, schedule.name)])
-        kept = found.cursor.dump() if (found := read_added(schedule.name, old)) else None
-        cursor = Cursor.resumed(kept, schedule.spec, store.now())
-        if store.apply(Change(puts=_rewrite_added(schedule.name, old, AddedSchedule(schedule, cursor)))) is not None:
-            return
-
-
-def remove(store: Store, name: str) -> bool:
-    """Deletes an added schedule. Returns whether there was one."""
-    while (old := store.lookup([(ADDED, name)])[0]) is not None:
-        if store.apply(Change(puts=_rewrite_added(name, old, None))) is not None:
-            return True
-    return False
 
 
 class Scheduler:
@@ -136,7 +52,36 @@ class Scheduler:
         self._next_tick: dict[str, Micros | None] = {}  # of each declared schedule, once its cursor is read
         self._retry_at: dict[_Key, Micros] = {}  # for each schedule that failed to tick
         self._reviewed_to: str | None = None  # during a review, the name of the last added schedule that it has read
+        self._tidied_at: Micros | None = None
+        self._tidy_due = 0.0  # on the monotonic clock, for a scheduler that has no other need of the store's
+        self.cursor_ids = [id for schedule in self._declared for id in schedule.cursor_ids]
         self.up_since = context.store.now()
+
+    def add(self, schedule: ScheduledCall) -> None:
+        """Stores an added schedule in place of any of its name, whose due ticks first get their own jobs.
+
+        With the same timing it keeps its place, and with the same call also its count, so an app can add it at each
+        start.
+        """
+        store, spec, call = self._context.store, schedule.spec, schedule.call
+        while True:
+            [old], now = store.lookup([(ADDED, schedule.name)]), store.now()
+            change, cursor = Change(), Cursor(spec.timing, now, now)
+            if found := read_added(schedule.name, old):
+                earlier, kept = found.schedule, found.cursor.joined(found.schedule.spec, found.schedule.call, now)
+                is_same_call = earlier.call == call and earlier.manifest.task in schedule.task_names
+                if not is_same_call or earlier.spec.timing != spec.timing:
+                    change, kept = self._last_ticks(earlier, kept, now)
+                if earlier.spec.timing == spec.timing:
+                    cursor = kept if is_same_call else replace(kept, spent={call: 0}, ended_by=kept.ended_by and call)
+                cursor = replace(cursor, last_job=kept.last_job)
+            change.puts += rewrite_added(schedule.name, old, AddedSchedule(schedule, cursor.joined(spec, call, now)))
+            if in_use(schedule.name) not in change.puts:
+                change.puts.append(in_use(schedule.name))
+            if (made := self._apply(change)) is not None:
+                if found:
+                    self._note_absorbed(found.schedule, change.jobs, made, None)
+                return
 
     def review_cursors(self) -> None:
         """Has the next rounds read every cursor, due or not, since the clock may have gone back behind some."""
@@ -148,14 +93,16 @@ class Scheduler:
         store = self._context.store
         if self._reviewed_to is not None:
             self._review_added(self._reviewed_to)
-        agenda = store.records(_AGENDA, limit=100 + len(self._retry_at))
-        if not agenda and not self._declared:
+        agenda = store.records(AGENDA, limit=100 + len(self._retry_at))
+        if not agenda and not self._declared and store.clock is None and time.monotonic() < self._tidy_due:
             return float("inf")
         now = store.now()
         self.up_since = min(self.up_since, now)  # after a step back, each tick would otherwise count as missed
         self._retry_at = {key: until for key, until in self._retry_at.items() if until > now}
+        if self._tidied_at is None or abs(now - self._tidied_at) >= _TIDY_INTERVAL:
+            self._run_guarded(_Key(CURSORS, "the review of removed schedules"), self._tidy, now)
         work: dict[_Key, tuple[Micros, Callable[[Micros], None]]] = {
-            _Key(_AGENDA, place): (int(place.partition(" ")[0]), partial(self._tick_added, place)) for place in agenda
+            _Key(AGENDA, place): (int(place.partition(" ")[0]), partial(self._tick_added, place)) for place in agenda
         }
         for schedule in self._declared:
             if (tick := self._next_tick.get(schedule.name, 0)) is not None:
@@ -180,31 +127,86 @@ class Scheduler:
             self._retry_at[key] = now + _RETRY_DELAY
             self._context.logger.error("A schedule cannot tick: %s", key.name, exc_info=error)
 
+    def _last_ticks(self, schedule: ScheduledCall, cursor: Cursor, now: Micros) -> tuple[Change, Cursor]:
+        """As `_advance`, for a schedule that is being replaced. A fault in it must not keep out the mended one."""
+        try:
+            return self._advance(schedule, cursor, now)
+        except (StoreUnavailable, IncompatibleStore):
+            raise
+        except Exception as error:
+            self._context.logger.error("A schedule cannot tick: %s", schedule.name, exc_info=error)
+            return Change(), cursor
+
+    def _tidy(self, now: Micros) -> None:
+        """Deals with the schedules that were removed, and has the declared ones read their cursors again."""
+        since = now if self._tidied_at is None else min(now, self._tidied_at)
+        self._tidied_at, self._tidy_due = now, time.monotonic() + _TIDY_INTERVAL / SECOND
+        for name in review_declared(self._context, since, now) & self._next_tick.keys():
+            self._next_tick[name] = 0
+        forget_removed(self._context.store, now)
+
     def _tick_declared(self, schedule: ScheduledCall, now: Micros) -> None:
-        copies = self._context.store.lookup(keys := schedule.cursor_keys)
-        old = furthest(copies)
-        # A scheduler restarts a changed schedule only at its first read of the cursor. Otherwise two versions of the
-        # code would restart it in turn during a rolling deploy.
-        known = Cursor.load(old) if schedule.name in self._next_tick else None
-        cursor = self._rewound(schedule, known or Cursor.resumed(old, schedule.spec, now), now)
-        change, cursor = self._advance(schedule, cursor, now, schedule.manifest.task)
-        change.puts += [Put(*key, cursor.dump(), copy) for key, copy in zip(keys, copies, strict=True)]
-        if set(copies) == {cursor.dump()} or apply_and_announce(self._context, change):
-            self._next_tick[schedule.name] = schedule.spec.next_tick(cursor)
+        copies = self._context.store.lookup(schedule.cursor_keys)
+        cursor = take_up(schedule, copies, now, is_running=schedule.name in self._next_tick)
+        change, cursor = self._advance(schedule, self._rewound(schedule, cursor, now), now)
+        puts = schedule.rewrite_cursor(copies, cursor)
+        change.puts += puts
+        made = [] if all(put.value == put.expect for put in puts) else self._apply(change)
+        if made is not None:
+            was_recounted = self._note_absorbed(schedule, change.jobs, made, self._recount_declared)
+            self._next_tick[schedule.name] = 0 if was_recounted else schedule.next_tick(cursor)
 
     def _tick_added(self, place: str, now: Micros) -> None:
         name = place.partition(" ")[2]
         [old] = self._context.store.lookup([(ADDED, name)])
         change, new = Change(), None
         if found := read_added(name, old):
-            change, cursor = self._advance(found.schedule, found.cursor, now, None)
+            change, cursor = self._advance(found.schedule, found.cursor, now)
             new = AddedSchedule(found.schedule, cursor)
         elif old is not None:
             raise TreadleError(f"The stored schedule {name!r} is corrupt. Add it again, or remove it.")
-        change.puts += _rewrite_added(name, old, new)
-        if all((put.scope, put.name) != (_AGENDA, place) for put in change.puts):
-            change.puts.append(Put(_AGENDA, place, None))  # left by a corrupt record, which could not name its place
-        apply_and_announce(self._context, change)
+        change.puts += rewrite_added(name, old, new)
+        if all((put.scope, put.name) != (AGENDA, place) for put in change.puts):
+            change.puts.append(Put(AGENDA, place, None))  # left by a corrupt record, which could not name its place
+        if (made := self._apply(change)) and found:
+            self._note_absorbed(found.schedule, change.jobs, made, self._recount_added)
+
+    def _apply(self, change: Change) -> list[Enqueued] | None:
+        made = self._context.store.apply(change)
+        self._context.announce("enqueued", [each.id for each in made or () if each.created])
+        return made
+
+    def _note_absorbed(
+        self,
+        schedule: ScheduledCall,
+        jobs: Sequence[NewJob],
+        made: Sequence[Enqueued],
+        recount: Callable[[ScheduledCall, int], list[Put]] | None,
+    ) -> bool:
+        """Takes the ticks that dedupe absorbed off the count, and notes the jobs that absorbed them. False if none.
+
+        This is a second write, since only the first one's reply says what was absorbed.
+        """
+        store = self._context.store
+        absorbed = {job.id: each.id for job, each in zip(jobs, made, strict=True) if not each.created}
+        while absorbed:
+            puts = RecentJobs(store, schedule.names).replacing(absorbed)
+            if store.apply(Change(puts=puts + (recount(schedule, -len(absorbed)) if recount else []))) is not None:
+                return True
+        return False
+
+    def _recount_declared(self, schedule: ScheduledCall, jobs: int) -> list[Put]:
+        copies = self._context.store.lookup(schedule.cursor_keys)
+        cursor = take_up(schedule, copies, self._context.store.now(), is_running=True)
+        return schedule.rewrite_cursor(copies, cursor.counted(schedule.spec, schedule.call, jobs))
+
+    def _recount_added(self, schedule: ScheduledCall, jobs: int) -> list[Put]:
+        [old] = self._context.store.lookup([(ADDED, schedule.name)])
+        found = read_added(schedule.name, old)
+        if not found or (found.cursor.timing, found.schedule.call) != (schedule.spec.timing, schedule.call):
+            return []
+        cursor = found.cursor.counted(found.schedule.spec, schedule.call, jobs)
+        return rewrite_added(schedule.name, old, AddedSchedule(found.schedule, cursor))
 
     def _review_added(self, after: str) -> None:
         """Rewinds the cursors that need it, in one page of the added schedules."""
@@ -213,7 +215,7 @@ class Scheduler:
         now = store.now() if page else 0
         for name, old in page.items():
             if (found := read_added(name, old)) and (cursor := self._rewound(*found, now)) != found.cursor:
-                store.apply(Change(puts=_rewrite_added(name, old, AddedSchedule(found.schedule, cursor))))
+                store.apply(Change(puts=rewrite_added(name, old, AddedSchedule(found.schedule, cursor))))
         self._reviewed_to = max(page) if len(page) == _REVIEW_PAGE else None
 
     def _rewound(self, schedule: ScheduledCall, cursor: Cursor, now: Micros) -> Cursor:
@@ -232,32 +234,38 @@ class Scheduler:
         )
         return cursor if waits else replace(cursor, passed=now)
 
-    def _advance(self, schedule: ScheduledCall, cursor: Cursor, now: Micros, task: str | None) -> tuple[Change, Cursor]:
-        """Returns the change that enqueues a schedule's due jobs, and the cursor to store with it.
-
-        `task` is None for an added schedule, which any worker ticks.
-        """
+    def _advance(self, schedule: ScheduledCall, cursor: Cursor, now: Micros) -> tuple[Change, Cursor]:
+        """Returns the change that enqueues a schedule's due jobs, and the cursor to store with it."""
         store, spec = self._context.store, schedule.spec
-        ticks, passed = self._due_ticks(spec, cursor, now, task)
-        if ticks and spec.overlap == "skip":
-            last = store.get([cursor.last_job], payloads=False).values() if cursor.last_job else ()
-            ticks = ticks[-1:] if all(job.state in FINISHED for job in last) else []
+        ticks, passed = self._due_ticks(schedule, cursor, now)
+        cursor = replace(cursor, passed=passed)
         if not ticks:
-            return Change(), replace(cursor, passed=passed)
+            return Change(), cursor
+        recent = RecentJobs(store, schedule.names, cursor.last_job)
+        if spec.overlap == "skip":
+            if recent.any_unfinished(now):
+                return Change(), cursor
+            ticks = ticks[-1:]
         manifest = schedule.manifest.using(spec.settings)
-        if task is None and (newer := TaskManifest.load(store.lookup([(TASKS, manifest.task)])[0])):
+        if schedule.is_added and (newer := TaskManifest.load(store.lookup([(TASKS, manifest.task)])[0])):
             manifest = manifest.with_limits_of(newer)  # an added schedule outlives the code that added it
         rules = stored_rules(store, manifest.queue)
-        jobs = [own_job(manifest.using({"at": tick, "tick": tick}), rules, new_id(), schedule.args) for tick in ticks]
-        return Change(jobs=jobs), replace(cursor, passed=passed, ticks=cursor.ticks + len(jobs), last_job=jobs[-1].id)
+        work = fingerprint([manifest.oldest_name, manifest.queue, json.loads(schedule.args)])
+        timing = fingerprint(spec.timing)
+        new = {new_id(): made for tick in ticks if not recent.has_twin(made := TickMade(tick, work, timing))}
+        jobs = [
+            own_job(manifest.using({"at": made.tick, "tick": made.tick}), rules, id, schedule.args)
+            for id, made in new.items()
+        ]
+        cursor = replace(cursor.counted(spec, schedule.call, len(ticks)), last_job=None)
+        return Change(puts=recent.adding(new), jobs=jobs), cursor
 
-    def _due_ticks(self, spec: ScheduleSpec, cursor: Cursor, now: Micros, task: str | None) -> DueTicks:
+    def _due_ticks(self, schedule: ScheduledCall, cursor: Cursor, now: Micros) -> DueTicks:
         if self._latest_tick_only:
-            return replace(spec, missed="run").due(cursor, now, lambda: now + 1)
-        return spec.due(cursor, now, partial(self._served_since, task, now))
+            return replace(schedule.spec, missed="run").due(cursor, schedule.call, now, lambda: now + 1)
+        return schedule.spec.due(cursor, schedule.call, now, partial(self._served_since, schedule, now))
 
-    def _served_since(self, task: str | None, now: Micros) -> Micros:
-        """Since when a worker has been up that ticks this task's schedules, or with no task, any worker."""
-        workers, current = live_workers(self._context.store), self._context.aliases.current
-        starts = [worker.since for worker in workers if task is None or task in map(current, worker.tasks)]
+    def _served_since(self, schedule: ScheduledCall, now: Micros) -> Micros:
+        """Since when a worker has been up that ticks this schedule."""
+        starts = [each.since for each in live_workers(self._context.store) if schedule.is_ticked_by(each)]
         return max(min([self.up_since, *starts]), now - _MAX_LATENESS)

@@ -14,10 +14,12 @@ from treadle.model.constants import TASKS
 from treadle.model.errors import InvalidOption
 from treadle.model.names import check_name
 from treadle.model.times import to_datetime
-from treadle.schedules import scheduler as schedules
-from treadle.schedules.scheduler import ADDED, ScheduledCall
+from treadle.schedules.added import ADDED, read_added, remove_added
+from treadle.schedules.scheduled_call import ScheduledCall
+from treadle.schedules.scheduler import Scheduler
 from treadle.schedules.spec import Cursor
 from treadle.schedules.timing import Cron, Every, check_schedule, schedule_of
+from treadle.schedules.withdrawal import own_schedules, stored_schedules, take_up
 from treadle.tasks.declarations import all_records
 from treadle.tasks.definition import storable_spec
 from treadle.tasks.manifest import TaskManifest
@@ -51,12 +53,12 @@ class Schedules(Stream[ScheduleInfo]):
         self._refuse_declared(name)
         manifest, args = reusable(call, "A schedule's call")
         manifest.using(timing.spec.settings).check_keys(args)
-        schedules.add(self._context.store, ScheduledCall(name, storable_spec(timing.spec), manifest, args))
+        Scheduler(self._context, []).add(ScheduledCall(name, storable_spec(timing.spec), manifest, args, is_added=True))
 
     def remove(self, name: str) -> bool:
         """Deletes an added schedule, and returns whether there was one."""
         name = check_name(name, "A schedule's name")
-        if schedules.remove(self._context.store, name):
+        if remove_added(self._context.store, name):
             return True
         self._refuse_declared(name)
         return False
@@ -69,24 +71,35 @@ class Schedules(Stream[ScheduleInfo]):
             if name in definition.schedules:
                 raise InvalidOption(f"The schedule {name!r} is declared on task {definition.name}. Change it there.")
 
+    def _declared(self) -> list[ScheduledCall]:
+        """The app's own schedules, and those of other apps and versions that a live worker ticks."""
+        store, workers = self._context.store, live_workers(self._context.store)
+        texts = store.lookup([(TASKS, task) for task in {task for worker in workers for task in worker.tasks}])
+        latest = [
+            each
+            for manifest in map(TaskManifest.load, texts)
+            if manifest
+            for each in ScheduledCall.declared_by(manifest)
+        ]
+        found = own_schedules(self._context)
+        seen = {id for each in found for id in each.cursor_ids}
+        for each in *latest, *stored_schedules(store):
+            if seen.isdisjoint(each.cursor_ids) and any(map(each.is_ticked_by, workers)):
+                found.append(each)
+                seen.update(each.cursor_ids)
+        return found
+
     def _chunks(self) -> Iterator[Sequence[ScheduleInfo]]:
-        store, own = self._context.store, self._context.definitions
-        # Another app's declarations stay in the store, but tick only while one of its workers is up.
-        foreign = {task for worker in live_workers(store) for task in worker.tasks} - {
-            *self._context.aliases.all_names(own)
-        }
-        manifests = [each.manifest for each in own.values() if each.schedules]
-        manifests += filter(None, map(TaskManifest.load, store.lookup([(TASKS, task) for task in foreign])))
-        declared = [schedule for manifest in manifests for schedule in ScheduledCall.declared_by(manifest)]
+        store, declared = self._context.store, self._declared()
         copies, now = iter(store.lookup([key for each in declared for key in each.cursor_keys])), store.now()
-        cursors = [schedules.furthest(next(copies) for _ in each.cursor_keys) for each in declared]
-        found = [(each, Cursor.resumed(text, each.spec, now)) for each, text in zip(declared, cursors, strict=True)]
-        found += filter(None, (schedules.read_added(*each) for each in all_records(store, ADDED).items()))
+        found = [(each, take_up(each, [next(copies) for _ in each.cursor_keys], now)) for each in declared]
+        found += filter(None, (read_added(*each) for each in all_records(store, ADDED).items()))
         yield sorted((_described(*each) for each in found), key=lambda info: info.name)
 
 
 def _described(schedule: ScheduledCall, cursor: Cursor) -> ScheduleInfo:
-    tick = schedule.spec.next_tick(cursor)
+    tick = schedule.next_tick(cursor)
     next_at = None if tick is None else to_datetime(tick)
+    ticks = cursor.ticks if schedule.spec.times is None else cursor.spent_by(schedule.call)
     when = schedule_of(schedule.spec)
-    return ScheduleInfo(schedule.name, schedule.manifest.task, when, json.loads(schedule.args), next_at, cursor.ticks)
+    return ScheduleInfo(schedule.name, schedule.manifest.task, when, json.loads(schedule.args), next_at, ticks)

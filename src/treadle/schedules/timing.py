@@ -27,7 +27,7 @@ class ScheduleOptions(JobOptions, total=False):
     start: datetime
     times: int  # ticks in all
     missed: Literal["run", "skip"]  # "run": one job for the latest of the ticks that passed with no worker up
-    overlap: Literal["allow", "skip"]  # "allow"; "skip" drops a tick while the last one's job is unfinished
+    overlap: Literal["allow", "skip"]  # "allow"; "skip" drops a tick while an earlier one's job is unfinished
 
 
 _TIMING: dict[str, Check] = {
@@ -55,6 +55,9 @@ class Schedule:
     def __hash__(self) -> int:
         return hash(self.spec.timing)
 
+    def __str__(self) -> str:
+        return self.spec.label
+
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self}>"
 
@@ -75,9 +78,6 @@ class Cron(Schedule):
         """The name of the time zone that the expression is read in."""
         return self.spec.tz
 
-    def __str__(self) -> str:
-        return f"{self.expression} {self.tz}"
-
 
 class Every(Schedule):
     """A schedule at a fixed period. Its first tick is at `start`, or else one period after it is first seen."""
@@ -92,9 +92,6 @@ class Every(Schedule):
     def period(self) -> timedelta:
         """The time between two ticks."""
         return timedelta(microseconds=self.spec.every or 0)
-
-    def __str__(self) -> str:
-        return f"every {self.period.total_seconds():.10g} s"
 
 
 def check_schedule(value: object, what: str) -> Cron | Every:

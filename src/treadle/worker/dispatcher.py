@@ -189,7 +189,7 @@ class Dispatcher:
                 about = {"host": socket.gethostname(), "pid": os.getpid(), "queues": self._settings.queues}
                 times = {"since": scheduler.up_since, "lease": self.lease.owner.lease}
                 code = {"tasks": self.stored_names, "subscriptions": stored_subscriptions(self._context)}
-                self.lease.begin(json.dumps({**about, **code, **times}))
+                self.lease.begin(json.dumps({**about, **code, **times, "cursors": scheduler.cursor_ids}))
                 self.dropped_subscriptions.end_unused(scheduler.up_since)
                 listener = WorkListener(self._context, self.nudge)
             except Exception as error:
