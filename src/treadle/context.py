@@ -27,6 +27,9 @@ from treadle.tasks.supply import Stubs
 
 T = TypeVar("T")
 
+# The test kit's `running_job` puts a function here, which gives an app a substitute before it can use its own store.
+STORE_GUARDS: list[Callable[["AppContext"], None]] = []
+
 
 class OpenTransaction(NamedTuple):
     """What an enqueue should take as its `tx` or its `on_commit`. One of them at least is None."""
@@ -76,6 +79,8 @@ class AppContext:
     @property
     def store(self) -> Store:
         """The store that the app's jobs are in just now."""
+        if STORE_GUARDS:
+            STORE_GUARDS[0](self)
         return self.find_store()
 
     def set_name(self, name: str) -> None:

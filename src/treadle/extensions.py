@@ -44,7 +44,6 @@ __all__ = [
     "provide_transactions",
     "result_or_stand_in",
     "stop_reason",
-    "substitute_store",
     "suggest",
     "worker_of",
 ]
@@ -65,22 +64,8 @@ def provide_transactions(app: App, provider: TransactionProvider) -> None:
     context_of(app).transactions = provider
 
 
-@contextmanager
-def substitute_store(app: App, store: Store, adapt: Callable[[object], TransactionAdapter]) -> Iterator[None]:
-    """Gives the app another store for the block. `adapt` takes each `tx=`, and no provider's transaction is used."""
-    context = context_of(app)
-    before = context.find_store, context.transactions, context.adapt_transaction
-    context.find_store, context.transactions, context.adapt_transaction = lambda: store, None, adapt
-    context.substitutions += 1
-    try:
-        yield
-    finally:
-        context.find_store, context.transactions, context.adapt_transaction = before
-        context.substitutions -= 1
-
-
 def has_substitute_store(app: App) -> bool:
-    """Whether the app is inside `substitute_store`, as it is under the test kit's `isolate`."""
+    """Whether the app has the test kit's store in place of its own, as under `isolate`."""
     return context_of(app).substitutions > 0
 
 

@@ -1,23 +1,23 @@
 """A job for calling a handler as a plain function."""
 
-import inspect
-import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from treadle.app import App, context_of
+from treadle.context import STORE_GUARDS, AppContext
 from treadle.enqueue.call import Call
 from treadle.jobs.attempt import CURRENT, Attempt
 from treadle.jobs.running import HANDLE, RunningJob
 from treadle.jobs.spec import write_spec
+from treadle.model.errors import InvalidArguments
 from treadle.model.names import check_count, check_flag, check_name, new_id
-from treadle.model.times import Duration, to_moment
-from treadle.stores.types import Claim
-from treadle.tasks.definition import TaskDefinition
-from treadle.tasks.handler import with_providers
+from treadle.model.times import Duration, to_micros, to_moment
+from treadle.stores.types import ClaimRequest
 from treadle.tasks.options import Check, as_given, check_arguments, check_meta, check_options, optional
-from treadle.testing.inline import run_on_new_loop
+from treadle.testing.gather import run_children
+from treadle.testing.store import OWNER, KitStore, substitute_store
 
 _FIELDS: dict[str, Check] = {
     **dict.fromkeys(("id", "task", "queue"), check_name),
@@ -29,39 +29,47 @@ _FIELDS: dict[str, Check] = {
     "stopping": check_flag,
     "resources": as_given,
 }
+_substituting = threading.Lock()
 
 
 @contextmanager
 def running_job(**fields: Any) -> Iterator["FakeRunningJob"]:
-    """Gives current_job() a fake job, to call `task.fn` directly. It takes any of a RunningJob's fields."""
-    attempt = _FakeAttempt(check_options(fields, _FIELDS, "running_job()"))
-    job = FakeRunningJob(attempt)
-    outer_attempt, outer_handle = CURRENT.set(attempt), HANDLE.set([job])
-    try:
-        yield job
-    finally:
-        CURRENT.reset(outer_attempt)
-        HANDLE.reset(outer_handle)
+    """Gives current_job() a fake job, to call `task.fn` directly. It takes any of a RunningJob's fields.
+
+    An app that is used in the block, and is not isolated already, has an empty memory store until the block ends.
+    """
+    fields = check_options(fields, _FIELDS, "running_job()")
+    with ExitStack() as undo:
+
+        def keep_off_real_store(context: AppContext) -> None:
+            with _substituting:
+                if not context.substitutions:
+                    undo.enter_context(substitute_store(context, KitStore()))
+
+        STORE_GUARDS.append(keep_off_real_store)
+        try:
+            attempt = _FakeAttempt(fields)
+            job = FakeRunningJob(attempt)
+            undo.callback(CURRENT.reset, CURRENT.set(attempt))
+            undo.callback(HANDLE.reset, HANDLE.set([job]))
+            yield job
+        finally:
+            STORE_GUARDS.remove(keep_off_real_store)
 
 
 class _FakeAttempt(Attempt):
-    """An attempt that no store knows of, in an app of its own."""
+    """An attempt at a job in an app of its own, which no other app can see."""
+
+    can_wait = True
 
     def __init__(self, fields: dict[str, Any]) -> None:
-        now = time.time_ns() // 1000
-        claim = Claim(
-            id=fields.get("id") or new_id(),
-            token="",
-            task=fields.get("task", "task"),
-            queue=fields.get("queue", "default"),
-            args="{}",
-            spec=write_spec(fields),
-            attempt=fields.get("attempt", 1),
-            errors=None,
-            enqueued_at=fields.get("enqueued_at", now),
-            run_at=fields.get("run_at", now),
-        )
-        super().__init__(context_of(App("memory://")), TaskDefinition(lambda: None, claim.task, {}), claim)
+        app = App("memory://")
+        app.task(lambda: None, name="task").using(id=fields.get("id") or new_id()).enqueue()
+        self.store = app.store
+        [claim] = self.store.exchange(OWNER, 1, [], [ClaimRequest(["task"], None, 1)]).claims
+        given = {name: fields[name] for name in ("task", "queue", "attempt", "enqueued_at", "run_at") if name in fields}
+        context = context_of(app)
+        super().__init__(context, context.definitions["task"], claim._replace(spec=write_spec(fields), **given))
         self.stop_reason = "cancel" if fields.get("stopping") else None
         self.resources = fields.get("resources")
         self._args = fields.get("args", {})
@@ -71,12 +79,18 @@ class _FakeAttempt(Attempt):
 
 
 class FakeRunningJob(RunningJob):
-    """A RunningJob that stores nothing and never waits."""
+    """A RunningJob that never waits."""
 
-    def __init__(self, attempt: Attempt) -> None:
+    def __init__(self, attempt: _FakeAttempt) -> None:
         super().__init__(attempt)
         self.reports: list[tuple[float, str | None]] = []  # of progress
-        self.result: Any = None  # given to `complete`
+        self._store = attempt.store
+        self._result: Any = None
+
+    @property
+    def result(self) -> Any:
+        """What `complete` was given. It is None before that, and after its transaction has rolled back."""
+        return self._result if self._store.get([self.id])[self.id].state == "completed" else None
 
     def progress(self, percent: float, message: str | None = None) -> None:
         """Adds the report to `reports`."""
@@ -85,43 +99,30 @@ class FakeRunningJob(RunningJob):
 
     def complete(self, result: Any = None, *, tx: object = None) -> None:
         """Sets `result`."""
-        self.result = result
+        super().complete(result, tx=tx)
+        self._result = result
 
     async def acomplete(self, result: Any = None, *, tx: object = None) -> None:
         """Sets `result`."""
-        self.result = result
-
-    def step(self, name: str, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Calls the function."""
-        return fn(*args, **kwargs)
-
-    async def astep(self, name: str, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Calls the function, and awaits it if it is async."""
-        return await value if inspect.isawaitable(value := fn(*args, **kwargs)) else value
+        await super().acomplete(result, tx=tx)
+        self._result = result
 
     def sleep(self, name: str, duration: Duration) -> None:
-        """Returns at once."""
+        """Checks the name and the duration, and returns at once."""
+        to_micros(duration, "A sleep")
+        self._steps.recall("sleep", name)
 
     async def asleep(self, name: str, duration: Duration) -> None:
-        """Returns at once."""
+        """The async form of `sleep`."""
+        self.sleep(name, duration)
 
     def gather(self, name: str, calls: Iterable[Call[Any]], *, return_exceptions: bool = False) -> list[Any]:
-        """Calls each child's function in place."""
-        results = []
-        for call in calls:
-            try:
-                value = _call_in_place(call)
-                results.append(run_on_new_loop(value) if inspect.iscoroutine(value) else value)
-            except Exception as error:
-                if not return_exceptions:
-                    raise
-                results.append(error)
-        return results
-
-
-def _call_in_place(call: Call[Any]) -> Any:
-    context, manifest = call.target.context, call.target.manifest
-    definition = context.definitions[manifest.task]
-    handler, values = definition.handler, definition.signature.decode(call.encoded_args)
-    args, kwargs = handler.arrange(values, manifest.settings.get("positional"))
-    return with_providers(handler.fn, handler.providers, lambda: context.stubs)(*args, **kwargs)
+        """Runs the children to their end in place, with their retries and with no waits."""
+        self._steps.recall("gather", name)
+        calls = list(calls)
+        if strays := [each for each in calls if not isinstance(each, Call)]:
+            raise InvalidArguments(f"Expected a call made by task.prepare(), not {type(strays[0]).__name__}.")
+        endings = run_children(calls, self.resources) if calls else []
+        if not return_exceptions and (errors := [error for _, error in endings if error]):
+            raise errors[0]
+        return [error or result for result, error in endings]

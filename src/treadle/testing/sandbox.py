@@ -1,68 +1,38 @@
 """An app on an empty store of its own, with a clock that moves only on request."""
 
 import time
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import datetime
-from functools import partial
-from itertools import count
 from typing import Any
 
 from treadle.app import App, context_of
-from treadle.extensions import TransactionAdapter, substitute_store
 from treadle.jobs.info import JobFailed, JobInfo
 from treadle.jobs.maintenance import run_maintenance_until_idle
 from treadle.jobs.outcomes import Retry
 from treadle.model.errors import InvalidOption, TreadleError
 from treadle.model.times import Duration, to_datetime, to_micros
 from treadle.schedules.scheduler import Scheduler
-from treadle.stores.protocol import UserTransaction
-from treadle.stores.sqlite import SqliteStore
 from treadle.stores.types import (
     FINISHED,
-    SECOND,
     STATES,
-    Claim,
-    ClaimRequest,
-    Enqueued,
-    LeaseOwner,
-    NewJob,
     Outcome,
 )
-from treadle.tasks.declarations import declare
 from treadle.tasks.handler import Handler, Stub
 from treadle.tasks.providers import Provider, all_providers, provider_key
 from treadle.tasks.signature import Signature
 from treadle.tasks.task import Task, definition_of
-from treadle.testing.inline import InlineRunner, InlineSink
+from treadle.testing.drain import run_due_jobs
 from treadle.testing.kept_loop import cancel_leftover_tasks, run_on_kept_loop
-from treadle.worker.executor import key_of
-from treadle.worker.runner import open_runner
-
-_OWNER = LeaseOwner("sandbox", 50 * 365 * 86_400 * SECOND)
+from treadle.testing.store import KitStore, substitute_store
 
 
 @contextmanager
 def isolate(app: App) -> Iterator["Sandbox"]:
-    """Gives the app an empty memory store and a still clock for the block. It accepts any `tx=`."""
-    with (
-        substitute_store(
-            app, _Store.memory("treadle"), lambda tx: TransactionAdapter("sqlite", lambda sql, params: ())
-        ),
-        ExitStack() as undo,
-    ):
+    """Gives the app an empty memory store and a still clock for the block. A `tx=` may be on any database."""
+    with substitute_store(context_of(app), KitStore()), ExitStack() as undo:
         undo.callback(cancel_leftover_tasks)
         yield Sandbox(app, undo)
-
-
-class _Store(SqliteStore):
-    """A store that writes at once what is meant for a transaction."""
-
-    def enqueue_in(self, tx: UserTransaction, jobs: Sequence[NewJob]) -> list[Enqueued]:
-        return self.enqueue(jobs)
-
-    def settle_in(self, tx: UserTransaction, outcome: Outcome, progress: str | None = None) -> bool:
-        return not self.exchange(_OWNER, 0, [outcome], []).overruled
 
 
 class Sandbox:
@@ -74,7 +44,6 @@ class Sandbox:
         undo.callback(setattr, self, "_undo", None)
         self._context = context_of(app)
         self._now = time.time_ns() // 1000
-        self._numbers = count(1)
         app.store.clock = lambda: self._now
 
     @property
@@ -125,24 +94,7 @@ class Sandbox:
 
     async def adrain(self, *, raises: bool = True) -> int:
         """As `drain`, with async handlers on this loop."""
-        context, scheduler, attempts = self._context, self._scheduler(), 0
-        sink = InlineSink(partial(context.store.heartbeat, _OWNER))
-        declare(context.store, context.declarations(context.definitions))
-        async with open_runner(context, sink, 1, InlineRunner) as runner:
-            while claims := self._claim(attempts) or self._claim_after_maintenance(attempts, scheduler):
-                first, *others = claims
-                runner.start([first], {key_of(first): others})
-                ended = [await sink.outcomes.get() for _ in claims]
-                attempts += len(claims)
-                overruled = context.store.exchange(_OWNER, 0, [outcome for outcome, _ in ended], []).overruled
-                for outcome, confirm in ended:
-                    if confirm:
-                        confirm(key_of(outcome), overruled.get(outcome.id, outcome.state))
-                for outcome, _ in ended:
-                    error = runner.errors.pop(outcome.id, None)
-                    if raises and outcome.errors and outcome.id not in overruled:
-                        self._raise(outcome, error)
-        return attempts
+        return await run_due_jobs(self._context, self._scheduler(), self._raise if raises else lambda *_: None)
 
     def _provider_keys(self) -> set[Hashable]:
         definitions = self._context.definitions.values()
@@ -159,20 +111,3 @@ class Sandbox:
     def _scheduler(self) -> Scheduler:
         manifests = [each.manifest for each in self._context.definitions.values() if each.schedules]
         return Scheduler(self._context, manifests, latest_tick_only=True)
-
-    def _claim_after_maintenance(self, turn: int, scheduler: Scheduler) -> list[Claim]:
-        run_maintenance_until_idle(self._context, scheduler)
-        return self._claim(turn)
-
-    def _claim(self, turn: int) -> list[Claim]:
-        """Claims one job, or one batch."""
-        claims = self._take(ClaimRequest(list(self._context.definitions), None, 1, turn))
-        if claims and (batching := self._context.definitions[claims[0].task].batching) and batching.size > 1:
-            claims += self._take(ClaimRequest([claims[0].task], None, batching.size - 1))
-        return claims
-
-    def _take(self, request: ClaimRequest) -> list[Claim]:
-        while True:
-            reply = self._context.aliases.exchange(self._context.store, _OWNER, next(self._numbers), [], [request])
-            if reply.claims or reply.next_at is None or reply.next_at > reply.now:
-                return reply.claims

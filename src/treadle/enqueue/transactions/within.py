@@ -17,7 +17,7 @@ Work = Callable[[TransactionalStore, UserTransaction], T]
 
 def run_in_transaction(context: AppContext, tx: object, work: Work[T]) -> T:
     """Calls `work` with the app's store and the user's blocking transaction."""
-    store, adapter = _transactional(context.store), context.adapt_transaction(tx)
+    store, adapter = transactional(context.store), context.adapt_transaction(tx)
     if adapter.is_async:
         raise InvalidOption(f"tx is an async {type(tx).__name__}, so await the async twin, such as aenqueue.")
     return work(store, adapter)
@@ -25,7 +25,7 @@ def run_in_transaction(context: AppContext, tx: object, work: Work[T]) -> T:
 
 async def arun_in_transaction(context: AppContext, tx: object, work: Work[T]) -> T:
     """The same for any transaction. On an async one, `work` runs in a thread and hands each statement to this task."""
-    store, adapter = _transactional(context.store), context.adapt_transaction(tx)
+    store, adapter = transactional(context.store), context.adapt_transaction(tx)
     if not adapter.is_async:
         return work(store, adapter)  # a blocking connection may belong to this thread
     loop = asyncio.get_running_loop()
@@ -66,7 +66,8 @@ async def arun_in_transaction(context: AppContext, tx: object, work: Work[T]) ->
     return answer.result()
 
 
-def _transactional(store: Store) -> TransactionalStore:
+def transactional(store: Store) -> TransactionalStore:
+    """The store, if it can write in a user's transaction. Raises InvalidOption."""
     if not isinstance(store, TransactionalStore):
         raise InvalidOption(
             f"tx= needs a store on the transaction's own SQL database, and this app's is {store.description}. "

@@ -1,0 +1,60 @@
+"""Claims and runs all that is due in the kit's store, one job or batch at a time."""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import count
+
+from treadle.context import AppContext
+from treadle.jobs.maintenance import run_maintenance_until_idle
+from treadle.schedules.scheduler import Scheduler
+from treadle.stores.types import Claim, ClaimRequest, Outcome
+from treadle.tasks.declarations import declare
+from treadle.testing.inline import InlineRunner, InlineSink
+from treadle.testing.store import OWNER
+from treadle.worker.executor import key_of
+from treadle.worker.runner import open_runner
+
+_numbers = count(1)
+
+
+async def run_due_jobs(
+    context: AppContext, scheduler: Scheduler, on_error: Callable[[Outcome, BaseException | None], object]
+) -> int:
+    """Returns the number of attempts. `on_error` gets each outcome that recorded an error, with what was raised."""
+    attempts, sink = 0, InlineSink(partial(context.store.heartbeat, OWNER))
+    declare(context.store, context.declarations(context.definitions))
+    async with open_runner(context, sink, 1, InlineRunner) as runner:
+        while claims := _claim(context, attempts) or _claim_after_maintenance(context, attempts, scheduler):
+            first, *others = claims
+            runner.start([first], {key_of(first): others})
+            ended = [await sink.outcomes.get() for _ in claims]
+            attempts += len(claims)
+            overruled = context.store.exchange(OWNER, 0, [outcome for outcome, _ in ended], []).overruled
+            for outcome, confirm in ended:
+                if confirm:
+                    confirm(key_of(outcome), overruled.get(outcome.id, outcome.state))
+            for outcome, _ in ended:
+                error = runner.errors.pop(outcome.id, None)
+                if outcome.errors and outcome.id not in overruled:
+                    on_error(outcome, error)
+    return attempts
+
+
+def _claim_after_maintenance(context: AppContext, turn: int, scheduler: Scheduler) -> list[Claim]:
+    run_maintenance_until_idle(context, scheduler)
+    return _claim(context, turn)
+
+
+def _claim(context: AppContext, turn: int) -> list[Claim]:
+    """Claims one job, or one batch."""
+    claims = _take(context, ClaimRequest(list(context.definitions), None, 1, turn))
+    if claims and (batching := context.definitions[claims[0].task].batching) and batching.size > 1:
+        claims += _take(context, ClaimRequest([claims[0].task], None, batching.size - 1))
+    return claims
+
+
+def _take(context: AppContext, request: ClaimRequest) -> list[Claim]:
+    while True:
+        reply = context.aliases.exchange(context.store, OWNER, next(_numbers), [], [request])
+        if reply.claims or reply.next_at is None or reply.next_at > reply.now:
+            return reply.claims
