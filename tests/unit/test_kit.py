@@ -3,11 +3,12 @@
 import asyncio
 import sqlite3
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, nullcontext
 
 import pytest
 
-from treadle import App, Cron, Every, InvalidOption, JobFailed, Rate, Retry, current_job
+from treadle import App, Cron, Every, InvalidOption, JobFailed, Rate, Retry, TreadleError, current_job
 from treadle.testing import isolate, running_job
 
 
@@ -43,7 +44,7 @@ def test_handlers_run_in_the_callers_thread_and_see_its_transaction(app, sandbox
             current_job().progress(50)
             return [db.execute("SELECT n FROM t").fetchone()[0], asyncio.run(asyncio.sleep(0, current_job().resources))]
 
-        job = read.using(tx=object()).enqueue()
+        job = read.using(tx=db).enqueue()
         assert (sandbox.drain(), job.result(0), job.info().progress) == (1, [5, "resource"], 50)
 
 
@@ -51,7 +52,8 @@ def test_progress_is_stored_while_the_handler_runs(app, sandbox):
     @app.task
     def report() -> None:
         current_job().progress(50)
-        current_job().complete(tx=object())
+        with closing(sqlite3.connect(":memory:")) as db, db:
+            current_job().complete(tx=db)
 
     job = report.enqueue()
     sandbox.drain()
@@ -67,7 +69,7 @@ def test_async_handlers_run_on_the_callers_loop(app, sandbox):
         return [id(asyncio.get_running_loop()), threading.get_ident()]
 
     async def main():
-        await where.using(tx="anything").aenqueue()
+        await where.aenqueue()
         assert (await sandbox.adrain(), heard) == (1, [await where.fn()])
 
     asyncio.run(main())
@@ -133,3 +135,23 @@ def test_a_stand_in_serves_a_handler_that_is_called_directly(app, sandbox):
     assert [(each.parent, each.correlation_id) for each in sandbox.enqueued(child)] == [(job.id, "c")]
     with pytest.raises(InvalidOption, match="Did you mean 'attempt'"), running_job(atempt=1):
         pass
+
+
+def test_an_enqueue_under_a_stand_in_never_reaches_the_real_store(app):
+    child = app.task(lambda: None, name="child")
+    gathered = app.task(lambda: child.enqueue().created, name="gathered")
+    with running_job() as job, ThreadPoolExecutor(1) as pool:
+        pool.submit(child.enqueue).result()
+        asyncio.run(child.aenqueue())
+        assert job.gather("all", [gathered.prepare()]) == [True]
+        assert [each.state for each in app.jobs] == ["ready"] * 3
+    assert "real.db" in app.store.description  # and the fixture sees that the file was never made
+
+
+def test_a_stand_in_refuses_a_gather_that_would_never_end(app):
+    @app.task
+    def restless() -> None:
+        raise Retry(1, spend=False)
+
+    with running_job() as job, pytest.raises(TreadleError, match="restless stays retrying"):
+        job.gather("all", [restless.prepare()])

@@ -43,7 +43,7 @@ class Watch:
         if self._fate == "open":
             self._fate = fate
 
-    def _follow_savepoints(self, sql: str) -> str:
+    def follow_savepoints(self, sql: str) -> str:
         """Takes a statement of the connection's. Returns its verb if it controls a transaction, or an empty string."""
         if not (found := _CONTROL.match(sql)):
             return ""
@@ -128,7 +128,7 @@ class _Sqlite3Watch(Watch):
 
     def _traced(self, sql: str) -> None:
         if self.fate() == "open":
-            self._last_verb = self._follow_savepoints(sql)
+            self._last_verb = self.follow_savepoints(sql)
 
 
 class _PostgresWatch(Watch):
@@ -221,7 +221,7 @@ class _SqlAlchemyWatch(Watch):
         self._end("committed" if self._is_committing else "rolled back")
 
     def _executed(self, connection: object, cursor: object, sql: str, *_: object) -> None:
-        if self._follow_savepoints(sql) == "ROLLBACK":
+        if self.follow_savepoints(sql) == "ROLLBACK":
             self._is_aborted = False
 
     def _committing(self, connection: object) -> None:
@@ -242,8 +242,10 @@ class DjangoWatch(Watch):
         if not tx.in_atomic_block:
             raise InvalidOption("The test kit cannot see a manual transaction end. Use `with transaction.atomic():`.")
         tx.validate_no_broken_transaction()
-        self._wrappers = tx.execute_wrappers
-        self._wrappers.insert(0, self._execute)  # Django pops the user's own wrappers off the end
+        self._wrappers = wrappers = tx.execute_wrappers
+        if not (wrappers and isinstance(wrappers[0], _DjangoWatches)):
+            wrappers.insert(0, _DjangoWatches())  # Django pops the user's own wrappers off the end
+        wrappers[0].append(self)
         self._hook: Callable[[], object] = lambda: True
         # A TestCase never commits, and its `captureOnCommitCallbacks` would count the hook.
         if not getattr(tx.atomic_blocks[0], "_from_testcase", False):
@@ -257,9 +259,16 @@ class DjangoWatch(Watch):
         return self._fate
 
     def close(self) -> None:
-        self._wrappers.remove(self._execute)
+        self._wrappers[0].remove(self)
+        if not self._wrappers[0]:
+            del self._wrappers[0]
 
-    def _execute(self, execute: Callable[..., Any], sql: Any, *rest: object) -> Any:
+
+class _DjangoWatches(list[DjangoWatch]):
+    """One wrapper of statements for all a connection's watches, since each wrapper deepens the stack."""
+
+    def __call__(self, execute: Callable[..., Any], sql: Any, *rest: object) -> Any:
         result = execute(sql, *rest)
-        self._follow_savepoints(str(sql))
+        for watch in self:
+            watch.follow_savepoints(str(sql))
         return result
