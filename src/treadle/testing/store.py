@@ -18,6 +18,7 @@ from treadle.stores.protocol import Store, UserTransaction
 from treadle.stores.sqlite import SqliteStore
 from treadle.stores.sqlite.changes import StaleChange
 from treadle.stores.sqlite.database import MemoryDatabase
+from treadle.stores.sqlite.enqueue import enqueue
 from treadle.stores.sqlite.statements import Sql
 from treadle.stores.types import SECOND, Enqueued, ExchangeReply, LeaseOwner, Micros, NewJob, Outcome
 from treadle.testing.watches import DjangoWatch, Watch, start_watch
@@ -139,6 +140,10 @@ class KitStore(SqliteStore):
 
     def now(self) -> Micros:
         return self.database.repeating_at or super().now()
+
+    def enqueue(self, jobs: Sequence[NewJob]) -> list[Enqueued]:
+        """Leaves out the fast path, which may decline to write when it is repeated."""
+        return self._write_unchecked(lambda tx: enqueue(tx, jobs))
 
     def enqueue_in(self, tx: UserTransaction, jobs: Sequence[NewJob]) -> list[Enqueued]:
         with self._writing_in(tx):

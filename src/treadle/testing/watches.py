@@ -7,7 +7,6 @@ import re
 import sqlite3
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from itertools import count
 from typing import Any, Literal
@@ -89,11 +88,12 @@ async def _astart_watch(tx: Any, adapter: TransactionAdapter) -> Watch:
     watch: _PostgresWatch
     if library == "asyncpg":
         watch = _AsyncpgWatch(tx)
-        await tx.add_listener(watch.name, watch.notified)
     else:
         watch = _PsycopgWatch(getattr(tx, "connection", tx))
         await watch.connection.execute(f"LISTEN {watch.name}")
     await adapter.run(watch.statement, ())
+    if library == "asyncpg":
+        tx.add_query_logger(lambda _: watch.fate())
     return watch
 
 
@@ -132,61 +132,60 @@ class _Sqlite3Watch(Watch):
 
 
 class _PostgresWatch(Watch):
-    """Has the server tell the driver, which has no hook of its own for the end of a transaction.
+    """Has the server tell a driver that has no hook of its own for a rollback.
 
-    A notification arrives only if this point commits. The server reports each change of `application_name`, and a
-    rollback past this point takes that back to an earlier watch's name, or to the user's.
+    The watch sets `application_name`, each change of which the server reports. A rollback past this point takes that
+    back to an earlier watch's name, or to the user's.
     """
 
     def __init__(self, connection: Any) -> None:
         super().__init__()
         self.connection = connection
         self.name = f"treadle_test_{next(_numbers):012}"
-        self.statement = f"SELECT set_config('application_name', '{self.name}', true), pg_notify('{self.name}', '')"
+        self.statement = f"SELECT set_config('application_name', '{self.name}', false)"
 
-    def fate(self) -> Fate:
-        name = self._application_name() if self._fate == "open" else ""
-        if not (name.startswith("treadle_test_") and name >= self.name):
-            self._end("rolled back")
-        return self._fate
-
-    def notified(self, *_: object) -> None:
-        """Notes the commit. Another task or thread may have seen the name go just before, so it overrules that."""
-        self._fate = "committed"
-
-    def _application_name(self) -> str:
-        """The name that the server last reported, or an empty string if the connection is no longer the user's."""
-        raise NotImplementedError
+    def _stands(self, application_name: str) -> bool:
+        return application_name.startswith("treadle_test_") and application_name >= self.name
 
 
 class _PsycopgWatch(_PostgresWatch):
-    """A watch on a psycopg connection, sync or async."""
+    """A watch on psycopg, sync or async. A closed connection tells nothing, so the commit sends a notification."""
 
     def __init__(self, connection: Any) -> None:
         super().__init__(connection)
+        self.statement = f"SELECT set_config('application_name', '{self.name}', true), pg_notify('{self.name}', '')"
         connection.add_notify_handler(self._heard)
+
+    def fate(self) -> Fate:
+        connection = self.connection
+        if connection.closed or not self._stands(connection.info.parameter_status("application_name") or ""):
+            self._end("rolled back")
+        return self._fate
 
     def close(self) -> None:
         self.connection.remove_notify_handler(self._heard)
 
     def _heard(self, notification: Any) -> None:
         if notification.channel == self.name:
-            self.notified()
-
-    def _application_name(self) -> str:
-        return "" if self.connection.closed else self.connection.info.parameter_status("application_name") or ""
+            self._fate = "committed"  # even if another thread saw the name go just before
 
 
 class _AsyncpgWatch(_PostgresWatch):
-    """A watch on an asyncpg connection."""
+    """A watch on asyncpg. It is read after each statement too, since a pool resets a connection that it takes back."""
 
-    def _application_name(self) -> str:
+    def fate(self) -> Fate:
         from asyncpg import InterfaceError
 
-        with suppress(InterfaceError):  # it has gone back to its pool
-            if not self.connection.is_closed():
-                return str(self.connection.get_settings().application_name)
-        return ""
+        try:
+            if not self._stands(self.connection.get_settings().application_name):
+                self._end("rolled back")
+            elif not self.connection.is_in_transaction():
+                self._end("committed")
+            elif self.connection.is_closed():
+                self._end("rolled back")
+        except InterfaceError:  # its pool has it
+            self._end("rolled back")
+        return self._fate
 
 
 class _SqlAlchemyWatch(Watch):
