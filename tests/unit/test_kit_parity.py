@@ -73,8 +73,11 @@ def repeated_names(app):
     return flow
 
 
-@scenario(["[1, 2]", "datetime.date(2030, 1, 2)", "StepError"])
+@scenario(["3", "datetime.date(2030, 1, 2)", "StepError"])
 def steps_pass_through_the_codec(app):
+    def number() -> int:
+        return "3"
+
     def day() -> date:
         return "2030-01-02"
 
@@ -82,7 +85,7 @@ def steps_pass_through_the_codec(app):
     def flow():
         job = current_job()
         return [
-            repr(job.step("a", lambda: (1, 2))),
+            repr(job.step("a", number)),
             repr(job.step("b", day)),
             tried(lambda: job.step("c", asyncio.sleep, 0)),
         ]
@@ -153,13 +156,17 @@ def a_batch_gets_a_list(app):
     return gathering(app, each.prepare(1), each.prepare(0))
 
 
-@scenario(["[1, 2]", "ResultNotStored"])
+@scenario(["3", "ResultNotStored"])
 def results_pass_through_the_codec(app):
-    pair, lock = app.task(lambda: (1, 2), name="pair"), app.task(lambda: threading.Lock(), name="lock")
+    lock = app.task(lambda: threading.Lock(), name="lock")
+
+    @app.task
+    def number() -> int:
+        return "3"
 
     @app.task
     def flow():
-        first, second = current_job().gather("all", [pair.prepare(), lock.prepare()])
+        first, second = current_job().gather("all", [number.prepare(), lock.prepare()])
         return [repr(first), tried(lambda: second.locked())]
 
     return flow
@@ -176,7 +183,7 @@ def dedupe_limits_and_placeholders(app):
 @scenario([True, "QueueFull", False])
 def max_size_and_dedupe_of_an_enqueue(app):
     app.queue("small", max_size=1)
-    child = app.task(lambda n: n, name="child", queue="small", delay=3600, dedupe=Unique())
+    child = app.task(lambda n: n, name="child", queue="small", dedupe=Unique()).using(delay=3600)
     return app.task(lambda: [tried(lambda n=n: child.enqueue(n).created) for n in (1, 2, 1)], name="flow")
 
 
@@ -210,7 +217,7 @@ def a_handler_starts_again_and_a_step_does_not(app):
     return flow
 
 
-@scenario(["failed", "ready"], alone=False)
+@scenario(["cancelled", "ready"], alone=False)
 def expiry_and_pauses(app):
     app.queue("paused").pause()
     child = app.task(lambda: None, name="child", queue="paused")

@@ -21,7 +21,7 @@ from treadle.stores.sqlite.database import MemoryDatabase
 from treadle.stores.sqlite.enqueue import enqueue
 from treadle.stores.sqlite.statements import Sql
 from treadle.stores.types import SECOND, Enqueued, ExchangeReply, LeaseOwner, Micros, NewJob, Outcome
-from treadle.testing.watches import DjangoWatch, Watch, start_watch
+from treadle.testing.watches import DjangoWatch, JointWatch, Watch, start_watch
 
 T = TypeVar("T")
 
@@ -161,10 +161,8 @@ class KitStore(SqliteStore):
             yield
 
 
-class _Found(NamedTuple):
-    """A Django connection that no enqueue named. Any store serves it, if need be after the commit."""
-
-    connection: object
+class _Found(tuple[object, ...]):
+    """Django connections that no enqueue named. Any store serves them, if need be after their commits."""
 
 
 class _WritingAtOnce:
@@ -176,10 +174,9 @@ class _WritingAtOnce:
 
     def current(self) -> OpenTransaction:
         found = self._provider.current()
-        connection = found.tx or found.on_commit
-        return OpenTransaction(
-            tx=connection if connection is None or type(connection) is _Found else _Found(connection)
-        )
+        if (owner := found.tx or found.on_commit) is None:
+            return found
+        return OpenTransaction(tx=_Found(owner if isinstance(owner, tuple) else [owner]))
 
 
 @contextmanager
@@ -189,7 +186,7 @@ def substitute_store(context: AppContext, store: KitStore) -> Iterator[None]:
 
     def adapt_for_kit(tx: object) -> TransactionAdapter:
         if isinstance(tx, _Found):
-            return TransactionAdapter("sqlite", lambda sql, params: DjangoWatch(tx.connection))
+            return TransactionAdapter("sqlite", lambda sql, params: JointWatch([DjangoWatch(each) for each in tx]))
         own: Store = find_own_store()
         if isinstance(own, KitStore):
             return outer_adapt(tx)

@@ -61,6 +61,22 @@ class Watch:
         return verb
 
 
+class JointWatch(Watch):
+    """Several transactions, all of which must commit."""
+
+    def __init__(self, watches: list[Watch]) -> None:
+        super().__init__()
+        self._watches = watches
+
+    def fate(self) -> Fate:
+        fates = {each.fate() for each in self._watches}
+        return "rolled back" if "rolled back" in fates else "open" if "open" in fates else "committed"
+
+    def close(self) -> None:
+        for watch in self._watches:
+            watch.close()
+
+
 def start_watch(tx: Any, adapter: TransactionAdapter) -> Any:
     """Begins a watch on a transaction that `adapt` took. For an async one, it returns an awaitable of the watch."""
     library = library_of(tx)
@@ -110,7 +126,7 @@ class _Sqlite3Watch(Watch):
         self._last_verb = ""
         watches = self._by_connection.setdefault(connection, [])
         watches.append(self)
-        connection.set_trace_callback(lambda sql: [each._traced(sql) for each in watches.copy()])
+        connection.set_trace_callback(partial(self._trace, watches))
 
     def fate(self) -> Fate:
         try:
@@ -126,9 +142,11 @@ class _Sqlite3Watch(Watch):
         if not watches:
             del self._by_connection[self._connection]
 
-    def _traced(self, sql: str) -> None:
-        if self.fate() == "open":
-            self._last_verb = self.follow_savepoints(sql)
+    @staticmethod
+    def _trace(watches: list["_Sqlite3Watch"], sql: str) -> None:
+        for watch in watches.copy():
+            if watch.fate() == "open":
+                watch._last_verb = watch.follow_savepoints(sql)
 
 
 class _PostgresWatch(Watch):
@@ -241,10 +259,11 @@ class DjangoWatch(Watch):
         if not tx.in_atomic_block:
             raise InvalidOption("The test kit cannot see a manual transaction end. Use `with transaction.atomic():`.")
         tx.validate_no_broken_transaction()
-        self._wrappers = wrappers = tx.execute_wrappers
-        if not (wrappers and isinstance(wrappers[0], _DjangoWatches)):
-            wrappers.insert(0, _DjangoWatches())  # Django pops the user's own wrappers off the end
-        wrappers[0].append(self)
+        self._wrappers = tx.execute_wrappers
+        self._shared = next((each for each in self._wrappers if isinstance(each, _DjangoWatches)), _DjangoWatches())
+        if not self._shared:
+            self._wrappers.insert(0, self._shared)  # Django pops the user's own wrappers off the end
+        self._shared.append(self)
         self._hook: Callable[[], object] = lambda: True
         # A TestCase never commits, and its `captureOnCommitCallbacks` would count the hook.
         if not getattr(tx.atomic_blocks[0], "_from_testcase", False):
@@ -258,9 +277,9 @@ class DjangoWatch(Watch):
         return self._fate
 
     def close(self) -> None:
-        self._wrappers[0].remove(self)
-        if not self._wrappers[0]:
-            del self._wrappers[0]
+        self._shared.remove(self)
+        if not self._shared:
+            self._wrappers.remove(self._shared)
 
 
 class _DjangoWatches(list[DjangoWatch]):

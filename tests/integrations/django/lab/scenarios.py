@@ -43,6 +43,14 @@ class Isolated(TestCase):
         assert found.enqueued_at <= found.started_at == found.last_attempted_at <= found.finished_at
         assert [status for status, _ in self.heard] == ["READY", "RUNNING", "SUCCESSFUL"]
 
+    def test_a_rollback_takes_a_job_back(self):
+        with self.captureOnCommitCallbacks() as hooks:
+            chores.echo.enqueue("kept")
+            with transaction.atomic():
+                chores.echo.enqueue("undone")
+                transaction.set_rollback(True)
+        assert (self.sandbox.drain(), hooks) == (1, [])
+
     def test_priority_and_run_after(self):
         chores.echo.using(priority=100, run_after=self.sandbox.now + timedelta(hours=1)).enqueue("later")
         for priority in 0, -5, 5:
