@@ -184,12 +184,12 @@ def test_providers_surround_a_batch_and_a_plain_wrapper_of_an_async_function(loc
 @either_handler
 def test_a_direct_call_runs_the_providers_that_it_leaves_out(local, async_provider, async_handler):
     log = []
-    declared = local.task(handler(session(log, async_provider), async_handler, lambda db: (db, current_job().id)))
+    declared = local.task(handler(session(log, async_provider), async_handler, lambda db: [db, current_job().id]))
     finish = asyncio.run if async_handler else lambda value: value
     with running_job(id="7") as job:
-        assert (finish(declared.fn(db="mine")), log) == (("mine", "7"), [])
-        assert (finish(declared.fn()), log) == (("db", "7"), ["commit"])
-        assert job.gather("children", [declared.prepare()]) == [("db", "7")]
+        assert (finish(declared.fn(db="mine")), log) == (["mine", "7"], [])
+        assert (finish(declared.fn()), log) == (["db", "7"], ["commit"])
+        assert job.gather("children", [declared.using(id="8").prepare()]) == [["db", "8"]]
 
 
 def test_a_job_cannot_be_given_a_provided_parameter(local):
