@@ -42,8 +42,8 @@ class OpenTransaction(NamedTuple):
 class TransactionProvider(Protocol):
     """Finds a framework's open transaction, for enqueues that name none."""
 
-    def current(self) -> OpenTransaction:
-        """The transaction of the calling thread."""
+    def current(self, *, must_wait: bool) -> OpenTransaction:
+        """The transaction of the calling thread. With `must_wait`, it is given as `on_commit` and never as `tx`."""
 
     async def run_in_its_thread(self, write: Callable[[], T]) -> T:
         """Calls `write` in the thread that owns the calling task's transaction."""

@@ -17,6 +17,7 @@ from treadle.jobs.attempt import CURRENT
 from treadle.jobs.info import JobInfo, as_stored
 from treadle.jobs.job import Job
 from treadle.jobs.spec import with_workflow
+from treadle.model.call_threads import in_thread
 from treadle.model.errors import InvalidArguments, InvalidOption
 from treadle.model.names import new_ids
 from treadle.stores.types import Enqueued, JobTemplate, NewJob, to_new_job
@@ -59,9 +60,8 @@ class EnqueueBatch:
             self._jobs = read(context, self._tx, partial(context.aliases.name_repeats, self._jobs))
         with self.outgoing() as jobs:
             if context.transactions and not self.has_transaction:
-                self._tx, self._on_commit, self._other_commits = context.transactions.current()
-                if self._order and self._tx is not None and self._awaited_commits():
-                    self._tx, self._on_commit = None, self._tx  # so that the jobs follow their dependencies
+                must_wait = bool(self._order and self._awaited_commits())  # so that the jobs follow their dependencies
+                self._tx, self._on_commit, self._other_commits = context.transactions.current(must_wait=must_wait)
             if self._on_commit is not None or not jobs:
                 return self._store_after_commit(jobs)
             if self._order:
@@ -128,6 +128,7 @@ class EnqueueBatch:
     def _store_after_commit(self, jobs: list[NewJob]) -> list[Job[Any]]:
         """Returns handles at once, and corrects them after the write, since dedupe may absorb their jobs then."""
         context, handles = self._context, self._handles(_all_created(jobs))
+        store = context.store  # the test kit's store may have been swapped out again by the commit
 
         def correct(sent: dict[int, NewJob], answers: list[Enqueued]) -> None:
             by_position = dict(zip(sent, answers, strict=True))
@@ -141,9 +142,11 @@ class EnqueueBatch:
 
         def write() -> None:
             sent = self._still_to_store(jobs)
-            correct(sent, context.store.enqueue(list(sent.values())) if sent else [])
+            correct(sent, store.enqueue(list(sent.values())) if sent else [])
 
         async def awrite() -> None:
+            if store is not context.store:
+                return await in_thread(write)
             sent = self._still_to_store(jobs)
             correct(sent, await context.enqueues.submit(list(sent.values())) if sent else [])
 

@@ -161,7 +161,7 @@ class KitStore(SqliteStore):
             yield
 
 
-class _Found(tuple[object, ...]):
+class _Found(list[object]):
     """Django connections that no enqueue named. Any store serves them, if need be after their commits."""
 
 
@@ -172,11 +172,11 @@ class _WritingAtOnce:
         self._provider = provider
         self.run_in_its_thread = provider.run_in_its_thread
 
-    def current(self) -> OpenTransaction:
-        found = self._provider.current()
-        if (owner := found.tx or found.on_commit) is None:
+    def current(self, *, must_wait: bool) -> OpenTransaction:
+        found = self._provider.current(must_wait=True)
+        if must_wait or found.on_commit is None:
             return found
-        return OpenTransaction(tx=_Found(owner if isinstance(owner, tuple) else [owner]))
+        return OpenTransaction(tx=_Found([found.on_commit, *found.others]))
 
 
 @contextmanager

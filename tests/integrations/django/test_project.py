@@ -96,7 +96,7 @@ def test_the_guides_test_passes_and_leaves_the_real_database_alone(project: Proj
 
 
 def test_the_scenarios(lab: Project) -> None:
-    assert "Ran 15 tests" in lab.manage("test", "lab.scenarios")
+    assert "Ran 16 tests" in lab.manage("test", "lab.scenarios")
 
 
 def test_another_store_waits_for_the_commit(project: Project, redis_server_url: str) -> None:

@@ -39,11 +39,11 @@ def _has_transaction(connection: Any) -> bool:
 class _Atomic:
     """Finds the open transactions of Django's connections."""
 
-    def current(self) -> OpenTransaction:
+    def current(self, *, must_wait: bool) -> OpenTransaction:
         found = tuple(filter(_has_transaction, connections.all(initialized_only=True)))
         if not found:
             return OpenTransaction()
-        if len(found) == 1 and holds_the_jobs(found[0]):
+        if len(found) == 1 and holds_the_jobs(found[0]) and not must_wait:
             return OpenTransaction(tx=found[0])
         return OpenTransaction(on_commit=found[0], others=found[1:])  # the job's rows may be in any of them
 
