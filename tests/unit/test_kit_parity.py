@@ -180,6 +180,24 @@ def dedupe_limits_and_placeholders(app):
     return gathering(app, child.prepare(), child.prepare(), add.prepare(one.prepare().future_result))
 
 
+@scenario([[2, 4], [6]])
+def nested_gathers_of_async_children(app):
+    @app.task(dedupe=Unique())
+    async def double(n: int) -> int:
+        await current_job().asleep("nap", 0.01)
+        return 2 * n
+
+    @app.task
+    async def doubles(numbers: list[int]) -> list[int]:
+        return await current_job().agather("all", map(double.prepare, numbers))
+
+    @app.task
+    async def flow():
+        return await current_job().agather("all", [doubles.prepare([1, 2]), doubles.prepare([3])])
+
+    return flow
+
+
 @scenario([True, "QueueFull", False])
 def max_size_and_dedupe_of_an_enqueue(app):
     app.queue("small", max_size=1)

@@ -146,7 +146,8 @@ class EnqueueBatch:
 
         async def awrite() -> None:
             if store is not context.store:
-                return await in_thread(write)
+                await in_thread(write)
+                return
             sent = self._still_to_store(jobs)
             correct(sent, await context.enqueues.submit(list(sent.values())) if sent else [])
 
