@@ -210,3 +210,20 @@ def test_a_reloading_worker_runs_the_new_code_and_logs_json(tmp_path):
     record = next(json.loads(line) for line in text.splitlines() if '"second"' in line)
     assert (process.returncode, record["task"], record["attempt"], "hunter2" in text) == (0, "speak", 1, False)
     assert len(record["job_id"]) == 28
+
+
+@on_one_store
+def test_two_apps_with_one_task_name_are_reported_and_a_name_is_released(app, treadle):
+    for turn in range(6):
+        other = App(app.store)
+        other.task(lambda: None, name="cleanup", attempts=1 + turn % 2)
+        other.worker().run_once()
+    for command in "health", "stats":
+        assert "The task 'cleanup' keeps changing back" in treadle(command)
+    assert len(treadle("health", "--json")[0]["warnings"]) == 1
+    named = App(app.store, name="shop")
+    named.task(lambda: None, name="cleanup")
+    named.worker().run_once()
+    assert treadle("health", "--json") == [{"healthy": True, "problems": []}]
+    assert "Released cleanup." in treadle("release", "cleanup")
+    assert "No app holds" in treadle("release", "cleanup", code=1)

@@ -123,8 +123,9 @@ def _summary(app: App) -> "Group":
     from rich.console import Group
     from rich.text import Text
 
+    warnings = [Text(printable(f"Warning: {warning}")) for warning in app.warnings()]
     if not (found := app.queues()):
-        return Group(Text(_unused(app)))
+        return Group(Text(_unused(app)), *warnings)
     totals = app.stats()
     headline = (
         f"{totals.total_completed:,} completed and {totals.total_failed:,} failed in all. "
@@ -134,12 +135,10 @@ def _summary(app: App) -> "Group":
     parts: list[Any] = [headline, "", table(_QUEUE_HEADINGS, map(_queue_row, found))]
     if sealed := explain_seal(app.store):
         parts += ["", Text(printable(f"No job starts, since {sealed}."))]
-    for warning in app.warnings():
-        parts += ["", Text(printable(warning))]
     if limits := app.limits(10):
         rows = [(each.backlog, each.first, f"held back by {each.name}") for each in limits]
         parts += ["", table(("Backlog", "In front", "Note"), rows)]
-    return Group(*parts)
+    return Group(*parts, *warnings)
 
 
 @click.command()

@@ -109,6 +109,7 @@ def test_another_store_waits_for_the_commit(project: Project, redis_server_url: 
 
 
 def test_a_worker_runs_both_kinds_and_survives_a_crash(lab: Project) -> None:
+    lab.configure("options['NAME'] = 'mysite'")
     lab.manage("migrate")
     ids = lab.shell(
         "from lab import chores, tasks; from shop.signup import sign_up\n"
@@ -120,6 +121,7 @@ def test_a_worker_runs_both_kinds_and_survives_a_crash(lab: Project) -> None:
 
     seen = lab.shell(
         "from django.tasks import default_task_backend as backend; from treadle.contrib.django import app\n"
+        "assert app.name == 'mysite' and app.release(*app.tasks) == list(app.tasks)\n"
         f"*ids, native = {ids}; welcome, count, crash = map(backend.get_result, ids)\n"
         "print(welcome.return_value, count.return_value, app.job(native).result(0), crash.status, crash.attempts,"
         " crash.errors[0].exception_class.__name__, welcome.worker_ids == count.worker_ids != ['unknown'])"

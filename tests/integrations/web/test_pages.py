@@ -168,3 +168,12 @@ def test_a_job_page_says_why_its_result_was_not_stored(app):
     client = mounted(app)
     [address] = {each for each in addresses(client.get("/jobs").text) if job.id in each}
     assert "its result was not stored" in client.get(f"http://testserver{address}").text
+
+
+@on_sqlite
+def test_the_overview_reports_a_declaration_that_keeps_changing_back(app):
+    for turn in range(6):
+        other = App(app.store)
+        other.task(lambda: None, name="<b>cleanup", attempts=1 + turn % 2)
+        other.worker().run_once()
+    assert "&lt;b&gt;cleanup&#39; keeps changing back" in mounted(app).get("/").text
