@@ -70,7 +70,11 @@ def declaring(store, kind, version):
     return app
 
 
-@pytest.mark.parametrize("kind", ["task", "schedule", "queue", "subscription"])
+@pytest.mark.parametrize(
+    ("backend", "kind"),
+    [("postgres", "task"), ("sqlite", "schedule"), ("memory", "queue"), ("redis", "subscription")],
+    indirect=["backend"],
+)
 def test_a_declaration_that_keeps_changing_back_is_reported(store, clock, caplog, kind):
     apps = [declaring(store, kind, version) for version in (1, 0)]
     for turn in range(5):  # a deploy, an old worker's restart and a rollback
