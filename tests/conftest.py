@@ -1,9 +1,10 @@
 """The fixtures that run a test on each store, and the choice and order of the tests."""
 
 import gc
+import os
 import signal
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager
+from collections.abc import Callable, Generator, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 import pytest
@@ -13,14 +14,26 @@ from support.servers.shared import shared as servers
 
 import treadle
 from treadle.stores.protocol import Store
-from treadle.stores.urls import open_store
 from treadle.testing.conformance import Clock
 
 TESTS = Path(__file__).parent
 # Each has code of its own. The other backends share theirs, so a test runs on them only if it has `also_on`.
 ENGINES = ("sqlite", "postgres", "redis")
 # These tests never touch the schema itself, and leave no process behind that could still write to it.
-TIDY = tuple(TESTS / name for name in ("api", "stores/test_conformance.py", "stores/test_store_model.py"))
+TIDY = tuple(
+    TESTS / name
+    for name in (
+        "api",
+        "integrations/transactions/test_graphs_in_tx.py",
+        "integrations/transactions/test_on_commit.py",
+        "integrations/transactions/test_tx.py",
+        "stores/postgres/test_locks.py",
+        "stores/postgres/test_sql_interface.py",
+        "stores/postgres/test_sql_twins.py",
+        "stores/test_conformance.py",
+        "stores/test_store_model.py",
+    )
+)
 
 
 def is_tidy(request: pytest.FixtureRequest) -> bool:
@@ -46,6 +59,9 @@ def pytest_sessionfinish() -> None:
 def pytest_configure(config: pytest.Config) -> None:
     # A shell's background job ignores Ctrl-C, and so would every process that a test sends it to.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    if not hasattr(config, "workerinput"):  # xdist's workers inherit it
+        path = [str(TESTS / "support/startup"), os.environ.get("PYTHONPATH")]
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, path))
     servers.owner = getattr(config, "workerinput", {}).get("servers")
     config.add_cleanup(servers.close)
     if config.getoption("no_servers"):
@@ -78,8 +94,16 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
         items[:] = deal(items, workers)
 
 
-def pytest_collection_finish() -> None:
-    gc.freeze()  # or each full collection would walk every module and every test again
+@pytest.hookimpl(wrapper=True)
+def pytest_collection() -> Generator[None, object, object]:
+    """Keeps the garbage collector from walking every module and every test, while they are made and afterwards."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.collect()  # which ends the wait that support/startup sets
+        gc.enable()
 
 
 def deal(items: list[pytest.Item], workers: int) -> list[pytest.Item]:
@@ -144,7 +168,7 @@ def shared_backend(backend: Backend) -> Backend:
 
 @pytest.fixture
 def store(backend: Backend) -> Iterator[Store]:
-    with closing(open_store(backend.url, backend.namespace)) as store:
+    with backend.open() as store:
         yield store
 
 
@@ -154,10 +178,7 @@ def fresh_store(backend: Backend, request: pytest.FixtureRequest) -> Callable[[]
 
     @contextmanager
     def open_fresh() -> Iterator[Store]:
-        with (
-            fresh_backend(backend.name, reuse=is_tidy(request)) as fresh,
-            closing(open_store(fresh.url, fresh.namespace)) as store,
-        ):
+        with fresh_backend(backend.name, reuse=is_tidy(request)) as fresh, fresh.open() as store:
             yield store
 
     return open_fresh
@@ -170,6 +191,5 @@ def clock(store: Store) -> Clock:
 
 
 @pytest.fixture
-def app(store: Store) -> Iterator["treadle.App"]:
-    with closing(treadle.App(store)) as app:
-        yield app
+def app(store: Store) -> "treadle.App":
+    return treadle.App(store)  # the `store` fixture closes all that it opens

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from support.imports import hide_opentelemetry
 from support.waiting import until
 
 from treadle import App, Job
@@ -86,8 +87,7 @@ class Fleet:
         self.commands: list[Command] = []
         (folder / "settings.json").write_text(json.dumps({"store": url, "namespace": namespace}))
         (folder / "log").touch()
-        # Where OpenTelemetry is installed, redis-py imports it, which is a sixth of a process's start.
-        (folder / "opentelemetry.py").write_text("raise ImportError('hidden from the fault tests')\n")
+        hide_opentelemetry(folder)
         copy = shutil.copy(Path(__file__).with_name(workload), folder / "workload.py")
         self.app: App = runpy.run_path(str(copy))["app"]
 

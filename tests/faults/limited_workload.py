@@ -16,6 +16,7 @@ EACH = 8  # calls of a task by one producer
 app = App(**json.loads((HERE / "settings.json").read_text()), defaults={"backoff": Backoff.fixed(0)})
 if __name__ == "workload":  # in a worker, whose exit would otherwise walk every module several times
     gc.freeze()
+    gc.collect()  # which ends the wait that support/startup sets, so that the test runs with the usual collector
 
 
 def log(event: str, name: object = "") -> None:

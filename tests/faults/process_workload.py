@@ -1,6 +1,7 @@
 """An app whose handlers use their process as a script would: its main thread, signals, forks and output."""
 
 import asyncio
+import gc
 import json
 import logging.config
 import multiprocessing
@@ -40,6 +41,9 @@ def lifespan(app):
 
 
 app = App(**json.loads((HERE / "settings.json").read_text()), defaults={"attempts": 1}, lifespan=lifespan)
+if __name__ == "workload":  # in a worker, whose exit would otherwise walk every module several times
+    gc.freeze()
+    gc.collect()  # which ends the wait that support/startup sets, so that the test runs with the usual collector
 
 
 @app.on("progress")

@@ -1,5 +1,6 @@
 """The app for the tests of slots: isolated tasks and handlers that wait for other jobs."""
 
+import gc
 import json
 import os
 import time
@@ -9,6 +10,9 @@ from treadle import App, Backoff, current_job
 
 HERE = Path(__file__).parent
 app = App(**json.loads((HERE / "settings.json").read_text()), defaults={"backoff": Backoff.fixed(0)})
+if __name__ == "workload":  # in a worker, whose exit would otherwise walk every module several times
+    gc.freeze()
+    gc.collect()  # which ends the wait that support/startup sets, so that the test runs with the usual collector
 
 
 def log(event, name):

@@ -33,6 +33,7 @@ def lifespan(app):
 app = App(**json.loads((HERE / "settings.json").read_text()), defaults={"backoff": Backoff.fixed(0)}, lifespan=lifespan)
 if __name__ == "workload":  # in a worker, whose exit would otherwise walk every module several times
     gc.freeze()
+    gc.collect()  # which ends the wait that support/startup sets, so that the test runs with the usual collector
 
 
 def is_released(name: str) -> bool:

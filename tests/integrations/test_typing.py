@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from pathlib import Path
 import pytest
 
 USAGE = Path(__file__).parent / "typing" / "usage.py"
+LINT_CACHE = Path(__file__).parents[2] / ".mypy_cache"
 
 Errors = dict[int, str]  # by line
 
@@ -23,6 +25,8 @@ def run(folder: Path, *command: str) -> str:
 
 
 def mypy(folder: Path) -> Errors:
+    if LINT_CACHE.exists():  # mypy checks that each entry still holds
+        shutil.copytree(LINT_CACHE, folder / LINT_CACHE.name)
     found = map(json.loads, run(folder, "mypy", "--strict", "--output=json", USAGE.name).splitlines())
     return {each["line"]: each["message"] for each in found if each["severity"] == "error"}
 

@@ -4,7 +4,7 @@ import glob
 import tempfile
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,10 +12,13 @@ from typing import NamedTuple
 
 import pytest
 
+from treadle.stores.protocol import Store
 from treadle.stores.types import JobTemplate, Outcome
+from treadle.stores.urls import open_store
 
 from .servers.namespaces import discard, empty
 from .servers.shared import shared as servers
+from .sessions import store_on_used_sessions
 
 REUSED = "reused_"
 
@@ -27,6 +30,12 @@ class Backend:
     name: str
     url: str
     namespace: str
+
+    def open(self) -> AbstractContextManager[Store]:
+        """Opens its store, for use in `with`."""
+        if self.name.startswith("postgres") and self.namespace.startswith(REUSED):
+            return store_on_used_sessions(self.url, self.namespace)
+        return closing(open_store(self.url, self.namespace))
 
 
 @contextmanager
@@ -62,17 +71,17 @@ class Kind(NamedTuple):
     url: Callable[[str], AbstractContextManager[str]]  # takes the namespace, and cleans up on exit
     shared: bool  # a second process can open it
     needs_server: bool = False
-    has_schema: bool = False  # which is slow to install
+    reusable: bool = False  # a new namespace is slow: it needs a schema, or its own text of each statement
     fast_paths: bool = True
 
 
 BACKENDS = {
-    "sqlite": Kind(sqlite_url, shared=True),
-    "memory": Kind(memory_url, shared=False),
+    "sqlite": Kind(sqlite_url, shared=True, reusable=True),
+    "memory": Kind(memory_url, shared=False, reusable=True),
     "broadcast": Kind(broadcast_url, shared=True),
-    "postgres": Kind(partial(server_url, "postgres"), shared=True, needs_server=True, has_schema=True),
+    "postgres": Kind(partial(server_url, "postgres"), shared=True, needs_server=True, reusable=True),
     "redis": Kind(partial(server_url, "redis"), shared=True, needs_server=True),
-    "pglite": Kind(partial(server_url, "pglite"), shared=False, needs_server=True, has_schema=True),
+    "pglite": Kind(partial(server_url, "pglite"), shared=False, needs_server=True, reusable=True),
 }
 # These are not shared, since a second process would have its fast paths on.
 BACKENDS |= {
@@ -80,7 +89,7 @@ BACKENDS |= {
     for name in ("memory", "postgres", "redis")
 }
 
-spare_schemas: dict[str, list[str]] = {name: [] for name in BACKENDS}
+spare_namespaces: dict[str, list[str]] = {name: [] for name in BACKENDS}
 
 
 def turn_off_fast_paths(monkeypatch: pytest.MonkeyPatch) -> None:
@@ -91,9 +100,9 @@ def turn_off_fast_paths(monkeypatch: pytest.MonkeyPatch) -> None:
 
 @contextmanager
 def fresh_backend(name: str, *, reuse: bool = False) -> Iterator[Backend]:
-    """Makes an empty backend. With `reuse`, its schema may be one that an earlier test installed."""
-    reuse = reuse and BACKENDS[name].has_schema
-    spare = spare_schemas[name] if reuse else []
+    """Makes an empty backend. With `reuse`, it may have an earlier test's namespace, and on a server its schema."""
+    reuse = reuse and BACKENDS[name].reusable
+    spare = spare_namespaces[name] if reuse else []
     namespace = spare.pop() if spare else f"{REUSED if reuse else 'test_'}{uuid.uuid4().hex[:12]}"
     with BACKENDS[name].url(namespace) as url:
         yield Backend(name, url, namespace)
@@ -102,7 +111,7 @@ def fresh_backend(name: str, *, reuse: bool = False) -> Iterator[Backend]:
 
 def discard_spare_schemas() -> None:
     """Leaves nothing on PostgreSQL, which may be the user's own server."""
-    for name, namespaces in spare_schemas.items():
+    for name, namespaces in spare_namespaces.items():
         if name.startswith("postgres"):
             for namespace in namespaces:
                 discard(servers.url("postgres"), namespace)

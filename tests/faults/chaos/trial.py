@@ -10,6 +10,8 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from support.imports import hide_opentelemetry
+
 from treadle import App, Store
 
 from . import journal, ledger
@@ -65,6 +67,7 @@ class Trial:
     def _start(self, folder: Path, site: Site, cast: ExitStack) -> tuple[dict[str, Actor], float]:
         if self.mutation:
             self.mutation.apply(folder)
+        hide_opentelemetry(folder)
         path = [str(folder), str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
         environment = {**os.environ, "PYTHONPATH": os.pathsep.join(path)}
         environment |= {"CHAOS_FOLDER": str(folder), "CHAOS_LEASE": str(self.lease)}

@@ -1,6 +1,7 @@
 """The app that the workers and producers load. Its settings come from the environment."""
 
 import asyncio
+import gc
 import os
 import time
 from collections.abc import Iterator
@@ -16,6 +17,8 @@ from .rules import PERIOD, POOL, RATE
 URL, FOLDER, LEASE = os.environ["CHAOS_URL"], Path(os.environ["CHAOS_FOLDER"]), float(os.environ["CHAOS_LEASE"])
 
 app = App(URL, defaults={"attempts": 100, "backoff": Backoff.fixed(0.1)})
+gc.freeze()  # or each exit would walk every module several times
+gc.collect()  # which ends the wait that support/startup sets, so that the test runs with the usual collector
 journal = Journal(FOLDER, "handler")
 
 

@@ -35,10 +35,8 @@ END $$"""
 def discard(url: str, namespace: str) -> None:
     if url.startswith(("postgres", "pglite")):
         _execute(url, f"DROP SCHEMA IF EXISTS {namespace} CASCADE")
-    else:
-        with redis.Redis.from_url(url) as client:
-            if keys := list(client.scan_iter(f"*{namespace}*", count=10_000)):
-                client.unlink(*keys)
+    elif keys := list(_lasting_client(url).scan_iter(f"*{namespace}*", count=10_000)):
+        _lasting_client(url).unlink(*keys)
 
 
 def empty(url: str, namespace: str) -> None:
@@ -63,3 +61,10 @@ def _lasting_connection(url: str) -> psycopg.Connection:
     connection = psycopg.connect(url, autocommit=True, prepare_threshold=None)
     atexit.register(connection.close)
     return connection
+
+
+@cache
+def _lasting_client(url: str) -> redis.Redis:
+    client = redis.Redis.from_url(url)
+    atexit.register(client.close)
+    return client
