@@ -184,11 +184,48 @@ class TestSQLAlchemy:
             session.close()
         assert not job.created
 
-    def test_a_close_drops_jobs_with_their_rows(self, app, echo, database):
+    @pytest.mark.parametrize("error", [None, Rollback, asyncio.CancelledError])
+    def test_an_async_close_raises_too_but_hides_no_error(self, app, echo, database, error, caplog):
+        async def main():
+            with pytest.raises(error or InvalidOption):
+                async with AsyncSession(async_engine(database.url)) as session:
+                    await session.execute(database.insert)
+                    await session.commit()
+                    await echo.using(on_commit=session).aenqueue("a")
+                    if error:
+                        raise error
+
+        asyncio.run(main())
+        assert (texts(app), caplog.text.count("was not stored")) == ([], 1)
+
+    @on_postgres
+    def test_a_commit_that_would_keep_only_some_databases_is_refused(self, app, echo, database):
+        other = sync_engine(database.url)
         with Session(database.engine) as session:
             session.execute(database.insert)
             echo.using(on_commit=session).enqueue("a")
+            with suppress(DataError):
+                session.execute(text("SELECT 1 / 0"), bind_arguments={"bind": other})
+            with pytest.raises(InvalidOption, match="Nothing was committed"):
+                session.commit()
         assert (database.rows(), texts(app)) == (0, [])
+
+    @on_sqlite
+    def test_a_second_database_that_fails_to_commit_is_reported(self, app, echo, database, caplog):
+        engines, outcomes = [database.engine, sync_engine(database.url)], iter([1, 0])
+        with Session() as session:
+            echo.using(on_commit=session).enqueue("a")
+            for engine in engines:
+                event.listen(session.connection({"bind": engine}), "commit", lambda _: 1 / next(outcomes))
+            with pytest.raises(ZeroDivisionError):
+                session.commit()
+        assert (texts(app), caplog.text.count("only some")) == ([], 1)
+
+    def test_a_close_drops_jobs_with_their_rows(self, app, echo, database, caplog):
+        with Session(database.engine) as session:
+            session.execute(database.insert)
+            echo.using(on_commit=session).enqueue("a")
+        assert (database.rows(), texts(app), caplog.text.count("was not stored")) == (0, [], 1)
 
     @on_sqlite
     def test_a_collected_session_reports_its_jobs(self, echo, database, caplog):

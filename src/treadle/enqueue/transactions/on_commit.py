@@ -18,7 +18,7 @@ def after_commit(owner: Any, others: tuple[Any, ...], write: PendingWrite, depen
         session = owner() if callable(owner) else owner  # a scoped session gives the real one when called
         sync_session = getattr(session, "sync_session", session)
         check_dependencies(dependencies_wait_for - {sync_session})
-        sqlalchemy_commit.defer(sync_session, write, is_async=sync_session is not session)
+        sqlalchemy_commit.defer(sync_session, write, None if sync_session is session else session)
     else:
         raise InvalidOption(
             f"on_commit must be a SQLAlchemy session or a Django connection, not a {type(owner).__name__}."

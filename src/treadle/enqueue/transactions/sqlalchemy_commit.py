@@ -5,8 +5,9 @@ session's connection, and for one that PostgreSQL has aborted. So the session's 
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import closing, suppress
+from logging import ERROR, WARNING
 from typing import Any
 
 from treadle.enqueue.transactions.drivers import sqlite_has_transaction
@@ -25,10 +26,16 @@ _NEVER_COMMITTED = (
     "The enqueue of {} was not stored: it waited for the session's next commit, and the session ended without one. "
     "Enqueue before session.commit(), or after it without on_commit. To drop the job, call session.rollback()."
 )
+_ONE_ABORTED = (
+    "A caught error has aborted this session's transaction on one of its databases, so the commit would keep only some "
+    "of the rows that a job waits for. Nothing was committed. Put the statement that may fail in begin_nested()."
+)
+_PARTLY_COMMITTED = "The enqueue of %s was not stored, since only some of the session's databases committed."
 
 
-def defer(session: Any, write: PendingWrite, *, is_async: bool) -> None:
+def defer(session: Any, write: PendingWrite, async_session: Any) -> None:
     """Ties the write to the session's innermost transaction, which it begins if need be."""
+    is_async = async_session is not None
     transaction = _innermost(session) or session.begin()
     state = transaction._state.name  # `is_active` is False both after a commit and after a rollback
     if state == "DEACTIVE":
@@ -38,6 +45,8 @@ def defer(session: Any, write: PendingWrite, *, is_async: bool) -> None:
         return
     if "treadle" not in session.info:
         session.info["treadle"] = _SessionWrites(session)
+    if is_async:
+        session.info["treadle"].watch_close(async_session)
     session.info["treadle"].add(write, transaction, is_committed=state == "COMMITTED", is_async=is_async)
 
 
@@ -48,6 +57,7 @@ class _SessionWrites:
         from sqlalchemy import event
 
         self._session = session
+        self._is_watching_close = False
         self._reset()
         event.listen(session, "after_begin", self._began)
         event.listen(session, "after_commit", self._committed)
@@ -59,7 +69,19 @@ class _SessionWrites:
         self._undone_by: dict[PendingWrite, Any] = {}  # the innermost transaction that can, until the write commits
         self._async: set[PendingWrite] = set()
         self._listeners: dict[Any, dict[str, Callable[..., None]]] = {}  # by connection, and then by event
-        self._has_changes = self._is_aborted = False
+        self._has_changes = self._is_aborted = self._closes_on_error = False
+        self._commits = 0  # that connections have begun while a write waited
+
+    def watch_close(self, async_session: Any) -> None:
+        """Notes whether an error is what closes an async session. Its events run in a greenlet, which cannot tell."""
+        close = async_session.close
+
+        def note_and_close() -> Any:
+            self._closes_on_error = sys.exception() is not None and self._session.in_transaction()
+            return close()
+
+        if not self._is_watching_close:
+            async_session.close, self._is_watching_close = note_and_close, True
 
     def add(self, write: PendingWrite, transaction: Any, *, is_committed: bool, is_async: bool) -> None:
         """Adds a write, unless the session's commit would not be that of its rows."""
@@ -128,11 +150,18 @@ class _SessionWrites:
             return
         root = self._session.get_transaction()
         if root and root.is_active:  # the session is not what commits
-            self._drop_all()
-            connection.connection.rollback()  # SQLAlchemy sends none after a commit that raised
-            raise InvalidOption(f"{_NOT_ITS_TRANSACTION} The transaction was rolled back.")
-        if connection.dialect.name == "postgresql" and not connection.invalidated:
-            self._is_aborted |= _ask(connection, "SELECT true") is None
+            self._refuse_commit(connection, f"{_NOT_ITS_TRANSACTION} The transaction was rolled back.")
+        if not self._commits:
+            aborted = [_is_aborted(each) for each in self._listeners]
+            if any(aborted) and not all(aborted):
+                self._refuse_commit(connection, _ONE_ABORTED)
+            self._is_aborted = any(aborted)
+        self._commits += 1
+
+    def _refuse_commit(self, connection: Any, message: str) -> None:
+        self._drop_all()
+        connection.connection.rollback()  # SQLAlchemy sends none after a commit that raised
+        raise InvalidOption(message)
 
     def _before_connection_rolls_back(self, connection: Any) -> None:
         is_closing = self._session.get_transaction() is None
@@ -162,8 +191,12 @@ class _SessionWrites:
                         write.drop()
             return
         writes, in_async = self._writes, self._async
-        # With no changes to lose, a write was most likely meant for a commit that had already happened.
-        forgotten = [] if self._has_changes else self._waiting()
+        if self._commits > 1 and self._undone_by:
+            writes[0].context.logger.error(_PARTLY_COMMITTED, _tasks_of(self._undone_by))
+        forgotten = [] if self._commits else self._waiting()
+        # With no changes to lose, a write may have been meant for a commit that had already happened. It may as well
+        # be the start of a transaction that was given up, so storing it could invent a job.
+        must_raise = not (self._has_changes or self._closes_on_error or sys.exception())
         for write in writes if self._is_aborted else self._undone_by:
             write.drop()
         for connection, listeners in self._listeners.items():
@@ -172,14 +205,14 @@ class _SessionWrites:
         self._reset()
         if error := store_committed(session, writes, lambda write: _store(write, write in in_async)):
             raise error
-        if forgotten and sys.exception() is None:
-            message = _report(forgotten)
-            if not in_async:  # an async session closes in another task, where this would hide the block's own error
+        if forgotten:
+            message = _report(forgotten, ERROR if must_raise else WARNING)
+            if must_raise:
                 raise InvalidOption(message)
 
     def __del__(self) -> None:
         if forgotten := self._waiting():
-            _report(forgotten)
+            _report(forgotten, ERROR)
 
 
 def _store(write: PendingWrite, is_async: bool) -> object:
@@ -189,9 +222,13 @@ def _store(write: PendingWrite, is_async: bool) -> object:
     return await_only(write.astore()) if is_async and in_greenlet() else write.store()
 
 
-def _report(forgotten: list[PendingWrite]) -> str:
-    message = _NEVER_COMMITTED.format(", ".join(dict.fromkeys(write.tasks for write in forgotten)))
-    forgotten[0].context.logger.error("%s", message)
+def _tasks_of(writes: Iterable[PendingWrite]) -> str:
+    return ", ".join(dict.fromkeys(write.tasks for write in writes))
+
+
+def _report(forgotten: list[PendingWrite], level: int) -> str:
+    message = _NEVER_COMMITTED.format(_tasks_of(forgotten))
+    forgotten[0].context.logger.log(level, "%s", message)
     return message
 
 
@@ -249,6 +286,11 @@ def _may_be_in_transaction(connection: Any) -> bool:
     if connection.dialect.name != "sqlite" or connection.invalidated:
         return True
     return bool(connection.connection.driver_connection.in_transaction)
+
+
+def _is_aborted(connection: Any) -> bool:
+    is_postgres = connection.dialect.name == "postgresql" and not connection.invalidated
+    return is_postgres and _ask(connection, "SELECT true") is None
 
 
 def _may_have_written(connection: Any) -> bool:
