@@ -92,7 +92,7 @@ class App:
             self._context.set_name(name)
         if lifespan is not None:
             self._context.lifespan = partial(_as_context_manager(lifespan), self)
-        self.namespace = namespace
+        self.namespace: str = getattr(self.store, "namespace", namespace)  # a Store object has its own
         self._registry = Registry(self._context)
         self.task = TaskDecorator(self._registry.register)
         self.tasks: Mapping[str, Task[..., Any]] = self._registry

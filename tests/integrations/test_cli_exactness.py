@@ -30,7 +30,7 @@ def charge(app, backend, monkeypatch, tmp_path):
             raise ConnectionError
 
     module = type(sys)("shop")
-    module.app, app.namespace = app, backend.namespace
+    module.app = app
     monkeypatch.setitem(sys.modules, "shop", module)
     monkeypatch.setattr(app, "close", lambda: None)
     monkeypatch.setattr(sys, "path", [*sys.path])
@@ -109,8 +109,9 @@ def test_an_archived_job_stays_archived_whatever_becomes_of_it(clock, app, charg
     [
         ("jobs remove --all -y", {"TREADLE_NAMESPACE": "staging"}, "TREADLE_NAMESPACE would be ignored"),
         ("jobs remove --all -y", {"TREADLE_URL": "sqlite:///other.db"}, "TREADLE_URL would be ignored"),
-        ("jobs remove --all -y", {"TREADLE_NAMESPCE": "staging"}, "Set TREADLE_NAMESPACE"),
-        ("jobs remove --all -y", {"TREADLE_STORE": "sqlite:///other.db"}, "Set TREADLE_URL"),
+        ("jobs remove --all -y", {"TREADLE_NAMESPCE": "staging"}, "TREADLE_NAMESPCE would be ignored"),
+        ("jobs remove --all -y", {"TREADLE_STORE": "sqlite:///other.db"}, "TREADLE_STORE would be ignored"),
+        ("stats --store memory://", {"TREADLE_NAMESPCE": "staging"}, "Set TREADLE_NAMESPACE"),
         ("jobs remove --all -y --namespace staging", {}, "--namespace would be ignored"),
         ("jobs remove --all -y --store=", {}, "--store is empty"),
         ("--app other jobs remove --all -y --app shop", {}, "--app is given twice"),
@@ -135,17 +136,19 @@ def test_what_would_be_ignored_or_misread_is_refused(app, charge, words, env, me
 
 
 @on_each_engine
-def test_a_value_that_agrees_with_the_app_is_harmless(backend, charge):
+def test_a_value_that_agrees_with_the_app_is_harmless(app, backend, charge):
+    assert app.namespace == backend.namespace  # though the app was given only a Store
     run("stats", TREADLE_URL=backend.url, TREADLE_NAMESPACE=backend.namespace, TREADLE_PORT="80")
+    run("stats", TREADLE_STORE=backend.url)
     run("--app", "shop", "stats", "--store", backend.url, "--namespace", backend.namespace)
 
 
 @on_one_store
-def test_a_variable_that_the_app_reads_keeps_working(charge, tmp_path):
-    source = "import os, treadle\napp = treadle.App('memory://', namespace='shop_' + os.environ['TREADLE_NAMESPACE'])"
+def test_a_variable_that_the_app_reads_for_another_purpose_is_refused(charge, tmp_path):
+    source = "import os, treadle\nlabel = os.environ['TREADLE_NAMESPACE']\napp = treadle.App('memory://')"
     (tmp_path / "derived.py").write_text(source)
     try:
-        assert "Healthy" in run("health", TREADLE_APP="derived", TREADLE_NAMESPACE="staging")
+        assert "rename it" in run("health", code=2, TREADLE_APP="derived", TREADLE_NAMESPACE="staging")
     finally:
         sys.modules.pop("derived")
 

@@ -38,7 +38,6 @@ def load_agreeing_app(target: str, store: str | None, namespace: str | None) -> 
     """Imports the app, and refuses any option or variable that names another store or namespace."""
     app = load_app(target)
     check_agrees(app, store, namespace)
-    refuse_misspelt_variables()
     return app
 
 

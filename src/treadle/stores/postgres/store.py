@@ -65,7 +65,7 @@ class PostgresStore:
         self.shared = server.shared
         self.clock: Callable[[], Micros] | None = None
         self._server = server
-        self._namespace = namespace
+        self.namespace = namespace
         self.functions = StoredFunctions(server, namespace, self._clock_time, migrate=migrate)
         self._vacuum = Vacuum(server, namespace)
         self._unanswered: set[str] = set()  # the tokens of failed exchanges that may yet reach the server
@@ -91,7 +91,7 @@ class PostgresStore:
 
     def migration_sql(self, *, force: bool = False) -> str:
         """Returns what `migrate` runs, as a script for psql. It connects to nothing."""
-        return migration.script(self._namespace, force=force, patience=_SCRIPT_PATIENCE)
+        return migration.script(self.namespace, force=force, patience=_SCRIPT_PATIENCE)
 
     def migrate(self, *, force: bool = False) -> None:
         self.functions.prepare(install=True, force=force)
@@ -215,7 +215,7 @@ class PostgresStore:
         self._call("restore", to_sql.contents(contents))
 
     def listen(self) -> WorkSubscription:
-        return self._server.listen(schema.channel(self._namespace))
+        return self._server.listen(schema.channel(self.namespace))
 
     def close(self) -> None:
         self._server.close()

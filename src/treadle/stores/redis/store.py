@@ -62,7 +62,7 @@ class RedisStore:
         self.clock: Callable[[], Micros] | None = None
         self._topology = topology
         self._scripts = ScriptClient(topology, namespace)
-        self._namespace = namespace
+        self.namespace = namespace
         self._where = f"Namespace {namespace!r} in Redis at {self.description}"
         self._migrate = migrate
         self._job_dump = JobDump(self._call)
@@ -233,7 +233,7 @@ class RedisStore:
             full = str(error)
         else:
             return reply
-        raise StoreUnavailable(f"{full} {remedy_for_full_server(self.stats().lanes, self._namespace)}")
+        raise StoreUnavailable(f"{full} {remedy_for_full_server(self.stats().lanes, self.namespace)}")
 
     def _upgrade(self, refusal: str, *, may_migrate: bool, force: bool = False) -> None:
         """Runs the next migration of a namespace whose format a script refused, or raises why it cannot."""

@@ -48,6 +48,7 @@ class SqliteStore:
 
     def __init__(self, database: SqliteDatabase) -> None:
         self.description = database.description
+        self.namespace = database.namespace
         self.shared = database.shared
         self.clock: Callable[[], Micros] | None = None
         self._database = database
