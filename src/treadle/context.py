@@ -106,7 +106,7 @@ class AppContext:
                 if (root := path.partition(".")[0]) not in parameters:
                     advice = suggest(root, parameters)
                     raise InvalidOption(f"A limit of queue {queue!r} is per {root!r}, which no task takes.{advice}")
-        manifests = [self.definitions[task].manifest for task in tasks]
+        manifests = [self.definitions[task].manifest_under(self.queues.values()) for task in tasks]
         all_tasks = self.aliases.all_names(self.definitions)
         return Declarations(manifests, self.queues, self.subscriptions, all_tasks, self.name, self.logger)
 

@@ -125,6 +125,32 @@ def test_a_call_that_lacks_the_path_is_refused(local, owner):
     assert task.enqueue({"user": None}).created
 
 
+class Place(BaseModel):
+    region: str = "eu"
+    zone: int = Field(0, alias="Zone")
+
+
+@dataclass
+class Parcel:
+    origin: Place
+    since: datetime = datetime(2020, 1, 1)
+
+
+def test_a_field_that_a_caller_by_name_leaves_out_has_its_default(local):
+    task = local.task(taking(Parcel | None), name="take", dedupe=Unique(per=("x.origin.region", "x.since")))
+    local.task(taking(Place), name="zoned", dedupe=Unique(per="x.zone"))
+    local.queue("far", limits=[Concurrency(1, per="x.region")])
+    local.task(taking(Place), name="far", queue="far")
+    local.worker().run_once()
+    producer, typed = App(local.store), task.enqueue(Parcel(Place()))
+    assert producer.enqueue("take", {"x": {"origin": {}}}).id == typed.id
+    assert all(producer.enqueue("take", {"x": x}).created for x in ({"origin": {"region": "us"}}, None))
+    far = producer.enqueue("far", {"x": {}})
+    assert [key for _, key in local.store.get([far.id])[far.id].keys] == ['"eu"']
+    with pytest.raises(InvalidArguments, match="has no 'zone'"):
+        producer.enqueue("zoned", {"x": {"Zone": 1}})
+
+
 def test_a_queues_path_is_checked_against_the_tasks_types(local):
     local.queue("default", limits=[Concurrency(1, per="x.a")])
     with pytest.raises(InvalidOption, match="stored as 'b'"):

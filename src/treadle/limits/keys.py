@@ -30,11 +30,16 @@ def check_roots(task: str, paths: Sequence[str], parameters: Collection[str]) ->
 
 
 def read_values(args: str, defaults: Mapping[str, str]) -> dict[str, Any]:
-    """Parses a job's stored arguments and fills in the defaults. Fractions are Decimal, so no digit is lost."""
-    values: dict[str, Any] = json.loads(args, parse_float=Decimal)
-    return {
-        name: json.loads(text, parse_float=Decimal) for name, text in defaults.items() if name not in values
-    } | values
+    """Parses a job's stored arguments and fills in the defaults, which are by path. Fractions are exact Decimals."""
+    values = json.loads(args, parse_float=Decimal)
+    if not isinstance(values, dict):
+        raise TypeError("A job's arguments are a JSON object.")
+    for path in sorted(defaults):  # a value before its fields
+        owner_path, _, name = path.rpartition(".")
+        owner = pick(values, owner_path) if owner_path else values
+        if isinstance(owner, dict) and name not in owner:
+            owner[name] = json.loads(defaults[path], parse_float=Decimal)
+    return values
 
 
 def pick(values: Any, path: str) -> Any:

@@ -1,7 +1,7 @@
 """A task's function and settings, under the name that it has in one app."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from treadle.schedules.spec import ScheduleSpec
 from treadle.tasks.aliases import limits_under, prefixed_aliases
 from treadle.tasks.functions import is_async
 from treadle.tasks.handler import Handler
-from treadle.tasks.manifest import DeclaredSchedule, TaskManifest, paths_of
+from treadle.tasks.manifest import DeclaredSchedule, QueueRules, TaskManifest, paths_of
 from treadle.tasks.settings import Settings, layered, storable
 from treadle.tasks.signature import BatchSignature, Signature
 
@@ -116,12 +116,17 @@ class TaskDefinition:
             settings=storable(layered(self._settings, Settings(on_failure=None))),
             parameters=signature.names,
             required=signature.required,
-            defaults=signature.plain_defaults,
+            defaults=signature.defaults_on(paths_of(self._settings.get("dedupe"), self.limits)),
             max_payload=self._max_payload,
             limits=self.limits,
             aliases=self.aliases,
             factory_defaults=signature.factory_defaults,
         )
+
+    def manifest_under(self, queues: Iterable[QueueRules]) -> TaskManifest:
+        """The manifest, with the defaults of the fields that these queues' limits name too."""
+        defaults = self.signature.defaults_on([path for each in queues for path in paths_of(None, each.limits)])
+        return replace(self.manifest, defaults={**self.manifest.defaults, **defaults})
 
     def check_dedupe(self, settings: Settings, *, final: bool = False) -> None:
         """Refuses a dedupe setting whose `per` names something that this task's arguments lack."""

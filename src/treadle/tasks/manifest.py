@@ -59,7 +59,7 @@ class TaskManifest:
     settings: Settings  # storable ones
     parameters: list[str]
     required: list[str]
-    defaults: Mapping[str, str]  # as JSON text, for the parameters whose defaults have such a form
+    defaults: Mapping[str, str]  # as JSON text, of parameters and of the fields on `per` paths, by path
     max_payload: int
     limits: Sequence[LimitSetting] = ()
     schedules: Mapping[str, DeclaredSchedule] = field(default_factory=dict)  # by name

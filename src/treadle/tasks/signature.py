@@ -189,6 +189,17 @@ class Signature:
                 plain[name] = to_text(self.arguments.to_plain({name: default})[name])
         return plain
 
+    def defaults_on(self, paths: Sequence[str]) -> dict[str, str]:
+        """`plain_defaults`, and those of the fields on these paths, which a caller without the code may leave out."""
+        from treadle.tasks.values.plain import codec_for
+
+        defaults = dict(self.plain_defaults)
+        for path in paths:
+            if "." in path and (root := path.partition(".")[0]) in self.names:
+                with suppress(InvalidOption):  # a queue's path need not fit this task
+                    defaults |= codec_for(self._type_of(root), "").defaults_on(path)
+        return defaults
+
     @property
     def factory_defaults(self) -> list[str]:
         """The parameters whose default a factory makes when the job runs."""

@@ -9,7 +9,7 @@ from typing import Any
 
 import psycopg
 import pytest
-from pydantic import Field
+from pydantic import BaseModel, Field
 from support.servers import programs
 from support.waiting import until
 
@@ -206,6 +206,18 @@ def test_an_expired_job_absorbs_no_call_from_sql_or_in_a_transaction(backend, ap
         fresh = task.using(tx=tx).enqueue()
     assert len({expired.id, also_expired, fresh.id}) == 3
     assert psql("select id from treadle.claim('once', 3)") == fresh.id
+
+
+def test_sql_gives_a_field_on_a_path_its_default(app, psql):
+    class Place(BaseModel):
+        region: str | None = "eu"
+
+    @app.task(name="ship", dedupe=Unique(per="to.region"))
+    def ship(to: Place | None = None) -> None: ...
+
+    app.worker().run_once()
+    for to, text in (Place(), '{"to": {}}'), (None, "{}"), (Place(region=None), '{"to": {"region": null}}'):
+        assert ship.enqueue(to).id == psql(f"select treadle.enqueue('ship', '{text}')")
 
 
 def test_sql_refuses_a_path_that_leads_nowhere(app, psql):

@@ -15,7 +15,7 @@ from treadle.model.errors import InvalidArguments, InvalidOption, PayloadTooLarg
 from treadle.tasks.values import remedies
 from treadle.tasks.values.field_order import FieldOrder
 from treadle.tasks.values.lost_fields import VALIDATED, lost_fields, refusing_unknown_keys, unknown_keys
-from treadle.tasks.values.paths import check_fields
+from treadle.tasks.values.paths import check_fields, field_defaults
 from treadle.tasks.values.schema import CONFIG, WITH_FIELDS, for_the_wire, is_exact, kinds_in
 from treadle.tasks.values.shape import TooDeep, attributes, difference, innermost, least_size
 
@@ -199,6 +199,10 @@ class Codec:
     def check_path(self, path: str) -> None:
         """Refuses a `per` path that no value can have. The path's first step stands for the value itself."""
         check_fields(path, self._schema)
+
+    def defaults_on(self, path: str) -> dict[str, str]:
+        """The JSON of the default of each field on a `per` path, by the field's own path."""
+        return field_defaults(path, self._schema)
 
     def carries(self, value: Any) -> bool:
         """Whether the value would arrive unchanged, with no conversion on the way in. Raises ValueError if invalid."""

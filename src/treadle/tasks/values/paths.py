@@ -1,10 +1,12 @@
-"""Checks a `per` path against the JSON that a type is stored as."""
+"""Follows a `per` path through the JSON that a type is stored as."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from pydantic_core import SchemaSerializer, core_schema
+
 from treadle.model.errors import InvalidOption, suggest
-from treadle.tasks.values.schema import WITH_FIELDS
+from treadle.tasks.values.schema import CONFIG, WITH_FIELDS
 
 Node = Mapping[str, Any]  # of a pydantic schema
 
@@ -31,10 +33,40 @@ _WHAT_IS_STORED = (
 
 def check_fields(path: str, schema: Node) -> None:
     """Refuses a dotted path that no value of a type can have. `schema` is that of the path's first step."""
+    list(_steps(path, schema))
+
+
+def field_defaults(path: str, schema: Node) -> dict[str, str]:
+    """The JSON of the default of each field on a path, by the field's own path. All a union's members must share it."""
+    found, place = {}, path.partition(".")[0]
+    for step, shapes in _steps(path, schema):
+        place = f"{place}.{step}"
+        texts = {_default_text(shape, step, schema) for shape in shapes if shape["type"] not in _NO_OBJECT}
+        if len(texts) == 1 and (text := texts.pop()):
+            found[place] = text
+    return found
+
+
+def _default_text(shape: Node, name: str, schema: Node) -> str | None:
+    """A field's fixed default. None also if it has an alias, under which a caller may have given a value."""
+    field = _stored_fields(shape).get(name)
+    if not field or "default" not in field["schema"] or field.get("validation_alias", name) != name:
+        return None
+    whole = core_schema.definitions_schema(field["schema"], schema.get("definitions", []))
+    try:
+        serializer = SchemaSerializer(whole, CONFIG, _use_prebuilt=False)
+        return serializer.to_json(field["schema"]["default"], round_trip=True, warnings=False).decode()
+    except ValueError:
+        return None
+
+
+def _steps(path: str, schema: Node) -> Iterator[tuple[str, list[Node]]]:
+    """Each step after the first, with the nodes that it is looked up in. Raises InvalidOption if none can have it."""
     definitions = {each["ref"]: each for each in schema.get("definitions", ())}
     nodes = [schema]
     for step in path.split(".")[1:]:
         shapes = [shape for node in nodes for shape in _shapes(node, definitions)]
+        yield step, shapes
         nodes, known = [], list[str]()
         for shape in shapes:
             fields = _stored_fields(shape)

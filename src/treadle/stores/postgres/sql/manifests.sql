@@ -196,11 +196,20 @@ BEGIN
     END LOOP;
 END $$;
 
--- Returns the arguments in `given`, with the manifest's defaults for those that are left out.
+-- Returns the arguments in `given`, with the manifest's defaults for the parameters and fields that are left out.
 CREATE FUNCTION treadle.with_defaults(manifest jsonb, given jsonb) RETURNS jsonb LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+    steps text[];
+    plain text;
 BEGIN
-    RETURN (SELECT coalesce(jsonb_object_agg(name, treadle.jsonb_or_string(value)), '{}')
-        FROM jsonb_each_text(manifest -> 'defaults') AS defaults (name, value)) || given;
+    FOR steps, plain IN  -- a value before its fields
+        SELECT string_to_array(key, '.'), value FROM jsonb_each_text(manifest -> 'defaults') ORDER BY length(key)
+    LOOP
+        IF jsonb_typeof(given #> steps[:cardinality(steps) - 1]) = 'object' AND given #> steps IS NULL THEN
+            given := jsonb_set(given, steps, treadle.jsonb_or_string(plain));
+        END IF;
+    END LOOP;
+    RETURN given;
 END $$;
 
 -- Returns a job's key for a rule that is `per` these paths. That is NULL if there are no paths, and the exempt key if
