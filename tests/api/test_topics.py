@@ -1,7 +1,6 @@
 """Publish and subscribe."""
 
 import asyncio
-from contextlib import ExitStack
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
@@ -139,25 +138,16 @@ def test_a_subscription_refuses_options_for_one_message(local, option):
         subscribed(local.store, "signups", **option)
 
 
-def test_a_moved_subscription_ends_once_no_live_worker_has_it(store, clock):
-    old, new, publisher = subscribed(store, "placed"), subscribed(store, "shipped"), App(store)
-    with ExitStack() as older:
-        older.enter_context(old.worker(lease=60))
-        with new.worker(poll=0.02, lease=60):
-            old.worker().run_once()  # a restart during the deploy
-            assert publisher.topics() == {"placed": ["greet"], "shipped": ["greet"]}
-            older.close()
-            clock.advance(6)
-            until(lambda: publisher.topics() == {"placed": [], "shipped": ["greet"]})
-
-
-def test_a_named_app_ends_the_subscription_of_a_task_that_it_deleted(store):
-    subscribed(store, "signups", name="shop").worker().run_once()
-    for name, left in ("blog", ["greet"]), ("shop", []):
-        app = App(store, name=name)
-        app.task(greet, name=name)
-        app.worker().run_once()
-        assert app.topics() == {"signups": left}
+@pytest.mark.parametrize("name", [None, "shop"])
+def test_a_worker_that_lacks_a_subscription_warns_and_does_not_end_it(store, caplog, name):
+    subscribed(store, "placed", name=name).worker().run_once()
+    other = subscribed(store, "shipped", name=name)
+    other.worker().run_once()
+    until(lambda: "greet gets the messages of topic 'placed'" in caplog.text)
+    assert "'shipped'" not in caplog.text
+    [job] = App(store).topic("placed", Signup).publish(Signup(1))
+    other.worker().run(until_empty=True)
+    assert job.result(0) == 1
 
 
 def test_a_subscriber_may_rename_its_parameter(store):

@@ -65,8 +65,8 @@ def declaring(store, kind, version):
     options = {"task": {"attempts": 1 + version}, "schedule": {"schedule": f"{version} 3 1 1 *"}}
     app = make(store, **options.get(kind, {}))
     app.queue("mail", max_size=10 + version if kind == "queue" else 10)
-    if kind == "subscription" and version:
-        app.topic("news", int).subscribe(app.tasks["cleanup"])
+    if kind == "subscription":
+        app.topic("news", int).subscribe(app.tasks["cleanup"].using(priority=version))
     return app
 
 

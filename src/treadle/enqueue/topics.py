@@ -125,7 +125,7 @@ class Topic(Generic[T]):
             if (dedupe := own.get("dedupe")) and has_other_topic(task):
                 own["dedupe"] = {**dedupe, "topic": self.name}
             target = target_by_name(context, name, own, reader)
-            # The manifest is the newer of the two, if a deploy has dropped the subscription.
+            # The manifest is the newer of the two, if the task's latest code does not subscribe it.
             parameter = next(iter(target.manifest.parameters), subscription.parameter)
             calls.append(Call(target, f"{{{to_text(parameter)}:{text}}}"))
         return calls

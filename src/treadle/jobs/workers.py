@@ -15,7 +15,7 @@ from treadle.stores.types import SECOND, Micros, WorkerRecord
 
 _ABOUT = {
     **dict.fromkeys(("pid", "since", "lease"), int),
-    **dict.fromkeys(("tasks", "subscriptions", "cursors"), list),
+    **dict.fromkeys(("tasks", "cursors"), list),
     "host": str,
     "queues": list | None,
 }
@@ -46,7 +46,6 @@ class LiveWorker(NamedTuple):
     tasks: list[str]
     since: Micros
     lease: Micros = 60 * SECOND  # a generous guess, for a description that does not say
-    subscriptions: Sequence[list[str]] = ()  # each a topic and a task
     cursors: list[str] | None = None  # the cursor ids of the declared schedules that it ticks
 
 

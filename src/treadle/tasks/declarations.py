@@ -46,18 +46,35 @@ def declare(store: Store, declared: Declarations) -> HeldNames:
     stored = store.lookup([(put.scope, put.name) for put in puts])
     if changed := {put: value for put, value in zip(puts, stored, strict=True) if put.value != value}:
         rename_ordered_gates(store, [(old, put.value) for put, old in changed.items() if put.scope in (TASKS, QUEUES)])
-        write_changes(store, changed, declared.logger)
+        _write_changes(store, changed, declared.logger)
+    _warn_of_undeclared_subscriptions(store, declared)
     return held
 
 
-def write_changes(store: Store, changed: Mapping[Put, str | None], logger: GuardedLogger) -> bool:
+def _write_changes(store: Store, changed: Mapping[Put, str | None], logger: GuardedLogger) -> None:
     """Writes declarations, each given with the text that it replaces, and warns of any that keeps changing back."""
     histories, warnings = note_changes(store, changed)
-    if store.apply(Change(puts=[*changed, *histories])) is None:
-        return False
+    store.apply(Change(puts=[*changed, *histories]))
     for warning in warnings:
         logger.warning("%s", warning)
-    return True
+
+
+def _warn_of_undeclared_subscriptions(store: Store, declared: Declarations) -> None:
+    """Logs each stored subscription of these tasks that the code lacks.
+
+    None is ended: the subscribing code may be in a process that is down, which would lose its messages for good.
+    """
+    current = {name: each.task for each in declared.manifests for name in (each.task, *each.aliases)}
+    for topic in all_records(store, TOPICS):
+        stored = {current[name] for name in all_records(store, topic_scope(topic)) if name in current}
+        for task in sorted(stored.difference(declared.subscriptions.get(topic, ()))):
+            declared.logger.warning(
+                "%s gets the messages of topic %r, though this code does not subscribe it. "
+                "If no other code does, call that topic's unsubscribe(%r)",
+                task,
+                topic,
+                task,
+            )
 
 
 def _subscriptions(store: Store, declared: Declarations) -> list[Put]:

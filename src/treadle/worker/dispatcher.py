@@ -20,7 +20,6 @@ from treadle.stores.types import Outcome, Progress
 from treadle.tasks.declarations import declare
 from treadle.tasks.held_names import HeldNames
 from treadle.worker.claim_state import MAX_IN_FLIGHT, ClaimState, ClaimStatus, Exchange, Receipt
-from treadle.worker.dropped_subscriptions import DroppedSubscriptions, stored_subscriptions
 from treadle.worker.executor import AttemptKey, Confirm, Executor, Loan, LoanAnswer, key_of
 from treadle.worker.lease import Lease
 from treadle.worker.settings import RETRY_SECONDS, WorkerSettings
@@ -45,7 +44,6 @@ class Dispatcher:
         self.status = ClaimStatus()
         self.lease = Lease(context, settings.lease, lambda: self.status, self._on_heartbeat, self._on_heartbeat_fault)
         self.scheduler: Scheduler | None = None  # set once, when the worker has registered
-        self.dropped_subscriptions: DroppedSubscriptions | None = None  # likewise
         self.tried_store = threading.Event()  # the worker has registered, or failed to
         self.changed = threading.Event()  # wakes the `WorkerRun`, whose wait may be over
         self.needs_followup = threading.Event()  # wakes `Maintenance`
@@ -184,13 +182,11 @@ class Dispatcher:
         while not self._closing.is_set():
             try:
                 self._held_names = declare(self._context.store, self._declarations)
-                self.dropped_subscriptions = DroppedSubscriptions(self._context)
                 scheduler = Scheduler(self._context, self._declarations.manifests)
                 about = {"host": socket.gethostname(), "pid": os.getpid(), "queues": self._settings.queues}
                 times = {"since": scheduler.up_since, "lease": self.lease.owner.lease}
-                code = {"tasks": self.stored_names, "subscriptions": stored_subscriptions(self._context)}
-                self.lease.begin(json.dumps({**about, **code, **times, "cursors": scheduler.cursor_ids}))
-                self.dropped_subscriptions.end_unused(scheduler.up_since)
+                code = {"tasks": self.stored_names, "cursors": scheduler.cursor_ids}
+                self.lease.begin(json.dumps({**about, **code, **times}))
                 listener = WorkListener(self._context, self.nudge)
             except Exception as error:
                 self._report(error)

@@ -53,8 +53,6 @@ class Maintenance:
             try:
                 swept = run_maintenance(self._context, self._trusts_leases, self._watch, prune=prune)
                 self._handle_step_back(swept.now)
-                if dispatcher.dropped_subscriptions:
-                    dispatcher.dropped_subscriptions.end_unused(swept.now)
                 next_tick = time.monotonic() + (dispatcher.scheduler.tick() if dispatcher.scheduler else self._interval)
             except Exception as error:
                 self._context.report(error)
