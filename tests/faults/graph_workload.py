@@ -1,5 +1,6 @@
 """The tasks of random graphs. A job fails for as long as the file that it names exists."""
 
+import gc
 import json
 import os
 import time
@@ -31,3 +32,6 @@ def declare(app: App, pause: float = 0) -> App:
 
 if (settings := Path(__file__).with_name("settings.json")).exists():
     app = declare(App(**json.loads(settings.read_text())), pause=0.02)
+    if __name__ == "workload":  # in a worker, whose exit would otherwise walk every module several times
+        gc.freeze()
+        gc.collect()  # which ends the wait that support/startup sets, so that the test runs with the usual collector
