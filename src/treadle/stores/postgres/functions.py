@@ -28,6 +28,7 @@ _MISSING = ("3F000", "42883", "42P01")
 _TOO_LARGE = "54"
 _REFUSED, _OLD_WORKERS = "TR002", "TR003"  # from migrate.sql
 _CLOSED = "TR004"  # its detail is a reply of `write_refusal`
+_ONE_SESSION = "It has one session, so a call inside an open transaction must have that as its tx=, not on_commit=."
 
 # The entry points that write, and those of them that a seal does not stop.
 _PAST_THE_SEAL = {"seal", "restore"}
@@ -246,7 +247,8 @@ class StoredFunctions:
             else:
                 raise IncompatibleStore(f"Treadle cannot use the schema {self._namespace!r} of {where}: {message}.")
             if time.monotonic() + pause >= deadline:
-                raise StoreUnavailable(f"{where} is not available: {message}.")
+                advice = "" if self._server.shared else f" {_ONE_SESSION}"
+                raise StoreUnavailable(f"{where} is not available: {message}.{advice}")
             time.sleep(pause)
 
 

@@ -28,7 +28,7 @@ _REMEDIES = {
 def transact(connection: sqlite3.Connection, begin: str, work: Callable[[], T]) -> T:
     """Runs `work` in a transaction that starts with the statement `begin`."""
     if connection.in_transaction:  # the user's own, on the one connection of memory://
-        busy = sqlite3.OperationalError("a transaction on its client is still open")
+        busy = sqlite3.OperationalError("a transaction on its client is still open. Give that as tx=, or end it")
         busy.sqlite_errorcode = sqlite3.SQLITE_BUSY
         raise busy
     try:
