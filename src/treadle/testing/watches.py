@@ -27,8 +27,8 @@ _numbers = count(1)
 class Watch:
     """What has become of the point in a transaction at which the watch began."""
 
-    def __init__(self) -> None:
-        self._fate: Fate = "open"
+    def __init__(self, fate: Fate = "open") -> None:
+        self._fate: Fate = fate
         self._later_savepoints: list[str] = []  # rolling back to one of these undoes only later work
 
     def fate(self) -> Fate:

@@ -3,6 +3,7 @@
 import asyncio
 import sqlite3
 from contextlib import closing, suppress
+from unittest.mock import AsyncMock, MagicMock
 
 import pytest
 import sqlalchemy
@@ -164,9 +165,16 @@ def test_a_long_django_transaction_may_enqueue_often(sandbox, echo):
     assert (len(texts(sandbox)), connection.execute_wrappers) == (3, [])
 
 
+@pytest.mark.parametrize("stand_in", [object, MagicMock, AsyncMock])
+def test_a_stand_in_for_a_transaction_commits(echo, sandbox, stand_in):
+    echo.using(tx=stand_in()).enqueue("sync")
+    asyncio.run(echo.using(tx=stand_in()).aenqueue("async"))
+    assert texts(sandbox) == ["sync", "async"]
+
+
 def test_what_production_refuses_is_refused(echo, memory):
-    with pytest.raises(InvalidOption, match="not a object"):
-        echo.using(tx=object()).enqueue("")
+    with pytest.raises(InvalidOption, match="not a bool"):
+        echo.using(tx=True).enqueue("")
     memory.isolation_level = None
     with pytest.raises(InvalidOption, match="no transaction open"):
         echo.using(tx=memory).enqueue("")
