@@ -43,7 +43,8 @@ class _Author:
         self.tasks = self.random.sample(TASKS, 2)
         # The two keys differ, since nothing says which of two schedules ticks first.
         declared, self.added = self.schedules("x"), self.schedules("y")
-        self.versions = [Version(self.subscriptions(), each) for each in (*declared[:2], self.pick(None, declared[2]))]
+        app_name, last = self.pick(None, None, "shop"), self.pick(None, declared[2])
+        self.versions = [Version(self.subscriptions(), each, app_name) for each in (*declared[:2], last)]
         self.version = self.versions[0]
 
     def pick(self, *choices):

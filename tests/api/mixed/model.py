@@ -44,5 +44,5 @@ class Model:
 
     def start_worker(self, version: Version, beside: Version) -> None:
         self.subscriptions = beside.subscriptions | version.subscriptions
-        self.declared.start_worker(version.schedule, beside.schedule)
+        self.declared.start_worker(version, beside)
         self.added.start_worker()

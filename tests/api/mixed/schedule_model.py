@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from .job_model import Job, JobModel
-from .steps import LONG_WAIT, Message, Schedule
+from .steps import LONG_WAIT, Count, Message, Schedule, Version
 
 
 @dataclass
@@ -14,10 +14,10 @@ class Place:
 
     began: int
     passed: int
-    spent: Counter[Message] = field(default_factory=Counter)
-    ended_by: Message | None = None  # the call that ticked last, if that spent its `times`
+    spent: Counter[Count] = field(default_factory=Counter)
+    ended_by: Count | None = None  # the call that ticked last, if that spent its `times`
     withdrawn_at: int | None = None
-    was_only_removed: bool = False
+    starts_afresh: bool = False
     has_come_back: bool = False
 
 
@@ -41,32 +41,34 @@ class Ticker:
         return [tick for tick in ticks if tick > place.passed]
 
     def times_left(self, schedule: Schedule, place: Place) -> int:
-        return (schedule.times or sys.maxsize) - place.spent[schedule.message]
+        return (schedule.times or sys.maxsize) - place.spent[schedule.count]
 
     def join(self, schedule: Schedule, place: Place) -> None:
         """A new call, or a higher `times`, is owed no tick for the time since the schedule ended."""
-        is_extended = place.ended_by == schedule.message and self.times_left(schedule, place) > 0
-        if place.ended_by and (is_extended or schedule.message not in place.spent):
+        is_extended = place.ended_by == schedule.count and self.times_left(schedule, place) > 0
+        if place.ended_by and (is_extended or schedule.count not in place.spent):
             place.passed, place.ended_by = self.model.now, None
-        place.spent.setdefault(schedule.message, 0)
+        place.spent.setdefault(schedule.count, 0)
 
     def tick(self, schedule: Schedule, place: Place) -> None:
-        if (left := self.times_left(schedule, place)) <= 0:
-            return
-        ticks = self.due(schedule, place)[:left]
-        place.passed = self.model.now
+        while (left := self.times_left(schedule, place)) > 0 and place.passed < self.model.now:
+            ticks = self.due(schedule, place)
+            place.passed = ticks[left - 1] if len(ticks) > left else self.model.now
+            self.enqueue(schedule, place, ticks[:left])
+
+    def enqueue(self, schedule: Schedule, place: Place, ticks: list[int]) -> None:
         if schedule.overlap == "skip":
             ticks = [] if any(map(self.model.is_unfinished, self.jobs)) else ticks[-1:]
         for tick in ticks:
             count = len(self.model.jobs)
             if (tick, schedule.message) in self.made:
-                place.spent[schedule.message] += 1
+                place.spent[schedule.count] += 1
                 continue
             self.made.add((tick, schedule.message))
             self.jobs.append(self.model.enqueue(schedule.task, schedule.message, schedule.options | {"at": tick}))
-            place.spent[schedule.message] += len(self.model.jobs) - count
+            place.spent[schedule.count] += len(self.model.jobs) - count
         if ticks:
-            place.ended_by = schedule.message if place.spent[schedule.message] == schedule.times else None
+            place.ended_by = schedule.count if place.spent[schedule.count] == schedule.times else None
 
 
 class DeclaredSchedule(Ticker):
@@ -74,11 +76,13 @@ class DeclaredSchedule(Ticker):
         super().__init__(model)
         self.places: dict[int, Place] = {}  # by period
 
-    def start_worker(self, schedule: Schedule | None, beside: Schedule | None) -> None:
-        live = {each.period for each in (schedule, beside) if each}
+    def start_worker(self, version: Version, beside: Version) -> None:
+        schedule = version.schedule
+        live = {each.period for each in (schedule, beside.schedule) if each}
         for period, place in self.places.items():
             if period not in live and place.withdrawn_at is None:
-                place.withdrawn_at, place.was_only_removed = self.model.now, schedule is None
+                place.withdrawn_at = self.model.now
+                place.starts_afresh = bool(version.app_name) or (schedule is None and not place.has_come_back)
         if schedule:
             self.places[schedule.period] = place = self.take_up(self.places.get(schedule.period) or self.new_place())
             self.join(schedule, place)
@@ -90,7 +94,7 @@ class DeclaredSchedule(Ticker):
             return place
         if self.model.now - place.withdrawn_at >= LONG_WAIT:
             return self.new_place()
-        if place.was_only_removed and not place.has_come_back:
+        if place.starts_afresh:
             place = self.new_place()
         place.withdrawn_at, place.has_come_back = None, True
         return place
@@ -104,7 +108,7 @@ class AddedSchedule(Ticker):
 
     def add(self, new: Schedule) -> None:
         old, self.schedule = self.schedule, new
-        if old and (old.period, old.message) != (new.period, new.message):
+        if old and (old.period, old.count) != (new.period, new.count):
             self.tick(old, self.place)
             self.place.spent.clear()
         if not old or old.period != new.period:

@@ -27,6 +27,9 @@ class Run(NamedTuple):
     queue: str
 
 
+Count = tuple[Message, bool]  # what `times` is counted by: the arguments, and whether there is no `times`
+
+
 @dataclass
 class Schedule:
     task: str
@@ -37,6 +40,10 @@ class Schedule:
     missed: str = "run"
     overlap: str = "allow"
 
+    @property
+    def count(self) -> Count:
+        return self.message, self.times is None
+
 
 @dataclass
 class Version:
@@ -44,6 +51,7 @@ class Version:
 
     subscriptions: dict[tuple[str, str], Options] = field(default_factory=dict)  # by topic and task
     schedule: Schedule | None = None
+    app_name: str | None = None
 
 
 @dataclass

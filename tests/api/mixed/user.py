@@ -44,7 +44,8 @@ class User:
         self.app = self.build(Version())  # the version that was deployed last
 
     def build(self, version: Version) -> App:
-        app = App(self.store, defaults={"keep": None, "keep_failed": None})  # pruning would free the ids
+        defaults = {"keep": None, "keep_failed": None}  # pruning would free the ids
+        app = App(self.store, defaults=defaults, **({"name": version.app_name} if version.app_name else {}))
 
         def handle(message: Message) -> None:
             self.log.append(Run(current_job().task, message, current_job().queue))
@@ -86,5 +87,6 @@ class User:
             if step.beside:
                 other = self.build(step.beside).worker()
                 other.pause()
+                other.run_once()  # so that its maintenance is done, and does not race with the next worker's
                 stack.enter_context(other)
             self.app.worker(queues=step.queues).drain(10)
