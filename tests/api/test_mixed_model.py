@@ -9,7 +9,7 @@ from collections import Counter
 from contextlib import closing
 
 import pytest
-from support.backends import fresh_backend
+from support.backends import Backend
 
 from treadle.stores.urls import open_store
 
@@ -19,16 +19,14 @@ from .mixed.model import Model
 from .mixed.steps import Step, Transaction
 from .mixed.user import User
 
-ROUNDS = int(os.environ.get("TREADLE_MIXED_ROUNDS", "1"))
-HISTORIES = {"sqlite": 10, "postgres": 4, "redis": 4}
+HISTORIES = 8 * int(os.environ.get("TREADLE_MIXED_ROUNDS", "1"))  # on each store, and each store has its own
 
 
-def first_difference(kind: str, history: list[Step]) -> str | None:
+def first_difference(backend: Backend, history: list[Step]) -> str | None:
     """Plays the history on an empty store, and describes the first step where the log is not the model's."""
     with (
-        fresh_backend(kind, reuse=True) as backend,
         closing(open_store(backend.url, backend.namespace)) as store,
-        open_database("sqlite://" if kind == "redis" else backend.url) as engine,
+        open_database("sqlite://" if backend.name == "redis" else backend.url) as engine,
     ):
         user, model = User(store), Model()
         for number, step in enumerate(history):
@@ -44,10 +42,9 @@ def history_of(kind: str, seed: int) -> list[Step]:
     return random_history(f"{kind} {seed}", ["on_commit"] if kind == "redis" else ["on_commit", "tx"])
 
 
-@pytest.mark.parametrize(
-    ("kind", "seed"), [(kind, seed) for kind, count in HISTORIES.items() for seed in range(count * ROUNDS)]
-)
-def test_what_runs_is_what_the_user_meant(kind, seed) -> None:
-    history = history_of(kind, seed)
-    if difference := first_difference(kind, history):
+@pytest.mark.parametrize("backend", ["sqlite", "postgres", "redis"], indirect=True)
+@pytest.mark.parametrize("seed", range(HISTORIES))
+def test_what_runs_is_what_the_user_meant(backend, seed) -> None:
+    history = history_of(backend.name, seed)
+    if difference := first_difference(backend, history):
         pytest.fail("\n".join([difference, *(f"{number}: {step}" for number, step in enumerate(history))]))

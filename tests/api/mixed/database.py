@@ -38,18 +38,18 @@ def transact(engine: Engine, user: User, step: Transaction) -> list[Enqueue | Pu
                 savepoint.commit() if each.commits else savepoint.rollback()
                 continue
             session.execute(text("INSERT INTO calls VALUES (:number)"), {"number": each.message.number})
-            with suppress(*[InvalidOption] if step.is_joined and step.option == "on_commit" else []):
+            with suppress(*[InvalidOption] if step.joined_end and step.option == "on_commit" else []):
                 user.take(each, **{step.option: session})
                 accepted.append(each)
 
     with engine.connect() as connection:
-        outer = connection.begin() if step.is_joined else None
+        outer = connection.begin() if step.joined_end else None
         with Session(connection if outer else engine) as session:
             run(session, step.body)
             if step.catches_error:
                 with suppress(IntegrityError):
                     session.execute(text("INSERT INTO calls VALUES (NULL)"))
-            session.commit() if outer or step.commits else session.rollback()
+            getattr(session, step.joined_end or ("commit" if step.commits else "rollback"))()
         if outer:
             outer.commit() if step.commits else outer.rollback()
     with engine.begin() as connection:

@@ -62,7 +62,9 @@ class _Author:
     def schedules(self, key: str) -> list[Schedule]:
         """Three versions of one schedule, with two calls and two timings between them."""
         task = self.pick(*(task for task in self.tasks if task != "debounced"))
-        calls = [(self.message(key), self.options(expires=[2, 5]) | {"queue": self.pick("default", "slow")}) for _ in "ab"]
+        calls = [
+            (self.message(key), self.options(expires=[2, 5]) | {"queue": self.pick("default", "slow")}) for _ in "ab"
+        ]
         first = Schedule(task, *calls[0], 2, self.pick(None, None, 1, 3), self.pick("run", "run", "skip"))
         first.overlap = self.pick("allow", "skip")
         others = []
@@ -101,7 +103,8 @@ class _Author:
 
     def transaction(self) -> Transaction:
         option = self.pick(*self.transaction_options)
-        return Transaction(option, self.body(2), self.chance(0.75), self.chance(0.15), self.chance(0.1))
+        joined_end = self.pick("flush", "commit") if self.chance(0.25) else None
+        return Transaction(option, self.body(2), self.chance(0.75), self.chance(0.2), joined_end)
 
     def work(self) -> Work:
         before = self.version

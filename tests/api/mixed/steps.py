@@ -82,7 +82,7 @@ class Transaction:
     body: list[Enqueue | Publish | Savepoint]
     commits: bool
     catches_error: bool = False  # which aborts it on PostgreSQL
-    is_joined: bool = False  # the session joins a connection's transaction
+    joined_end: str | None = None  # "flush" or "commit", for a session that joins a connection's transaction
 
 
 @dataclass
