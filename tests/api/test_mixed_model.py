@@ -19,7 +19,7 @@ from .mixed.model import Model
 from .mixed.steps import Step, Transaction
 from .mixed.user import User
 
-HISTORIES = 8 * int(os.environ.get("TREADLE_MIXED_ROUNDS", "1"))  # on each store, and each store has its own
+HISTORIES = 7 * int(os.environ.get("TREADLE_MIXED_ROUNDS", "1"))  # on each store, and each store has its own
 
 
 def first_difference(backend: Backend, history: list[Step]) -> str | None:

@@ -25,7 +25,7 @@ from .steps import (
     Work,
 )
 
-LENGTH = 40
+LENGTH = 56
 
 
 def random_history(seed: str, transaction_options: list[str]) -> list[Step]:
@@ -65,7 +65,7 @@ class _Author:
         calls = [
             (self.message(key), self.options(expires=[2, 5]) | {"queue": self.pick("default", "slow")}) for _ in "ab"
         ]
-        first = Schedule(task, *calls[0], 2, self.pick(None, None, 1, 3), self.pick("run", "run", "skip"))
+        first = Schedule(task, *calls[0], 2, self.pick(None, 1, 3), self.pick("run", "run", "skip"))
         first.overlap = self.pick("allow", "skip")
         others = []
         for _ in range(2):
@@ -85,7 +85,7 @@ class _Author:
 
     def call(self) -> Enqueue | Publish:
         options = self.options(queue=["default", "slow"], expires=[1, 3])
-        if self.chance(0.4):
+        if self.chance(0.5):
             return Publish(self.pick(*TOPICS), self.message(), options | self.options(id=["a", "a", "b"]))
         task = self.pick(*self.tasks)
         options |= self.options(id=[f"{task}-a", f"{task}-b"])
@@ -108,20 +108,20 @@ class _Author:
 
     def work(self) -> Work:
         before = self.version
-        if self.chance(0.4):
+        if self.chance(0.5):
             self.version = self.pick(*self.versions)
         beside = before if before is not self.version and self.chance(0.4) else None
         return Work(self.version, self.pick(None, ["default"]), beside)
 
     def history(self) -> list[Step]:
         weights = {
-            self.call: 8,
-            self.transaction: 4,
-            self.work: 7,
-            lambda: Wait(self.pick(1, 1, 2, 3, 5)): 9,
-            lambda: Wait(LONG_WAIT): 0.5,
-            lambda: Add(self.pick(*self.added)): 2.5,
-            Remove: 0.5,
+            self.call: 14,
+            self.transaction: 5,
+            self.work: 8,
+            lambda: Wait(self.pick(1, 1, 2, 3, 5)): 14,
+            lambda: Wait(LONG_WAIT): 1.5,
+            lambda: Add(self.pick(*self.added)): 5,
+            Remove: 1,
         }
         first = Work(self.version)
         steps = [make() for make in self.random.choices(list(weights), list(weights.values()), k=LENGTH)]
