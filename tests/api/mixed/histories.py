@@ -20,6 +20,7 @@ from .steps import (
     Schedule,
     Step,
     Transaction,
+    Unsubscribe,
     Version,
     Wait,
     Work,
@@ -122,6 +123,7 @@ class _Author:
             lambda: Wait(LONG_WAIT): 1.5,
             lambda: Add(self.pick(*self.added)): 5,
             Remove: 1,
+            lambda: Unsubscribe(self.pick(*TOPICS), self.pick(*self.tasks)): 1.5,
         }
         first = Work(self.version)
         steps = [make() for make in self.random.choices(list(weights), list(weights.values()), k=LENGTH)]

@@ -2,7 +2,7 @@
 
 from .job_model import JobModel
 from .schedule_model import AddedSchedule, DeclaredSchedule
-from .steps import Add, Enqueue, Options, Publish, Remove, Run, Step, Version, Wait, Work
+from .steps import Add, Enqueue, Options, Publish, Remove, Run, Step, Unsubscribe, Version, Wait, Work
 
 
 class Model:
@@ -20,6 +20,8 @@ class Model:
                     self.jobs.enqueue("plain", message, {"after": job, "queue": "last"})
             case Publish():
                 self.publish(step)
+            case Unsubscribe(topic, task):
+                self.subscriptions.pop((topic, task), None)
             case Add(schedule):
                 self.added.add(schedule)
             case Remove():
@@ -43,6 +45,6 @@ class Model:
                 self.jobs.enqueue(task, step.message, options, topic if "dedupe" in options and has_several else None)
 
     def start_worker(self, version: Version, beside: Version) -> None:
-        self.subscriptions = beside.subscriptions | version.subscriptions
+        self.subscriptions |= version.subscriptions
         self.declared.start_worker(version, beside)
         self.added.start_worker()

@@ -70,6 +70,12 @@ class Publish:
 
 
 @dataclass
+class Unsubscribe:
+    topic: str
+    task: str
+
+
+@dataclass
 class Savepoint:
     body: list["Enqueue | Publish | Savepoint"]
     commits: bool
@@ -109,4 +115,4 @@ class Work:
     beside: Version | None = None
 
 
-Step = Enqueue | Publish | Transaction | Add | Remove | Wait | Work
+Step = Enqueue | Publish | Unsubscribe | Transaction | Add | Remove | Wait | Work

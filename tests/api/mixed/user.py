@@ -17,6 +17,7 @@ from .steps import (
     Run,
     Schedule,
     Step,
+    Unsubscribe,
     Version,
     Wait,
     Work,
@@ -70,6 +71,8 @@ class User:
             case Publish(topic, message, options):
                 with suppress(NoSubscribers):  # if that is wrong, the log will lack the message
                     self.publisher.topic(topic, Message).publish(message, **options, **transaction)
+            case Unsubscribe(topic, task):
+                self.publisher.topic(topic, Message).unsubscribe(task)
             case Add(schedule):
                 call = self.app.tasks[schedule.task].using(**schedule.options).prepare(schedule.message)
                 self.app.schedules.add("added", call, every(schedule))
