@@ -60,13 +60,13 @@ class Ticker:
         if schedule.overlap == "skip":
             ticks = [] if any(map(self.model.is_unfinished, self.jobs)) else ticks[-1:]
         for tick in ticks:
-            count = len(self.model.jobs)
-            if (tick, schedule.message) in self.made:
-                place.spent[schedule.count] += 1
-                continue
-            self.made.add((tick, schedule.message))
-            self.jobs.append(self.model.enqueue(schedule.task, schedule.message, schedule.options | {"at": tick}))
-            place.spent[schedule.count] += len(self.model.jobs) - count
+            if (tick, schedule.message) not in self.made:  # or another timing has made this tick's job
+                count = len(self.model.jobs)
+                self.jobs.append(self.model.enqueue(schedule.task, schedule.message, schedule.options | {"at": tick}))
+                if len(self.model.jobs) == count:
+                    continue  # absorbed, so it does not count
+                self.made.add((tick, schedule.message))
+            place.spent[schedule.count] += 1
         if ticks:
             place.ended_by = schedule.count if place.spent[schedule.count] == schedule.times else None
 
