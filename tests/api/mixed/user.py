@@ -92,4 +92,4 @@ class User:
                 other.pause()
                 other.run_once()  # so that its maintenance is done, and does not race with the next worker's
                 stack.enter_context(other)
-            self.app.worker(queues=step.queues).drain(10)
+            self.app.worker(queues=step.queues).drain(30)
