@@ -76,18 +76,19 @@ def test_an_action_of_the_api_takes_no_job_that_came_after_it_began(app, charge,
 
 
 @on_each_engine
-def test_a_bulk_retry_takes_completed_and_cancelled_jobs_only_by_state_or_id(app, charge):
+def test_a_bulk_retry_takes_completed_jobs_only_by_state_or_id(app, charge):
     mended, cancelled, failed = (charge.enqueue() for _ in range(3))
     app.jobs.fail("down")
     mended.retry()
     cancelled.cancel()
     app.worker().run_once()
     said = run("jobs", "retry", "--error", "Fail", "--yes")
-    assert ("Retried 1 job." in said, "give --state completed" in said) == (True, True)
-    assert app.jobs.retry() == 1
-    assert [job.info().state for job in (mended, cancelled, failed)] == ["completed", "cancelled", "ready"]
+    assert ("Retried 2 jobs." in said, "give --state completed" in said) == (True, True)
+    assert app.jobs.retry() == 2
+    assert [job.info().state for job in (mended, cancelled, failed)] == ["completed", "ready", "ready"]
     assert app.jobs.filter(state="completed").retry() == 1
-    assert "Retried 1 job." in run("jobs", "retry", cancelled.id)
+    app.worker().run_once()
+    assert "Retried 1 job." in run("jobs", "retry", mended.id)
 
 
 @on_each_engine

@@ -14,7 +14,6 @@ from treadle.cli.connect import with_app
 from treadle.cli.exact_json import float_if_equal, with_numbers
 from treadle.cli.logs import printable
 from treadle.cli.output import console, json_option, print_json, print_table, progress_bar, shortened
-from treadle.jobs.bulk import RETRIED_ONLY_BY_STATE
 from treadle.jobs.query import bulk_action
 from treadle.model.errors import suggest
 
@@ -162,9 +161,8 @@ def _act_on_each(app: App, ids: tuple[str, ...], action: str, arguments: dict[st
 
 
 def _say_what_retry_leaves(query: Jobs[Any]) -> None:
-    for state in RETRIED_ONLY_BY_STATE:
-        if query.filter(state=state).search(1)[0]:
-            click.echo(f"Jobs that are {state} are left out. To run them again, give --state {state}.", err=True)
+    if query.filter(state="completed").search(1)[0]:
+        click.echo("Completed jobs are left out. To run them again, give --state completed.", err=True)
 
 
 def _act_on_all(query: Jobs[Any], name: str, arguments: dict[str, Any], *, ask: bool) -> int:

@@ -17,8 +17,6 @@ from treadle.workflows.resolver import apply_control
 
 Advance = Callable[[int], object]
 
-RETRIED_ONLY_BY_STATE: tuple[State, ...] = "completed", "cancelled"
-
 
 class BulkAction:
     """One action on the jobs that meet some conditions. `queue` is for "retry", and `reason` for "fail"."""
@@ -31,7 +29,7 @@ class BulkAction:
         self._name = name
         self._queue = None if queue is None else check_name(queue, "The queue")
         self._reason = str(reason)
-        self._spared = RETRIED_ONLY_BY_STATE if name == "retry" and conditions.selection.states is None else ()
+        self._spared = ("completed",) if name == "retry" and conditions.selection.states is None else ()
         self._counted: list[str] | None = None  # JSON for each page, which is a fraction of the size of its objects
 
     def count(self, *, unchanged_since: Micros | None = None) -> Counter[State]:

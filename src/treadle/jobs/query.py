@@ -89,7 +89,7 @@ class Jobs(Stream[JobInfo[R]]):
     def retry(self, *, queue: str | None = None) -> int:
         """Runs the jobs now, which on failed jobs is redrive. With `queue`, they move there.
 
-        It takes completed and cancelled jobs only if the query names their state.
+        It takes completed jobs only if the query names their state.
         """
         return bulk_action(self, "retry", queue=queue).run(self._advance)
 

@@ -5,8 +5,8 @@ the roster of a version that has a task in common, and neither the worker's app 
 schedule that comes back within its cursor's `grace` keeps its place, and a later one starts afresh.
 
 The grace is there because a second app with a task of the same name looks like a deploy, and its workers may take turns
-with this app's. There is none if both versions have the app's name, or if the worker's only lacks things, unless the
-schedule has come back before.
+with this app's. There is none if both versions have the app's name. Nor is there any if the worker's only lacks things,
+unless the schedule has come back before.
 """
 
 import json
@@ -42,10 +42,11 @@ class _Roster(NamedTuple):
         """Whether the other roster may be that of another version of this app."""
         return bool(self.tasks & other.tasks) and (self.app == other.app or None in (self.app, other.app))
 
-    def surely_replaces(self, other: "_Roster") -> bool:
-        """Whether a roster that this one may replace is not to be taken for a second app's."""
-        only_lacks = self.tasks <= other.tasks and self.cursor_ids <= other.cursor_ids
-        return only_lacks or (self.app is not None and self.app == other.app)
+    def least_grace(self, other: "_Roster") -> Micros | None:
+        """The least grace for a cursor that only the other roster has. None if it gets none, whatever it had."""
+        if self.app is not None and self.app == other.app:
+            return None
+        return 0 if self.tasks <= other.tasks and self.cursor_ids <= other.cursor_ids else _GRACE
 
 
 def _roster(found: Any) -> _Roster:
@@ -99,18 +100,18 @@ def review_declared(context: AppContext, since: Micros, now: Micros) -> set[str]
     puts = [Put(_ROSTERS, own_name, text)] if own.schedules and rosters.get(own_name) != text else []
     rosters.pop(own_name, None)
     loaded = {id: cursor for id, stored in cursors.items() if (cursor := Cursor.load(stored))}
-    withdrawals = dict(_dropped_from_format_1(own, loaded))
+    withdrawals: dict[str, Micros | None] = dict(_dropped_from_format_1(own, loaded))
     others = {name: roster for name, stored in rosters.items() if (roster := parsed(stored, _roster))}
     related = {name: roster for name, roster in others.items() if own.may_replace(roster)}
     live = {id for worker in live_workers(store) for id in worker.cursors or ()} if related else set()
     for name, roster in related.items():
         dropped = roster.cursor_ids - own.cursor_ids
-        withdrawals |= dict.fromkeys(dropped - live, 0 if own.surely_replaces(roster) else _GRACE)
+        withdrawals |= dict.fromkeys(dropped - live, own.least_grace(roster))
         if dropped.isdisjoint(live):
             puts.append(Put(_ROSTERS, name, None))
     for id, grace in withdrawals.items():
         if (cursor := loaded.get(id)) and cursor.withdrawn is None:
-            marked = replace(cursor, withdrawn=since, grace=max(grace, cursor.grace))
+            marked = replace(cursor, withdrawn=since, grace=0 if grace is None else max(grace, cursor.grace))
             puts.append(Put(CURSORS, id, marked.dump(), cursors[id]))
     old = {id for id, each in loaded.items() if each.withdrawn is not None and now - each.withdrawn >= _LONGEST_GRACE}
     old -= own.cursor_ids

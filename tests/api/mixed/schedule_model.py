@@ -82,7 +82,7 @@ class DeclaredSchedule(Ticker):
         for period, place in self.places.items():
             if period not in live and place.withdrawn_at is None:
                 place.withdrawn_at = self.model.now
-                place.starts_afresh = (bool(version.app_name) or schedule is None) and not place.has_come_back
+                place.starts_afresh = bool(version.app_name) or (schedule is None and not place.has_come_back)
         if schedule:
             self.places[schedule.period] = place = self.take_up(self.places.get(schedule.period) or self.new_place())
             self.join(schedule, place)

@@ -4,10 +4,10 @@ import json
 import secrets
 import threading
 from contextlib import closing
-from types import SimpleNamespace
 
 import psycopg
 import pytest
+from support.backends import Backend
 from support.servers import PostgresServer
 
 from treadle.stores.postgres import PostgresStore, vacuum
@@ -24,7 +24,7 @@ def server():
 
 @pytest.fixture
 def backend(server):
-    return SimpleNamespace(url=server.url, namespace=f"cost_{secrets.token_hex(4)}")
+    return Backend("postgres", server.url, f"cost_{secrets.token_hex(4)}")
 
 
 @pytest.fixture
