@@ -98,12 +98,20 @@ class Store(Protocol):
 
         A request's limit is shared evenly among the queues that have work for it and are not paused, starting
         with the one whose turn it is. What one cannot use goes to the others. Within a queue, jobs go by
-        priority, lowest first, and then seq, whatever their task. A job whose `expires_at` has come is never claimed.
+        priority, lowest first, then any fair rule, and then seq, whatever their task. A job whose
+        `expires_at` has come is never claimed.
 
         A job starts only at the front of all its ordered gates, and with all the permits that the LIMITS records
         of its task and its queue ask for. Otherwise it takes none, and is parked on a gate that is shut, where claims
         do not read it. No job stays parked on an open gate behind a job that is paused, has no worker, or
-        waits on another gate. A new LIMITS record governs parked jobs too.
+        waits on another gate. A new record in LIMITS, OVERRIDES or GATE_PAUSES governs parked jobs too.
+
+        Jobs of one lane that a shut gate or a fair rule holds back together do not use up an exchange's bound on
+        work: a job that could start is claimed however many of those are ahead of it. So a store may keep a job in line
+        behind an earlier one that is held for the same reason, and its `parked_on` may then be None or a name of the
+        store's own.
+
+        A LIMITS record that cannot be read parks the jobs that it governs, and no others. See DAMAGED_PREFIX.
 
         A job that has no key for one of its keyed rules cannot start. It is parked on NEEDS_KEYS, gets
         `needs_followup` and a new version, and stays there until a patch sets its `keys`, `queue` or `state`.

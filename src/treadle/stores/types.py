@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from functools import partial
 from operator import itemgetter
-from typing import Any, Literal, NamedTuple, TypedDict, get_args
+from typing import Any, Literal, NamedTuple, NotRequired, TypedDict, get_args
 
 from treadle.model.constants import DEFAULT_QUEUE
 from treadle.model.times import SECOND as SECOND
@@ -35,10 +35,19 @@ READY_SAMPLE = 100  # ready jobs of a lane that are read to find `Lane.ready_sin
 # The record scopes that a store itself reads.
 PAUSED = "paused"  # a record for each paused queue, by its name
 LIMITS = "limits"  # "task:NAME" and "queue:NAME", each a JSON list of LimitRule objects
+# A record in the next two scopes is named by a gate, or by a keyed rule for all its gates. Its value is an integer.
+OVERRIDES = "overrides"  # replaces the rule's `max`; a gate's own record goes before its rule's
+GATE_PAUSES = "gate_pauses"  # the time until which the gate is shut, by either record
 JOB_SCOPE_PREFIX = "job:"  # followed by a job's id
 
 EXEMPT = ""  # a job's key for a rule that does not apply to its task
 NEEDS_KEYS = "needs keys"  # `parked_on` of a job that lacks a key. It is no gate, and `gates` does not list it
+COST_PREFIX = "cost "  # before a rule's name in a job's `keys`, where the key is then the job's cost, in digits
+DAMAGED_PREFIX = "damaged "  # before the name of a LIMITS record that cannot be read: the gate where its jobs park
+
+UNTIL_RESUMED: Micros = 9_000_000_000 * SECOND  # in GATE_PAUSES, for a pause with no end; it is never a `next_at`
+RESERVATION_GRACE: Micros = 5 * SECOND  # how long a gate stays reserved for a job after its cost would fit
+FAIR_MEMORY: Micros = 3600 * SECOND  # after its last start, when a store may set a key's rank back to 0
 
 
 def job_scope(id: str) -> str:
@@ -53,6 +62,18 @@ class LimitRule(TypedDict):
     once. With no `period`, at most `max` jobs hold the gate's permits. With a `period`, a job starts only if fewer
     than `max` started in (now - period, now]. With a `burst` too, the gate is a bucket of that many tokens, full
     at first, which gains one every period / max.
+
+    With a `cost`, a start counts as many times as the job's cost, which may be 0. A job that lacks its cost, or whose
+    cost is more than the gate could ever hold, is treated as one that lacks a key. A job that such a gate refuses
+    reserves it, if no other has, and the gate is then shut to all others. The reservation ends when that job starts,
+    stops being ready or parks elsewhere, or RESERVATION_GRACE after its cost would fit.
+
+    A rule with a `kind` has no capacity, and only a pause shuts its gates:
+
+    - "ordered" stands for an `OrderedGate` of the same name. A job with no such gate lacks a key, unless it is EXEMPT.
+    - "fair" is keyed, and a queue has at most one. Each of its keys, EXEMPT too, has a rank, which is 0 at first.
+      Within a priority, jobs go by the rank of their key and then by seq. When a job starts, the rule's front becomes
+      the greater of itself and the key's rank, and that rank becomes front + 1 / max. So `max` is the key's weight.
     """
 
     name: str
@@ -61,6 +82,8 @@ class LimitRule(TypedDict):
     max: int
     period: Micros | None
     burst: int | None
+    cost: NotRequired[str]  # what costs are made from; stores read only whether it is there
+    kind: NotRequired[Literal["ordered", "fair"]]
 
 
 class OrderedGate(NamedTuple):
@@ -301,8 +324,9 @@ class Fields(TypedDict, total=False):
     progress: None
     keep: Retention
     keys: tuple[tuple[str, str], ...]  # setting them unparks the job, even if they are the same
-    # Renames the job's ordered gates, position by position, and unparks it. It keeps its place in each that it has not
-    # left. Each `skip_failed` must stay as it is, and a new name must be one that the job does not have yet.
+    # Replaces the job's ordered gates, and unparks it. It keeps its place in those that it had, and leaves those that
+    # are not given. It joins a new one by its seq, but behind any job there that has started. A finished job joins only
+    # those that it would not have left.
     ordered_gates: tuple[OrderedGate, ...]
     holder: str  # hands a running job to another lease owner, under the same token
     request: StopRequest | None
@@ -412,7 +436,7 @@ class Gate(NamedTuple):
 
     name: str
     held: int  # permits out; 0 for a rate and for an ordered gate
-    parked: int  # jobs that wait at it
+    parked: int  # jobs that wait at it, or in line behind one that does
     first: str | None  # of an ordered gate: the id of the job at its front
 
 
