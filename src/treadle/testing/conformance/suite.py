@@ -9,8 +9,10 @@ from treadle.testing.conformance.connections import ConnectionTests
 from treadle.testing.conformance.dedupe import DedupeTests
 from treadle.testing.conformance.driver import Driver
 from treadle.testing.conformance.enqueue import EnqueueTests
+from treadle.testing.conformance.fairness import FairnessTests
 from treadle.testing.conformance.leases import LeaseTests
 from treadle.testing.conformance.limits import LimitTests
+from treadle.testing.conformance.lines import LineTests
 from treadle.testing.conformance.missing_keys import MissingKeyTests
 from treadle.testing.conformance.needs import DependencyTests
 from treadle.testing.conformance.ordered_gates import OrderedGateTests
@@ -32,8 +34,10 @@ class StoreConformance(
     ConnectionTests,
     DedupeTests,
     EnqueueTests,
+    FairnessTests,
     LeaseTests,
     LimitTests,
+    LineTests,
     MissingKeyTests,
     PortableTests,
     OrderedGateTests,
