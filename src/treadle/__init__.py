@@ -15,8 +15,8 @@ from treadle.jobs.stats import Activity, LimitInfo, QueueInfo, Stats
 from treadle.jobs.unstored import ResultNotStored
 from treadle.jobs.workers import WorkerInfo
 from treadle.limits.dedupe import Debounce, Throttle, Unique
-from treadle.limits.keys import Per
-from treadle.limits.rules import Concurrency, Ordered, Rate
+from treadle.limits.keys import Meta, Per
+from treadle.limits.rules import Concurrency, Fair, Ordered, Rate
 from treadle.model.asynchronous import Stream
 from treadle.model.backoff import Backoff
 from treadle.model.errors import (
@@ -63,6 +63,7 @@ __all__ = [
     "EventKind",
     "Every",
     "Fail",
+    "Fair",
     "Graph",
     "IncompatibleStore",
     "InvalidArguments",
@@ -77,6 +78,7 @@ __all__ = [
     "Jobs",
     "LeaseLost",
     "LimitInfo",
+    "Meta",
     "NoSubscribers",
     "Ordered",
     "OutgoingJob",

@@ -33,7 +33,7 @@ from treadle.jobs.stats import (
     read_topics,
 )
 from treadle.jobs.workers import WorkerInfo, read_workers
-from treadle.limits.rules import Concurrency, Ordered, Rate, check_limits, check_shared, name_limits
+from treadle.limits.rules import Concurrency, Fair, Ordered, Rate, check_limits, check_shared, name_limits
 from treadle.model.asynchronous import async_version
 from treadle.model.constants import LARGEST_PAYLOAD
 from treadle.model.errors import InvalidOption
@@ -138,7 +138,7 @@ class App:
         name: str,
         *,
         max_size: int | EllipsisType | None = ...,
-        limits: Sequence[Concurrency | Rate | Ordered] | EllipsisType = ...,
+        limits: Sequence[Concurrency | Rate | Ordered | Fair] | EllipsisType = ...,
     ) -> Queue:
         """A handle on the queue. What is given here is declared for it, and what is left out stays as it is."""
         name = check_name(name, "A queue's name")
@@ -147,7 +147,8 @@ class App:
         if max_size is not ...:
             rules = replace(rules, max_size=None if max_size is None else check_count(max_size, "max_size"))
         if limits is not ...:
-            rules = replace(rules, limits=name_limits(check_limits(limits, "A queue's limits"), "queue", name))
+            checked = check_limits(limits, "A queue's limits", of_queue=True)
+            rules = replace(rules, limits=name_limits(checked, "queue", name))
             others = [limit for limit in context.all_limits() if not any(limit is old for old in before.limits)]
             check_shared([*others, *rules.limits])
         if rules is not before:

@@ -20,7 +20,7 @@ from treadle.stores.types import Enqueued, Micros, NewJob, StoredJob
 from treadle.tasks.aliases import Aliases
 from treadle.tasks.declarations import Declarations
 from treadle.tasks.definition import TaskDefinition
-from treadle.tasks.manifest import QueueRules
+from treadle.tasks.manifest import QueueRules, paths_of
 from treadle.tasks.settings import Settings
 from treadle.tasks.subscriptions import Subscription
 from treadle.tasks.supply import Stubs
@@ -102,10 +102,11 @@ class AppContext:
         """What a process that runs these tasks tells the store. It refuses a queue's `per` that fits no task."""
         for queue, rules in self.queues.items():
             parameters = {name for each in self.definitions.values() for name in each.signature.names}
-            for path in (path for limit in rules.limits for path in limit["per"]):
+            for path in paths_of(None, rules.limits):
                 if (root := path.partition(".")[0]) not in parameters:
                     advice = suggest(root, parameters)
-                    raise InvalidOption(f"A limit of queue {queue!r} is per {root!r}, which no task takes.{advice}")
+                    use = "has the cost" if any(each.get("cost") == path for each in rules.limits) else "is per"
+                    raise InvalidOption(f"A limit of queue {queue!r} {use} {root!r}, which no task takes.{advice}")
         manifests = [self.definitions[task].manifest_under(self.queues.values()) for task in tasks]
         all_tasks = self.aliases.all_names(self.definitions)
         return Declarations(manifests, self.queues, self.subscriptions, all_tasks, self.name, self.logger)

@@ -9,7 +9,7 @@ from treadle.limits.keys import canonical, pick, read_values
 from treadle.model.errors import InvalidOption
 from treadle.stores.types import Claim, JobTemplate
 from treadle.tasks.definition import TaskDefinition
-from treadle.tasks.manifest import QueueRules, TaskManifest, TemplateMaker, paths_of
+from treadle.tasks.manifest import QueueRules, TaskManifest, TemplateMaker
 from treadle.tasks.settings import Settings, inherited, layered, storable
 
 _NO_RULES = QueueRules()
@@ -56,10 +56,10 @@ class EnqueueTarget:
         task = self.manifest.task
         if self.manifest.settings.get("dedupe"):
             raise InvalidOption(f"A call of {task} cannot both wait for other jobs and be deduped. Use dedupe=None.")
-        if placeholder_tag is None or not (limits := self.manifest.keyed_limits(self._rules())):
+        if placeholder_tag is None or not (paths := self.manifest.limit_paths(self._rules())):
             return
         values = read_values(args, {})
-        for path in (path for limit in limits for path in limit["per"]):
+        for path in paths:
             steps = path.split(".")
             on_the_way = [pick(values, ".".join(steps[:length])) for length in range(1, len(steps))]
             if placeholder_tag in canonical(
@@ -75,7 +75,7 @@ class EnqueueTarget:
             if cached_rules is rules and cached_enqueuer == enqueuer:
                 return make
         if rules.limits and (definition := self.context.find_definition(self.manifest.task)):
-            definition.signature.check_paths(paths_of(None, self.manifest.keyed_limits(rules)), final=True)
+            definition.signature.check_paths(self.manifest.limit_paths(rules), final=True)
         make = self._child_maker(parent, rules) if parent else self.manifest.template_maker(rules)
         self._cached = rules, enqueuer, make
         return make

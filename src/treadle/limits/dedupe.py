@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Literal, NotRequired, TypedDict
 
-from treadle.limits.keys import Per, canonical, check_per, pick
+from treadle.limits.keys import Per, canonical, check_per, pick, with_meta
 from treadle.model.errors import InvalidOption
 from treadle.model.names import check_choice, check_name
 from treadle.model.rule_names import digest
@@ -84,13 +84,13 @@ def check_dedupe(value: object, what: str) -> DedupeSetting:
     return value.setting
 
 
-def dedupe_of(task: str, setting: DedupeSetting, values: Mapping[str, Any]) -> Dedupe:
-    """The store's Dedupe for a job with these argument values."""
+def dedupe_of(task: str, setting: DedupeSetting, values: Mapping[str, Any], meta: Mapping[str, str]) -> Dedupe:
+    """The store's Dedupe for a job with these argument values and this meta."""
     subject: Any = values
     if setting["key"] is not None:
         subject = setting["key"]
     elif setting["per"] is not None:
-        subject = {path: pick(values, path) for path in setting["per"]}
+        subject = {path: pick(with_meta(values, meta), path) for path in setting["per"]}
     topic = [setting["topic"]] if "topic" in setting else []
     key = digest(canonical([task, setting["kind"], subject, *topic]))
     return Dedupe(key, setting["frees"], setting["pause"] is not None, setting["max_wait"])

@@ -1,32 +1,67 @@
-"""Keys for dedupe and limits, from a job's arguments. manifests.sql makes the same keys for callers with no Python."""
+"""Keys for dedupe and limits, from a job's arguments and meta. manifests.sql does the same for callers in SQL."""
 
 import json
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from decimal import Decimal
-from typing import Any
+from typing import Any, NamedTuple
 
-from treadle.model.constants import LONGEST_READABLE_KEY
+from treadle.model.constants import LARGEST_COST, LONGEST_READABLE_KEY
 from treadle.model.errors import InvalidArguments, InvalidOption, suggest
-from treadle.model.names import check_name
+from treadle.model.names import check_id, check_name
 from treadle.model.rule_names import digest
+from treadle.stores.types import COST_PREFIX, EXEMPT, LimitRule, OrderedGate
 
-Per = str | tuple[str, ...]  # parameter names, dotted for a field: "order.customer_id"
+
+class Meta:
+    """A key from a job's `meta`, wherever `per` is taken: `per=Meta("tenant")`.
+
+    Under a limit, the jobs that lack the entry share the key of None. Under dedupe, a call that lacks it is refused.
+    The entry counts as it is after enqueue middleware, and is the same key as a `str` parameter with that value.
+    """
+
+    def __init__(self, name: str) -> None:
+        self.name = check_id(name, "Meta's name")
+
+    def __repr__(self) -> str:
+        return f"Meta({self.name!r})"
+
+
+Per = str | Meta | tuple[str | Meta, ...]  # parameter names, dotted for a field: "order.customer_id"
+
+
+class JobKeys(NamedTuple):
+    """What puts one job under its limits, as a store takes it."""
+
+    keys: tuple[tuple[str, str], ...]  # costs too
+    ordered_gates: tuple[OrderedGate, ...]
+
+
+def is_meta(path: str) -> bool:
+    """Whether a path stands for a Meta, as "@tenant" does."""
+    return path.startswith("@")
+
+
+def check_path(path: object, what: str) -> str:
+    """Checks a parameter's name, which may be dotted."""
+    if is_meta(name := check_name(path, what)):
+        raise InvalidOption(f"{what} names {name!r}, which is no parameter. A key from meta is per=Meta({name[1:]!r}).")
+    return name
 
 
 def check_per(per: object, what: str) -> list[str]:
-    """Checks a `per` option, and returns it as a list of dotted paths."""
-    paths = [per] if isinstance(per, str) else per
+    """Checks a `per` option, and returns it as a list of paths."""
+    paths = [per] if isinstance(per, str | Meta) else per
     if not isinstance(paths, tuple | list):
-        raise InvalidOption(f"{what}'s per must be a parameter's name or a tuple of them, not {per!r:.80}.")
-    return [check_name(path, f"{what}'s per") for path in paths]
+        raise InvalidOption(f"{what}'s per must be a parameter's name, a Meta or a tuple of them, not {per!r:.80}.")
+    return [f"@{path.name}" if isinstance(path, Meta) else check_path(path, f"{what}'s per") for path in paths]
 
 
-def check_roots(task: str, paths: Sequence[str], parameters: Collection[str]) -> None:
-    """Raises InvalidOption unless each path starts with one of the task's parameters."""
+def check_roots(task: str, paths: Sequence[str], parameters: Collection[str], option: str = "per") -> None:
+    """Raises InvalidOption unless each path is a Meta, or starts with one of the task's parameters."""
     for path in paths:
-        if (root := path.partition(".")[0]) not in parameters:
+        if (root := path.partition(".")[0]) not in parameters and not is_meta(path):
             advice = suggest(root, parameters) or f" It takes {', '.join(parameters) or 'none'}."
-            raise InvalidOption(f"per names {root!r}, but {task}() has no such parameter.{advice}")
+            raise InvalidOption(f"{option} names {root!r}, but {task}() has no such parameter.{advice}")
 
 
 def read_values(args: str, defaults: Mapping[str, str]) -> dict[str, Any]:
@@ -42,15 +77,22 @@ def read_values(args: str, defaults: Mapping[str, str]) -> dict[str, Any]:
     return values
 
 
+def with_meta(values: Mapping[str, Any], meta: Mapping[str, str]) -> Mapping[str, Any]:
+    """A job's argument values together with its meta, each entry under its path."""
+    return {**values, **{f"@{name}": text for name, text in meta.items()}} if meta else values
+
+
 def pick(values: Any, path: str) -> Any:
     """The value at a dotted path. None where the path leads nowhere."""
-    for step in path.split("."):
+    for step in [path] if is_meta(path) else path.split("."):
         values = values.get(step) if isinstance(values, dict) else None
     return values
 
 
 def dead_end(values: Mapping[str, Any], path: str, factory_defaults: Collection[str]) -> str | None:
     """Why these arguments give no value for a path, or None if they give one. A None on the way is the value."""
+    if is_meta(path):
+        return None if path in values else f"its meta has no {path[1:]!r}"
     root, *steps = path.split(".")
     if root not in values:
         # A default with no JSON form is the same in every call, so its absence can stand for it.
@@ -86,7 +128,7 @@ def canonical(value: Any) -> str:
 
 def applies(per: Sequence[str], parameters: Collection[str]) -> bool:
     """Whether a rule per these paths governs a task with these parameters. A queue's passes over one that lacks any."""
-    return bool(per) and all(path.partition(".")[0] in parameters for path in per)
+    return all(is_meta(path) or path.partition(".")[0] in parameters for path in per)
 
 
 def gate_key(values: Mapping[str, Any], paths: Sequence[str]) -> str:
@@ -96,3 +138,47 @@ def gate_key(values: Mapping[str, Any], paths: Sequence[str]) -> str:
     """
     text = ",".join(canonical(pick(values, path)) for path in paths)
     return text if len(text) <= LONGEST_READABLE_KEY and text.isascii() and text.isprintable() else digest(text)
+
+
+def argument_paths(rules: Iterable[LimitRule], parameters: Collection[str]) -> list[str]:
+    """The paths in a task's arguments that these rules take keys and costs from."""
+    paths = []
+    for rule in rules:
+        if applies(rule["per"], parameters):
+            paths += [path for path in rule["per"] if not is_meta(path)]
+            paths += [rule["cost"]] if has_cost(rule, parameters) else []
+    return paths
+
+
+def has_cost(rule: LimitRule, parameters: Collection[str]) -> bool:
+    """Whether the rule takes a cost from the arguments of a task with these parameters."""
+    return "cost" in rule and applies([*rule["per"], rule["cost"]], parameters)
+
+
+def read_cost(values: Mapping[str, Any], path: str) -> int | None:
+    """The cost at a path. None unless that is a whole number from 0 to LARGEST_COST."""
+    cost = pick(values, path)
+    return int(cost) if type(cost) in (int, Decimal) and 0 <= cost <= LARGEST_COST and cost == int(cost) else None
+
+
+def job_keys(rules: Iterable[LimitRule], values: Mapping[str, Any], parameters: Collection[str]) -> JobKeys:
+    """A job's keys, costs and ordered gates under these rules. `values` has its arguments and its meta.
+
+    A task that lacks a parameter in a rule's `per` is exempt from it, but under a fair rule has the key of None. One
+    that lacks the `cost` parameter costs 0. A value that is no cost is left out, so that the job cannot start.
+    """
+    keys, ordered_gates = {}, {}
+    for rule in rules:
+        name, per, kind = rule["name"], rule["per"], rule.get("kind")
+        if not applies(per, parameters):
+            keys[name] = gate_key({}, per) if kind == "fair" else EXEMPT
+        elif kind == "ordered":
+            ordered_gates[f"{name}#{gate_key(values, per)}" if per else name] = rule.get("skip_failed", False)
+        elif rule["keyed"]:
+            keys[name] = gate_key(values, per) if per else EXEMPT
+        if "cost" in rule:
+            if not has_cost(rule, parameters):
+                keys.setdefault(COST_PREFIX + name, "0")
+            elif (cost := read_cost(values, rule["cost"])) is not None:
+                keys[COST_PREFIX + name] = str(cost)
+    return JobKeys(tuple(keys.items()), tuple(map(OrderedGate._make, ordered_gates.items())))

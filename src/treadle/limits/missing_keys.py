@@ -9,11 +9,12 @@ from functools import cache
 from typing import Any
 
 from treadle.context import AppContext
+from treadle.jobs.spec import read_spec
 from treadle.jobs.updates import update_with_retry
-from treadle.limits.keys import applies, dead_end, gate_key, read_values
+from treadle.limits.keys import argument_paths, dead_end, job_keys, read_values, with_meta
 from treadle.model.constants import TASKS
 from treadle.model.stored import parsed
-from treadle.stores.types import EXEMPT, LIMITS, NEEDS_KEYS, LimitRule, Patch, StoredJob
+from treadle.stores.types import LIMITS, NEEDS_KEYS, LimitRule, Patch, StoredJob
 from treadle.tasks.manifest import TaskManifest
 from treadle.workflows.links import read_with_payloads
 
@@ -52,12 +53,8 @@ def _keys(
     except (ValueError, TypeError, RecursionError):
         values = {}  # the job will fail for its arguments when it runs
     parameters = manifest.parameters if manifest else list(values)
-    for path in {path for rule in rules if applies(rule["per"], parameters) for path in rule["per"]}:
+    for path in set(argument_paths(rules, parameters)):
         if why := dead_end(values, path, manifest.factory_defaults if manifest else ()):
             message = "Job %s of %s shares the key of None for its limit per %r, since %s"
             context.logger.warning(message, job.id, job.task, path, why, extra={"job_id": job.id, "task": job.task})
-    return {
-        rule["name"]: gate_key(values, rule["per"]) if applies(rule["per"], parameters) else EXEMPT
-        for rule in rules
-        if rule["keyed"]
-    }
+    return dict(job_keys(rules, with_meta(values, read_spec(job.spec).meta), parameters).keys)

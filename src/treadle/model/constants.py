@@ -24,3 +24,4 @@ NEED_PREFIX = "need:"  # starts the name of a job's record of a dependency that 
 FETCHER_PREFIX = "fetch-"  # starts the id of a lease owner that is a fetcher, whose lease nothing renews
 UNSTORED = "unstored "  # begins the text that a job has in place of a result that could not be stored
 LARGEST_PAYLOAD = 64 * 2**20  # every store moves a value of this size within a call's deadline
+LARGEST_COST = 2**31 - 1  # the largest `max` that a limit can have

@@ -84,6 +84,7 @@ class LimitRule(TypedDict):
     burst: int | None
     cost: NotRequired[str]  # what costs are made from; stores read only whether it is there
     kind: NotRequired[Literal["ordered", "fair"]]
+    skip_failed: NotRequired[bool]  # for the OrderedGate of an "ordered" rule; stores never read it
 
 
 class OrderedGate(NamedTuple):

@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from treadle.limits.keys import check_values, read_values
+from treadle.limits.keys import check_roots, check_values, read_values
 from treadle.limits.rules import LimitSetting
 from treadle.model.errors import InvalidOption
 from treadle.schedules.spec import ScheduleSpec
@@ -146,6 +146,9 @@ class TaskDefinition:
         self.check_dedupe(self._settings, final=final)
         for limit in self.limits:
             self.signature.check_paths(limit["per"], final=final)
+            if "cost" in limit:
+                check_roots(self.name, [limit["cost"]], self.signature.names, "cost")
+                self.signature.check_paths([limit["cost"]], final=final)
         for schedule in self.schedules.values():
             self.signature.check_names(schedule.args)
             self.check_dedupe(schedule.spec.settings, final=final)

@@ -6,13 +6,24 @@ from functools import partial
 from typing import Any, Self, TypedDict
 
 from treadle.jobs.spec import read_spec, write_spec
+from treadle.limits.costs import largest_max, why_unfit
 from treadle.limits.dedupe import DedupeSetting, dedupe_of, first_wait
-from treadle.limits.keys import applies, check_roots, check_values, dead_end, gate_key, read_values
-from treadle.limits.rules import LimitSetting
+from treadle.limits.keys import (
+    argument_paths,
+    check_roots,
+    check_values,
+    dead_end,
+    has_cost,
+    is_meta,
+    job_keys,
+    read_values,
+    with_meta,
+)
+from treadle.limits.rules import LimitSetting, rule_of
 from treadle.model.constants import DEFAULT_QUEUE
 from treadle.model.errors import InvalidArguments, suggest
 from treadle.model.stored import parsed, shaped, to_text
-from treadle.stores.types import EXEMPT, JobTemplate, OrderedGate
+from treadle.stores.types import JobTemplate, LimitRule
 from treadle.tasks.settings import Settings, layered
 
 TemplateMaker = Callable[[str], JobTemplate]
@@ -101,29 +112,31 @@ class TaskManifest:
     def template_maker(self, queue: QueueRules, *, has_caller: bool = True) -> TemplateMaker:
         """A function from a job's arguments to its template. Jobs with no key all get one template object.
 
-        It refuses arguments in which a `per` path leads nowhere. Where no caller would get that error, the job goes
-        without dedupe and shares the limit key of None, so that it is neither lost nor let past a limit.
+        It refuses arguments in which a `per` path leads nowhere, and a cost that is certain never to fit. Where no
+        caller would get that error, the job goes without dedupe, shares the limit key of None, and fails for its cost
+        at its turn. So it is neither lost nor let past a limit. A job whose meta lacks its dedupe key gets no dedupe.
         """
-        shared, limits = self._template(queue), self.keyed_limits(queue)
-        passed_over = [
-            each for each in queue.limits if each["per"] and each["kind"] != "Ordered" and each not in limits
-        ]
-        shared = shared._replace(keys=tuple((str(limit["name"]), EXEMPT) for limit in passed_over))
-        if limits or self.settings.get("dedupe"):
-            return partial(self._with_keys, shared, limits, paths_of(self.settings.get("dedupe"), limits), has_caller)
+        shared, rules, dedupe = self._template(queue), self.rules(queue), self.settings.get("dedupe")
+        meta, paths = self.settings.get("meta", {}), argument_paths(rules, self.parameters)
+        if paths or dedupe:
+            checked = [*paths_of(dedupe, ()), *paths] if has_caller else None
+            return partial(self._with_keys, shared, rules, meta, checked)
+        if rules:
+            keys, ordered_gates = job_keys(rules, with_meta({}, meta), self.parameters)
+            shared = shared._replace(keys=keys, ordered_gates=ordered_gates)
         return lambda args: shared
 
     def check_keys(self, args: str) -> None:
         """Refuses arguments in which one of the task's own `per` paths leads nowhere."""
         self.template_maker(QueueRules())(args)
 
-    def keyed_limits(self, queue: QueueRules) -> list[LimitSetting]:
-        """The limits that put a key or an ordered gate on each job. A queue's skips a task that lacks its `per`."""
-        return [
-            limit
-            for limit in (*self.limits, *queue.limits)
-            if applies(limit["per"], self.parameters) or (limit["kind"] == "Ordered" and not limit["per"])
-        ]
+    def rules(self, queue: QueueRules) -> list[LimitRule]:
+        """The rules of the task's own limits and of its queue's."""
+        return [rule_of(limit) for limit in (*self.limits, *queue.limits)]
+
+    def limit_paths(self, queue: QueueRules) -> list[str]:
+        """The paths in the arguments that its limits and its queue's take keys and costs from."""
+        return argument_paths(self.rules(queue), self.parameters)
 
     def without_schedules(self) -> dict[str, Any]:
         """The manifest as JSON values, for a record or a job that will make one more job later."""
@@ -166,30 +179,35 @@ class TaskManifest:
         )
 
     def _with_keys(
-        self, template: JobTemplate, limits: Sequence[LimitSetting], paths: Sequence[str], has_caller: bool, args: str
+        self,
+        template: JobTemplate,
+        rules: Sequence[LimitRule],
+        meta: Mapping[str, str],
+        checked: Sequence[str] | None,
+        args: str,
     ) -> JobTemplate:
-        values, dedupe = read_values(args, self.defaults), self.settings.get("dedupe")
-        if has_caller:
-            check_values(self.task, paths, values, self.factory_defaults)
-        elif any(dead_end(values, path, self.factory_defaults) for path in paths_of(dedupe, ())):
+        """The template for one job. `checked` has the paths that must lead somewhere, or is None with no caller."""
+        arguments, dedupe = read_values(args, self.defaults), self.settings.get("dedupe")
+        values = with_meta(arguments, meta)
+        if checked is not None:
+            check_values(self.task, checked, values, self.factory_defaults)
+            for rule in rules:
+                if has_cost(rule, self.parameters) and (why := why_unfit(rule, values, largest_max(rule))):
+                    raise InvalidArguments(f"This call of {self.task}() could never start: {why}.")
+        if dedupe and any(dead_end(values, path, self.factory_defaults) for path in dedupe["per"] or ()):
             dedupe = None
-        keys, ordered_gates = dict(template.keys), {}
-        for limit in limits:
-            name, key = str(limit["name"]), gate_key(values, limit["per"])
-            if limit["kind"] == "Ordered":
-                ordered_gates[f"{name}#{key}" if key else name] = limit["skip_failed"]
-            else:
-                keys[name] = key
+        keys, ordered_gates = job_keys(rules, values, self.parameters)
         return template._replace(
-            keys=tuple(keys.items()),
-            ordered_gates=tuple(map(OrderedGate._make, ordered_gates.items())),
-            dedupe=dedupe_of(self.oldest_name, dedupe, values) if dedupe else None,
+            keys=keys,
+            ordered_gates=ordered_gates,
+            dedupe=dedupe_of(self.oldest_name, dedupe, arguments, meta) if dedupe else None,
         )
 
 
 def paths_of(dedupe: DedupeSetting | None, limits: Sequence[LimitSetting]) -> list[str]:
-    """All the `per` paths of a dedupe setting and of these limits."""
-    return [*((dedupe and dedupe["per"]) or ()), *(path for limit in limits for path in limit["per"])]
+    """All the paths in the arguments that a dedupe setting and these limits name, by `per` or `cost`."""
+    paths = [*((dedupe and dedupe["per"]) or ()), *(path for limit in limits for path in limit["per"])]
+    return [path for path in paths if not is_meta(path)] + [limit["cost"] for limit in limits if "cost" in limit]
 
 
 def check_parameters(task: str, given: Collection[str], parameters: Collection[str], required: Collection[str]) -> None:

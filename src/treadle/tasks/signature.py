@@ -7,7 +7,7 @@ from inspect import Parameter
 from types import NoneType
 from typing import TYPE_CHECKING, Any, NotRequired, Union
 
-from treadle.limits.keys import check_roots
+from treadle.limits.keys import check_roots, is_meta
 from treadle.model.errors import InvalidArguments, InvalidOption
 from treadle.model.stored import parsed, to_text
 from treadle.tasks.annotations import choices, item_type, without_exceptions
@@ -154,7 +154,7 @@ class Signature:
         """Refuses a `per` path that leads to no field. Unless `final`, types that are not defined yet pass."""
         check_roots(self._task, paths, self.names)
         for path in paths:
-            if "." in path and (final or self.is_resolved()):
+            if "." in path and not is_meta(path) and (final or self.is_resolved()):
                 self._check_fields(path)
 
     def decode(self, text: str) -> dict[str, Any]:
