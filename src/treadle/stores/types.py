@@ -284,7 +284,7 @@ class ExchangeReply(NamedTuple):
     """What `Store.exchange` returns: the jobs that it claimed, and the outcomes that it overruled."""
 
     now: Micros
-    claims: list[Claim]  # for each queue, in the order of priority and then seq
+    claims: list[Claim]  # for each queue, in the order that they started
     # By job id, each outcome that did not land as written. The value is the state that the job took under this
     # token, by a request or an earlier outcome, or None if the token no longer holds. For an owner with an `about`,
     # it may be "running": another transaction has the job locked, and the owner must send the outcome again.

@@ -13,14 +13,18 @@ from dataclasses import fields
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
-from stores.model.model import LACKS_A_KEY, Model, ModelJob
+from stores.model.model import LACKS_A_KEY, MAY_BE_RESERVED, Model, ModelJob
 from treadle.stores.protocol import Store
 from treadle.stores.types import (
+    COST_PREFIX,
     EXEMPT,
     FINISHED,
+    GATE_PAUSES,
     LIMITS,
     NEEDS_KEYS,
+    OVERRIDES,
     SECOND,
+    UNTIL_RESUMED,
     Change,
     ClaimRequest,
     Dedupe,
@@ -44,15 +48,31 @@ Batch = list[tuple[str | None, JobTemplate]]  # each job's custom id, if any, an
 
 QUEUES = ("p", "q")
 LIMIT_RECORDS = ("task:t", "task:u", "queue:p", "queue:q")
-GATES = ("slots", "user#x", "user#y", "user#", "window", "bucket", "one", "two")
+FAIR = "Fair[key]:queue:p:"  # only of queue "p", since turns that two queues shared would depend on the store's choices
+GATES = ("slots", "user#x", "user#y", "user#", "region#e", "window", "bucket", "tokens", "credit#x", "one", "two")
+OVERRIDDEN = ("slots", "user", "user#x", "window", "tokens", FAIR, f"{FAIR}#x", f"{FAIR}#y")
+PAUSABLE = ("slots", "user", "user#x", "region#e", "window", "bucket", "credit#x", f"{FAIR}#x")
 EVERYTHING = ClaimRequest(TASKS, None, 100)
 NOTHING = ClaimRequest(TASKS, None, 0)
 COMPARED = [field.name for field in fields(ModelJob)][:-3]
 
+
+def keys_of(user: str, region: str = "e", cost: int = 1) -> Keys:
+    """A key for every rule. Rules that have the same `per` get the same key."""
+    costs = ((COST_PREFIX + name, str(cost)) for name in ("tokens", "credit"))
+    return (FAIR, user), ("user", user), ("credit", user), ("region", region), *costs
+
+
 # Few values, with the plain one repeated, so that jobs often meet and most of them can run.
 among = st.sampled_from
 delays = among([0, 0, 0, SECOND, 5 * SECOND])
-key_sets = among([(("user", "x"),), (("user", "y"),), (("user", EXEMPT),), (), (("another", "x"),)])
+whole_keys = st.builds(keys_of, among("xxyz"), among("eew"), among([1, 1, 3, 2, 0]))
+key_sets = whole_keys | among(
+    [(*keys_of(EXEMPT), ("one", EXEMPT)), keys_of("x", cost=5), (("user", "x"),), (), (("another", "x"),)]
+)
+ordered_gate_sets = among(
+    [(OrderedGate("one", False),), (OrderedGate("two", True),), (OrderedGate("one", True), OrderedGate("two", False))]
+)
 templates = st.builds(
     lambda **chosen: JobTemplate(**chosen),  # given the class, Hypothesis would invent the other fields
     task=among(TASKS),
@@ -68,22 +88,17 @@ templates = st.builds(
         + [Dedupe("d", "started", replace=True, max_wait=6 * SECOND)]
     ),
     keys=st.just(()) | key_sets,
-    ordered_gates=among(
-        [()] * 4
-        + [
-            (OrderedGate("one", False),),
-            (OrderedGate("two", True),),
-            (OrderedGate("one", True), OrderedGate("two", False)),
-        ]
-    ),
+    ordered_gates=st.just(()) | ordered_gate_sets,
 )
 batches = st.lists(st.tuples(among([None, None, None, "a", "b"]), templates), min_size=1, max_size=5)
 # Jobs that only a limit can stop, so that gates are crowded.
 backlogs = st.lists(
     among(
         [
-            (None, JobTemplate(task, queue, priority, keys=(("user", user),)))
-            for task, queue, priority, user in itertools.product(TASKS, QUEUES, (0, 1), "xy")
+            (None, JobTemplate(task, queue, priority, keys=keys_of(user, region, cost)))
+            for task, queue, priority, user, region, cost in itertools.product(
+                "ttu", "ppq", (0, 0, 0, 1), "xxyz", "eew", (1, 1, 3)
+            )
         ]
     ),
     min_size=6,
@@ -103,7 +118,11 @@ states: st.SearchStrategy[State] = among(
     ["completed", "completed", "failed", "cancelled", "retrying", "scheduled", "ready", "waiting"]
 )
 limit_names = among(
-    [(), ("slots",), ("slots",), ("user",), ("slots", "user"), ("window",), ("bucket", "user"), ("window", "slots")]
+    [
+        *[()] * 3,
+        *[("slots",), ("slots",), ("user",), ("region",), ("window",), ("tokens",), ("credit",), ("one",)],
+        *[("slots", "user"), ("bucket", "user"), ("window", "slots"), ("user", "region"), ("tokens", "user")],
+    ]
 )
 
 
@@ -124,6 +143,11 @@ class StoreMachine(RuleBasedStateMachine):
             "user": limit(1, "user", keyed=True),
             "window": limit(2, "window", period=5 * SECOND),
             "bucket": limit(2, "bucket", period=4 * SECOND, burst=2),
+            "region": limit(2, "region", keyed=True) | {"per": ["region"]},
+            "tokens": limit(4, "tokens", period=5 * SECOND) | {"cost": "n"},
+            "credit": limit(2, "credit", keyed=True, period=2 * SECOND, burst=4) | {"cost": "n"},
+            "one": limit(1, "one") | {"kind": "ordered"},
+            FAIR: limit(1, FAIR, keyed=True) | {"kind": "fair"},
         }
 
     def teardown(self) -> None:
@@ -144,6 +168,9 @@ class StoreMachine(RuleBasedStateMachine):
         puts = [Put(LIMITS, owner, json.dumps(rules) if rules else None) for owner, rules in limits.items()]
         assert self.store.apply(Change(puts=puts)) == []
         self.model.limits.update(limits)
+
+    def rule_names(self, owner: str) -> tuple[str, ...]:
+        return tuple(each["name"] for each in self.model.limits[owner])
 
     def parked_for_keys(self, wanted: list[str]) -> set[str]:
         return {job.id for job in self.store.get(wanted, payloads=False).values() if job.parked_on == NEEDS_KEYS}
@@ -168,17 +195,27 @@ class StoreMachine(RuleBasedStateMachine):
             assert reply.needs_followup in (had_followups, bool(model.followups))  # as of its start, or of its end
             assert len(reply.claims) <= request.limit
             started = [model.jobs[claim.id] for claim in reply.claims]
+            model.note_refusals()
+            passed_over = {}  # for each start, the jobs of its queue that stood ahead of it
             for job, claim in zip(started, reply.claims, strict=True):
-                assert model.obstacle(job, request) is None, f"{job.id} must not start"
+                assert model.obstacle(job, request) in (None, MAY_BE_RESERVED), f"{job.id} must not start"
+                assert not model.lacks_a_key(job), f"{job.id} must not start without its keys"
+                passed_over[job.id] = {
+                    other.id
+                    for other in model.startable(request)
+                    if other.queue == job.queue and model.order(other) < model.order(job)
+                }
                 model.start(job, holder.id, claim.token)
+                model.note_refusals()
                 model.leases[holder.id] = model.now + holder.lease
                 self.claims.append((claim.id, claim.token))
                 assert (claim.args, claim.attempt) == (job.args, job.attempt)
-            for queue in QUEUES:
-                # A claim only shuts gates, so a job that can start after it could have started before.
-                ranks = [job.rank for job in started if job.queue == queue]
-                ranks += sorted(job.rank for job in model.startable(request) if job.queue == queue)
-                assert ranks == sorted(ranks), "Jobs started out of order"
+            # The reply does not say how the queues' starts interleaved, so a job that was passed over may have been
+            # shut out by a start that is listed later. That excuses no job that then started, or that still can.
+            unexcused = {job.id for job in model.startable(request)} | {
+                job.id for job in started if not any(model.refused[gate] for gate in model.gates(job))
+            }
+            assert not {id: ahead for id, ahead in passed_over.items() if ahead & unexcused}, "Started out of order"
             if len(started) == request.limit:
                 return
             if reply.next_at is None or reply.next_at > reply.now:
@@ -195,9 +232,14 @@ class StoreMachine(RuleBasedStateMachine):
         first=batches,
         backlog=backlogs,
         size=sizes,
+        fair=st.booleans(),
     )
-    def start_busy(self, names: dict[str, tuple[str, ...]], first: Batch, backlog: Batch, size: int) -> None:
+    def start_busy(
+        self, names: dict[str, tuple[str, ...]], first: Batch, backlog: Batch, size: int, fair: bool
+    ) -> None:
         self.write_limits(names)
+        if fair:
+            self.add_or_remove_fairness()
         self.resize("slots", size)
         self.enqueue(first + backlog)
         self.exchange([], EVERYTHING, WORKER)
@@ -244,7 +286,7 @@ class StoreMachine(RuleBasedStateMachine):
             running = [job for job in self.model.jobs.values() if job.state == "running"]
             self.exchange([Outcome(job.id, str(job.token), "completed") for job in running], NOTHING, WORKER)
             if cancel_the_next:
-                job = min(self.model.startable(request), key=lambda job: job.rank, default=None)
+                job = min(self.model.startable(request), key=self.model.order, default=None)
                 self.patch(job, Fields(state="cancelled"))
             self.exchange([], request, WORKER)
 
@@ -270,9 +312,16 @@ class StoreMachine(RuleBasedStateMachine):
         job = self.pick(n, lambda job: job.state not in ("running", "ready"))
         self.patch(job, Fields(state="ready", run_at=self.model.now, request=None, needs_followup=False))
 
-    @rule(n=picks, queue=among(QUEUES))
-    def move(self, n: int, queue: str) -> None:
-        self.patch(self.pick(n, lambda job: job.state != "running"), Fields(queue=queue))
+    @rule(n=picks, queue=among(QUEUES), keys=st.none() | whole_keys)
+    def move(self, n: int, queue: str, keys: Keys | None) -> None:
+        fields = Fields(queue=queue, keys=keys) if keys else Fields(queue=queue)
+        self.patch(self.pick(n, lambda job: job.state != "running"), fields)
+
+    @rule(n=picks, gates=st.just(()) | ordered_gate_sets)
+    def change_ordered_gates(self, n: int, gates: tuple[OrderedGate, ...]) -> None:
+        if job := self.pick(n, lambda job: True):
+            had = {ordered.gate: ordered for ordered in job.template.ordered_gates}
+            self.patch(job, Fields(ordered_gates=tuple(had.get(ordered.gate, ordered) for ordered in gates)))
 
     @rule(n=picks, keys=key_sets)
     def change_keys(self, n: int, keys: Keys) -> None:
@@ -289,12 +338,32 @@ class StoreMachine(RuleBasedStateMachine):
 
     @rule(owner=among(LIMIT_RECORDS), names=limit_names)
     def change_rules(self, owner: str, names: tuple[str, ...]) -> None:
-        self.write_limits({owner: names})
+        self.write_limits({owner: names + (FAIR,) * (FAIR in self.rule_names(owner))})
+
+    @rule()
+    def add_or_remove_fairness(self) -> None:
+        names = self.rule_names("queue:p")
+        self.write_limits({"queue:p": names[:-1] if FAIR in names else (*names, FAIR)})
+
+    @rule(name=among(OVERRIDDEN), value=among([2, 4, 1, None]))
+    def override(self, name: str, value: int | None) -> None:
+        """Weights are powers of two, so that a store's ranks are exact."""
+        self.jobs.put(OVERRIDES, name, value and str(value))
+        self.model.overrides.pop(name, None)
+        if value:
+            self.model.overrides[name] = value
+
+    @rule(name=among(PAUSABLE), seconds=among([3, 40, None]))
+    def pause_or_resume_a_gate(self, name: str, seconds: int | None) -> None:
+        pauses = self.model.gate_pauses
+        if pauses.pop(name, 0) <= self.model.now:
+            pauses[name] = self.model.now + seconds * SECOND if seconds else UNTIL_RESUMED
+        self.jobs.put(GATE_PAUSES, name, str(pauses[name]) if name in pauses else None)
 
     @rule(name=among(["slots", "user"]), size=sizes)
     def resize(self, name: str, size: int) -> None:
         self.limits[name] = limit(size, name, keyed=name == "user")
-        self.write_limits({owner: tuple(each["name"] for each in rules) for owner, rules in self.model.limits.items()})
+        self.write_limits({owner: self.rule_names(owner) for owner in self.model.limits})
 
     @rule(seconds=among([1, 2, 5, 31, 65]))
     def wait(self, seconds: int) -> None:
@@ -349,7 +418,14 @@ class StoreMachine(RuleBasedStateMachine):
             self.seen[job.id] = now
         counts = {(*lane[:2], state): n for lane in self.store.stats().lanes for state, n in lane.counts.items() if n}
         assert counts == Counter((job.queue, job.task, job.state) for job in stored)
-        parked = Counter(job.parked_on for job in stored)
-        assert self.store.gates(GATES) == [
-            (gate, model.held(gate), parked[gate], next(iter(model.ordered_gates[gate]), None)) for gate in GATES
-        ]
+        for name, gate in zip(GATES, self.store.gates(GATES), strict=True):
+            assert (gate.name, gate.held, gate.first) == (name, model.held(name), model.front(name))
+            # A job in line is counted at its leader's gate, whatever its own `parked_on` says.
+            parked = [job for job in stored if job.parked_on == name]
+            lanes = {(job.queue, job.task) for job in parked}
+            in_line = [
+                job
+                for job in stored
+                if job.state == "ready" and (job.queue, job.task) in lanes and job.parked_on not in (*GATES, NEEDS_KEYS)
+            ]
+            assert len(parked) <= gate.parked <= len(parked) + len(in_line)

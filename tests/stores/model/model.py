@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from treadle.stores.types import (
+    COST_PREFIX,
     EXEMPT,
     FINISHED,
     MIN_KEEP,
+    RESERVATION_GRACE,
     ClaimRequest,
     Enqueued,
     Fields,
@@ -15,12 +17,14 @@ from treadle.stores.types import (
     LimitRule,
     Micros,
     NewJob,
+    OrderedGate,
     Outcome,
     State,
     StopRequest,
 )
 
 LACKS_A_KEY = "lacks a key"  # the obstacle of a job that has no other, and has yet to be parked for it
+MAY_BE_RESERVED = "may be reserved"  # the obstacle of a job that a store may either start or hold
 
 
 @dataclass
@@ -51,9 +55,8 @@ class ModelJob:
     seq: int = 0
     permits: tuple[str, ...] = ()
 
-    @property
-    def rank(self) -> tuple[int, int]:
-        return self.template.priority, self.seq
+    def cost(self, rule: LimitRule) -> int:
+        return int(dict(self.keys).get(COST_PREFIX + rule["name"], 1)) if "cost" in rule else 1
 
 
 class Model:
@@ -64,10 +67,14 @@ class Model:
         self.seq = 0
         self.jobs: dict[str, ModelJob] = {}
         self.keys: dict[str, ModelJob] = {}
-        self.ordered_gates: dict[str, list[str]] = defaultdict(list)
+        self.ordered_gates: dict[str, dict[str, tuple[int, ...]]] = defaultdict(dict)  # each job's place
         self.paused: set[str] = set()
         self.limits: dict[str, list[LimitRule]] = {}
-        self.starts: dict[str, list[Micros]] = defaultdict(list)  # of each rate's gate
+        self.overrides: dict[str, int] = {}
+        self.gate_pauses: dict[str, Micros] = {}
+        self.starts: dict[str, list[tuple[Micros, int]]] = defaultdict(list)  # of each rate's gate, with their costs
+        self.refused: dict[str, dict[str, Micros]] = defaultdict(dict)  # until when each job may have a gate reserved
+        self.ranks: dict[str, Fraction] = {}  # of each fair rule's gates; its front is under its own name
         self.leases: dict[str, Micros] = {}
         self.followups: dict[str, Micros] = {}
         self.parked_for_keys: set[str] = set()  # the one kind of parking that the contract defines
@@ -100,8 +107,27 @@ class Model:
         if template.dedupe:
             self.keys[template.dedupe.key] = job
         for ordered in template.ordered_gates:
-            self.ordered_gates[ordered.gate].append(job.id)
+            self.ordered_gates[ordered.gate][job.id] = (job.seq,)
         return Enqueued(job.id, True)
+
+    def front(self, gate: str) -> str | None:
+        places = self.ordered_gates[gate]
+        return min(places, key=places.__getitem__, default=None)
+
+    def _join_at_the_back(self, job: ModelJob, gate: str) -> None:
+        self.seq += 1
+        self.ordered_gates[gate][job.id] = (self.seq,)
+
+    def _replace_ordered_gates(self, job: ModelJob, gates: tuple[OrderedGate, ...]) -> None:
+        had = {ordered.gate for ordered in job.template.ordered_gates}
+        for gate in had - {ordered.gate for ordered in gates}:
+            self.ordered_gates[gate].pop(job.id, None)
+        for gate, skip_failed in gates:
+            if gate not in had and (job.state not in FINISHED or (job.state == "failed" and not skip_failed)):
+                places = self.ordered_gates[gate]
+                behind = [(*place, job.seq) for id, place in places.items() if self.jobs[id].started_at is not None]
+                places[job.id] = max([(job.seq,), *behind])
+        job.template = job.template._replace(ordered_gates=gates)
 
     def key_holder(self, key: str) -> ModelJob | None:
         job = self.keys.get(key)
@@ -132,9 +158,9 @@ class Model:
             gates = new.template.ordered_gates
             if gates != job.template.ordered_gates:
                 for ordered in job.template.ordered_gates:
-                    self.ordered_gates[ordered.gate].remove(job.id)
+                    del self.ordered_gates[ordered.gate][job.id]
                 for ordered in gates:
-                    self.ordered_gates[ordered.gate].append(job.id)
+                    self._join_at_the_back(job, ordered.gate)
                 job.template = job.template._replace(ordered_gates=gates)
                 self.parked_for_keys.discard(job.id)
             if dedupe.max_wait is not None:
@@ -169,9 +195,9 @@ class Model:
         for gate, skip_failed in job.template.ordered_gates:
             ordered = self.ordered_gates[gate]
             if state not in FINISHED and job.id not in ordered:
-                ordered.append(job.id)
+                self._join_at_the_back(job, gate)
             elif state in FINISHED and (state != "failed" or skip_failed) and job.id in ordered:
-                ordered.remove(job.id)
+                del ordered[job.id]
 
     def lands(self, outcome: Outcome) -> bool:
         job = self.jobs.get(outcome.id)
@@ -196,15 +222,17 @@ class Model:
         return {}
 
     def patch(self, job: ModelJob, fields: Fields | None) -> None:
-        if fields is None or fields.keys() & {"keys", "queue", "state"}:
+        if fields is None or fields.keys() & {"keys", "ordered_gates", "queue", "state"}:
             self.parked_for_keys.discard(job.id)
         if fields is None:
             self._move(job, "cancelled")
             self._set_followup(job, False)
             del self.jobs[job.id]
             return
-        for name in fields.keys() - {"state", "needs_followup"}:
+        for name in fields.keys() - {"state", "needs_followup", "ordered_gates"}:
             setattr(job, name, dict(fields)[name])
+        if "ordered_gates" in fields:
+            self._replace_ordered_gates(job, fields["ordered_gates"])
         if "state" in fields:
             if job.state == "running":
                 job.token = None
@@ -221,7 +249,22 @@ class Model:
         return self.limits.get(f"task:{job.task}", []) + self.limits.get(f"queue:{job.queue}", [])
 
     def lacks_a_key(self, job: ModelJob) -> bool:
-        return any(rule["keyed"] and rule["name"] not in dict(job.keys) for rule in self.rules(job))
+        keys, ordered_gates = dict(job.keys), dict(job.template.ordered_gates)
+        for rule in self.rules(job):
+            name = rule["name"]
+            if rule.get("kind") == "ordered":
+                if name not in ordered_gates and keys.get(name) != EXEMPT:
+                    return True
+            elif rule["keyed"] and name not in keys:
+                return True
+        return any(self._lacks_a_cost(job, gate, rule) for gate, rule in self.gates(job).items())
+
+    def _lacks_a_cost(self, job: ModelJob, gate: str, rule: LimitRule) -> bool:
+        """Whether the rule has costs, and the job has none that could ever fit."""
+        return "cost" in rule and (
+            COST_PREFIX + rule["name"] not in dict(job.keys)
+            or job.cost(rule) > (rule["burst"] or self._max(gate, rule))
+        )
 
     def park_for_keys(self, job: ModelJob) -> None:
         self.parked_for_keys.add(job.id)
@@ -232,22 +275,58 @@ class Model:
         return {
             f"{rule['name']}#{keys[rule['name']]}" if rule["keyed"] else rule["name"]: rule
             for rule in self.rules(job)
-            if not rule["keyed"] or keys.get(rule["name"], EXEMPT) != EXEMPT
+            if keys.get(rule["name"], EXEMPT if rule["keyed"] else None) != EXEMPT
         }
 
     def held(self, gate: str) -> int:
         return sum(gate in job.permits for job in self.jobs.values())
 
+    def _max(self, gate: str, rule: LimitRule) -> int:
+        return self.overrides.get(gate, self.overrides.get(rule["name"], rule["max"]))
+
     def _room(self, gate: str, rule: LimitRule, at: Micros) -> Fraction | int:
-        period, burst = rule["period"], rule["burst"]
+        most, period, burst = self._max(gate, rule), rule["period"], rule["burst"]
         if period is None:
-            return rule["max"] - self.held(gate)
+            return most - self.held(gate)
         if burst is None:
-            return rule["max"] - sum(start > at - period for start in self.starts[gate])
+            return most - sum(cost for start, cost in self.starts[gate] if start > at - period)
         tokens, last = Fraction(burst), 0
-        for time in [*self.starts[gate], at]:
-            tokens, last = min(Fraction(burst), tokens + Fraction((time - last) * rule["max"], period)) - 1, time
-        return tokens + 1
+        for time, cost in [*self.starts[gate], (at, 0)]:
+            tokens, last = min(Fraction(burst), tokens + Fraction((time - last) * most, period)) - cost, time
+        return tokens
+
+    def _is_shut(self, gate: str, rule: LimitRule, job: ModelJob, at: Micros) -> bool:
+        if any(self.gate_pauses.get(name, 0) > at for name in (gate, rule["name"])):
+            return True
+        if "kind" in rule or self._lacks_a_cost(job, gate, rule):
+            return False
+        return self._room(gate, rule, at) < job.cost(rule)
+
+    def note_refusals(self) -> None:
+        """Notes each job that a gate with costs would refuse now. Which of them reserves it is the store's choice."""
+        for job in self.jobs.values():
+            for gate, rule in self.gates(job).items():
+                if "cost" in rule and job.state == "ready" and self._is_shut(gate, rule, job, self.now):
+                    to_empty = rule["period"] * (rule["burst"] or rule["max"]) // rule["max"]
+                    self.refused[gate][job.id] = self.now + to_empty + RESERVATION_GRACE
+
+    def may_be_reserved(self, job: ModelJob, at: Micros) -> bool:
+        """Whether another job may have one of this job's gates reserved."""
+        return any(
+            id != job.id and until >= at and id in self.jobs and self.jobs[id].state == "ready"
+            for gate in self.gates(job)
+            for id, until in self.refused[gate].items()
+        )
+
+    def _fair_gate(self, job: ModelJob) -> tuple[str, LimitRule] | tuple[None, None]:
+        for rule in self.rules(job):
+            if rule.get("kind") == "fair":
+                return f"{rule['name']}#{dict(job.keys).get(rule['name'])}", rule
+        return None, None
+
+    def order(self, job: ModelJob) -> tuple[int, Fraction | int, int]:
+        """Where the job now stands in its queue."""
+        return job.template.priority, self.ranks.get(self._fair_gate(job)[0], 0), job.seq
 
     def obstacle(self, job: ModelJob, request: ClaimRequest, at: Micros | None = None) -> str | None:
         """Why the job cannot start for this request, now or at a later time. None if it can."""
@@ -262,19 +341,27 @@ class Model:
             return "expired"
         if job.id in self.parked_for_keys:
             return "parked for keys"
-        shut = [ordered.gate for ordered in job.template.ordered_gates if self.ordered_gates[ordered.gate][0] != job.id]
-        shut += [gate for gate, rule in self.gates(job).items() if self._room(gate, rule, at) < 1]
-        return f"behind {shut}" if shut else LACKS_A_KEY if self.lacks_a_key(job) else None
+        shut = [ordered.gate for ordered in job.template.ordered_gates if self.front(ordered.gate) != job.id]
+        shut += [gate for gate, rule in self.gates(job).items() if self._is_shut(gate, rule, job, at)]
+        if shut:
+            return f"behind {shut}"
+        if self.may_be_reserved(job, at):
+            return MAY_BE_RESERVED
+        return LACKS_A_KEY if self.lacks_a_key(job) else None
 
     def startable(self, request: ClaimRequest, at: Micros | None = None) -> list[ModelJob]:
         return [job for job in self.jobs.values() if self.obstacle(job, request, at) is None]
 
     def start(self, job: ModelJob, holder: str, token: str) -> None:
         for gate, rule in self.gates(job).items():
-            if rule["period"] is None:
+            if rule["period"] is not None:
+                self.starts[gate].append((self.now, job.cost(rule)))
+            elif "kind" not in rule:
                 job.permits += (gate,)
-            else:
-                self.starts[gate].append(self.now)
+        gate, fair = self._fair_gate(job)
+        if fair:
+            front = self.ranks[fair["name"]] = max(self.ranks.get(fair["name"], 0), self.ranks.get(gate, 0))
+            self.ranks[gate] = front + Fraction(1, self._max(gate, fair))
         job.state, job.holder, job.token, job.started_at, job.expires_at = "running", holder, token, self.now, None
         job.attempt += 1
         self._free_key(job, "started")
