@@ -35,7 +35,8 @@ READY_SAMPLE = 100  # ready jobs of a lane that are read to find `Lane.ready_sin
 # The record scopes that a store itself reads.
 PAUSED = "paused"  # a record for each paused queue, by its name
 LIMITS = "limits"  # "task:NAME" and "queue:NAME", each a JSON list of LimitRule objects
-# A record in the next two scopes is named by a gate, or by a keyed rule for all its gates. Its value is an integer.
+# A record in the next two scopes is named by a gate, or by a keyed rule for all its gates. Its value is a positive
+# integer, or else it is ignored. A bucket whose `max` changes keeps its tokens, and gains more at the new pace.
 OVERRIDES = "overrides"  # replaces the rule's `max`; a gate's own record goes before its rule's
 GATE_PAUSES = "gate_pauses"  # the time until which the gate is shut, by either record
 JOB_SCOPE_PREFIX = "job:"  # followed by a job's id

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from treadle.stores.sqlite.enqueue import enqueue
+from treadle.stores.sqlite.limit_changes import follow_limit_changes
 from treadle.stores.sqlite.reads import lookup
 from treadle.stores.sqlite.transaction import JobRow, Transaction
 from treadle.stores.sqlite.transitions import (
@@ -14,7 +15,18 @@ from treadle.stores.sqlite.transitions import (
     set_prune_time,
     unpark,
 )
-from treadle.stores.types import LIMITS, NEEDS_KEYS, Change, Enqueued, Expect, Fields, OrderedGate, Put
+from treadle.stores.types import (
+    GATE_PAUSES,
+    LIMITS,
+    NEEDS_KEYS,
+    OVERRIDES,
+    Change,
+    Enqueued,
+    Expect,
+    Fields,
+    OrderedGate,
+    Put,
+)
 
 
 class StaleChange(Exception):
@@ -88,18 +100,18 @@ def _change_queue(tx: Transaction, job: JobRow, queue: str) -> None:
 
 
 def put_records(tx: Transaction, puts: Sequence[Put]) -> None:
-    """Writes records, or raises StaleChange. A new LIMITS record has every gate looked at again."""
-    limits_changed = False
+    """Writes records, or raises StaleChange."""
+    limit_changes = []
     for put, current in zip(puts, lookup(tx.sql, [(put.scope, put.name) for put in puts]), strict=True):
         if put.expect is not Expect.ANYTHING and put.expect != current:
             raise StaleChange
         if put.value == current:
             continue
-        limits_changed |= put.scope == LIMITS
+        if put.scope in (LIMITS, OVERRIDES, GATE_PAUSES):
+            limit_changes.append(put)
         if put.value is None:
             tx.sql.run("delete_record", put.scope, put.name)
         else:
             tx.sql.run("put_record", put.scope, put.name, put.value)
-    if limits_changed:
-        tx.gates.flush()
-        tx.sql.run("reopen_gates", tx.now)
+    if limit_changes:
+        follow_limit_changes(tx, limit_changes)

@@ -175,7 +175,7 @@ class Claimer:
             self._tx.gates.take(gate, rule)
         if job.dedupe is not None:
             self._tx.sql.run("free_key_at_start", job.dedupe, seq)
-        permits = "\n".join(gate for gate, rule in gates.items() if rule["period"] is None)
+        permits = "\n".join(gate for gate, rule in gates.items() if rule["period"] is None and "kind" not in rule)
         self._starts[permits or None].append(seq)
 
     def _park(self, seq: int, gate: str, woken_from: str | None) -> None:

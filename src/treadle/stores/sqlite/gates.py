@@ -10,8 +10,9 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from treadle.stores.sqlite.overrides import Overrides
 from treadle.stores.sqlite.statements import Sql
-from treadle.stores.types import LimitRule, Micros
+from treadle.stores.types import UNTIL_RESUMED, LimitRule, Micros
 
 EXPIRED = ""  # the gate that keeps an expired job from claims until the sweep finds it; it has no row and never opens
 
@@ -39,6 +40,7 @@ class Gates:
 
     def __init__(self, sql: Sql, now: Micros) -> None:
         self.opened = False
+        self.overrides = Overrides(sql)
         self._sql = sql
         self._now = now
         self._states: dict[str, GateState] = {}
@@ -53,36 +55,59 @@ class Gates:
         return self._states[name]
 
     def is_shut(self, name: str, rule: LimitRule) -> bool:
-        """Whether the rule refuses a start now. A rate that does is noted to be woken when it opens."""
-        gate = self[name]
+        """Whether the rule refuses a start now. A gate that time will open is noted to be woken then."""
+        if (until := self.overrides.paused_until(name, rule)) > self._now:
+            self.wake_at(name, until)
+            return True
+        if "kind" in rule:
+            return False
+        gate, most = self[name], self.overrides.max_of(name, rule)
         if rule["period"] is None:
-            return gate.held >= rule["max"]
+            return gate.held >= most
         if rule["burst"] is None:
-            oldest = self._sql.value("start_time", name, gate.starts - rule["max"] + 1)
+            oldest = self._sql.value("start_time", name, gate.starts - most + 1)
             opens_at = self._now if oldest is None else oldest + rule["period"]
         else:
-            opens_at = _refilled_at(gate, rule["burst"] - 1, rule["period"] / rule["max"])
+            opens_at = _refilled_at(gate, rule["burst"] - 1, rule["period"] / most)
         if opens_at <= self._now:
             return False
-        gate.opens_at = opens_at if gate.opens_at is None else min(gate.opens_at, opens_at)
+        self.wake_at(name, opens_at)
         return True
+
+    def wake_at(self, name: str, due: Micros) -> None:
+        """Has the gate woken at `due`, unless it is to be woken earlier."""
+        gate = self[name]
+        if due < (UNTIL_RESUMED if gate.opens_at is None else gate.opens_at):
+            gate.opens_at = due
 
     def take(self, name: str, rule: LimitRule) -> None:
         """Counts one start against the gate: a permit, a place in a window, or a token."""
-        gate = self[name]
+        if "kind" in rule:
+            return
+        gate, most = self[name], self.overrides.max_of(name, rule)
         if rule["period"] is None:
             gate.held += 1
         elif rule["burst"] is None:
             gate.starts += 1
             gate.idle_at = max(gate.idle_at, self._now + rule["period"])
             self._sql.run("add_start", name, gate.starts, self._now)
-            if gate.starts > rule["max"]:
-                self._sql.run("forget_starts", name, gate.starts - rule["max"])
+            if gate.starts > most:
+                self._sql.run("forget_starts", name, gate.starts - most)
         else:
-            interval = rule["period"] / rule["max"]
+            interval = rule["period"] / most
             gate.drawn = max(gate.drawn - max(self._now - gate.drawn_at, 0) / interval, 0) + 1
             gate.drawn_at = self._now
             gate.idle_at = _refilled_at(gate, 0, interval)
+
+    def retime(self, name: str, rule: LimitRule) -> None:
+        """Has a bucket that is not full refill at its effective pace from now on. Its `idle_at` tells the old pace."""
+        gate, interval = self[name], (rule["period"] or 0) / self.overrides.max_of(name, rule)
+        if gate.idle_at == _refilled_at(gate, 0, interval):
+            return
+        if self._now > gate.drawn_at:
+            gate.drawn *= (gate.idle_at - self._now) / (gate.idle_at - gate.drawn_at)
+            gate.drawn_at = self._now
+        gate.idle_at = _refilled_at(gate, 0, interval)
 
     def give_back(self, name: str) -> None:
         """Returns a permit, and wakes the gate."""
@@ -98,7 +123,10 @@ class Gates:
         """Wakes up to `limit` gates whose time to open has come."""
         for name in self._sql.column("due_gates", self._now, limit):
             self[name].opens_at = None
-            self.wake(name)
+            if self._sql.value("ordered_gate_front", name) is None:
+                self.wake(name)
+            else:  # an ordered gate's front need not be the first of its lane
+                self._wake_front(name)
 
     def wake_first_parked(self, name: str, lane: int) -> list[Any] | None:
         """Unparks the first of the lane's jobs on the gate, and returns it as a candidate for a claim."""
@@ -112,6 +140,9 @@ class Gates:
     def leave_ordered_gate(self, name: str, seq: int) -> None:
         """Takes a job out of an ordered gate, and unparks the job that is then at the front."""
         self._sql.run("leave_ordered_gate", name, seq)
+        self._wake_front(name)
+
+    def _wake_front(self, name: str) -> None:
         self.opened = True
         if self._sql.run("wake_front", name, name):
             self[name].parked -= 1

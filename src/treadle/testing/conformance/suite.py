@@ -17,6 +17,7 @@ from treadle.testing.conformance.missing_keys import MissingKeyTests
 from treadle.testing.conformance.needs import DependencyTests
 from treadle.testing.conformance.ordered_gates import OrderedGateTests
 from treadle.testing.conformance.outcomes import OutcomeTests
+from treadle.testing.conformance.overrides import OverrideTests
 from treadle.testing.conformance.paging import PagingTests
 from treadle.testing.conformance.patches import PatchTests
 from treadle.testing.conformance.portable import PortableTests
@@ -44,6 +45,7 @@ class StoreConformance(
     SubscriptionTests,
     DependencyTests,
     OutcomeTests,
+    OverrideTests,
     PagingTests,
     PatchTests,
     RepeatTests,

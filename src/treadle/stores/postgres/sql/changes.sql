@@ -89,7 +89,7 @@ END $$;
 
 -- Writes [[scope, name, value], ...], where a null value deletes. A fourth item is the value that the record must have
 -- now.
-CREATE FUNCTION treadle.put_records(puts jsonb) RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION treadle.put_records(puts jsonb, now bigint) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     put_scope text;
     put_name text;
@@ -98,6 +98,7 @@ DECLARE
     expected text;
     old text;
     limits_changed boolean := false;
+    paces text[] := '{}';  -- [scope, name] of each changed record that may set a bucket's pace
 BEGIN
     FOR put_scope, put_name, new_value, is_checked, expected IN
         SELECT put ->> 0, put ->> 1, put ->> 2, jsonb_array_length(put) > 3, put ->> 3
@@ -117,6 +118,16 @@ BEGIN
             UPDATE treadle.records SET value = new_value WHERE scope = put_scope AND name = put_name;
         END IF;
         limits_changed := limits_changed OR (put_scope = '${LIMITS}' AND new_value IS DISTINCT FROM old);
+        CONTINUE WHEN new_value IS NOT DISTINCT FROM old;
+        IF put_scope IN ('${OVERRIDES}', '${GATE_PAUSES}') THEN  -- the name is of a gate, or of a keyed rule
+            INSERT INTO treadle.wakeups (gate) VALUES (put_name), (put_name || '#');
+        END IF;
+        IF put_scope IN ('${LIMITS}', '${OVERRIDES}') THEN
+            paces := paces || ARRAY[[put_scope, put_name]];
+        END IF;
+    END LOOP;
+    FOR n IN 1 .. cardinality(paces) / 2 LOOP  -- last, since the gate lock comes after every record's
+        PERFORM treadle.retime_buckets(paces[n][1], paces[n][2], now);
     END LOOP;
     IF limits_changed THEN
         INSERT INTO treadle.wakeups (gate) VALUES (NULL);  -- any gate may have opened
@@ -133,7 +144,7 @@ BEGIN
         PERFORM treadle.patch_jobs(request -> 'patches', now);
     END IF;
     IF request ? 'puts' THEN
-        PERFORM treadle.put_records(request -> 'puts');
+        PERFORM treadle.put_records(request -> 'puts', now);
     END IF;
     RETURN json_build_object('absorbed', treadle.add_jobs(request -> 'job_groups', now));
 EXCEPTION WHEN SQLSTATE 'TR001' THEN

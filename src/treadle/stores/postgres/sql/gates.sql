@@ -35,13 +35,22 @@ RETURNS bigint LANGUAGE sql IMMUTABLE AS $$
         + ceil((bucket.drawn - lacking) * ((rule ->> 'period')::float8 / (rule ->> 'max')::float8) - 0.001)::bigint END
 $$;
 
--- Returns whether the rule refuses a start now. If a rate refuses, this also has its gate woken when it opens.
+-- Returns whether the rule refuses a start now. A gate that time will open is also woken then.
 CREATE FUNCTION treadle.is_shut(gate_name text, rule jsonb, now bigint) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     found_gate treadle.gates;
-    most bigint := (rule ->> 'max')::bigint;
+    most bigint;
     due bigint;
 BEGIN
+    rule := treadle.effective_rule(gate_name, rule);
+    most := (rule ->> 'max')::bigint;
+    due := (rule ->> 'paused_until')::bigint;
+    IF due > now THEN
+        PERFORM treadle.wake_at(gate_name, due) WHERE due < ${UNTIL_RESUMED};
+        RETURN true;
+    ELSIF rule ? 'kind' THEN
+        RETURN false;
+    END IF;
     SELECT * INTO found_gate FROM treadle.gates WHERE name = gate_name;
     IF rule ->> 'period' IS NULL THEN
         RETURN coalesce(found_gate.held, 0) >= most;
@@ -64,9 +73,15 @@ END $$;
 CREATE FUNCTION treadle.pass_gate(gate_name text, rule jsonb, now bigint) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     passed treadle.gates;
-    most bigint := (rule ->> 'max')::bigint;
+    most bigint;
     period bigint := (rule ->> 'period')::bigint;
 BEGIN
+    IF rule ? 'kind' THEN
+        RETURN;
+    ELSIF period IS NOT NULL THEN
+        rule := treadle.effective_rule(gate_name, rule);
+        most := (rule ->> 'max')::bigint;
+    END IF;
     SELECT * INTO passed FROM treadle.gates WHERE name = gate_name;
     IF NOT FOUND THEN
         INSERT INTO treadle.gates (name) VALUES (gate_name) RETURNING * INTO passed;
@@ -169,6 +184,9 @@ BEGIN
         ELSE
             PERFORM treadle.wake_gate(wakeup.gate, now);
         END IF;
+        IF right(wakeup.gate, 1) = '#' THEN
+            PERFORM treadle.wake_gates_of_rule(wakeup.gate, now);
+        END IF;
     END LOOP;
     RETURN cardinality(numbers) = bound OR EXISTS (SELECT FROM treadle.gates WHERE opens_at <= now);
 END $$;
@@ -241,7 +259,7 @@ BEGIN
     ELSE
         FOR n IN 1 .. cardinality(names) LOOP
             PERFORM treadle.pass_gate(names[n], applied[n], now);
-            IF applied[n] ->> 'period' IS NULL THEN
+            IF applied[n] ->> 'period' IS NULL AND NOT applied[n] ? 'kind' THEN
                 permits_taken := permits_taken || names[n];
             END IF;
         END LOOP;

@@ -149,7 +149,7 @@ BEGIN
         INSERT INTO treadle.ordered_gate_jobs SELECT job.id, key, value::bigint FROM jsonb_each_text(whole -> 'places');
     END IF;
     IF whole ? 'records' THEN
-        PERFORM treadle.put_records(whole -> 'records');
+        PERFORM treadle.put_records(whole -> 'records', treadle.clock());
     END IF;
     IF treadle.is_finished(job.state) THEN
         job.prune_at := treadle.prune_time(job);
@@ -193,7 +193,7 @@ CREATE FUNCTION treadle.entry_restore(request jsonb, now bigint DEFAULT NULL) RE
 BEGIN
     PERFORM pg_advisory_xact_lock(treadle.lock_key('fold'));  -- which also makes a resend wait for the first copy
     PERFORM treadle.restore_jobs(request -> 'jobs', coalesce(now, treadle.clock()));
-    PERFORM treadle.put_records(request -> 'records');
+    PERFORM treadle.put_records(request -> 'records', coalesce(now, treadle.clock()));
     PERFORM treadle.restore_rate(rate) FROM jsonb_array_elements(request -> 'rates') AS rate;
     WHILE treadle.fold_moves() LOOP
     END LOOP;

@@ -11,6 +11,7 @@
 -- import keys: RATE_GATES, ordered_gate_key, parked_key, parked_lanes_key
 -- export: EXPIRED, flush_gates, front_of, gate_of, leave_gates, leave_ordered_gate, ordered_gates_of, park
 -- export: rename_ordered_gates, wake_gate, wake_next_job, wake_parked_jobs
+-- export: reopen_gate, wake_at
 
 -- held, parked, opens_at, idle_at, drawn, drawn_at. A rate with a burst lacked `drawn` tokens at the time `drawn_at`.
 local GATE_LAYOUT = '<dddddd'
@@ -44,6 +45,12 @@ end
 -- Notes that a gate may have opened, for `wake_parked_jobs`.
 local function wake_gate(name)
   gates_to_wake[name], listeners.should_wake = true, true
+end
+
+-- Has a gate woken at `due`, unless it is to be woken earlier.
+local function wake_at(name, due)
+  local gate = gate_of(name)
+  if due < (gate.opens_at == NEVER and ${UNTIL_RESUMED} or gate.opens_at) then gate.opens_at = due end
 end
 
 -- Parks a job on a gate. The job must be out of its indexes.
@@ -119,13 +126,24 @@ local function front_of(name)
   return call('ZRANGE', ordered_gate_key(name), '0', '0')[1]
 end
 
--- Takes a job out of an ordered gate, and unparks the job that is then at the front.
-local function leave_ordered_gate(name, id)
-  listeners.should_wake = true
-  if call('ZREM', ordered_gate_key(name), id) == 0 then return end
+-- Unparks the job at the front of an ordered gate. Returns false if the gate is empty, or of another kind.
+local function wake_front(name)
   local front = front_of(name)
   local job = front and load_job(front)
   if job and job.parked_on == name then return_to_source(job) end
+  return front ~= nil
+end
+
+-- Wakes a gate of any kind whose time has come. An ordered gate's front need not be the first of its lane.
+local function reopen_gate(name)
+  gate_of(name).opens_at, listeners.should_wake = NEVER, true
+  if not wake_front(name) then wake_gate(name) end
+end
+
+-- Takes a job out of an ordered gate, and unparks the job that is then at the front.
+local function leave_ordered_gate(name, id)
+  listeners.should_wake = true
+  if call('ZREM', ordered_gate_key(name), id) > 0 then wake_front(name) end
 end
 
 -- Unparks a job, and moves its places to the ordered gates in this JSON. The job must be out of its indexes.

@@ -1,11 +1,11 @@
 -- Deciding whether a ready job may start, and taking its permits. A rule has the fields of `LimitRule`.
 --
 -- import base: NONE, call, digits, given, now, scored_up_to, set_score
--- import gates: EXPIRED, front_of, gate_of, ordered_gates_of, wake_gate
--- import jobs: NEVER
+-- import gates: EXPIRED, front_of, gate_of, ordered_gates_of, reopen_gate, wake_at
 -- import keys: GATES_BY_EDITION, LIMITS, LIMITS_CHANGED, LIMITS_EDITION, OPENING_GATES, starts_key
 -- import lanes: lane_of
--- export: first_shut_gate, gates_for, has_limits, is_shut, rules_of, take_permit, wake_opened_gates
+-- import overrides: max_of, paused_until
+-- export: first_shut_gate, gates_for, has_limits, is_shut, refilled_at, rules_of, take_permit, wake_opened_gates
 
 local has_limits = call('EXISTS', LIMITS) == 1 -- whether any task or queue has a limit
 
@@ -55,36 +55,41 @@ local function refilled_at(gate, lacking, interval)
   return gate.drawn_at + math.ceil((gate.drawn - lacking) * interval - 0.001)
 end
 
--- Says whether a gate refuses a start now. For a rate that does, it also sets the gate's `opens_at`.
+-- Says whether a gate refuses a start now. A gate that time will open is also woken then.
 local function is_shut(name, rule)
-  local gate, opens_at = gate_of(name), now
-  if not rule.period then return gate.held >= rule.max end
+  local pause_ends = paused_until(name, rule)
+  if pause_ends > now then wake_at(name, pause_ends) end
+  if pause_ends > now or rule.kind then return pause_ends > now end
+  local gate, most, opens_at = gate_of(name), max_of(name, rule), now
+  if not rule.period then return gate.held >= most end
   if rule.burst then
-    opens_at = refilled_at(gate, rule.burst - 1, rule.period / rule.max)
+    opens_at = refilled_at(gate, rule.burst - 1, rule.period / most)
   else
-    local oldest = call('LINDEX', starts_key(name), digits(rule.max - 1))
+    local oldest = call('LINDEX', starts_key(name), digits(most - 1))
     if oldest then opens_at = oldest + rule.period end
   end
   if opens_at <= now then return false end
-  if gate.opens_at == NEVER or opens_at < gate.opens_at then gate.opens_at = opens_at end
+  wake_at(name, opens_at)
   return true
 end
 
 -- Takes an open gate's permit for a job. Only a gate with no period gets its permit back when the job stops running.
 local function take_permit(job, name, rule)
+  if rule.kind then return end
   local gate = gate_of(name)
   if not rule.period then
     gate.held, job.permits = gate.held + 1, job.permits or {}
     table.insert(job.permits, name)
   elseif rule.burst then
-    local interval = rule.period / rule.max
+    local interval = rule.period / max_of(name, rule)
     gate.drawn = math.max(gate.drawn - math.max(now - gate.drawn_at, 0) / interval, 0) + 1
     gate.drawn_at = now
     gate.idle_at = refilled_at(gate, 0, interval)
   else
     gate.idle_at = math.max(gate.idle_at, now + rule.period)
-    if call('LPUSH', starts_key(name), digits(now)) > rule.max then
-      call('LTRIM', starts_key(name), '0', digits(rule.max - 1))
+    local most = max_of(name, rule)
+    if call('LPUSH', starts_key(name), digits(now)) > most then
+      call('LTRIM', starts_key(name), '0', digits(most - 1))
     end
   end
 end
@@ -104,17 +109,13 @@ end
 -- Wakes up to `limit` rates whose time has come, and up to `limit` gates that were shut under an older edition of the
 -- limits. Returns true if more of the second kind may remain.
 local function wake_opened_gates(limit)
-  for _, name in ipairs(scored_up_to(OPENING_GATES, now, limit)) do
-    gate_of(name).opens_at = NEVER
-    wake_gate(name)
-  end
+  for _, name in ipairs(scored_up_to(OPENING_GATES, now, limit)) do reopen_gate(name) end
   if call('EXISTS', LIMITS_CHANGED) == 0 then return false end
   local edition = call('GET', LIMITS_EDITION)
   local names = scored_up_to(GATES_BY_EDITION, '(' .. edition, limit)
   for _, name in ipairs(names) do
-    gate_of(name).opens_at = NEVER
     set_score(GATES_BY_EDITION, name, edition)
-    wake_gate(name)
+    reopen_gate(name)
   end
   if #names < limit then call('DEL', LIMITS_CHANGED) end
   return #names == limit

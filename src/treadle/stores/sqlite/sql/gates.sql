@@ -12,6 +12,25 @@ SELECT name FROM ns_gates INDEXED BY ns_opening WHERE opens_at <= ? ORDER BY ope
 -- name: reopen_gates
 UPDATE ns_gates SET opens_at = ? WHERE parked > 0
 
+-- name: governed
+-- The gate of this name, or every gate of the keyed rule of this name. '$' is the character after '#'.
+name >= ?1 AND name < ?1 || '$' AND (name = ?1 OR name >= ?1 || '#')
+
+-- name: reopen_governed_gates
+UPDATE ns_gates SET opens_at = ?2 WHERE {governed} AND parked > 0
+
+-- name: drawn_buckets
+SELECT name FROM ns_gates WHERE {governed} AND drawn > 0 AND idle_at > ?2
+
+-- name: has_overrides
+SELECT EXISTS (SELECT 1 FROM ns_records WHERE scope IN ('${OVERRIDES}', '${GATE_PAUSES}'))
+
+-- name: record_value
+SELECT value FROM ns_records WHERE scope = ? AND name = ?
+
+-- name: limit_records
+SELECT value FROM ns_records WHERE scope = '${LIMITS}'
+
 -- name: park
 UPDATE ns_jobs SET parked_on = ?, woken_from = ? WHERE seq IN (SELECT value FROM json_each(?))
 
