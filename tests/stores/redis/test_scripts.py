@@ -17,7 +17,7 @@ LIBRARY = sorted(path.name.removesuffix(".lua") for path in LUA.iterdir() if pat
 CALLS = sorted(path.name.removesuffix(".lua") for path in (LUA / "calls").iterdir())
 FILES = [*LIBRARY, *(f"calls/{name}" for name in CALLS)]
 BUILT_IN = {"ARGV", "KEYS", "cjson", "cmsgpack", "math", "redis", "string", "struct", "table"}
-BUILT_IN |= {"ipairs", "next", "pairs", "tonumber", "type", "unpack"}
+BUILT_IN |= {"ipairs", "next", "pairs", "pcall", "tonumber", "type", "unpack"}
 GETGLOBAL, SETGLOBAL, SETUPVAL = 5, 7, 8  # opcodes of Lua 5.1
 
 
