@@ -60,14 +60,14 @@ def test_delayed_jobs_are_stored_as_a_set_and_deduped_ones_are_not(jobs, taken):
 
 # Claims and completions see only a job's row, so these are their allow-lists: the columns that each fast path handles,
 # or that cannot bear on it. A new column must be added here, or to the statement that turns jobs away.
-COMMON = """seq id lane state priority version attempt enqueued_at run_at started_at finished_at prune_at
+COMMON = """seq id lane state priority rank version attempt enqueued_at run_at started_at finished_at prune_at
 followup_since holder token outcome keep_completed keep_cancelled keep_failed parked_on spec args errors progress
 result"""
 
 
 @pytest.mark.parametrize(
     ("statement", "allowed"),
-    [("constraints", "request has_followup permits"), ("plain_running", "expires_at woken_from keys")],
+    [("constraints", "request has_followup permits"), ("plain_running", "expires_at woken_from keys line fair_line")],
 )
 def test_a_fast_path_turns_away_every_column_that_it_does_not_handle(jobs, statement, allowed):
     columns = {name for (name,) in jobs.store.client.execute("SELECT name FROM pragma_table_info('treadle_jobs')")}

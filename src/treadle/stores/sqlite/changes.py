@@ -4,12 +4,14 @@ from collections.abc import Sequence
 
 from treadle.stores.sqlite.enqueue import enqueue
 from treadle.stores.sqlite.limit_changes import follow_limit_changes
+from treadle.stores.sqlite.ranks import fair_rule_in
 from treadle.stores.sqlite.reads import lookup
 from treadle.stores.sqlite.transaction import JobRow, Transaction
 from treadle.stores.sqlite.transitions import (
     delete,
     flag_followup,
     json_or_null,
+    line_up,
     move,
     ordered_gates_of,
     set_prune_time,
@@ -78,6 +80,7 @@ def _patch(tx: Transaction, job: JobRow, fields: Fields) -> None:
     payloads = {name: value for name, value in fields.items() if name in ("spec", "result", "errors", "progress")}
     if "args" in fields:
         payloads["args"] = tx.replace_args(job.seq, fields["args"])
+    line_up(tx, job)
     tx.save(job, **payloads)
 
 
@@ -109,6 +112,8 @@ def put_records(tx: Transaction, puts: Sequence[Put]) -> None:
             continue
         if put.scope in (LIMITS, OVERRIDES, GATE_PAUSES):
             limit_changes.append(put)
+        if put.scope == LIMITS and fair_rule_in(current) not in (None, fair_rule_in(put.value)):
+            tx.sql.run("clear_ranks", put.name)
         if put.value is None:
             tx.sql.run("delete_record", put.scope, put.name)
         else:

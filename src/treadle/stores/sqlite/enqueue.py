@@ -8,9 +8,10 @@ from operator import attrgetter
 from treadle.model.errors import JobIdTaken, JobNotFound, QueueFull
 from treadle.stores.encoding import to_json
 from treadle.stores.sqlite.gates import EXPIRED
+from treadle.stores.sqlite.lines import Position
 from treadle.stores.sqlite.statements import Sql
 from treadle.stores.sqlite.transaction import MAX_INLINE_CHARS, JobRow, Transaction
-from treadle.stores.sqlite.transitions import json_or_null, move, ordered_gates_of, unpark
+from treadle.stores.sqlite.transitions import json_or_null, line_up, move, ordered_gates_of, take_position, unpark
 from treadle.stores.types import Dedupe, Enqueued, JobTemplate, Micros, NewJob, State, to_enqueued
 
 SET_SIZE = 2000  # jobs in one statement, which bounds its JSON parameter
@@ -68,7 +69,7 @@ def _as_set(template: JobTemplate, jobs: Sequence[NewJob]) -> dict[str, str] | N
 
 
 def _store_set(tx: Transaction, template: JobTemplate, args: dict[str, str], seq: int) -> list[Enqueued]:
-    tx.sql.run("insert_jobs", seq, *_template_columns(tx, template), to_json(args))
+    tx.sql.run("insert_jobs", seq, *_template_columns(tx, template, seq), to_json(args))
     stored = tx.sql.value("changes")
     taken = {} if stored == len(args) else _taken_ids(tx, template, list(args), seq)
     _count(tx, template, stored)
@@ -88,7 +89,7 @@ def _store_one(tx: Transaction, job: NewJob, seq: int, absorbed: dict[str, str])
         for missing in tx.sql.column("missing_job", needs):
             raise JobNotFound.of(missing)
         tx.sql.run("put_needs", seq, needs)
-    tx.sql.run("insert_job", seq, job.id, tx.place_args(seq, job.args), *_template_columns(tx, template))
+    tx.sql.run("insert_job", seq, job.id, tx.place_args(seq, job.args), *_template_columns(tx, template, seq))
     if template.dedupe:
         frees = template.dedupe.frees
         event, until = (frees, None) if isinstance(frees, str) else (None, tx.now + frees)
@@ -164,6 +165,7 @@ def _merge(tx: Transaction, holder: JobRow, new: NewJob, dedupe: Dedupe, seq: in
     state: State = "ready" if run_at <= tx.now else "scheduled"
     if holder.state in ("ready", "scheduled") and holder.state != state:
         move(tx, holder, state)
+    line_up(tx, holder)
     tx.save(holder, **payloads)
 
 
@@ -202,11 +204,13 @@ def _state(tx: Transaction, template: JobTemplate) -> State:
     return "ready" if _run_at(tx, template) <= tx.now else "scheduled"
 
 
-def _template_columns(tx: Transaction, template: JobTemplate) -> tuple[object, ...]:
-    run_at = _run_at(tx, template)
+def _template_columns(tx: Transaction, template: JobTemplate, seq: int) -> tuple[object, ...]:
+    lane, state, run_at = tx.lane(template.queue, template.task), _state(tx, template), _run_at(tx, template)
+    keys, ordered_gates = json_or_null(template.keys), json_or_null(template.ordered_gates)
+    position = take_position(tx, seq, lane, template.priority, keys, ordered_gates) if state == "ready" else Position()
     return (
-        tx.lane(template.queue, template.task),
-        _state(tx, template),
+        lane,
+        state,
         template.priority,
         tx.now,
         run_at,
@@ -215,7 +219,8 @@ def _template_columns(tx: Transaction, template: JobTemplate) -> tuple[object, .
         int(template.has_followup),
         *template.keep,
         template.dedupe.key if template.dedupe else None,
-        json_or_null(template.keys),
-        json_or_null(template.ordered_gates),
+        keys,
+        ordered_gates,
         template.spec,
+        *position,
     )

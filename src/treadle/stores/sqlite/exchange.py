@@ -9,6 +9,7 @@ from treadle.stores.sqlite.claim import Claimer
 from treadle.stores.sqlite.settle import settle
 from treadle.stores.sqlite.statements import Sql
 from treadle.stores.sqlite.transaction import Transaction
+from treadle.stores.sqlite.transitions import take_position
 from treadle.stores.types import Claim, ClaimRequest, ExchangeReply, HeldJob, LeaseOwner, Micros, Outcome, Progress
 
 # Bounds on one exchange.
@@ -47,6 +48,7 @@ def exchange(
         _promote(tx)
     if summary.gate_opens_at is not None and summary.gate_opens_at <= tx.now:
         tx.gates.wake_due(MAX_GATES_OPENED)
+    tx.lines.flush()
     tx.gates.flush()  # puts the opened gates' woken jobs in the ready index
 
     token = f"{owner.id}:{number}"
@@ -59,6 +61,7 @@ def exchange(
     elif requests and may_claim:
         claimer = Claimer(tx, owner.id, token, limited=summary.limited)
         filled = [claimer.fill_request(request) for request in requests]
+        claimer.park_passed_lanes()
         claims = claimer.claims
         needs_followup |= claimer.found_missing_keys
         if claimer.stopped and not all(filled):
@@ -82,10 +85,17 @@ def heartbeat(tx: Transaction, owner: LeaseOwner, progress: Sequence[Progress]) 
 def _promote(tx: Transaction) -> None:
     """Makes due jobs ready as one set. They hold nothing, so there is nothing to release."""
     due = tx.sql.json("due_jobs", tx.now, MAX_PROMOTED)
-    tx.sql.run("promote", to_json([seq for seq, _, _ in due]))
-    for _, lane, state in due:
+    plain, positioned = [], []
+    for seq, lane, state, priority, keys, ordered_gates in due:
+        if keys or ordered_gates:
+            positioned.append((seq, *take_position(tx, seq, lane, priority, keys, ordered_gates)))
+        else:
+            plain.append(seq)
         tx.lane_deltas[lane][state] -= 1
         tx.lane_deltas[lane]["ready"] += 1
+    tx.sql.run("promote", to_json(plain))
+    if positioned:
+        tx.sql.run("promote_into_lines", to_json(positioned))
 
 
 def _next_at(tx: Transaction, owner: LeaseOwner) -> Micros | None:

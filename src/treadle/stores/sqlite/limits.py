@@ -17,6 +17,13 @@ class LaneRow(NamedTuple):
     task: str
 
 
+class FairKey(NamedTuple):
+    """One key of a fair rule."""
+
+    gate: str
+    rule: LimitRule
+
+
 class Limits:
     """The limits that one exchange applies. A claim opens no gate and changes no gate's front, so it caches both."""
 
@@ -24,6 +31,7 @@ class Limits:
         self._tx = tx
         self._rules: dict[int, list[LimitRule]] = {}
         self._gates: dict[tuple[int, str | None], dict[str, LimitRule] | None] = {}
+        self._fair_keys: dict[tuple[int, str | None], FairKey | None] = {}
         self._shut: set[tuple[int, str]] = set()
         self._fronts: dict[str, int] = {}
 
@@ -40,6 +48,16 @@ class Limits:
         if (lane.id, gate) not in self._shut and self._tx.gates.is_shut(gate, rule):
             self._shut.add((lane.id, gate))
         return (lane.id, gate) in self._shut
+
+    def fair_key(self, lane: LaneRow, keys: str | None) -> FairKey | None:
+        """The job's key under its lane's fair rule, if there is such a rule and the job has its key."""
+        if (lane.id, keys) not in self._fair_keys:
+            rule = next((rule for rule in self._rules_of(lane) if rule.get("kind") == "fair"), None)
+            key = dict(json.loads(keys)).get(rule["name"]) if rule and keys else None
+            self._fair_keys[lane.id, keys] = (
+                FairKey(f"{rule['name']}#{key}", rule) if rule and key is not None else None
+            )
+        return self._fair_keys[lane.id, keys]
 
     def ordered_gate_ahead(self, seq: int, ordered_gates: str | None) -> str | None:
         """Returns an ordered gate in which another job is ahead of this one, if there is any."""

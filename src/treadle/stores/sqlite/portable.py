@@ -11,10 +11,11 @@ from treadle.model.stored import to_text
 from treadle.stores.encoding import to_json
 from treadle.stores.sqlite import schema
 from treadle.stores.sqlite.changes import put_records
+from treadle.stores.sqlite.lines import Position
 from treadle.stores.sqlite.reads import MAX_PAGE_CHARS, PAGE_STEP, jobs_at, lookup
 from treadle.stores.sqlite.statements import Sql
 from treadle.stores.sqlite.transaction import Transaction
-from treadle.stores.sqlite.transitions import json_or_null, prune_time
+from treadle.stores.sqlite.transitions import json_or_null, prune_time, take_position
 from treadle.stores.types import (
     Contents,
     HeldKey,
@@ -141,6 +142,11 @@ def _restore_job(tx: Transaction, whole: WholeJob) -> None:
     prune_at = None if job.finished_at is None else prune_time(job.finished_at, getattr(keep, job.state), key_until)
     if job.needs:
         tx.sql.run("put_needs", job.seq, to_json(job.needs))
+    for gate, place in places.items():
+        tx.sql.run("restore_place", gate, place, job.seq)
+    keys, ordered_gates = json_or_null(job.keys), json_or_null(job.ordered_gates)
+    is_ready = job.state == "ready"
+    position = take_position(tx, job.seq, lane, job.priority, keys, ordered_gates) if is_ready else Position()
     tx.sql.run(
         "restore_job",
         *_stored_as_they_are(job),
@@ -149,14 +155,13 @@ def _restore_job(tx: Transaction, whole: WholeJob) -> None:
         prune_at,
         *keep,
         held.key if held else None,
-        json_or_null(job.keys),
-        json_or_null(job.ordered_gates),
+        keys,
+        ordered_gates,
         tx.place_args(job.seq, job.args),
+        *position,
     )
     tx.lane_deltas[lane][job.state] += 1
     if held:
         tx.sql.run("take_key", held.key, job.seq, held.frees if key_until is None else None, key_until)
-    for gate, place in places.items():
-        tx.sql.run("restore_place", gate, place, job.seq)
     for name, value in records.items():
         tx.sql.run("put_record", job_scope(job.id), name, value)

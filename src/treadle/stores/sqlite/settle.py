@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from treadle.stores.encoding import to_json
 from treadle.stores.sqlite.transaction import MAX_INLINE_CHARS, Transaction
-from treadle.stores.sqlite.transitions import flag_followup, move
+from treadle.stores.sqlite.transitions import flag_followup, line_up, move
 from treadle.stores.types import Micros, Outcome, State
 
 
@@ -34,6 +34,7 @@ def settle(tx: Transaction, outcomes: Sequence[Outcome]) -> dict[str, State | No
                 flag_followup(tx, job)
             elif outcome.state in ("retrying", "scheduled"):
                 job.run_at = tx.now + outcome.delay
+            line_up(tx, job)
             tx.save(job, result=outcome.result, **({} if outcome.errors is None else {"errors": outcome.errors}))
     return overruled
 

@@ -17,7 +17,11 @@ Row = Sequence[Any]
 # All that the engine needs of a connection, so that it can also run inside a transaction of the user's.
 Execute = Callable[[str, Sequence[Any]], Sequence[Row]]
 
-_FILES = ("jobs", "exchange", "gates", "sweep", "reads", "portable")
+# The `parked_on` of a job that waits behind another, as lines.py describes. Neither is a gate.
+IN_LINE = "in line"
+IN_FAIR_LINE = "in fair line"
+
+_FILES = ("jobs", "exchange", "gates", "lines", "sweep", "reads", "portable")
 
 
 @cache
@@ -42,7 +46,8 @@ def _source(file: str) -> str:
 
 def render(sql: str, namespace: str) -> str:
     """The SQL with no comments, its constants filled in, and the namespace in place of `ns`."""
-    filled = fill_constants(re.sub(r"--.*", "", sql), NEEDS_KEYS=NEEDS_KEYS, OLDEST_RELEASE=OLDEST_RELEASE)
+    markers = {"NEEDS_KEYS": NEEDS_KEYS, "IN_LINE": IN_LINE, "IN_FAIR_LINE": IN_FAIR_LINE}
+    filled = fill_constants(re.sub(r"--.*", "", sql), OLDEST_RELEASE=OLDEST_RELEASE, **markers)
     return re.sub(r"\bns_", f"{namespace}_", filled).strip()
 
 

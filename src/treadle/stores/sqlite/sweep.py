@@ -13,8 +13,10 @@ def prune(tx: Transaction) -> bool:
     """Deletes a bounded batch of what is over. True if it stopped at the bound."""
     deleted = [_prune_jobs(tx)]
     tx.sql.run("prune_starts", tx.now, PRUNE_BATCH)
+    tx.sql.run("keep_ranks", tx.now, tx.now, PRUNE_BATCH)
     for statement, cutoff in (
         ("prune_gates", tx.now),
+        ("prune_ranks", tx.now),
         ("prune_keys", tx.now),
         ("prune_lease_owners", tx.now),
         ("prune_buckets", (tx.now - BUCKET_KEEP) // SECOND),

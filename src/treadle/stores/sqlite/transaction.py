@@ -6,6 +6,8 @@ from operator import attrgetter
 
 from treadle.stores.sqlite.access import check_access
 from treadle.stores.sqlite.gates import Gates
+from treadle.stores.sqlite.lines import Lines
+from treadle.stores.sqlite.ranks import Ranks
 from treadle.stores.sqlite.statements import Row, Sql
 from treadle.stores.types import SECOND, STATES, Micros, State, StopRequest
 
@@ -46,6 +48,10 @@ class JobRow:
     dedupe: str | None
     keys: str | None
     ordered_gates: str | None
+    priority: int
+    rank: int
+    line: str | None
+    fair_line: str | None
     stored: Row  # all of the above, as loaded
 
 
@@ -61,6 +67,8 @@ class Transaction:
         self.now = now
         self.where = where  # the store's description, for errors
         self.gates = Gates(sql, now)
+        self.ranks = Ranks(sql, now)
+        self.lines = Lines(sql, self.ranks)
         self.signal = False  # whether to wake the workers that wait for work
         self.lane_deltas: defaultdict[int, dict[str, int]] = defaultdict(_ZEROS.copy)  # to add to each lane's counts
         self._lanes: dict[tuple[str, str], int] = {}
@@ -119,6 +127,8 @@ class Transaction:
 
     def finish(self) -> None:
         """Writes what was gathered, and raises the counter if workers should wake."""
+        self.lines.flush()
+        self.ranks.flush()
         self.gates.flush()
         self.flush_lane_deltas()
         self.signal |= self.gates.opened

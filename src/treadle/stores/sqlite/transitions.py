@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 from treadle.stores.encoding import to_json
 from treadle.stores.sqlite.gates import gate_names
+from treadle.stores.sqlite.lines import Position
+from treadle.stores.sqlite.statements import IN_FAIR_LINE, IN_LINE
 from treadle.stores.sqlite.transaction import JobRow, Transaction
 from treadle.stores.types import FINISHED, MIN_KEEP, NEEDS_KEYS, Micros, OrderedGate, State, job_scope
 
@@ -35,12 +37,32 @@ def release(tx: Transaction, job: JobRow) -> None:
 
 
 def unpark(tx: Transaction, job: JobRow) -> None:
-    """Takes the job off its gate, and has each gate that woke it wake another job instead."""
-    if job.parked_on and job.parked_on != NEEDS_KEYS:
+    """Takes the job off its gate and out of its lines, and has each gate that woke it wake another job instead."""
+    if job.parked_on and job.parked_on not in (NEEDS_KEYS, IN_LINE, IN_FAIR_LINE):
         tx.gates[job.parked_on].parked -= 1
     for gate in gate_names(job.woken_from):
         tx.gates.wake(gate)
-    job.parked_on = job.woken_from = None
+    tx.lines.leave(job.lane, job.priority, job.line, job.fair_line)
+    job.parked_on = job.woken_from = job.line = job.fair_line = None
+    job.rank = 0
+
+
+def take_position(
+    tx: Transaction, seq: int, lane: int, priority: int, keys: str | None, ordered_gates: str | None
+) -> Position:
+    """Decides where a job that becomes ready waits: at an ordered gate that has another job in front, or in line."""
+    for gate, _ in ordered_gates_of(ordered_gates):
+        if tx.sql.value("ordered_gate_front", gate) not in (seq, None):
+            tx.gates[gate].parked += 1
+            return Position(gate)
+    return tx.lines.join(lane, priority, keys)
+
+
+def line_up(tx: Transaction, job: JobRow) -> None:
+    """Gives a changed job its position, if it is ready and has none. This comes last before the job is saved."""
+    if job.state == "ready" and job.parked_on is None and not (job.woken_from or job.line or job.fair_line):
+        position = take_position(tx, job.seq, job.lane, job.priority, job.keys, job.ordered_gates)
+        job.parked_on, job.line, job.fair_line = position
 
 
 def admit(tx: Transaction, job: JobRow, state: State) -> None:

@@ -27,8 +27,8 @@ SELECT
 FROM ns_meta
 
 -- name: due_jobs
-SELECT json_group_array(json_array(seq, lane, state)) FROM (
-    SELECT seq, lane, state FROM ns_jobs INDEXED BY ns_due
+SELECT json_group_array(json_array(seq, lane, state, priority, keys, ordered_gates)) FROM (
+    SELECT seq, lane, state, priority, keys, ordered_gates FROM ns_jobs INDEXED BY ns_due
     WHERE (state = 'scheduled' OR state = 'retrying') AND run_at <= ? ORDER BY run_at LIMIT ?
 )
 
@@ -56,11 +56,11 @@ WHERE EXISTS (SELECT 1 FROM {claimable} AND lane = ns_lanes.id)
 
 -- name: constraints
 -- The fields of `JobConstraints`. A job with any of them takes the general path of a claim.
-expires_at, woken_from, dedupe, keys, ordered_gates
+expires_at, woken_from, dedupe, keys, ordered_gates, line, fair_line
 
 -- name: candidate
 -- A ready job: its place in the order of claims, its lane, the rest of its claim, and its constraints if it has any.
-json_array(priority, seq, lane, id, args, spec, attempt + 1, errors, enqueued_at, run_at,
+json_array(priority, rank, seq, lane, id, args, spec, attempt + 1, errors, enqueued_at, run_at,
     CASE WHEN coalesce({constraints}) IS NOT NULL
         THEN json_array({constraints}) END)
 
@@ -69,13 +69,13 @@ json_array(priority, seq, lane, id, args, spec, attempt + 1, errors, enqueued_at
 SELECT json_group_array({candidate}) FROM ns_jobs WHERE seq IN (
     SELECT seq FROM ns_jobs INDEXED BY ns_ready
     WHERE lane IN (SELECT value FROM json_each(?)) AND state = 'ready' AND parked_on IS NULL
-    ORDER BY priority, seq LIMIT ?
+    ORDER BY priority, rank, seq LIMIT ?
 )
 
 -- name: start
 UPDATE ns_jobs SET
     state = 'running', version = version + 1, attempt = attempt + 1, holder = ?, token = ?, started_at = ?,
-    permits = ?, outcome = NULL, expires_at = NULL, woken_from = NULL,
+    permits = ?, outcome = NULL, expires_at = NULL, woken_from = NULL, rank = 0, line = NULL, fair_line = NULL,
     progress = CASE WHEN outcome IN ('scheduled', 'waiting') THEN progress END
 WHERE seq IN (SELECT value FROM json_each(?))
 

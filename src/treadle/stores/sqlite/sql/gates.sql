@@ -32,11 +32,14 @@ SELECT value FROM ns_records WHERE scope = ? AND name = ?
 SELECT value FROM ns_records WHERE scope = '${LIMITS}'
 
 -- name: park
-UPDATE ns_jobs SET parked_on = ?, woken_from = ? WHERE seq IN (SELECT value FROM json_each(?))
+-- The flags say whether the jobs stay in their lines, and in their fair lines.
+UPDATE ns_jobs SET parked_on = ?, woken_from = ?, line = iif(?, line, NULL), fair_line = iif(?, fair_line, NULL)
+WHERE seq IN (SELECT value FROM json_each(?))
 
 -- name: park_for_keys
 UPDATE ns_jobs SET
-    parked_on = '${NEEDS_KEYS}', woken_from = NULL, followup_since = coalesce(followup_since, ?), version = version + 1
+    parked_on = '${NEEDS_KEYS}', woken_from = NULL, followup_since = coalesce(followup_since, ?), version = version + 1,
+    line = NULL, fair_line = NULL
 WHERE seq IN (SELECT value FROM json_each(?))
 
 -- name: next_parked_lane
@@ -44,7 +47,9 @@ SELECT min(lane) FROM ns_jobs INDEXED BY ns_parked WHERE parked_on = ? AND lane 
 
 -- name: wake_first_parked
 UPDATE ns_jobs SET woken_from = coalesce(woken_from || char(10), '') || parked_on, parked_on = NULL
-WHERE seq = (SELECT seq FROM ns_jobs INDEXED BY ns_parked WHERE parked_on = ? AND lane = ? ORDER BY priority, seq LIMIT 1)
+WHERE seq = (
+    SELECT seq FROM ns_jobs INDEXED BY ns_parked WHERE parked_on = ? AND lane = ? ORDER BY priority, rank, seq LIMIT 1
+)
 RETURNING {candidate}
 
 -- name: start_time

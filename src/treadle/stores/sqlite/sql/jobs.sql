@@ -45,15 +45,16 @@ SELECT sum(waiting + scheduled + ready + running + retrying) FROM ns_lanes WHERE
 
 -- name: template_columns
 lane, state, priority, enqueued_at, run_at, expires_at, followup_since, has_followup,
-keep_completed, keep_cancelled, keep_failed, dedupe, keys, ordered_gates, spec
+keep_completed, keep_cancelled, keep_failed, dedupe, keys, ordered_gates, spec, parked_on, line, fair_line
 
 -- name: insert_job
-INSERT INTO ns_jobs (seq, id, args, {template_columns}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
+INSERT INTO ns_jobs (seq, id, args, {template_columns})
+VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
 
 -- name: insert_jobs
 -- The batch is an object of args by id, as an array of pairs would be parsed again for each field.
 INSERT OR IGNORE INTO ns_jobs (seq, id, args, {template_columns})
-SELECT ? + rowid, key, value, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ? FROM json_each(?)
+SELECT ? + rowid, key, value, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ? FROM json_each(?)
 
 -- name: append_job
 -- It writes nothing if the id is taken, or if `lane` is NULL because the lane is new, there is a seal, or
@@ -97,7 +98,7 @@ UPDATE ns_payloads SET args = NULL WHERE seq = ?
 -- The fields of `JobRow`, in order.
 seq, id, lane, state, version, attempt, enqueued_at, run_at, started_at, finished_at, expires_at, prune_at,
 followup_since, holder, token, outcome, request, has_followup, keep_completed, keep_cancelled, keep_failed,
-parked_on, woken_from, permits, dedupe, keys, ordered_gates
+parked_on, woken_from, permits, dedupe, keys, ordered_gates, priority, rank, line, fair_line
 
 -- name: load_job
 SELECT {job_columns} FROM ns_jobs WHERE id = ?

@@ -22,7 +22,7 @@ SELECT wakeups + {last_seq} FROM ns_meta
 -- The fields of `StoredJob`, in order, up to its payloads.
 job.id, job.seq, version, task, queue, state, priority, spec, attempt, errors, progress, enqueued_at, run_at,
 started_at, finished_at, expires_at, holder, token, request, has_followup, followup_since IS NOT NULL,
-nullif(parked_on, ''), keys, ordered_gates
+nullif({gate_of_job}, ''), keys, ordered_gates
 
 -- name: wanted_jobs
 json_each(?) AS wanted
@@ -46,10 +46,11 @@ SELECT seq FROM ns_jobs WHERE seq < ? ORDER BY seq DESC LIMIT ?
 SELECT id FROM ns_lanes WHERE task = coalesce(?, task) AND queue = coalesce(?, queue)
 
 -- name: listed
-ns_jobs INDEXED BY ns_listed WHERE state != 'running' AND (state != 'ready' OR priority != 0 OR parked_on IS NOT NULL)
+ns_jobs INDEXED BY ns_listed
+WHERE state != 'running' AND (state != 'ready' OR priority != 0 OR parked_on IS NOT NULL OR rank != 0)
 
 -- name: unlisted_ready
-ns_jobs INDEXED BY ns_ready WHERE state = 'ready' AND parked_on IS NULL AND priority = 0
+ns_jobs INDEXED BY ns_ready WHERE state = 'ready' AND parked_on IS NULL AND priority = 0 AND rank = 0
 
 -- name: page_of_state
 SELECT seq FROM {listed} AND lane IN ({selected_lanes}) AND state = ? AND seq < ? ORDER BY seq DESC LIMIT ?
@@ -94,10 +95,10 @@ SELECT id, about, (SELECT count(*) FROM ns_jobs INDEXED BY ns_held WHERE holder 
 FROM ns_owners AS worker WHERE about IS NOT NULL AND expires_at > ? ORDER BY id
 
 -- name: named_gates
-SELECT wanted.value, coalesce(held, 0), coalesce(parked, 0), (
+SELECT wanted.value, coalesce(held, 0), coalesce({count_waiting}, 0), (
     SELECT id FROM ns_jobs WHERE seq = (SELECT seq FROM ns_ordered WHERE gate = wanted.value ORDER BY place LIMIT 1)
 )
-FROM json_each(?) AS wanted LEFT JOIN ns_gates ON name = wanted.value
+FROM json_each(?) AS wanted LEFT JOIN ns_gates AS gate ON name = wanted.value
 
 -- name: fullest_gates
-SELECT name FROM ns_gates WHERE parked > 0 ORDER BY parked DESC, name LIMIT ?
+SELECT name FROM ns_gates AS gate WHERE parked > 0 ORDER BY {count_waiting} DESC, name LIMIT ?

@@ -32,7 +32,7 @@ CREATE TABLE ns_lanes (
 );
 CREATE INDEX ns_tasks ON ns_lanes (task);
 
--- Long text comes last, so that reading the other columns follows no overflow page.
+-- Long text comes late, so that reading most other columns follows no overflow page. A migration can only append.
 CREATE TABLE ns_jobs (
     seq INTEGER PRIMARY KEY,
     id TEXT NOT NULL UNIQUE,
@@ -66,16 +66,21 @@ CREATE TABLE ns_jobs (
     args TEXT,  -- NULL if they are in ns_payloads
     errors TEXT,
     progress TEXT,
-    result TEXT
+    result TEXT,
+    rank INTEGER NOT NULL DEFAULT 0,  -- of its fair key, as of some time since it became ready
+    line TEXT,  -- the line that it is in, named by its keys less its costs
+    fair_line TEXT  -- the fair line that it is in, named by its fair gate
 );
-CREATE INDEX ns_ready ON ns_jobs (lane, priority, seq) WHERE state = 'ready' AND parked_on IS NULL;
-CREATE INDEX ns_parked ON ns_jobs (parked_on, lane, priority, seq) WHERE parked_on IS NOT NULL;
+CREATE INDEX ns_ready ON ns_jobs (lane, priority, rank, seq) WHERE state = 'ready' AND parked_on IS NULL;
+CREATE INDEX ns_parked ON ns_jobs (parked_on, lane, priority, rank, seq) WHERE parked_on IS NOT NULL;
+CREATE INDEX ns_lined ON ns_jobs (line, lane, priority, seq) WHERE line IS NOT NULL;
+CREATE INDEX ns_fair ON ns_jobs (fair_line, lane, priority, seq) WHERE fair_line IS NOT NULL;
 CREATE INDEX ns_due ON ns_jobs (run_at) WHERE state = 'scheduled' OR state = 'retrying';
 CREATE INDEX ns_held ON ns_jobs (holder) WHERE holder IS NOT NULL;
--- ns_held has the running jobs, which are few, and ns_ready has the unparked ones of priority 0 in order of seq.
+-- ns_held has the running jobs, which are few, and ns_ready has the unparked ones of priority and rank 0 in order of seq.
 -- Leaving those out saves four index writes a job.
 CREATE INDEX ns_listed ON ns_jobs (lane, state, seq)
-WHERE state != 'running' AND (state != 'ready' OR priority != 0 OR parked_on IS NOT NULL);
+WHERE state != 'running' AND (state != 'ready' OR priority != 0 OR parked_on IS NOT NULL OR rank != 0);
 CREATE INDEX ns_expiring ON ns_jobs (expires_at) WHERE expires_at IS NOT NULL;
 CREATE INDEX ns_followups ON ns_jobs (followup_since) WHERE followup_since IS NOT NULL;
 CREATE INDEX ns_prunable ON ns_jobs (prune_at) WHERE prune_at IS NOT NULL AND followup_since IS NULL;
@@ -102,6 +107,10 @@ CREATE INDEX ns_idle ON ns_gates (idle_at) WHERE held = 0 AND parked = 0;
 
 -- The latest starts through each window, numbered from 1.
 CREATE TABLE ns_starts (gate TEXT, number INTEGER, at INTEGER NOT NULL, PRIMARY KEY (gate, number)) WITHOUT ROWID;
+
+-- The rank of each fair key, under its gate's name, and each fair rule's front, under the rule's.
+CREATE TABLE ns_ranks (name TEXT PRIMARY KEY, rank INTEGER NOT NULL, forget_at INTEGER) WITHOUT ROWID;
+CREATE INDEX ns_forgettable ON ns_ranks (forget_at) WHERE forget_at IS NOT NULL;
 
 -- The jobs in each ordered gate. The lowest `place` is the front.
 CREATE TABLE ns_ordered (
