@@ -1,12 +1,12 @@
 -- Choosing the jobs that start. Read from `fill_request`, at the end.
 --
 -- A claim request is shared among the queues that have work for it. A queue's jobs lie in several sources (see
--- keys.lua), so each source gets a cursor, and a heap of the queue's cursors gives the jobs by priority and then seq.
+-- keys.lua), so each source gets a cursor, and a heap of the queue's cursors gives the jobs by priority, rank and seq.
 --
 -- import base: CHUNK, NONE, NULL, PREFIX, SEP, call, defer, digits, fetch, now, pack, request, unpack_from
 -- import heap: heap_pop, heap_push, precedes
 -- import indexes: changed_sources, flush_sources, source_of
--- import jobs: JOB_LAYOUT, NEVER, id_of
+-- import jobs: JOB_LAYOUT, NEVER, id_of, rank_in
 -- import keys: BUSY_SOURCES, JOBS, PAUSED, QUEUE_SIZES, RANKED, UNRANKED, held_key
 -- import lanes: lane_of
 -- import limits: has_limits, rules_of
@@ -17,16 +17,19 @@
 local MAX_READ = 500 -- jobs in one read of a source
 local FEW_SOURCES = 16 -- up to this many busy sources, the simplest way to search them is the cheapest
 
--- Adds a cursor on a source to a queue's heap, in place of any that the source has. A cursor's `priority` and `seq`
--- are a lower bound: no job that it has yet to give comes before them.
-local function open_cursor(queue, source, lane_name, priority, seq)
+-- Adds a cursor on a source to a queue's heap, in place of any that the source has. A cursor's `priority`, `rank` and
+-- `seq` are a lower bound: no job that it has yet to give comes before them.
+local function open_cursor(queue, source, lane_name, priority, seq, rank)
   local old = queue.cursors[source]
+  local cursor = {source = source, lane = lane_name, priority = priority, seq = seq, rank = rank}
   if old then
-    old.closed = true
-    if precedes(old, {priority = priority, seq = seq}) then priority, seq = old.priority, old.seq end
+    if old.last and precedes(old.last, cursor) then -- a later read of the old cursor will find the job
+      old.is_last_read = false
+      return
+    end
+    if precedes(old, cursor) then cursor.priority, cursor.seq, cursor.rank = old.priority, old.seq, old.rank end
+    old.closed, cursor.read_size = true, 2 -- a woken job reopened it, and the next may soon do the same
   end
-  local cursor = {source = source, lane = lane_name, priority = priority, seq = seq}
-  if old then cursor.read_size = 2 end -- a woken job reopened it, and the next may soon do the same
   queue.cursors[source] = cursor
   heap_push(queue.heap, cursor)
 end
@@ -38,10 +41,15 @@ local function read_source(cursor, share)
   local ids = call('ZRANGE', PREFIX .. cursor.source, '0', digits(size - 1))
   cursor.is_unranked = cursor.source == UNRANKED .. cursor.lane
   if not cursor.is_unranked then
-    for at = 1, #ids do ids[at] = lazy().id_of(ids[at]) end
+    cursor.ranks = {}
+    for at = 1, #ids do ids[at], cursor.ranks[at] = lazy().id_of(ids[at]), lazy().rank_in(ids[at]) end
   end
   cursor.ids, cursor.packed_jobs, cursor.at, cursor.is_last_read = ids, fetch(JOBS, ids), 1, #ids < size
-  cursor.read_size = size * 2
+  cursor.read_size, cursor.last = size * 2, nil
+  if has_limits and #ids > 0 then
+    local _, _, _, _, priority, seq = unpack_from(JOB_LAYOUT, cursor.packed_jobs[#ids])
+    cursor.last = {priority = priority, seq = seq, rank = cursor.ranks and cursor.ranks[#ids]}
+  end
 end
 
 -- Starts or parks the jobs that a cursor has read, until `goal` jobs are claimed or another cursor's job comes first.
@@ -50,12 +58,13 @@ local function claim_from_cursor(queue, cursor, goal)
   local lane, ids, packed_jobs, next_cursor = lane_of(cursor.lane), cursor.ids, cursor.packed_jobs, queue.heap[1]
   local is_plain_source = cursor.is_unranked and not (has_limits and #lazy().rules_of(lane) > 0)
   local source_key, held, token = PREFIX .. cursor.source, held_key(request.owner), request.token
+  local ranks = cursor.ranks
   changed_sources[cursor.source] = true
   for at = cursor.at, #ids do
     local id, packed = ids[at], packed_jobs[at]
     local _, _, version, attempt, priority, seq, origin, enqueued_at, run_at, _, _, _, lane_name, keep, spec, args,
       result, extras_at = unpack_from(JOB_LAYOUT, packed)
-    cursor.at, cursor.priority, cursor.seq = at, priority, seq
+    cursor.at, cursor.priority, cursor.seq, cursor.rank = at, priority, seq, ranks and ranks[at]
     if claimed.count >= goal or claimed.work_budget <= 0 then return true end
     if next_cursor and precedes(next_cursor, cursor) then return true end
     if is_plain_source and extras_at > #packed then -- the fast path: all that `start_or_park` would do for this job
@@ -69,9 +78,9 @@ local function claim_from_cursor(queue, cursor, goal)
       add_claim(id, lane, args, spec, attempt + 1, nil, enqueued_at, run_at)
     else
       for _, woken in ipairs(lazy().start_or_park(id, packed)) do
-        open_cursor(queue, lazy().source_of(woken), lane_name, woken.priority, woken.seq)
+        open_cursor(queue, lazy().source_of(woken), lane_name, woken.priority, woken.seq, woken.rank)
       end
-      if cursor.closed then return false end
+      if cursor.closed or lane.is_held then return false end
       next_cursor = queue.heap[1]
     end
   end

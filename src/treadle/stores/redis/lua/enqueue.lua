@@ -9,8 +9,8 @@
 --
 -- import base: PREFIX, SEP, call, defer, digits, fetch, listeners, now, pack, request, unpack_from
 -- import dedupe: key_frees, key_holder, state_frees_key, take_key
--- import gates: EXPIRED, leave_gates, leave_ordered_gate, ordered_gates_of
--- import indexes: changed_sources, index_job, unindex_job
+-- import gates: EXPIRED, leave_gates, leave_ordered_gate, ordered_gates_of, place_job
+-- import indexes: changed_sources, unindex_job
 -- import jobs: ABSENT, JOB_LAYOUT, NEVER, decode_job, load_job, save_job, write_job, write_payload
 -- import keys: ARGS, JOBS, NEEDS, QUEUE_SIZES, SEQ, UNRANKED, ordered_gate_key
 -- import lanes: lane_of
@@ -168,7 +168,7 @@ local function merge_into(id, template, args, seq, run_at)
   end
   if is_extended then set_expiry(job, expires_at) end
   job.run_at, job.keys = run_at, keys
-  if changes_state then enter_state(job, state) else index_job(job) end
+  if changes_state then enter_state(job, state) else place_job(job) end
   save_job(job)
 end
 

@@ -6,14 +6,17 @@
 --
 -- import base: NONE, call, defer, listeners, pack, set_score, unpack_from
 -- import indexes: index_job, unindex_job
--- import jobs: NEVER, id_of, load_job, ref, write_job
+-- import jobs: NEVER, id_of, load_job, ranked_ref, write_job
 -- import keys: GATES, GATES_BY_EDITION, GATES_BY_PARKED, IDLE_GATES, LIMITS_EDITION, OPENING_GATES
 -- import keys: RATE_GATES, ordered_gate_key, parked_key, parked_lanes_key
+-- import lines: advance_lines, flush_lines, join_lines, leave_lines, recheck_lines
+-- import ranks: set_rank
 -- export: EXPIRED, flush_gates, front_of, gate_of, leave_gates, leave_ordered_gate, ordered_gates_of, park
 -- export: rename_ordered_gates, wake_gate, wake_next_job, wake_parked_jobs
--- export: reopen_gate, wake_at
+-- export: place_job, reopen_gate, wake_at
 
 -- held, parked, opens_at, idle_at, drawn, drawn_at. A rate with a burst lacked `drawn` tokens at the time `drawn_at`.
+-- `parked` includes the jobs that are in line behind a parked one.
 local GATE_LAYOUT = '<dddddd'
 
 -- The `parked_on` of an expired job, which keeps it from claims until the sweep finds it. No gate has this name.
@@ -59,7 +62,8 @@ local function park(job, name)
   if not is_gate(name) then return end
   local gate = gate_of(name)
   gate.parked = gate.parked + 1
-  defer('ZADD', parked_key(name, job.lane), job.priority, ref(job))
+  defer('ZADD', parked_key(name, job.lane), job.priority, ranked_ref(job))
+  recheck_lines(job)
   defer('SADD', parked_lanes_key(name), job.lane)
 end
 
@@ -70,13 +74,17 @@ local function unpark(job)
   if not (name and is_gate(name)) then return end
   local gate, key = gate_of(name), parked_key(name, job.lane)
   gate.parked = gate.parked - 1
-  call('ZREM', key, ref(job))
+  recheck_lines(job)
+  call('ZREM', key, ranked_ref(job))
   if call('EXISTS', key) == 0 then defer('SREM', parked_lanes_key(name), job.lane) end
 end
 
--- Unparks a job, and has each gate that woke it wake another in its place. The job must be out of its indexes.
+-- Unparks a job, and has its lines and each gate that woke it wake another in its place. The job must be out of its
+-- indexes.
 local function leave_gates(job)
+  leave_lines(job)
   unpark(job)
+  set_rank(job, nil)
   for _, name in ipairs(job.woken_from or NONE) do wake_gate(name) end
   job.woken_from = nil
 end
@@ -100,7 +108,7 @@ local function wake_next_job(name, lane_name)
   return job
 end
 
--- Wakes one job of each lane at every gate that `wake_gate` noted.
+-- Wakes one job of each lane at every gate that `wake_gate` noted, and the first job of each line that lost its own.
 local function wake_parked_jobs()
   for name in pairs(gates_to_wake) do
     gates_to_wake[name] = nil
@@ -108,6 +116,7 @@ local function wake_parked_jobs()
       for _, lane_name in ipairs(call('SMEMBERS', parked_lanes_key(name))) do wake_next_job(name, lane_name) end
     end
   end
+  advance_lines()
 end
 
 -- Returns the job's ordered gates, each with the fields of `OrderedGate`.
@@ -126,11 +135,27 @@ local function front_of(name)
   return call('ZRANGE', ordered_gate_key(name), '0', '0')[1]
 end
 
+-- Indexes a job. A ready one that is new to its gates is first parked, if it is behind at an ordered gate or in a line.
+local function place_job(job)
+  if job.state == ${READY} and not (job.parked_on or job.line or job.woken_from) then
+    for _, ordered in ipairs(ordered_gates_of(job)) do
+      if not job.parked_on and front_of(ordered.gate) ~= job.id then park(job, ordered.gate) end
+    end
+    if job.keys and not job.parked_on then join_lines(job) end
+  end
+  index_job(job)
+end
+
 -- Unparks the job at the front of an ordered gate. Returns false if the gate is empty, or of another kind.
 local function wake_front(name)
   local front = front_of(name)
   local job = front and load_job(front)
-  if job and job.parked_on == name then return_to_source(job) end
+  if job and job.parked_on == name then
+    unindex_job(job)
+    leave_gates(job)
+    place_job(job)
+    write_job(job)
+  end
   return front ~= nil
 end
 
@@ -164,6 +189,7 @@ end
 -- Wakes the jobs at gates that may have opened, then writes each changed gate and its entries in the gates' indexes.
 local function flush_gates()
   wake_parked_jobs()
+  for name, count in pairs(flush_lines()) do gate_of(name).parked = gate_of(name).parked + count end
   for name, gate in pairs(gates) do
     if gate.parked == 0 then gate.opens_at = NEVER end
     local packed = pack(GATE_LAYOUT, gate.held, gate.parked, gate.opens_at, gate.idle_at, gate.drawn, gate.drawn_at)

@@ -1,10 +1,12 @@
--- A binary heap of cursors, which merges sorted indexes by `priority` and then `seq`.
+-- A binary heap of cursors, which merges sorted indexes by `priority`, any `rank`, and then `seq`.
 --
 -- export: heap_pop, heap_push, precedes
 
 -- Says whether `a` comes before `b`. Each is a cursor or a job.
 local function precedes(a, b)
-  return a.priority < b.priority or (a.priority == b.priority and a.seq < b.seq)
+  if a.priority ~= b.priority then return a.priority < b.priority end
+  if a.rank ~= b.rank then return (a.rank or 0) < (b.rank or 0) end
+  return a.seq < b.seq
 end
 
 -- Adds a cursor to the heap.

@@ -1,7 +1,7 @@
 -- Keeping the indexes in step with the jobs. keys.lua says what each index holds.
 --
 -- import base: PREFIX, call, defer
--- import jobs: holder_of, ref
+-- import jobs: holder_of, ranked_ref, ref
 -- import keys: BUSY_SOURCES, DUE, RANKED, UNRANKED, held_key, state_key
 -- export: changed_sources, flush_sources, index_job, source_of, unindex_job
 
@@ -18,10 +18,10 @@ end
 
 -- Names the source that has the job while it is ready and not parked.
 local function source_of(job)
-  return (job.priority == 0 and UNRANKED or RANKED) .. job.lane
+  return (job.priority == 0 and not job.rank and UNRANKED or RANKED) .. job.lane
 end
 
--- Enters the job in the indexes that follow from its lane, state, run_at, holder and `parked_on`.
+-- Enters the job in the indexes that follow from its lane, state, run_at, rank, holder and `parked_on`.
 local function index_job(job)
   local state, id, seq = job.state, job.id, job.seq
   if state == ${RUNNING} then
@@ -30,8 +30,8 @@ local function index_job(job)
   elseif state == ${READY} and not job.parked_on then
     local source = source_of(job)
     changed_sources[source] = true
-    if job.priority == 0 then return defer('ZADD', PREFIX .. source, seq, id) end
-    defer('ZADD', PREFIX .. source, job.priority, ref(job))
+    if job.priority == 0 and not job.rank then return defer('ZADD', PREFIX .. source, seq, id) end
+    defer('ZADD', PREFIX .. source, job.priority, ranked_ref(job))
   elseif state == ${SCHEDULED} or state == ${RETRYING} then
     defer('ZADD', DUE, job.run_at, ref(job))
   end
@@ -47,8 +47,8 @@ local function unindex_job(job)
   elseif state == ${READY} and not job.parked_on then
     local source = source_of(job)
     changed_sources[source] = true
-    if job.priority == 0 then return defer('ZREM', PREFIX .. source, id) end
-    defer('ZREM', PREFIX .. source, ref(job))
+    if job.priority == 0 and not job.rank then return defer('ZREM', PREFIX .. source, id) end
+    defer('ZREM', PREFIX .. source, ranked_ref(job))
   elseif state == ${SCHEDULED} or state == ${RETRYING} then
     defer('ZREM', DUE, ref(job))
   end

@@ -6,7 +6,7 @@
 -- import base: call, defer, fetch, pack, unpack_from
 -- import keys: JOBS, held_key
 -- export: ABSENT, APART, JOB_LAYOUT, NEVER, decode_job, held_jobs, holder_of, id_of, load_job, owner_of_token
--- export: read_payload, ref, save_job, write_job, write_payload
+-- export: rank_in, ranked_ref, read_payload, ref, save_job, write_job, write_payload
 
 -- state, outcome, version, attempt, priority, seq, origin, enqueued_at, run_at, started_at, finished_at,
 -- token, lane, keep, spec, args, result
@@ -24,6 +24,8 @@ local EXTRAS = {
   'followup_since', -- set while the job needs follow-up
   'handed_to', -- the lease owner, if a patch made that another than the token's
   'woken_from', -- the gates that woke the job, each of which wakes another when this one moves on
+  'line', 'fair_line', -- the lines that the ready job is in: see lines.lua
+  'rank', -- see ranks.lua
   'permits', -- the gates whose permits the running job holds
   'has_needs', -- whether NEEDS has the job's dependencies
 }
@@ -98,9 +100,21 @@ local function ref(job)
   return pack('>d', job.seq) .. job.id
 end
 
--- Returns the id in a ref.
+local RANK_MARK = 127 -- a byte that sorts after the first of any seq
+
+-- Returns a ref that sorts by rank and then seq. For a job with no rank, it is the same as `ref`.
+local function ranked_ref(job)
+  return job.rank and pack('>Bdd', RANK_MARK, job.rank, job.seq) .. job.id or ref(job)
+end
+
+-- Returns the rank in a ranked ref, if it has one.
+local function rank_in(job_ref)
+  return string.byte(job_ref) == RANK_MARK and (unpack_from('>d', job_ref, 2)) or nil
+end
+
+-- Returns the id in a ref or a ranked ref.
 local function id_of(job_ref)
-  return string.sub(job_ref, 9)
+  return string.sub(job_ref, string.byte(job_ref) == RANK_MARK and 18 or 9)
 end
 
 -- Returns the id of the lease owner whose exchange made the token.

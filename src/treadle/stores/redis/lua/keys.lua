@@ -10,6 +10,7 @@
 -- export: OLD_RECEIPTS, OPENING_GATES, PAUSED, PRUNE_SECONDS, QUEUE_SIZES, RANKED, RATE_GATES, RECEIPTS, RESULTS
 -- export: RUNNING_COUNTS, SCOPES, SEAL, SEQ, TOTALS, UNRANKED, WORKERS, bucket_key, held_key, ordered_gate_key
 -- export: parked_key, parked_lanes_key, prune_key, scope_keys, starts_key, state_key
+-- export: FAIR_STARTS, JOBS_BY_EDITION, LINES, RANKS, RANKS_CHANGED, line_key
 
 -- Jobs. Large payloads are kept apart, so that a change of state does not copy them.
 local JOBS = PREFIX .. 'jobs' -- hash: id to packed job
@@ -20,8 +21,8 @@ local SEQ = PREFIX .. 'seq' -- the last sequence number given out
 
 -- A source is a sorted set of one lane's jobs that a claim may take: ready, and not parked. Its name is one of these
 -- two words and the lane's name, and its key is the prefix and its name.
-local UNRANKED = 'unranked:' -- ids of the jobs of priority 0, by seq
-local RANKED = 'ranked:' -- refs of the others, by priority
+local UNRANKED = 'unranked:' -- ids of the jobs of priority 0 that have no rank, by seq
+local RANKED = 'ranked:' -- ranked refs of the others, by priority
 local BUSY_SOURCES = PREFIX .. 'busy' -- sorted set: each source that has jobs, by the score of its first
 
 -- Jobs by time.
@@ -49,6 +50,13 @@ local GATES_BY_EDITION = PREFIX .. 'gates_by_edition' -- sorted set: the same, b
 local RATE_GATES = PREFIX .. 'rates' -- sorted set: the gates that have an `idle_at`, by name
 local LIMITS_EDITION = PREFIX .. 'edition'
 local LIMITS_CHANGED = PREFIX .. 'limits_changed' -- exists until every gate has been woken for the latest edition
+
+-- Lines and ranks.
+local LINES = PREFIX .. 'lines' -- hash: name to packed line, for each line that has jobs parked on it
+local RANKS = PREFIX .. 'ranks' -- hash: a fair rule's name to its front, and each of its gates' to that key's rank
+local FAIR_STARTS = PREFIX .. 'fair_starts' -- sorted set: the gates in RANKS, by their last starts
+local JOBS_BY_EDITION = PREFIX .. 'jobs_by_edition' -- sorted set: ids of the jobs with ranks, by the edition of those
+local RANKS_CHANGED = PREFIX .. 'ranks_changed' -- the edition that changed a fair rule, until no rank is older
 
 -- Lease owners.
 local LEASES = PREFIX .. 'leases' -- sorted set: every owner, by when its lease ends
@@ -88,7 +96,12 @@ local function ordered_gate_key(gate_name)
   return PREFIX .. 'ordered:' .. gate_name
 end
 
--- Names the sorted set of the refs of one lane's jobs that are parked on a gate, by priority.
+-- Names the sorted set of the ids in a line, by seq.
+local function line_key(line_name)
+  return PREFIX .. 'inline:' .. line_name
+end
+
+-- Names the sorted set of the ranked refs of one lane's jobs that are parked on a gate, by priority.
 local function parked_key(gate_name, lane_name)
   return PREFIX .. 'parked:' .. gate_name .. SEP .. lane_name
 end

@@ -4,6 +4,7 @@
 -- import jobs: NEVER, decode_job, holder_of, read_payload
 -- import keys: ARGS, JOBS, NEEDS, RESULTS
 -- import lanes: lane_of
+-- import lines: gate_ahead
 -- export: job_row, job_rows, text_bytes
 
 -- Returns the fields of `StoredJob`, in order, for `stored_job` in wire.py.
@@ -14,7 +15,7 @@ local function job_row(job, payloads)
     job.errors or false, job.progress or false, job.enqueued_at, job.run_at,
     job.started_at ~= NEVER and job.started_at, job.finished_at ~= NEVER and job.finished_at, job.expires_at or false,
     job.state == ${RUNNING} and holder_of(job), job.token ~= '' and job.token, job.request or false,
-    job.has_followup or false, job.followup_since ~= nil, job.parked_on ~= '' and job.parked_on or false,
+    job.has_followup or false, job.followup_since ~= nil, gate_ahead(job),
     job.keys or false, job.ordered_gates or false,
     payloads and read_payload(ARGS, id, job.args) or '', payloads and read_payload(RESULTS, id, job.result),
     payloads and job.has_needs and call('HGET', NEEDS, id) or false,

@@ -1,23 +1,26 @@
 -- Starting or parking a job that claim.lua has chosen, and gathering the exchange's claims.
 --
--- import base: NONE, call, now, request
+-- import base: NONE, PREFIX, call, digits, fetch, now, request
 -- import dedupe: free_key, key_frees
--- import gates: park, wake_next_job
+-- import gates: EXPIRED, ordered_gates_of, park, place_job, wake_next_job
 -- import heap: precedes
--- import indexes: index_job, unindex_job
--- import jobs: APART, decode_job, held_jobs, write_job
--- import keys: ARGS
+-- import indexes: unindex_job
+-- import jobs: APART, decode_job, held_jobs, id_of, write_job
+-- import keys: ARGS, JOBS, RANKED, UNRANKED
 -- import lanes: lane_of
--- import limits: first_shut_gate, gates_for, is_shut, take_permit
+-- import limits: first_shut_gate, gates_for, is_shut, rules_of, take_permit
+-- import lines: advance_lines, keep_fair_line_at, leave_lines
+-- import overrides: max_of
+-- import ranks: advance_rank, fair_gate_of, key_rank, set_rank
 -- import transitions: request_followup, set_expiry
--- export: add_claim, claimed, count_start, repeat_claims, start_or_park
+-- export: add_claim, claimed, count_start, park_held_lanes, repeat_claims, start_or_park
 
 -- What this exchange has claimed so far.
 local claimed = {
   count = 0,
   fields = {}, -- the fields of each `Claim` but its token, in one flat list
   -- Claiming stops when this is used up, since a script blocks the server, and a reply that took too long would be
-  -- asked for again for ever. Parking a job costs 1, and so does each 64 KiB of a claimed job's arguments.
+  -- asked for again for ever. Parking or ranking a job costs 1, as does each 64 KiB of a claimed job's arguments.
   work_budget = 500,
 }
 
@@ -49,10 +52,19 @@ local function repeat_claims()
   end
 end
 
+-- Counts a job's start against its fair key, if it has one.
+local function take_turn(job)
+  local gate, rule_name = fair_gate_of(job)
+  for _, rule in ipairs(gate and rules_of(lane_of(job.lane)) or NONE) do
+    if rule.name == rule_name then return advance_rank(gate, rule_name, max_of(gate, rule)) end
+  end
+end
+
 -- Takes a job's permits, makes it running, and adds its claim. The caller indexes and writes the job.
 local function start_job(job, gate_names, rules)
   local lane = lane_of(job.lane)
   for _, name in ipairs(gate_names) do take_permit(job, name, rules[name]) end
+  take_turn(job)
   if key_frees(job) == 'started' then free_key(job.dedupe_key) end
   set_expiry(job, nil)
   if job.outcome ~= ${SCHEDULED} and job.outcome ~= ${WAITING} then job.progress = nil end
@@ -62,28 +74,28 @@ local function start_job(job, gate_names, rules)
   add_claim(job.id, lane, job.args, job.spec, job.attempt, job.errors, job.enqueued_at, job.run_at)
 end
 
--- Starts a ready job, or parks it on the first gate that is shut. If gates had woken this job, each that is still open
--- wakes the next of the lane. Returns those newly woken jobs.
-local function start_or_park(id, packed)
-  local job = decode_job(id, packed)
-  local gate_names, rules, lacks_key = gates_for(job)
-  local shut, woken_from, woken = first_shut_gate(job, gate_names, rules, lacks_key), job.woken_from or NONE, {}
-  unindex_job(job)
-  job.woken_from = nil
-  if shut then
-    claimed.work_budget = claimed.work_budget - 1
-    park(job, shut)
-    if shut == '${NEEDS_KEYS}' then
-      request_followup(job)
-      job.version = job.version + 1 -- or a follow-up that is under way would clear the flag
-    end
-  else
-    start_job(job, gate_names, rules)
+-- Says whether a job that is parked at `shut` waits for a reason of its own, which need not stop the rest of its line.
+local function waits_alone(job, shut)
+  for _, ordered in ipairs(ordered_gates_of(job)) do
+    if ordered.gate == shut then return true end
   end
-  if shut and rules[shut] and not rules[shut].keyed then
+  return shut == EXPIRED or shut == '${NEEDS_KEYS}'
+end
+
+local held_lanes = {} -- a list of those that an unkeyed gate has stopped in this exchange; each has `is_held`
+
+-- Parks a job at the gate that refused it. Returns the gates that had woken it, and that should now wake another.
+local function park_refused(job, shut, rule, woken_from)
+  claimed.work_budget = claimed.work_budget - 1
+  if waits_alone(job, shut) then
+    leave_lines(job)
+    set_rank(job, nil)
+  elseif not rule or rule.keyed then
+    keep_fair_line_at(job, shut)
+  else
     -- The shut gate stops the whole lane, so the other gates wake nobody until this job moves on. Otherwise a backlog
     -- would cross from one gate to the other each time that they opened in turn.
-    local seen = {[shut] = true}
+    local lane, seen = lane_of(job.lane), {[shut] = true}
     for _, name in ipairs(woken_from) do
       if not seen[name] then
         seen[name], job.woken_from = true, job.woken_from or {}
@@ -91,13 +103,59 @@ local function start_or_park(id, packed)
       end
     end
     woken_from = NONE
+    if not (lane.is_held or rule.cost) then held_lanes[#held_lanes + 1], lane.is_held = lane, true end
   end
-  index_job(job)
+  park(job, shut)
+  if shut == '${NEEDS_KEYS}' then
+    request_followup(job)
+    job.version = job.version + 1 -- or a follow-up that is under way would clear the flag
+  end
+  return woken_from
+end
+
+-- Starts a ready job, or parks it on the first gate that is shut. A job whose rank is behind its key's only gets that
+-- rank, since others may now come first. If gates had woken this job, each that is still open wakes the next of the
+-- lane, as do the lines that it leaves. Returns the jobs that have entered the lane's sources.
+local function start_or_park(id, packed)
+  local job = decode_job(id, packed)
+  local gate_names, rules, lacks_key = gates_for(job)
+  local is_behind = not lane_of(job.lane).is_held and (key_rank(job) or 0) > (job.rank or 0)
+  local shut = not is_behind and first_shut_gate(job, gate_names, rules, lacks_key)
+  local woken_from = job.woken_from or NONE
+  unindex_job(job)
+  job.woken_from = nil
+  if shut then
+    woken_from = park_refused(job, shut, rules[shut], woken_from)
+  else
+    leave_lines(job)
+    set_rank(job, nil)
+    if is_behind then claimed.work_budget = claimed.work_budget - 1 else start_job(job, gate_names, rules) end
+  end
+  place_job(job)
   write_job(job)
+  local woken = advance_lines()
+  if is_behind and not job.parked_on then table.insert(woken, job) end
   for _, name in ipairs(woken_from) do
     if name ~= shut and not (rules[name] and is_shut(name, rules[name])) then
       woken[#woken + 1] = wake_next_job(name, job.lane)
     end
   end
   return woken
+end
+
+-- Parks the first jobs of a held lane's source. Returns true if it had any.
+local function park_source(lane, kind)
+  local ids = call('ZRANGE', PREFIX .. kind .. lane.name, '0', digits(claimed.work_budget - 1))
+  if kind == RANKED then
+    for at = 1, #ids do ids[at] = id_of(ids[at]) end
+  end
+  for at, packed in ipairs(fetch(JOBS, ids)) do start_or_park(ids[at], packed) end
+  return #ids > 0
+end
+
+-- Parks the rest of the lanes that the claims passed over, with what they left of the budget.
+local function park_held_lanes()
+  for _, lane in ipairs(held_lanes) do
+    while claimed.work_budget > 0 and (park_source(lane, UNRANKED) or park_source(lane, RANKED)) do end
+  end
 end

@@ -5,7 +5,7 @@
 --
 -- import base: NONE, call, commit, defer, fetch, listeners, now, scored_up_to
 -- import dedupe: free_key, key_frees, state_frees_key
--- import gates: flush_gates, gate_of, leave_gates, leave_ordered_gate, ordered_gates_of, wake_gate
+-- import gates: flush_gates, gate_of, leave_gates, leave_ordered_gate, ordered_gates_of, place_job, wake_gate
 -- import indexes: flush_sources, index_job, unindex_job
 -- import jobs: NEVER, decode_job, id_of, ref, save_job, write_payload
 -- import keys: ARGS, DUE, EXPIRING, FOLLOWUPS, JOBS, NEEDS, RESULTS, SEQ, ordered_gate_key, scope_keys
@@ -77,8 +77,10 @@ end
 local function enter_state(job, state)
   local old_state, lane = job.state, lane_of(job.lane)
   job.state = state
-  index_job(job)
-  if state >= ${FIRST_FINISHED} then return finish_job(job, old_state) end
+  if state >= ${FIRST_FINISHED} then
+    index_job(job)
+    return finish_job(job, old_state)
+  end
   lane.size, listeners.should_wake = lane.size + 1, true
   if old_state >= ${FIRST_FINISHED} then
     job.finished_at = NEVER
@@ -86,6 +88,7 @@ local function enter_state(job, state)
       call('ZADD', ordered_gate_key(ordered.gate), 'NX', call('INCR', SEQ), job.id)
     end
   end
+  place_job(job)
 end
 
 -- Makes up to `limit` scheduled and retrying jobs ready, of those whose time has come.

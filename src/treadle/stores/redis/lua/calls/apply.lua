@@ -3,8 +3,8 @@
 --
 -- import base: NULL, SEP, call, given, listeners, request, sealed_for
 -- import enqueue: check_batch, store_batch, with_receipt
--- import gates: leave_gates, rename_ordered_gates
--- import indexes: index_job, unindex_job
+-- import gates: leave_gates, place_job, rename_ordered_gates
+-- import indexes: unindex_job
 -- import jobs: load_job, save_job, write_payload
 -- import keys: ARGS, LEASES, RESULTS, scope_keys
 -- import lanes: lane_of
@@ -77,7 +77,7 @@ local function patch_job(job, fields)
     if job.state == ${RUNNING} then job.token = '' end
     enter_state(job, fields.state)
   else
-    index_job(job)
+    place_job(job)
     -- While the job needed follow-up, a sweep may have passed over it and dropped it from its prune list.
     if fields.keep or (fields.needs_followup == false and job.followup_since) then schedule_pruning(job) end
   end

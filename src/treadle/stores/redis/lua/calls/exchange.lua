@@ -8,17 +8,18 @@
 -- import claim: fill_request
 -- import gates: flush_gates, wake_parked_jobs
 -- import indexes: flush_sources
--- import keys: DUE, FOLLOWUPS, LAST_CLAIMS, LEASES, LIMITS_CHANGED, OPENING_GATES
+-- import keys: DUE, FOLLOWUPS, LAST_CLAIMS, LEASES, LIMITS_CHANGED, OPENING_GATES, RANKS_CHANGED
 -- import lanes: flush_lanes
 -- import limits: has_limits, wake_opened_gates
 -- import loader: lazy, lazy_was_used
+-- import ranks: reset_ranks
 -- import receipts: read_receipt, write_receipt
 -- import seal: seal_refusal
 -- import settle: settle
--- import start: claimed, repeat_claims
+-- import start: claimed, park_held_lanes, repeat_claims
 -- import transitions: make_due_jobs_ready
 
-local MAX_DUE_JOBS, MAX_OPENED_GATES = 1000, 200 -- for one exchange
+local MAX_DUE_JOBS, MAX_OPENED_GATES, MAX_RESET_RANKS = 1000, 200, 1000 -- for one exchange
 
 -- Returns the next time that a job falls due or a rate opens, or false if there is none.
 local function next_timer()
@@ -37,11 +38,12 @@ if receipt then last_asked, last_origin, overruled = cmsgpack.unpack(receipt) en
 if last_origin ~= request.origin then overruled = settle(request.outcomes) end
 
 -- Return to their sources the jobs that are due, and those at gates that have opened.
-local has_timers = any_exists(DUE, OPENING_GATES, LIMITS_CHANGED)
+local has_timers = any_exists(DUE, OPENING_GATES, LIMITS_CHANGED, RANKS_CHANGED)
 local has_more_work = false -- whether another exchange, sent at once, may get further
-if has_timers and ((next_timer() or now + 1) <= now or any_exists(LIMITS_CHANGED)) then
+if has_timers and ((next_timer() or now + 1) <= now or any_exists(LIMITS_CHANGED, RANKS_CHANGED)) then
   lazy().make_due_jobs_ready(MAX_DUE_JOBS)
   has_more_work = lazy().wake_opened_gates(MAX_OPENED_GATES)
+  has_more_work = lazy().reset_ranks(MAX_RESET_RANKS) or has_more_work
 end
 if lazy_was_used then lazy().wake_parked_jobs() end
 
@@ -58,6 +60,7 @@ else
     if not sealed_for and not fill_request(claim_request, ARGV[2 + at]) then came_short = true end
     last_asked = request.number
   end
+  if lazy_was_used then lazy().park_held_lanes() end
   if claimed.count > 0 then call('HSET', LAST_CLAIMS, request.owner, digits(request.number)) end
 end
 

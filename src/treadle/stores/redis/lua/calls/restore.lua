@@ -5,8 +5,7 @@
 --
 -- import base: NONE, call, defer, digits, listeners, pack, request
 -- import dedupe: hold_key
--- import gates: gate_of
--- import indexes: index_job
+-- import gates: gate_of, place_job
 -- import jobs: NEVER, owner_of_token, ref, write_job, write_payload
 -- import keys: ARGS, FOLLOWUPS, JOBS, LEASES, NEEDS, RESULTS, SEQ, TOTALS, ordered_gate_key, starts_key
 -- import lanes: TOTALS_LAYOUT, lane_of
@@ -41,7 +40,7 @@ local function restore_job(job)
   for name, value in pairs(job.records or NONE) do put_record('${JOB_SCOPE_PREFIX}' .. id, name, value) end
   set_expiry(job, job.expires_at)
   schedule_pruning(job)
-  index_job(job)
+  place_job(job)
   write_job(job)
   return highest
 end

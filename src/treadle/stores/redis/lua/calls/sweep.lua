@@ -7,6 +7,7 @@
 -- import jobs: decode_job, id_of
 -- import keys: BUCKETS, DEDUPE_EXPIRY, EXPIRING, FOLLOWUPS, GATES, IDLE_GATES, JOBS, LAST_CLAIMS, LEASES
 -- import keys: PRUNE_SECONDS, RATE_GATES, WORKERS, bucket_key, held_key, prune_key, starts_key
+-- import ranks: prune_ranks
 -- import receipts: prune_receipts
 -- import retention: prune_at
 -- import rows: job_rows
@@ -100,7 +101,9 @@ local more = false
 if request.prune and stored_format then
   if sealed_for == 'writes' then return seal_refusal() end
   prune_receipts()
-  more = math.max(prune_jobs(), prune_dedupe_keys(), prune_gates(), prune_buckets(), prune_owners()) == BATCH
+  more = BATCH == math.max(
+    prune_jobs(), prune_dedupe_keys(), prune_gates(), prune_ranks(BATCH), prune_buckets(), prune_owners()
+  )
   flush_and_commit()
 end
 return {now, first_rows(FOLLOWUPS, '+inf'), first_rows(EXPIRING, now), request.recover and lost_rows() or {}, more}

@@ -1,0 +1,99 @@
+-- The ranks of a fair rule's keys, and the copies of them by which ready jobs are sorted.
+--
+-- A job gets its key's rank when it enters its source. The key's rank may then rise, so the job's is a lower bound,
+-- which the claim that meets the job corrects. A rank of 0 is nil.
+--
+-- import base: NONE, call, defer, now, pack, scored_up_to, set_score, unpack_from
+-- import indexes: index_job, unindex_job
+-- import jobs: load_job, ranked_ref, write_job
+-- import keys: FAIR_STARTS, JOBS_BY_EDITION, LIMITS, LIMITS_EDITION, RANKS, RANKS_CHANGED, parked_key
+-- import lanes: lane_of
+-- export: advance_rank, fair_gate_of, key_rank, note_new_limits, prune_ranks, reset_ranks, set_rank
+
+local fair_names = {} -- by lane, the name of its fair rule, or false if it has none
+
+-- Returns the name of the fair rule in a LIMITS record, or false if it has none or cannot be read.
+local function fair_name_in(record)
+  if not (record and string.find(record, '"fair"', 1, true)) then return false end
+  local _, rules = pcall(cjson.decode, record)
+  for _, rule in ipairs(type(rules) == 'table' and rules or NONE) do
+    if type(rule) == 'table' and rule.kind == 'fair' and type(rule.name) == 'string' then return rule.name end
+  end
+  return false
+end
+
+-- Returns the name of the job's gate under its fair rule, and that rule's name. Returns nil if it has no such key.
+local function fair_gate_of(job)
+  if not job.keys then return nil end
+  if fair_names[job.lane] == nil then
+    local lane = lane_of(job.lane)
+    local of_queue, of_task = unpack(call('HMGET', LIMITS, 'queue:' .. lane.queue, 'task:' .. lane.task))
+    fair_names[job.lane] = fair_name_in(of_queue) or fair_name_in(of_task)
+  end
+  local name = fair_names[job.lane]
+  for _, pair in ipairs(name and cjson.decode(job.keys) or NONE) do
+    if pair[1] == name then return name .. '#' .. pair[2], name end
+  end
+end
+
+-- Returns a gate's rank or a rule's front, or nil for 0.
+local function read_rank(name)
+  local packed = call('HGET', RANKS, name)
+  return packed and (unpack_from('<d', packed)) or nil
+end
+
+-- Returns the rank of the job's fair key, or nil for 0.
+local function key_rank(job)
+  local gate = fair_gate_of(job)
+  return gate and read_rank(gate)
+end
+
+-- Sets or clears a job's rank. The job must be out of its indexes, and parked on no gate.
+local function set_rank(job, rank)
+  if rank or job.rank then set_score(JOBS_BY_EDITION, job.id, rank and (call('GET', LIMITS_EDITION) or 0)) end
+  job.rank = rank
+end
+
+-- Counts a start against the gate of a fair key that has this weight.
+local function advance_rank(gate, rule_name, weight)
+  local front = math.max(read_rank(rule_name) or 0, read_rank(gate) or 0)
+  defer('HSET', RANKS, rule_name, pack('<d', front))
+  defer('HSET', RANKS, gate, pack('<d', front + 1 / weight))
+  defer('ZADD', FAIR_STARTS, now, gate)
+end
+
+-- Notes that a LIMITS record has changed, in the latest edition. If that changes its fair rule, jobs' ranks are stale.
+local function note_new_limits(old, new)
+  if fair_name_in(old) == fair_name_in(new) then return end
+  for lane_name in pairs(fair_names) do fair_names[lane_name] = nil end
+  call('SET', RANKS_CHANGED, call('GET', LIMITS_EDITION))
+end
+
+-- Gives up to `limit` jobs their keys' ranks, of those ranked before a fair rule changed. Returns true if more remain.
+local function reset_ranks(limit)
+  local edition = call('GET', RANKS_CHANGED)
+  if not edition then return false end
+  local ids = scored_up_to(JOBS_BY_EDITION, '(' .. edition, limit)
+  for _, id in ipairs(ids) do
+    local job = load_job(id)
+    local parked = job.parked_on and parked_key(job.parked_on, job.lane)
+    unindex_job(job)
+    if parked then defer('ZREM', parked, ranked_ref(job)) end
+    set_rank(job, key_rank(job))
+    if parked then defer('ZADD', parked, job.priority, ranked_ref(job)) end
+    index_job(job)
+    write_job(job)
+  end
+  if #ids < limit then call('DEL', RANKS_CHANGED) end
+  return #ids == limit
+end
+
+-- Forgets the ranks of up to `limit` keys that have long been idle. Returns how many it forgot.
+local function prune_ranks(limit)
+  local gates = scored_up_to(FAIR_STARTS, now - ${FAIR_MEMORY}, limit)
+  for _, gate in ipairs(gates) do
+    defer('HDEL', RANKS, gate)
+    defer('ZREM', FAIR_STARTS, gate)
+  end
+  return #gates
+end
