@@ -77,7 +77,8 @@ def script(name: str) -> Script:
     if name.startswith("migrations/"):
         return _script_of(files("treadle.stores.redis").joinpath(*f"{name}.lua".split("/")).read_text("utf-8"))
     flags, *body = read_file(f"calls/{name}").statements
-    library = [statement for file in _library_files(f"calls/{name}") for statement in file.statements]
+    library_files = _library_files(f"calls/{name}")
+    library = [statement for file in library_files for statement in file.statements]
     definitions = {defined: statement for statement in library for defined in statement.defines}
     if len(definitions) != sum(len(statement.defines) for statement in library):
         raise SyntaxError(f"Two of the files that calls/{name}.lua imports define the same name.")
@@ -89,18 +90,38 @@ def script(name: str) -> Script:
     if any(statement.uses_lazily for statement in lazy):
         raise SyntaxError(f"The lazy part of calls/{name}.lua calls lazy() itself.")
 
-    parts = [statement.text for statement in library if statement in eager]
+    mentioned = {*lazy_names, *(used for statement in lazy for used in statement.uses)}
+    parts = _blocks(library_files, eager, mentioned.union(*(statement.uses for statement in body)))
     if lazy_names:
-        mentioned = {*lazy_names, *(used for statement in lazy for used in statement.uses)}
         inputs = sorted(used for used in mentioned if definitions[used] in eager)
         lazy_part = _LAZY_PART.format(
             inputs=", ".join(inputs),
             count=len(inputs),
-            statements="\n".join(statement.text for statement in library if statement in lazy),
+            statements="\n".join(_blocks(library_files, lazy, set(lazy_names))),
             outputs=", ".join(f"{used} = {used}" for used in lazy_names),
         )
         parts = ["local lazy, lazy_was_used", *parts, lazy_part]
     return _script_of("\n".join([flags.text, *parts, *(statement.text for statement in body)]))
+
+
+def _blocks(library: list[LuaFile], chosen: set[Statement], used_later: set[str]) -> list[str]:
+    """Returns the chosen statements, with each file's in a block that ends the scope of the names that only it uses.
+
+    Lua allows a function only 200 locals at one time.
+    """
+    blocks: list[str] = []
+    used_later = set(used_later)
+    for file in reversed(library):
+        statements = [statement for statement in file.statements if statement in chosen]
+        shared = [statement for statement in statements if statement.defines & used_later]
+        texts = [each.text.removeprefix("local ") if each in shared else each.text for each in statements]
+        if shared == statements:
+            blocks.append("\n".join(statement.text for statement in statements))
+        else:
+            names = ", ".join(sorted(name for statement in shared for name in statement.defines))
+            blocks.append("\n".join([names and f"local {names}", "do", *texts, "end"]))
+        used_later.update(*(statement.uses for statement in statements))
+    return blocks[::-1]
 
 
 def _script_of(text: str) -> Script:

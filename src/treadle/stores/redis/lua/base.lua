@@ -19,7 +19,7 @@ local unpack_from = struct.unpack
 -- The format key has the format, the oldest release that may use it, and perhaps a status: `treadle 2 0.2.0 migrating`,
 -- or `sealed:` and what a seal stops. So the one read that every script makes finds a seal too.
 local stored_format = redis.pcall('GET', KEYS[1]) -- false in a namespace that has never been written to
-local sealed_for -- 'claims' or 'writes', if there is a seal
+local sealed_for = nil -- 'claims' or 'writes', if there is a seal
 if stored_format ~= '${FORMAT_TEXT}' then
   if type(stored_format) == 'table' then return stored_format end -- an error
   if stored_format or redis_call('EXISTS', PREFIX .. 'jobs', PREFIX .. 'seq') > 0 then
