@@ -22,7 +22,7 @@ from treadle.stores.types import EXEMPT, FINISHED, JOB_SCOPE_PREFIX, NEEDS_KEYS,
 _FILES = (
     *("basics", "seal", "transitions", "counts", "enqueue", "gates", "ready", "claim", "settle", "exchange"),
     *("changes", "reads", "sweep", "portable", "entry_points", "manifests", "missing_keys", "interface"),
-    "overrides",
+    *("overrides", "lines", "ranks"),
 )
 
 # The functions that clients and users' objects refer to, as a pattern. They are replaced in place, so their arguments
@@ -34,17 +34,20 @@ _CONSTANTS: dict[str, object] = {
     **{name: value for name, value in vars(constants).items() if name.isupper()},
     "AFTER_FETCHERS": constants.FETCHER_PREFIX + "~",  # sorts after every fetcher's id, which goes on in hex
     "AFTER_JOB_SCOPES": JOB_SCOPE_PREFIX[:-1] + chr(ord(JOB_SCOPE_PREFIX[-1]) + 1),
+    "AFTER_LINES": " line!",  # sorts after every line, and before every real gate
     "DEFAULT_BACKOFF": json.dumps(astuple(DEFAULT_BACKOFF)),
     "EXEMPT": EXEMPT,
     "FINISHED": tuple(sorted(FINISHED)),
     "LARGE_ARGS_BYTES": LARGE_ARGS_BYTES,
     "LATEST_YEAR": LATEST_TIME.year,
+    "LINE_PREFIX": " line ",
     "LOCK_TIMEOUT_MS": 2000,  # well within the time that one try of a call gets
     "LONGEST_NAME": LONGEST_NAME,
     "LONGEST_SECONDS": LONGEST_SECONDS,
     "MAX_DOUBLINGS": MAX_DOUBLINGS,
     "NEEDS_KEYS": NEEDS_KEYS,
     "SET_INSERT_KEYS": ", ".join(SET_INSERT_KEYS),
+    "STALE_RANKS_PREFIX": " stale ranks of ",
     "OLD_ORDERED_GATES": OLD_ORDERED_GATES,
     "TOO_DEEP": constants.MAX_DEPTH + 1,
 }

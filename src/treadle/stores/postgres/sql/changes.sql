@@ -117,6 +117,9 @@ BEGIN
         ELSIF new_value <> old THEN
             UPDATE treadle.records SET value = new_value WHERE scope = put_scope AND name = put_name;
         END IF;
+        IF put_scope = '${LIMITS}' THEN
+            PERFORM treadle.note_fair_rule(put_name, old, new_value);
+        END IF;
         limits_changed := limits_changed OR (put_scope = '${LIMITS}' AND new_value IS DISTINCT FROM old);
         CONTINUE WHEN new_value IS NOT DISTINCT FROM old;
         IF put_scope IN ('${OVERRIDES}', '${GATE_PAUSES}') THEN  -- the name is of a gate, or of a keyed rule

@@ -7,9 +7,9 @@
 --   claim_slow         otherwise reads the queue in order, and starts or parks each job (see gates.sql)
 --   start_jobs         moves the chosen rows, and adds them to the reply
 --
--- A queue's jobs start in order of (priority, seq), and a "place" is that pair as an array. Rows are passed by ctid,
--- their physical address, which needs no index and cannot change while the row is locked. Locks are taken with SKIP
--- LOCKED, so workers pass over each other's jobs and do not wait for them.
+-- A queue's jobs start in order of (priority, rank, seq), and a "place" is those three as an array. Rows are passed by
+-- ctid, their physical address, which needs no index and cannot change while the row is locked. Locks are taken with
+-- SKIP LOCKED, so workers pass over each other's jobs and do not wait for them.
 --
 -- ../migrations/ says what each column holds.
 
@@ -20,7 +20,9 @@ CREATE TYPE treadle.claim_result AS (
     now bigint,
     jobs integer,  -- how many are claimed
     batches json[],  -- one for each `start_jobs`: a list for each field of `Claim` but the token; large args are NULL
-    work_budget integer  -- bounds the exchange: parking or waking a job uses 1, and large arguments use `args_cost`
+    work_budget integer,  -- bounds the exchange: parking or waking a job uses 1, and large arguments use `args_cost`
+    may_pass_over boolean,  -- whether to leave unparked the rest of a lane that a gate with no key has stopped
+    passed_over boolean  -- whether a lane was left so
 );
 
 -- Returns {task: [LimitRule, ...]} for those of the tasks that a limit governs in this queue, or NULL if none does.
@@ -56,17 +58,18 @@ BEGIN
     WITH started AS (
         INSERT INTO treadle.running (seq, lane, version, claimed_version, attempt, state, holder, token, started_at,
             enqueued_at, run_at, followup_since, keep_completed, keep_cancelled, keep_failed, priority, has_followup,
-            id, queue, task, request, dedupe_frees, keys, ordered_gates, spec, args, errors, result, dedupe, permits)
+            id, queue, task, request, dedupe_frees, keys, ordered_gates, spec, args, errors, result, rank, dedupe,
+            permits)
         SELECT seq, lane, version + 1,
             -- Progress is stored under claimed_version, so it outlasts a wait and no other end of an attempt.
             coalesce(CASE WHEN outcome IN ('scheduled', 'waiting') THEN claimed_version END, version + 1),
             attempt + 1, 'running', claimed.holder, claimed.token, claimed.now,
             enqueued_at, run_at, followup_since, keep_completed, keep_cancelled, keep_failed, priority, has_followup,
-            id, queue, task, request, dedupe_frees, keys, ordered_gates, spec, args, errors, result,
+            id, queue, task, request, dedupe_frees, keys, ordered_gates, spec, args, errors, result, rank,
             CASE WHEN dedupe_frees = 'started' THEN NULL ELSE dedupe END,
             CASE WHEN permits_taken ? id THEN treadle.text_array(permits_taken -> id) END
         FROM treadle.live WHERE ctid = ANY (chosen)
-        RETURNING priority, seq, id, task, queue, args, spec, attempt, errors, enqueued_at, run_at
+        RETURNING priority, rank, seq, id, task, queue, args, spec, attempt, errors, enqueued_at, run_at
     ), counted AS (
         INSERT INTO treadle.moves
         SELECT claimed.now, count(*), queue, task, 'ready', 'running',
@@ -75,7 +78,7 @@ BEGIN
     )
     SELECT json_build_array(array_agg(id), array_agg(task), array_agg(queue), array_agg(args),
         array_agg(spec), array_agg(attempt), array_agg(errors), array_agg(enqueued_at), array_agg(run_at))
-    INTO batch FROM (SELECT * FROM started ORDER BY priority, seq) AS ordered;
+    INTO batch FROM (SELECT * FROM started ORDER BY priority, rank, seq) AS ordered;
     DELETE FROM treadle.live WHERE ctid = ANY (chosen);
     claimed.jobs := claimed.jobs + cardinality(chosen);
     claimed.batches := claimed.batches || batch;
@@ -93,7 +96,7 @@ DECLARE
     goal integer := claimed.jobs + wanted;
     rules jsonb;
     has_gate_lock boolean := false;
-    after bigint[] := '{-2147483648, 0}';  -- the place after which to read; this one is before every job
+    after float8[] := '{-2147483648, 0, 0}';  -- the place after which to read; this one is before every job
     size integer := least(wanted, 1000);  -- of the next window
     candidates record;
     chosen tid[];
@@ -103,6 +106,9 @@ DECLARE
     job record;
     verdict record;
     permits_taken jsonb;
+    first_woken float8[];  -- the earliest place that has gained a job since the window was read
+    decided integer;  -- jobs of the window, and those that they woke
+    refusals integer := 0;  -- by gates that stop a whole lane
 BEGIN
     WHILE claimed.jobs < goal AND claimed.work_budget > 0 LOOP
         candidates := treadle.next_jobs(in_queue, tasks, after, size);
@@ -126,6 +132,10 @@ BEGIN
             WHERE ctid = ANY (candidates.seen) OFFSET 0 FOR UPDATE SKIP LOCKED
         ) AS locked
         WHERE ctid = ANY (candidates.seen);
+        IF cardinality(chosen) IS DISTINCT FROM cardinality(candidates.seen) THEN
+            PERFORM treadle.pass_locked_leader(woken_from, claimed.now) FROM treadle.live
+            WHERE ctid = ANY (candidates.seen) AND (ctid = ANY (chosen)) IS NOT TRUE AND woken_from IS NOT NULL;
+        END IF;
 
         -- No job needs a decision: start the whole window.
         IF no_key_or_expiry AND NOT gated AND rules IS NULL AND cardinality(chosen) <= goal - claimed.jobs
@@ -147,9 +157,16 @@ BEGIN
         candidates.seen := chosen;
         chosen := '{}';
         permits_taken := '{}';
-        FOR job IN SELECT ctid, live AS whole, id, task, ARRAY[priority, seq] AS place FROM treadle.live
-            WHERE ctid = ANY (candidates.seen) ORDER BY priority, seq
+        first_woken := NULL;
+        decided := 0;
+        FOR job IN SELECT ctid, live AS whole, id, task, ARRAY[priority, rank, seq] AS place FROM treadle.live
+            WHERE ctid = ANY (candidates.seen) ORDER BY priority, rank, seq
         LOOP
+            IF job.place > first_woken THEN
+                size := least(decided, 200);
+                EXIT;
+            END IF;
+            CONTINUE WHEN NOT tasks ? job.task;
             verdict := treadle.start_or_park(job.whole, rules -> job.task, claimed.now);
             claimed.work_budget := claimed.work_budget - verdict.woken - (verdict.shut_gate IS NOT NULL)::integer;
             IF verdict.shut_gate IS NULL THEN
@@ -161,14 +178,19 @@ BEGIN
             IF verdict.permits_taken IS NOT NULL THEN
                 permits_taken := permits_taken || jsonb_build_object(job.id, verdict.permits_taken);
             END IF;
-            IF verdict.woken > 0 THEN
-                -- A woken job may come before the rest of this window, so read again from just before its place.
-                after := least(job.place, ARRAY[verdict.first_woken[1], verdict.first_woken[2] - 1]);
-                size := 1;
-                EXIT;
+            first_woken := least(first_woken, verdict.first_woken);
+            decided := decided + 1 + verdict.woken;
+            -- A few jobs cost less to park now than to come back for.
+            refusals := refusals + verdict.stops_lane::integer;
+            IF verdict.stops_lane AND refusals > 20 AND claimed.may_pass_over THEN
+                tasks := tasks - job.task;
+                claimed.passed_over := true;
             END IF;
             EXIT WHEN claimed.jobs + cardinality(chosen) = goal OR (cost > 0 AND claimed.work_budget <= 0);
         END LOOP;
+        IF first_woken IS NOT NULL THEN  -- read again from just before that place
+            after := least(after, ARRAY[first_woken[1], first_woken[2], first_woken[3] - 1]);
+        END IF;
         IF cardinality(chosen) > 0 THEN
             claimed := treadle.start_jobs(claimed, chosen, permits_taken);
         END IF;
@@ -193,7 +215,7 @@ DECLARE
                 AND num_nonnulls(dedupe, expires_at, ordered_gates, woken_from) = 0
                 THEN ctid END AS address
             FROM treadle.live WHERE queue = in_queue AND state = 'ready' AND parked_on IS NULL
-            ORDER BY priority, seq LIMIT greatest(wanted, 0)
+            ORDER BY priority, rank, seq LIMIT greatest(wanted, 0)
         ) AS next
         WHERE NOT EXISTS (SELECT FROM treadle.records WHERE scope = '${LIMITS}') ORDER BY address NULLS FIRST
     );

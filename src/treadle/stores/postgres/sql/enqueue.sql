@@ -23,6 +23,7 @@ BEGIN
     job.has_followup := (job_group -> 'has_followup')::boolean;
     job.version := 1;
     job.attempt := 0;
+    job.rank := 0;
     job.enqueued_at := now;
     job.run_at := coalesce((job_group ->> 'at')::bigint, now + (job_group ->> 'delay')::bigint);
     job.expires_at := job.run_at + (job_group ->> 'expires')::bigint;
@@ -200,6 +201,10 @@ BEGIN
     END IF;
     job := treadle.with_args(job, job.args);
     job.seq := nextval('treadle.seq');
+    IF job.ordered_gates IS NOT NULL THEN
+        PERFORM treadle.join_ordered_gates(job);
+    END IF;
+    job := treadle.line_up(job);
     INSERT INTO treadle.live SELECT job.*;
     IF job_group ? 'custom_id' THEN
         PERFORM treadle.check_unique(ARRAY[job.id]);
@@ -209,9 +214,6 @@ BEGIN
             until = CASE WHEN job.dedupe_frees IS NULL
                 THEN job.enqueued_at + (job_group -> 'dedupe' ->> 'frees')::bigint END
         WHERE key = job.dedupe;
-    END IF;
-    IF job.ordered_gates IS NOT NULL THEN
-        PERFORM treadle.join_ordered_gates(job);
     END IF;
 END $$;
 
@@ -223,6 +225,7 @@ DECLARE
     all_args text[];
     lowest text;
     highest text;
+    line text;
 BEGIN
     IF job_group - '{${SET_INSERT_KEYS}}'::text[] <> '{}' THEN
         RETURN false;
@@ -238,9 +241,17 @@ BEGIN
             RETURN false;
         END IF;
     END IF;
-    INSERT INTO treadle.live (seq, id, args, lane, version, enqueued_at, run_at, expires_at, keep_completed,
-        keep_cancelled, keep_failed, priority, attempt, has_followup, state, queue, task, keys, spec)
-    SELECT nextval('treadle.seq'), each.id, CASE WHEN NOT treadle.is_large(each.args) THEN each.args END, job.lane,
+    IF job.keys IS NOT NULL AND job.state = 'ready' THEN  -- the first job joins its lines, and the rest stand behind it
+        job.id := ids[1];
+        job.seq := nextval('treadle.seq');
+        job := treadle.join_lines(job, false);
+        line := treadle.key_line(job.lane, job.priority, job.keys);
+    END IF;
+    INSERT INTO treadle.live (seq, parked_on, woken_from, id, args, lane, version, enqueued_at, run_at, expires_at,
+        keep_completed, keep_cancelled, keep_failed, priority, attempt, has_followup, state, queue, task, keys, spec)
+    SELECT CASE WHEN each.id = job.id THEN job.seq ELSE nextval('treadle.seq') END,
+        CASE WHEN each.id = job.id THEN job.parked_on ELSE line END, CASE WHEN each.id = job.id THEN job.woken_from END,
+        each.id, CASE WHEN NOT treadle.is_large(each.args) THEN each.args END, job.lane,
         job.version, job.enqueued_at, job.run_at, job.expires_at, job.keep_completed, job.keep_cancelled,
         job.keep_failed, job.priority, job.attempt, job.has_followup, job.state, job.queue, job.task, job.keys, job.spec
     FROM (SELECT unnest(ids) AS id, unnest(all_args) AS args) AS each;

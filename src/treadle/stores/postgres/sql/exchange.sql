@@ -1,7 +1,7 @@
 -- A lease owner's two entry points: the exchange and the heartbeat.
 
 -- Makes due scheduled and retrying jobs ready, as one set. Returns true if it stopped at its bound. Such jobs hold no
--- permits and are not parked, so they need no `leave_state`.
+-- permits and are not parked, so they need no `leave_state`. A job with keys goes on its line, which is then woken.
 CREATE FUNCTION treadle.promote_due(now bigint) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     bound CONSTANT integer := 2000;
@@ -9,11 +9,23 @@ DECLARE
         SELECT ctid FROM treadle.live WHERE state IN ('scheduled', 'retrying') AND run_at <= now
         ORDER BY run_at, seq LIMIT bound FOR UPDATE SKIP LOCKED
     );
+    gates text[];
 BEGIN
     INSERT INTO treadle.moves
     SELECT now, count(*), queue, task, state, 'ready' FROM treadle.live WHERE ctid = ANY (due)
     GROUP BY queue, task, state;
-    UPDATE treadle.live SET state = 'ready', version = version + 1 WHERE ctid = ANY (due);
+    WITH promoted AS (
+        UPDATE treadle.live SET state = 'ready', version = version + 1, parked_on = coalesce(
+            CASE WHEN ordered_gates IS NOT NULL THEN treadle.shut_ordered_gate(id, ordered_gates) END,
+            treadle.key_line(lane, priority, keys))
+        WHERE ctid = ANY (due) RETURNING parked_on, seq
+    )
+    SELECT array_agg(parked_on ORDER BY first) INTO gates
+    FROM (SELECT parked_on, min(seq) AS first FROM promoted WHERE parked_on IS NOT NULL GROUP BY parked_on) AS each;
+    IF gates IS NOT NULL THEN
+        PERFORM treadle.lock_gates();
+        PERFORM treadle.wake_gate(gate, now) FROM unnest(gates) AS gate;
+    END IF;
     RETURN cardinality(due) = bound;
 END $$;
 
@@ -27,7 +39,8 @@ BEGIN
         array_agg(spec), array_agg(attempt), array_agg(errors), array_agg(enqueued_at), array_agg(run_at))
     INTO total, batch
     FROM (
-        SELECT * FROM treadle.running WHERE holder = claimed.holder AND token = claimed.token ORDER BY priority, seq
+        SELECT * FROM treadle.running WHERE holder = claimed.holder AND token = claimed.token
+        ORDER BY priority, rank, seq
     ) AS held;
     IF total > 0 THEN
         claimed.jobs := total;
@@ -86,10 +99,12 @@ DECLARE
     reply json;
     hit_bound boolean := false;
     wanted integer := 0;
+    goal integer;
+    unfinished jsonb := '[]';  -- what is left of the requests that passed over a lane
     next_at bigint;
 BEGIN
     now := coalesce(now, treadle.clock());
-    claimed := ROW(holder_id, holder_id || ':' || this_number, now, 0, '{}'::json[], work_budget);
+    claimed := ROW(holder_id, holder_id || ':' || this_number, now, 0, '{}'::json[], work_budget, true, false);
     overruled := treadle.settle(request -> 'tokens', request -> 'results', request -> 'outcomes',
         request ? 'worker', now);
 
@@ -100,6 +115,7 @@ BEGIN
         (SELECT number FROM treadle.wakeups ORDER BY number LIMIT 1) IS NOT NULL
             OR (SELECT opens_at FROM treadle.gates WHERE opens_at IS NOT NULL ORDER BY opens_at LIMIT 1) <= now
             AS gates_opened,
+        (SELECT number FROM treadle.rechecks ORDER BY number LIMIT 1) IS NOT NULL AS has_rechecks,
         (SELECT at FROM treadle.oldest_followup) IS NOT NULL AS needs_followup,
         (SELECT seal IS NOT NULL FROM treadle.meta  -- NULL in the usual case
         WHERE treadle_format > 0 AND (seal IS NOT NULL OR oldest_release <> request ->> 'expected_oldest')) AS sealed
@@ -113,6 +129,9 @@ BEGIN
     IF pending.due THEN
         hit_bound := treadle.promote_due(now);
     END IF;
+    IF pending.has_rechecks THEN
+        hit_bound := treadle.recheck_gates(now) OR hit_bound;
+    END IF;
     IF pending.gates_opened THEN
         IF treadle.open_gates(now) THEN  -- changed limits take two rounds: to list the gates, and to wake them
             hit_bound := treadle.open_gates(now) OR hit_bound;
@@ -125,8 +144,20 @@ BEGIN
     FOR n IN 0 .. jsonb_array_length(claim_requests) - 1 LOOP
         wanted := wanted + (claim_requests -> n ->> 2)::integer;  -- the request's limit
         IF pending.repeated IS NOT TRUE AND pending.sealed IS NOT TRUE THEN
+            goal := claimed.jobs + (claim_requests -> n ->> 2)::integer;
+            claimed.passed_over := false;
             claimed := treadle.fill_request(claimed, claim_requests -> n);
+            IF claimed.passed_over AND claimed.jobs < goal THEN
+                unfinished := unfinished
+                    || jsonb_build_array(jsonb_set(claim_requests -> n, '{2}', to_jsonb(goal - claimed.jobs)));
+            END IF;
         END IF;
+    END LOOP;
+    -- Every other lane has been served, so park those that were passed over: a few jobs, as a new job must wait for it.
+    FOR n IN 0 .. jsonb_array_length(unfinished) - 1 LOOP
+        claimed.may_pass_over := false;
+        claimed.work_budget := least(claimed.work_budget, work_budget / 4);
+        claimed := treadle.fill_request(claimed, unfinished -> n);
     END LOOP;
     IF claimed.work_budget < work_budget THEN  -- a job may have parked for want of a key
         pending.needs_followup := (SELECT at FROM treadle.oldest_followup) IS NOT NULL;
@@ -155,7 +186,8 @@ END $$;
 -- Takes [lease owner's id, token], and returns the batches of claims that still run under that token.
 CREATE FUNCTION treadle.entry_claims(request jsonb, now bigint DEFAULT NULL) RETURNS json LANGUAGE plpgsql AS $$
 BEGIN
-    RETURN to_json((treadle.repeat_claims(ROW(request ->> 0, request ->> 1, now, 0, '{}'::json[], 0))).batches);
+    RETURN to_json(
+        (treadle.repeat_claims(ROW(request ->> 0, request ->> 1, now, 0, '{}'::json[], 0, false, false))).batches);
 END $$;
 
 -- Writes progress and renews a lease. Takes {"owner": [id, lease, about], "progress": [[id, token, progress], ...]}.

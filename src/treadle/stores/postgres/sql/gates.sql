@@ -109,20 +109,16 @@ BEGIN
     RETURN (SELECT id FROM treadle.ordered_gate_jobs WHERE gate = gate_name AND place >= 0 ORDER BY place LIMIT 1);
 END $$;
 
--- Wakes the first of a lane's jobs that are parked on the gate, and returns its place, or NULL if there is none. If all
--- of them are locked, the gate is woken again shortly.
+-- Wakes the first of a lane's jobs that are parked on the gate, and returns its place, or NULL if there is none.
 CREATE FUNCTION treadle.wake_next_in_lane(gate_name text, in_lane bigint, now bigint)
-RETURNS bigint[] LANGUAGE plpgsql AS $$
+RETURNS float8[] LANGUAGE plpgsql AS $$
 DECLARE
-    first_parked tid;
-    place bigint[];
+    first_parked tid := (treadle.lock_first_parked(gate_name, in_lane, 1, now))[1];
+    place float8[];
 BEGIN
-    SELECT ctid, ARRAY[priority, seq] INTO first_parked, place FROM treadle.live
-    WHERE parked_on = gate_name AND lane = in_lane ORDER BY priority, seq LIMIT 1 FOR UPDATE SKIP LOCKED;
-    IF FOUND THEN
-        UPDATE treadle.live SET woken_from = woken_from || parked_on, parked_on = NULL WHERE ctid = first_parked;
-    ELSIF EXISTS (SELECT FROM treadle.live WHERE parked_on = gate_name AND lane = in_lane) THEN
-        PERFORM treadle.wake_at(gate_name, treadle.after_lock_wait(now));
+    IF first_parked IS NOT NULL THEN
+        UPDATE treadle.live SET woken_from = woken_from || parked_on, parked_on = NULL WHERE ctid = first_parked
+        RETURNING ARRAY[priority, rank, seq] INTO place;
     END IF;
     RETURN place;
 END $$;
@@ -130,9 +126,17 @@ END $$;
 -- Wakes the first parked job of each lane at the gate. At an ordered gate, it unparks only the front job.
 CREATE FUNCTION treadle.wake_gate(gate_name text, now bigint) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-    front text := treadle.ordered_gate_front(gate_name);
+    front text;
     next_lane bigint;
 BEGIN
+    IF treadle.is_line(gate_name) THEN
+        PERFORM treadle.wake_line(gate_name, 1, 0, now);
+        RETURN;
+    ELSIF starts_with(gate_name, '${STALE_RANKS_PREFIX}') THEN
+        PERFORM treadle.clear_ranks(gate_name, now);
+        RETURN;
+    END IF;
+    front := treadle.ordered_gate_front(gate_name);
     IF front IS NULL THEN
         SELECT lane INTO next_lane FROM treadle.live WHERE parked_on = gate_name ORDER BY lane LIMIT 1;
         WHILE next_lane IS NOT NULL LOOP
@@ -149,10 +153,10 @@ BEGIN
     END IF;
 END $$;
 
--- The gates that have parked jobs, found with one index probe for each gate.
+-- The real gates that have parked jobs, found with one index probe for each gate.
 CREATE VIEW treadle.gates_with_parked_jobs AS
 WITH RECURSIVE parked (name) AS (
-    (SELECT parked_on FROM treadle.live WHERE parked_on > '' ORDER BY parked_on LIMIT 1)
+    (SELECT parked_on FROM treadle.live WHERE parked_on > '${AFTER_LINES}' ORDER BY parked_on LIMIT 1)
     UNION ALL
     SELECT (SELECT parked_on FROM treadle.live WHERE parked_on > name ORDER BY parked_on LIMIT 1)
     FROM parked WHERE name IS NOT NULL
@@ -194,13 +198,14 @@ END $$;
 -- Decides whether a locked, ready job can start. It takes all of the job's permits, or takes none and parks the job.
 -- The caller does the starting. In `rules`, those with no key must come first.
 --
---   shut_gate       the gate that the job is now parked on, or NULL if it can start
+--   shut_gate       the gate that the job is now parked on, or NULL if it can start; '' if it only got a new rank
+--   stops_lane      whether that gate stops every job of the lane
 --   permits_taken   the concurrency gates whose permits it must give back
 --   woken           how many parked jobs were woken to follow it
 --   first_woken     the earliest of their places
 CREATE FUNCTION treadle.start_or_park(
     job treadle.live, rules jsonb, now bigint,
-    OUT shut_gate text, OUT permits_taken text[], OUT woken integer, OUT first_woken bigint[]
+    OUT shut_gate text, OUT stops_lane boolean, OUT permits_taken text[], OUT woken integer, OUT first_woken float8[]
 ) LANGUAGE plpgsql AS $$
 DECLARE
     names text[] := '{}';
@@ -209,10 +214,25 @@ DECLARE
     gate_name text;
     key text;
     lacks_key boolean := false;
-    stays_woken boolean := false;
-    place bigint[];
+    place float8[];
+    fair jsonb := treadle.fair_rule(rules);
+    fair_gate text;
+    key_rank float8 := 0;
+    kept text[];  -- the lines that the job goes on leading
+    next record;
 BEGIN
     woken := 0;
+    stops_lane := false;
+    IF fair IS NOT NULL THEN
+        fair_gate := fair ->> 'name' || '#' || treadle.key_for(job.keys, fair);
+        key_rank := treadle.rank_of(fair_gate);
+        IF job.rank < key_rank THEN
+            shut_gate := '';
+            first_woken := treadle.correct_rank(job, key_rank, now);
+            RETURN;
+        END IF;
+    END IF;
+
     -- Name the job's gates. A keyed rule's gate is `name#key`, and `job.keys` is [[rule name, key], ...].
     FOR n IN 0 .. coalesce(jsonb_array_length(rules), 0) - 1 LOOP
         rule := rules -> n;
@@ -234,8 +254,7 @@ BEGIN
     ELSIF lacks_key THEN
         shut_gate := '${NEEDS_KEYS}';  -- which never opens either: follow-up gives the job its keys
     ELSIF job.ordered_gates IS NOT NULL THEN
-        SELECT entry ->> 0 INTO shut_gate FROM jsonb_array_elements(job.ordered_gates) AS entry
-        WHERE treadle.ordered_gate_front(entry ->> 0) <> job.id LIMIT 1;
+        shut_gate := treadle.shut_ordered_gate(job.id, job.ordered_gates);
     END IF;
     FOR n IN 1 .. cardinality(names) LOOP
         EXIT WHEN shut_gate IS NOT NULL;
@@ -243,7 +262,10 @@ BEGIN
             shut_gate := names[n];
             -- A gate with no key stops the whole lane, so the job wakes no successor at the gates that woke it. If it
             -- did, a backlog would cross from one gate to the other each time that they opened in turn.
-            stays_woken := NOT (applied[n] -> 'keyed')::boolean;
+            stops_lane := NOT (applied[n] -> 'keyed')::boolean;
+            IF NOT stops_lane AND job.woken_from IS NOT NULL THEN
+                kept := treadle.leads_kept(job, applied[n], fair);
+            END IF;
         END IF;
     END LOOP;
 
@@ -254,7 +276,7 @@ BEGIN
         WHERE id = job.id;
     ELSIF shut_gate IS NOT NULL THEN
         UPDATE treadle.live SET parked_on = shut_gate,
-            woken_from = CASE WHEN stays_woken THEN nullif(array_remove(woken_from, shut_gate), '{}') END
+            woken_from = CASE WHEN stops_lane THEN nullif(array_remove(woken_from, shut_gate), '{}') ELSE kept END
         WHERE id = job.id;
     ELSE
         FOR n IN 1 .. cardinality(names) LOOP
@@ -263,6 +285,9 @@ BEGIN
                 permits_taken := permits_taken || names[n];
             END IF;
         END LOOP;
+        IF fair_gate IS NOT NULL THEN
+            key_rank := treadle.take_turn(fair, fair_gate, key_rank, now);
+        END IF;
         IF job.ordered_gates IS NOT NULL THEN
             UPDATE treadle.ordered_gate_jobs AS entry SET place = 0 WHERE id = job.id;
         END IF;
@@ -271,12 +296,18 @@ BEGIN
         END IF;
     END IF;
 
-    -- At each gate that woke this job and is still open, wake the next job of its lane.
-    IF job.woken_from IS NULL OR stays_woken THEN
+    -- In each line that the job leaves, and at each gate that woke it and is still open, wake the next job of its lane.
+    IF job.woken_from IS NULL OR stops_lane THEN
         RETURN;
     END IF;
+    IF job.woken_from IS DISTINCT FROM kept THEN
+        job.rank := key_rank;
+        next := treadle.pass_leads(job, kept, treadle.wake_size(rules), now);
+        woken := next.woken;
+        first_woken := next.first_woken;
+    END IF;
     FOREACH gate_name IN ARRAY job.woken_from LOOP
-        CONTINUE WHEN gate_name = shut_gate;
+        CONTINUE WHEN gate_name = shut_gate OR treadle.is_line(gate_name);
         rule := applied[array_position(names, gate_name)];
         CONTINUE WHEN rule IS NOT NULL AND treadle.is_shut(gate_name, rule, now);
         place := treadle.wake_next_in_lane(gate_name, job.lane, now);

@@ -168,7 +168,7 @@ BEGIN
     RETURN QUERY
     SELECT id::text COLLATE "default", token::text COLLATE "default",
         treadle.jsonb_or_string(coalesce(args, treadle.large_args(id))), attempt
-    FROM treadle.running WHERE holder = holder_id ORDER BY priority, seq;
+    FROM treadle.running WHERE holder = holder_id ORDER BY priority, rank, seq;
 END $$;
 
 -- Public: completes a claimed job, and returns whether the attempt still held it.

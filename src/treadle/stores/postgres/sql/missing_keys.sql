@@ -14,7 +14,7 @@ BEGIN
         SELECT live AS job, given
         FROM treadle.live, treadle.jsonb_or_string(coalesce(args, treadle.large_args(id))) AS given
         WHERE parked_on = '${NEEDS_KEYS}' AND task = of_task AND jsonb_typeof(given) = 'object'
-        ORDER BY lane, priority, seq LIMIT 1000 FOR UPDATE OF live SKIP LOCKED
+        ORDER BY lane, priority, rank, seq LIMIT 1000 FOR UPDATE OF live SKIP LOCKED
     LOOP
         job := parked.job;
         arguments := treadle.with_defaults(manifest, parked.given);

@@ -16,12 +16,12 @@ BEGIN
                 UNION ALL
                 (SELECT seq, id FROM treadle.live
                 WHERE lane = part.lane AND state = part.state AND seq > after AND seq <= last
-                    AND holder IS NULL AND (state <> 'ready' OR parked_on IS NOT NULL OR priority <> 0)
+                    AND holder IS NULL AND (state <> 'ready' OR parked_on IS NOT NULL OR priority <> 0 OR rank <> 0)
                 ORDER BY seq LIMIT size)
                 UNION ALL
                 (SELECT seq, id FROM treadle.live
                 WHERE part.state = 'ready' AND lane = part.lane AND seq > after AND seq <= last
-                    AND state = 'ready' AND parked_on IS NULL AND priority = 0
+                    AND state = 'ready' AND parked_on IS NULL AND priority = 0 AND rank = 0
                 ORDER BY seq LIMIT size)
             ) AS job
             UNION ALL
@@ -131,6 +131,7 @@ BEGIN
         RETURN false;
     END IF;
     job.lane := treadle.lane_of(job.queue, job.task);
+    job.rank := 0;
     job.followup_since := CASE WHEN (whole -> 'needs_followup')::boolean THEN job.enqueued_at END;
     job.claimed_version := CASE WHEN job.started_at IS NOT NULL OR whole ? 'progress' THEN job.version END;
     job.outcome := CASE WHEN job.token IS NOT NULL AND job.state <> 'running' THEN job.state END;
@@ -154,7 +155,7 @@ BEGIN
     IF treadle.is_finished(job.state) THEN
         job.prune_at := treadle.prune_time(job);
     END IF;
-    PERFORM treadle.insert_row(job);
+    PERFORM treadle.insert_row(treadle.line_up(job));
     RETURN true;
 END $$;
 

@@ -7,7 +7,9 @@ BEGIN
         SELECT coalesce(json_agg(json_build_array(id, seq, version, task, queue, state, priority, spec, attempt, errors,
             (SELECT value FROM treadle.progress WHERE seq = job.seq AND claimed_version = job.claimed_version),
             enqueued_at, run_at, started_at, finished_at, expires_at, holder, token, request, has_followup,
-            followup_since IS NOT NULL, nullif(parked_on, ''), keys, ordered_gates,
+            followup_since IS NOT NULL,
+            nullif(CASE WHEN treadle.is_line(parked_on) THEN treadle.real_gate(parked_on) ELSE parked_on END, ''),
+            keys, ordered_gates,
             CASE WHEN with_payloads THEN coalesce(args, treadle.large_args(id)) ELSE '' END,
             CASE WHEN with_payloads THEN result END,
             CASE WHEN with_payloads THEN (SELECT needs FROM treadle.payloads WHERE id = job.id) END
@@ -62,11 +64,11 @@ BEGIN
                 ORDER BY seq DESC LIMIT size)
                 UNION ALL
                 (SELECT seq, id FROM treadle.live WHERE lane = part.lane AND state = part.state AND seq < below
-                    AND holder IS NULL AND (state <> 'ready' OR parked_on IS NOT NULL OR priority <> 0)
+                    AND holder IS NULL AND (state <> 'ready' OR parked_on IS NOT NULL OR priority <> 0 OR rank <> 0)
                 ORDER BY seq DESC LIMIT size)
                 UNION ALL
                 (SELECT seq, id FROM treadle.live WHERE part.state = 'ready' AND lane = part.lane AND seq < below
-                    AND state = 'ready' AND parked_on IS NULL AND priority = 0
+                    AND state = 'ready' AND parked_on IS NULL AND priority = 0 AND rank = 0
                 ORDER BY seq DESC LIMIT size)
             ) AS job
             UNION ALL
@@ -120,11 +122,12 @@ BEGIN
     RETURN (
         SELECT min(greatest(enqueued_at, run_at)) FROM (
             (SELECT seq, enqueued_at, run_at FROM treadle.live
-            WHERE lane = in_lane AND state = 'ready' AND parked_on IS NULL AND priority = 0
+            WHERE lane = in_lane AND state = 'ready' AND parked_on IS NULL AND priority = 0 AND rank = 0
             ORDER BY seq LIMIT ${READY_SAMPLE})
             UNION ALL
             (SELECT seq, enqueued_at, run_at FROM treadle.live
-            WHERE lane = in_lane AND state = 'ready' AND holder IS NULL AND (parked_on IS NOT NULL OR priority <> 0)
+            WHERE lane = in_lane AND state = 'ready' AND holder IS NULL
+                AND (parked_on IS NOT NULL OR priority <> 0 OR rank <> 0)
             ORDER BY seq LIMIT ${READY_SAMPLE})
             ORDER BY seq LIMIT ${READY_SAMPLE}
         ) AS first
@@ -184,8 +187,11 @@ DECLARE
 BEGIN
     IF request -> 'names' = 'null' THEN
         names := ARRAY(
-            SELECT parked_on FROM treadle.live WHERE parked_on > '' AND parked_on <> '${NEEDS_KEYS}'
-            GROUP BY parked_on ORDER BY count(*) DESC, parked_on LIMIT most
+            SELECT gate FROM (
+                SELECT treadle.real_gate(parked_on) AS gate, count(*) AS jobs FROM treadle.live
+                WHERE parked_on > '' GROUP BY parked_on OFFSET 0
+            ) AS parked
+            WHERE gate NOT IN ('', '${NEEDS_KEYS}') GROUP BY gate ORDER BY sum(jobs) DESC, gate LIMIT most
         );
     ELSE
         names := treadle.text_array(request -> 'names');
@@ -194,7 +200,7 @@ BEGIN
         SELECT json_build_array(wanted,
             coalesce((SELECT held FROM treadle.gates WHERE name = wanted), 0)
                 - (SELECT coalesce(sum(permits), 0) FROM treadle.wakeups WHERE gate = wanted),
-            (SELECT count(*) FROM treadle.live WHERE parked_on = wanted AND wanted NOT IN ('', '${NEEDS_KEYS}')),
+            CASE WHEN wanted IN ('', '${NEEDS_KEYS}') THEN 0 ELSE treadle.count_parked(wanted) END,
             treadle.ordered_gate_front(wanted))
         FROM unnest(names) AS wanted
     ));

@@ -43,7 +43,7 @@ BEGIN
         RETURN QUERY SELECT found.* FROM unnest(queues) AS in_queue, unnest(names) AS name, LATERAL (
             SELECT lane, queue, task FROM treadle.live
             WHERE lane = treadle.lane_of(in_queue, name) AND state = 'ready' AND parked_on IS NULL
-            ORDER BY priority DESC, seq DESC LIMIT 1
+            ORDER BY priority DESC, rank DESC, seq DESC LIMIT 1
         ) AS found;
     END IF;
 END $$;
@@ -52,40 +52,45 @@ END $$;
 -- `seen`, their tasks, and the place of the last. It locks nothing, since it reads more jobs than it returns, and other
 -- workers would pass over those.
 CREATE FUNCTION treadle.next_jobs(
-    in_queue text, wanted jsonb, after bigint[], size integer, OUT seen tid[], OUT tasks text[], OUT last bigint[]
+    in_queue text, wanted jsonb, after float8[], size integer, OUT seen tid[], OUT tasks text[], OUT last float8[]
 ) LANGUAGE plpgsql STABLE AS $$
 DECLARE
     after_priority integer := after[1];
-    after_seq bigint := after[2];
+    after_rank float8 := after[2];
+    after_seq bigint := after[3];
     reach integer := size + 20;  -- a few jobs of other tasks may be in the way
     reached integer;
-    priorities bigint[];
+    priorities integer[];
+    ranks float8[];
     seqs bigint[];
 BEGIN
     -- Usually the wanted jobs are at the front of the queue, and then it does not matter how many lanes are busy.
     SELECT count(*), (array_agg(ctid) FILTER (WHERE is_wanted))[:size], array_agg(task) FILTER (WHERE is_wanted),
-        array_agg(priority) FILTER (WHERE is_wanted), array_agg(seq) FILTER (WHERE is_wanted)
-    INTO reached, seen, tasks, priorities, seqs
+        array_agg(priority) FILTER (WHERE is_wanted), array_agg(rank) FILTER (WHERE is_wanted),
+        array_agg(seq) FILTER (WHERE is_wanted)
+    INTO reached, seen, tasks, priorities, ranks, seqs
     FROM (
-        SELECT ctid, task, priority, seq, wanted ? task AS is_wanted FROM treadle.live
+        SELECT ctid, task, priority, rank, seq, wanted ? task AS is_wanted FROM treadle.live
         WHERE queue = in_queue AND state = 'ready' AND parked_on IS NULL
-            AND (priority, seq) > (after_priority, after_seq)
-        ORDER BY priority, seq LIMIT reach
+            AND (priority, rank, seq) > (after_priority, after_rank, after_seq)
+        ORDER BY priority, rank, seq LIMIT reach
     ) AS front;
     IF cardinality(seen) = size OR reached < reach THEN
         tasks := tasks[:size];
-        last := ARRAY[priorities[cardinality(seen)], seqs[cardinality(seen)]];
+        last := ARRAY[priorities[cardinality(seen)], ranks[cardinality(seen)], seqs[cardinality(seen)]];
         RETURN;
     END IF;
     -- Jobs of other tasks fill the front of the queue, so merge the fronts of the wanted lanes.
-    SELECT array_agg(ctid), array_agg(task), ARRAY[max(priority), (array_agg(seq))[count(*)]] INTO seen, tasks, last
+    SELECT array_agg(ctid), array_agg(task),
+        ARRAY[max(priority), (array_agg(rank))[count(*)], (array_agg(seq))[count(*)]]
+    INTO seen, tasks, last
     FROM (
         SELECT busy.task, job.* FROM treadle.wanted_lanes(ARRAY[in_queue], wanted) AS busy, LATERAL (
-            SELECT ctid, priority, seq FROM treadle.live
+            SELECT ctid, priority, rank, seq FROM treadle.live
             WHERE lane = busy.lane AND state = 'ready' AND parked_on IS NULL
-                AND (priority, seq) > (after_priority, after_seq)
-            ORDER BY priority, seq LIMIT size
+                AND (priority, rank, seq) > (after_priority, after_rank, after_seq)
+            ORDER BY priority, rank, seq LIMIT size
         ) AS job
-        ORDER BY priority, seq LIMIT size
+        ORDER BY priority, rank, seq LIMIT size
     ) AS next;
 END $$;

@@ -88,6 +88,7 @@ BEGIN
     END IF;
 
     more := treadle.prune_gates(now, bound) = bound OR more;
+    more := treadle.prune_ranks(now, bound) = bound OR more;
 
     batch := ARRAY(
         SELECT ctid FROM treadle.lease_owners AS gone

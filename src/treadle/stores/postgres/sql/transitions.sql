@@ -55,6 +55,9 @@ END $$;
 CREATE FUNCTION treadle.save_job(job treadle.live) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     job.version := job.version + 1;
+    IF job.state = 'ready' THEN
+        job := treadle.line_up(job);
+    END IF;
     PERFORM treadle.drop_row(job.id), treadle.insert_row(job);
 END $$;
 
@@ -72,12 +75,14 @@ BEGIN
     RETURN job;
 END $$;
 
--- Returns the job unparked. Any gate that woke it is told to wake another job.
+-- Returns the job unparked. Any gate that woke it, or line that it leads, is told to wake another job.
 CREATE FUNCTION treadle.unpark(job treadle.live) RETURNS treadle.live LANGUAGE plpgsql AS $$
 BEGIN
     IF job.woken_from IS NOT NULL THEN
         INSERT INTO treadle.wakeups (gate) SELECT unnest(job.woken_from);
+        DELETE FROM treadle.leaders WHERE line = ANY (job.woken_from) AND seq = job.seq;
     END IF;
+    job.rank := 0;
     job.parked_on := NULL;
     job.woken_from := NULL;
     RETURN job;

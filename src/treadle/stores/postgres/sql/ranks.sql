@@ -1,0 +1,102 @@
+-- Ranks, by which the keys of a fair rule take turns. `LimitRule` in stores/types.py defines them.
+--
+-- A job's stored rank is only a lower bound of its key's, so an enqueue computes none and a start changes no other job.
+-- A claim that meets a job whose rank is behind its key's corrects that, and reads on.
+
+-- Returns a job's key for a rule, or NULL if it has none.
+CREATE FUNCTION treadle.key_for(keys jsonb, rule jsonb) RETURNS text LANGUAGE sql IMMUTABLE AS $$
+    SELECT jsonb_path_query_first(keys, 'strict $[*] ? (@[0] == $name)[1]', rule) #>> '{}'
+$$;
+
+-- Returns the fair rule in a list of rules, or NULL.
+CREATE FUNCTION treadle.fair_rule(rules jsonb) RETURNS jsonb LANGUAGE sql IMMUTABLE AS $$
+    SELECT jsonb_path_query_first(rules, '$[*] ? (@.kind == "fair")')
+$$;
+
+-- Returns the rank of a fair key's gate, or the front of a fair rule.
+CREATE FUNCTION treadle.rank_of(rank_name text) RETURNS float8 LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN coalesce((SELECT rank FROM treadle.ranks WHERE name = rank_name), 0);
+END $$;
+
+-- Records a start of the fair key that has this gate and rank, and returns its new rank.
+CREATE FUNCTION treadle.take_turn(fair jsonb, gate_name text, key_rank float8, now bigint)
+RETURNS float8 LANGUAGE plpgsql AS $$
+DECLARE
+    front float8 := treadle.rank_of(fair ->> 'name');
+    weight float8 := treadle.effective_rule(gate_name, fair) ->> 'max';
+    minute CONSTANT bigint := 60 * ${SECOND};
+BEGIN
+    IF key_rank > front THEN
+        front := key_rank;
+        INSERT INTO treadle.ranks VALUES (fair ->> 'name', front) ON CONFLICT (name) DO UPDATE SET rank = front;
+    END IF;
+    key_rank := front + 1 / weight;
+    -- `forget_at` is rounded up, so that most updates leave its index alone.
+    INSERT INTO treadle.ranks VALUES (gate_name, key_rank, (now / minute + 1) * minute + ${FAIR_MEMORY})
+    ON CONFLICT (name) DO UPDATE SET rank = key_rank, forget_at = excluded.forget_at;
+    RETURN key_rank;
+END $$;
+
+-- Gives a locked job its key's rank, or parks it behind an earlier job of that key. Each gate that woke the job wakes
+-- another, which may now be ahead. Returns the earliest place from which the claim must read again.
+CREATE FUNCTION treadle.correct_rank(job treadle.live, key_rank float8, now bigint)
+RETURNS float8[] LANGUAGE plpgsql AS $$
+DECLARE
+    gate_name text;
+    earliest float8[] := ARRAY[job.priority, key_rank, job.seq];
+BEGIN
+    FOREACH gate_name IN ARRAY coalesce(job.woken_from, '{}') LOOP
+        CONTINUE WHEN treadle.is_line(gate_name);
+        job.woken_from := nullif(array_remove(job.woken_from, gate_name), '{}');
+        earliest := least(earliest, treadle.wake_next_in_lane(gate_name, job.lane, now));
+    END LOOP;
+    job.rank := key_rank;
+    job := treadle.join_lines(job, true);
+    UPDATE treadle.live SET (parked_on, woken_from, rank) = (job.parked_on, job.woken_from, job.rank) WHERE id = job.id;
+    RETURN earliest;
+END $$;
+
+-- Has the ranks of a queue's jobs cleared, if a change to its LIMITS record has removed or replaced its fair rule.
+CREATE FUNCTION treadle.note_fair_rule(record_name text, old text, new text) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    old_rule jsonb := treadle.fair_rule(treadle.jsonb_or_string(old));
+BEGIN
+    IF old_rule IS NOT NULL AND old_rule -> 'name' IS DISTINCT FROM
+        treadle.fair_rule(treadle.jsonb_or_string(new)) -> 'name'
+    THEN
+        INSERT INTO treadle.wakeups (gate) VALUES ('${STALE_RANKS_PREFIX}' || record_name);
+    END IF;
+END $$;
+
+-- Sets the ranks of a batch of a queue's jobs back to 0. `wakeup` is the name that `note_fair_rule` made, and is woken
+-- again while there is more to do.
+CREATE FUNCTION treadle.clear_ranks(wakeup text, now bigint) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    bound CONSTANT integer := 5000;
+    in_queue text := substr(wakeup, length('${STALE_RANKS_PREFIX}queue:') + 1);
+    batch tid[] := ARRAY(
+        SELECT ctid FROM treadle.live WHERE holder IS NULL AND rank <> 0 AND queue = in_queue
+        LIMIT bound FOR UPDATE SKIP LOCKED
+    );
+BEGIN
+    UPDATE treadle.live SET rank = 0 WHERE ctid = ANY (batch);
+    IF cardinality(batch) = bound THEN
+        PERFORM treadle.wake_at(wakeup, now);
+    ELSIF EXISTS (SELECT FROM treadle.live WHERE holder IS NULL AND rank <> 0 AND queue = in_queue) THEN
+        PERFORM treadle.wake_at(wakeup, treadle.after_lock_wait(now));
+    END IF;
+END $$;
+
+-- Deletes up to `bound` ranks of keys that have had no start for FAIR_MEMORY, and returns how many.
+CREATE FUNCTION treadle.prune_ranks(now bigint, bound integer) RETURNS integer LANGUAGE plpgsql AS $$
+DECLARE
+    idle tid[];
+BEGIN
+    IF NOT pg_try_advisory_xact_lock(treadle.lock_key('gates')) THEN
+        RETURN 0;
+    END IF;
+    idle := ARRAY(SELECT ctid FROM treadle.ranks WHERE forget_at <= now ORDER BY forget_at LIMIT bound);
+    DELETE FROM treadle.ranks WHERE ctid = ANY (idle);
+    RETURN cardinality(idle);
+END $$;
