@@ -76,27 +76,41 @@ DECLARE
     bound CONSTANT integer := 5000;
     in_queue text := substr(wakeup, length('${STALE_RANKS_PREFIX}queue:') + 1);
     batch tid[] := ARRAY(
-        SELECT ctid FROM treadle.live WHERE holder IS NULL AND rank <> 0 AND queue = in_queue
+        SELECT ctid FROM treadle.live WHERE rank > 0 AND queue = in_queue
         LIMIT bound FOR UPDATE SKIP LOCKED
     );
 BEGIN
     UPDATE treadle.live SET rank = 0 WHERE ctid = ANY (batch);
     IF cardinality(batch) = bound THEN
         PERFORM treadle.wake_at(wakeup, now);
-    ELSIF EXISTS (SELECT FROM treadle.live WHERE holder IS NULL AND rank <> 0 AND queue = in_queue) THEN
+    ELSIF EXISTS (SELECT FROM treadle.live WHERE rank > 0 AND queue = in_queue) THEN
         PERFORM treadle.wake_at(wakeup, treadle.after_lock_wait(now));
     END IF;
 END $$;
 
--- Deletes up to `bound` ranks of keys that have had no start for FAIR_MEMORY, and returns how many.
+-- Deletes up to `bound` ranks of keys that have had no start for FAIR_MEMORY, and returns how many. Their jobs'
+-- ranks go back to 0, to stay lower bounds.
 CREATE FUNCTION treadle.prune_ranks(now bigint, bound integer) RETURNS integer LANGUAGE plpgsql AS $$
 DECLARE
-    idle tid[];
+    idle jsonb;  -- {gate: rank}
+    highest float8;
+    total integer;
 BEGIN
     IF NOT pg_try_advisory_xact_lock(treadle.lock_key('gates')) THEN
         RETURN 0;
     END IF;
-    idle := ARRAY(SELECT ctid FROM treadle.ranks WHERE forget_at <= now ORDER BY forget_at LIMIT bound);
-    DELETE FROM treadle.ranks WHERE ctid = ANY (idle);
-    RETURN cardinality(idle);
+    WITH gone AS (
+        DELETE FROM treadle.ranks
+        WHERE ctid = ANY (ARRAY(SELECT ctid FROM treadle.ranks WHERE forget_at <= now ORDER BY forget_at LIMIT bound))
+        RETURNING name, rank
+    )
+    SELECT jsonb_object_agg(name, rank), max(rank), count(*) INTO idle, highest, total FROM gone;
+    IF total > 0 THEN
+        UPDATE treadle.live SET rank = 0 WHERE ctid = ANY (ARRAY(
+            SELECT ctid FROM treadle.live WHERE rank > 0 AND rank <= highest AND EXISTS (
+                SELECT FROM jsonb_array_elements(keys) AS pair WHERE idle ? ((pair ->> 0) || '#' || (pair ->> 1))
+            ) FOR UPDATE SKIP LOCKED
+        ));
+    END IF;
+    RETURN total;
 END $$;
