@@ -113,6 +113,9 @@ class Store(Protocol):
 
         A LIMITS record that cannot be read parks the jobs that it governs, and no others. See DAMAGED_PREFIX.
 
+        While the record that `owner.declared` names is absent, it claims nothing. So a worker whose limits the store
+        has lost starts no job until it has declared them again.
+
         A job that has no key for one of its keyed rules cannot start. It is parked on NEEDS_KEYS, gets
         `needs_followup` and a new version, and stays there until a patch sets its `keys`, `queue` or `state`.
         """

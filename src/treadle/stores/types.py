@@ -39,12 +39,15 @@ LIMITS = "limits"  # "task:NAME" and "queue:NAME", each a JSON list of LimitRule
 # integer, or else it is ignored. A bucket whose `max` changes keeps its tokens, and gains more at the new pace.
 OVERRIDES = "overrides"  # replaces the rule's `max`; a gate's own record goes before its rule's
 GATE_PAUSES = "gate_pauses"  # the time until which the gate is shut, by either record
+DECLARED = "declared"  # the limits that live workers declare; see `LeaseOwner.declared`
 JOB_SCOPE_PREFIX = "job:"  # followed by a job's id
 
 EXEMPT = ""  # a job's key for a rule that does not apply to its task
 NEEDS_KEYS = "needs keys"  # `parked_on` of a job that lacks a key. It is no gate, and `gates` does not list it
 COST_PREFIX = "cost "  # before a rule's name in a job's `keys`, where the key is then the job's cost, in digits
 DAMAGED_PREFIX = "damaged "  # before the name of a LIMITS record that cannot be read: the gate where its jobs park
+
+STARTED_PLACES = -(2**52)  # added to a new seq, a place in an ordered gate that is ahead of every job yet to start
 
 UNTIL_RESUMED: Micros = 9_000_000_000 * SECOND  # in GATE_PAUSES, for a pause with no end; it is never a `next_at`
 RESERVATION_GRACE: Micros = 5 * SECOND  # how long a gate stays reserved for a job after its cost would fit
@@ -227,6 +230,7 @@ class LeaseOwner(NamedTuple):
     id: str
     lease: Micros
     about: str | None = None  # opaque; only owners that have it are listed as workers
+    declared: str | None = None  # names a record in DECLARED, without which this owner's exchanges claim nothing
 
 
 class ClaimRequest(NamedTuple):
@@ -327,8 +331,9 @@ class Fields(TypedDict, total=False):
     keep: Retention
     keys: tuple[tuple[str, str], ...]  # setting them unparks the job, even if they are the same
     # Replaces the job's ordered gates, and unparks it. It keeps its place in those that it had, and leaves those that
-    # are not given. It joins a new one by its seq, but behind any job there that has started. A finished job joins only
-    # those that it would not have left.
+    # are not given. It joins a new one at the place that it had in the others, or else by its seq, but behind a job
+    # that has started at the front there. A running job joins ahead of all that have not started. A finished job is
+    # only in those that it would not have left.
     ordered_gates: tuple[OrderedGate, ...]
     holder: str  # hands a running job to another lease owner, under the same token
     request: StopRequest | None

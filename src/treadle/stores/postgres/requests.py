@@ -126,6 +126,7 @@ def exchange(
         "release": release_numbers(),
         "expected_oldest": formats.OLDEST_RELEASE,
         **({} if owner.about is None else {"worker": True}),
+        **({"declared": owner.declared} if owner.declared else {}),
         "claim_requests": wanted,
         **_outcomes(outcomes),
     }

@@ -118,6 +118,7 @@ class RedisStore:
             origin=wire.new_origin(),
             outcomes=wire.outcome_columns(outcomes),
             claim_requests=list(map(wire.claim_request, requests)),
+            **({"declared": owner.declared} if owner.declared else {}),
         )
         claims = wire.claims(claim_fields, token)
         if large := [claim.id for claim in claims if claim.args is None]:

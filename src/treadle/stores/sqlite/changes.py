@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from treadle.stores.sqlite.enqueue import enqueue
 from treadle.stores.sqlite.limit_changes import follow_limit_changes
+from treadle.stores.sqlite.ordered_gates import patch_ordered_gates
 from treadle.stores.sqlite.ranks import fair_rule_in
 from treadle.stores.sqlite.reads import lookup
 from treadle.stores.sqlite.transaction import JobRow, Transaction
@@ -13,7 +14,6 @@ from treadle.stores.sqlite.transitions import (
     json_or_null,
     line_up,
     move,
-    ordered_gates_of,
     set_prune_time,
     unpark,
 )
@@ -26,7 +26,6 @@ from treadle.stores.types import (
     Enqueued,
     Expect,
     Fields,
-    OrderedGate,
     Put,
 )
 
@@ -66,7 +65,7 @@ def _patch(tx: Transaction, job: JobRow, fields: Fields) -> None:
     if "keys" in fields or (job.parked_on == NEEDS_KEYS and ("queue" in fields or "state" in fields)):
         unpark(tx, job)
     if "ordered_gates" in fields:
-        _rename_ordered_gates(tx, job, fields["ordered_gates"])
+        patch_ordered_gates(tx, job, fields["ordered_gates"])
     if "queue" in fields:
         _change_queue(tx, job, fields["queue"])
     if fields.get("state", job.state) != job.state:
@@ -82,15 +81,6 @@ def _patch(tx: Transaction, job: JobRow, fields: Fields) -> None:
         payloads["args"] = tx.replace_args(job.seq, fields["args"])
     line_up(tx, job)
     tx.save(job, **payloads)
-
-
-def _rename_ordered_gates(tx: Transaction, job: JobRow, renamed: Sequence[OrderedGate]) -> None:
-    unpark(tx, job)
-    for old, new in zip(ordered_gates_of(job.ordered_gates), renamed, strict=True):
-        if new.gate != old.gate:
-            tx.sql.run("copy_place", new.gate, old.gate, job.seq)
-            tx.gates.leave_ordered_gate(old.gate, job.seq)
-    job.ordered_gates = json_or_null(renamed)
 
 
 def _change_queue(tx: Transaction, job: JobRow, queue: str) -> None:

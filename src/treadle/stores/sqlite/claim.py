@@ -231,7 +231,7 @@ class Claimer:
     ) -> str | None:
         if job.expires_at is not None and job.expires_at <= self._tx.now:
             return EXPIRED
-        if gates is None:
+        if gates is None or (self._limited and self._limits.lacks_ordered_gate(lane, job.keys, job.ordered_gates)):
             return NEEDS_KEYS
         if job.ordered_gates and (ordered := self._limits.ordered_gate_ahead(seq, job.ordered_gates)):
             return ordered

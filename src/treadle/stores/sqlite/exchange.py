@@ -6,11 +6,22 @@ from typing import NamedTuple
 from treadle.stores.encoding import to_json
 from treadle.stores.sqlite.access import check_access
 from treadle.stores.sqlite.claim import Claimer
+from treadle.stores.sqlite.reads import lookup
 from treadle.stores.sqlite.settle import settle
 from treadle.stores.sqlite.statements import Sql
 from treadle.stores.sqlite.transaction import Transaction
 from treadle.stores.sqlite.transitions import take_position
-from treadle.stores.types import Claim, ClaimRequest, ExchangeReply, HeldJob, LeaseOwner, Micros, Outcome, Progress
+from treadle.stores.types import (
+    DECLARED,
+    Claim,
+    ClaimRequest,
+    ExchangeReply,
+    HeldJob,
+    LeaseOwner,
+    Micros,
+    Outcome,
+    Progress,
+)
 
 # Bounds on one exchange.
 MAX_PROMOTED = 2000
@@ -50,6 +61,9 @@ def exchange(
         tx.gates.wake_due(MAX_GATES_OPENED)
     tx.lines.flush()
     tx.gates.flush()  # puts the opened gates' woken jobs in the ready index
+
+    if owner.declared and requests:
+        may_claim = may_claim and lookup(tx.sql, [(DECLARED, owner.declared)]) != [None]
 
     token = f"{owner.id}:{number}"
     claims: list[Claim] = []

@@ -3,6 +3,7 @@
 import json
 from typing import NamedTuple
 
+from treadle.stores.limit_records import checked_rules
 from treadle.stores.sqlite.reads import lookup
 from treadle.stores.sqlite.transaction import Transaction
 from treadle.stores.sqlite.transitions import ordered_gates_of
@@ -59,6 +60,15 @@ class Limits:
             )
         return self._fair_keys[lane.id, keys]
 
+    def lacks_ordered_gate(self, lane: LaneRow, keys: str | None, ordered_gates: str | None) -> bool:
+        """Whether an ordered rule applies to a job that has no gate for it."""
+        return any(
+            [rule["name"], EXEMPT] not in json.loads(keys or "[]")
+            and not any(f"{gate}#".startswith(f"{rule['name']}#") for gate, _ in ordered_gates_of(ordered_gates))
+            for rule in self._rules_of(lane)
+            if rule.get("kind") == "ordered"
+        )
+
     def ordered_gate_ahead(self, seq: int, ordered_gates: str | None) -> str | None:
         """Returns an ordered gate in which another job is ahead of this one, if there is any."""
         for gate, _ in ordered_gates_of(ordered_gates):
@@ -70,8 +80,9 @@ class Limits:
 
     def _rules_of(self, lane: LaneRow) -> list[LimitRule]:
         if lane.id not in self._rules:
-            records = lookup(self._tx.sql, [(LIMITS, f"task:{lane.task}"), (LIMITS, f"queue:{lane.queue}")])
-            rules = [rule for record in records if record for rule in json.loads(record)]
+            names = f"task:{lane.task}", f"queue:{lane.queue}"
+            records = zip(names, lookup(self._tx.sql, [(LIMITS, name) for name in names]), strict=True)
+            rules = [rule for name, text in records if text is not None for rule in checked_rules(name, text)]
             self._rules[lane.id] = sorted(rules, key=lambda rule: rule["keyed"])
         return self._rules[lane.id]
 
@@ -79,6 +90,8 @@ class Limits:
 def _gates_of(rules: list[LimitRule], key_for: dict[str, str]) -> dict[str, LimitRule] | None:
     gates: dict[str, LimitRule] = {}
     for rule in rules:
+        if rule.get("kind") == "ordered":
+            continue
         if not rule["keyed"]:
             gates.setdefault(rule["name"], rule)
         elif (key := key_for.get(rule["name"])) is None:

@@ -156,7 +156,7 @@ class OrderedGateTests:
         jobs.settle("a")
         assert jobs.claim() == ["c"]
 
-    def test_ordered_gates_are_renamed_position_by_position(self, jobs: Driver) -> None:
+    def test_a_patch_keeps_some_ordered_gates_and_replaces_others(self, jobs: Driver) -> None:
         jobs.add("a", ordered_gates=tuple(OrderedGate(gate, False) for gate in "xyz"))
         for gate in "pqxyz":
             jobs.add(gate, ordered_gates=(OrderedGate(gate, False),))
@@ -175,3 +175,43 @@ class OrderedGateTests:
         assert jobs.gate("ordered").first == order[0]
         jobs.patch("a", state="ready")
         assert drain(jobs) == list(order)
+
+    def test_jobs_join_a_new_gate_by_seq(self, jobs: Driver) -> None:
+        jobs.add(*"abc")
+        jobs.add("d", ordered_gates=BLOCKING)
+        for id in "cab":
+            jobs.patch(id, ordered_gates=BLOCKING)
+        jobs.patch("b", ordered_gates=())
+        assert drain(jobs) == ["ab", "c", "d"]
+
+    @pytest.mark.parametrize("state", ["running", "retrying"])
+    def test_a_job_joins_behind_one_that_has_started(self, jobs: Driver, state: State) -> None:
+        jobs.add("a", priority=1)
+        jobs.add("b", ordered_gates=BLOCKING)
+        assert jobs.claim(1) == ["b"]
+        if state == "retrying":
+            jobs.settle("b", state, delay=SECOND)
+        jobs.patch("a", ordered_gates=BLOCKING)
+        assert (jobs.claim(), jobs.gate("ordered").first) == ([], "b")
+        jobs.patch("b", state="cancelled")
+        assert jobs.claim() == ["a"]
+
+    def test_running_jobs_join_ahead_of_those_yet_to_start(self, jobs: Driver) -> None:
+        jobs.add("a", priority=1)
+        jobs.add("b", "c")
+        assert jobs.claim(2) == ["b", "c"]
+        for id in "abc":
+            jobs.patch(id, ordered_gates=BLOCKING)
+        jobs.settle("b")
+        assert jobs.claim() == []
+        jobs.settle("c")
+        assert jobs.claim() == ["a"]
+
+    def test_a_revived_job_has_one_place_in_its_old_gate_and_its_new(self, jobs: Driver) -> None:
+        jobs.add("a", "b", ordered_gates=BLOCKING)
+        assert jobs.claim() == ["a"]
+        jobs.settle("a")
+        jobs.patch("a", state="ready")
+        for id in "ab":
+            jobs.patch(id, ordered_gates=(*BLOCKING, OrderedGate("new", False)))
+        assert drain(jobs) == ["b", "a"]

@@ -11,6 +11,7 @@ from treadle.testing.conformance.driver import Driver
 from treadle.testing.conformance.enqueue import EnqueueTests
 from treadle.testing.conformance.fairness import FairnessTests
 from treadle.testing.conformance.leases import LeaseTests
+from treadle.testing.conformance.limit_records import LimitRecordTests
 from treadle.testing.conformance.limits import LimitTests
 from treadle.testing.conformance.lines import LineTests
 from treadle.testing.conformance.missing_keys import MissingKeyTests
@@ -37,6 +38,7 @@ class StoreConformance(
     EnqueueTests,
     FairnessTests,
     LeaseTests,
+    LimitRecordTests,
     LimitTests,
     LineTests,
     MissingKeyTests,

@@ -37,7 +37,7 @@ BEGIN
         job := treadle.unpark(job);
     END IF;
     IF fields ? 'ordered_gates' THEN
-        job := treadle.rename_ordered_gates(treadle.unpark(job), fields -> 'ordered_gates');
+        job := treadle.patch_ordered_gates(treadle.unpark(job), fields -> 'ordered_gates');
     END IF;
     IF fields ->> 'queue' <> job.queue THEN
         job := treadle.unpark(job);

@@ -78,6 +78,7 @@ SELECT least(
 --   tokens, results, outcomes   as `settle` takes them
 --   worker                      present if the owner has other work, which no lock or long reply may hold up
 --   release, expected_oldest    the client's, as `write_refusal` and `add_plain_job` take them
+--   declared                    present if the lease owner has it
 --   resent                      present if an earlier copy of this exchange may still be on its way
 --
 -- The caller must have a share of the write lock. Returns [now, batches of claims, overruled, next_at, needs_followup].
@@ -136,6 +137,11 @@ BEGIN
         IF treadle.open_gates(now) THEN  -- changed limits take two rounds: to list the gates, and to wake them
             hit_bound := treadle.open_gates(now) OR hit_bound;
         END IF;
+    END IF;
+
+    IF request ? 'declared' THEN  -- without that record, claim nothing, as under a seal
+        pending.sealed := pending.sealed
+            OR NOT EXISTS (SELECT FROM treadle.records WHERE scope = '${DECLARED}' AND name = request ->> 'declared');
     END IF;
 
     IF pending.repeated THEN

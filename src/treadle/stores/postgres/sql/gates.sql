@@ -106,7 +106,19 @@ END $$;
 -- Returns the id of the job at the front of an ordered gate, or NULL for an empty gate or one of another kind.
 CREATE FUNCTION treadle.ordered_gate_front(gate_name text) RETURNS text LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN (SELECT id FROM treadle.ordered_gate_jobs WHERE gate = gate_name AND place >= 0 ORDER BY place LIMIT 1);
+    RETURN (SELECT id FROM treadle.ordered_gate_jobs WHERE gate = gate_name ORDER BY place LIMIT 1);
+END $$;
+
+-- Returns whether a job has no gate for an ordered rule, and is not exempt from it.
+CREATE FUNCTION treadle.lacks_ordered_gate(job treadle.live, rule_name text)
+RETURNS boolean LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    RETURN NOT EXISTS (
+        SELECT FROM jsonb_array_elements(job.ordered_gates) AS entry
+        WHERE starts_with((entry ->> 0) || '#', rule_name || '#')
+    ) AND NOT EXISTS (
+        SELECT FROM jsonb_array_elements(job.keys) AS pair WHERE pair = jsonb_build_array(rule_name, '${EXEMPT}')
+    );
 END $$;
 
 -- Wakes the first of a lane's jobs that are parked on the gate, and returns its place, or NULL if there is none.
@@ -237,6 +249,10 @@ BEGIN
     FOR n IN 0 .. coalesce(jsonb_array_length(rules), 0) - 1 LOOP
         rule := rules -> n;
         gate_name := rule ->> 'name';
+        IF rule ->> 'kind' = 'ordered' THEN
+            lacks_key := lacks_key OR treadle.lacks_ordered_gate(job, gate_name);
+            CONTINUE;
+        END IF;
         IF (rule -> 'keyed')::boolean THEN
             key := (SELECT pair ->> 1 FROM jsonb_array_elements(job.keys) AS pair WHERE pair ->> 0 = gate_name LIMIT 1);
             lacks_key := lacks_key OR key IS NULL;
@@ -289,7 +305,7 @@ BEGIN
             key_rank := treadle.take_turn(fair, fair_gate, key_rank, now);
         END IF;
         IF job.ordered_gates IS NOT NULL THEN
-            UPDATE treadle.ordered_gate_jobs AS entry SET place = 0 WHERE id = job.id;
+            UPDATE treadle.ordered_gate_jobs AS entry SET place = 0 WHERE id = job.id AND entry.place > 0;
         END IF;
         IF job.dedupe IS NOT NULL AND job.dedupe_frees = 'started' THEN
             PERFORM treadle.drop_key(job);

@@ -131,17 +131,45 @@ BEGIN
     INSERT INTO treadle.wakeups (gate) SELECT gate FROM gone;
 END $$;
 
--- Returns the job with its ordered gates renamed, position by position. Its places move, and the old gates are woken.
-CREATE FUNCTION treadle.rename_ordered_gates(job treadle.live, renamed jsonb)
+-- Returns the job with these ordered gates, as `Fields.ordered_gates` describes. A job has one place in all that it
+-- joins, so no two jobs wait for each other.
+CREATE FUNCTION treadle.patch_ordered_gates(job treadle.live, gates jsonb)
 RETURNS treadle.live LANGUAGE plpgsql AS $$
+DECLARE
+    wanted text[] := ARRAY(
+        SELECT each ->> 0 FROM jsonb_array_elements(gates) AS each
+        WHERE job.state NOT IN ('completed', 'cancelled') AND NOT (job.state = 'failed' AND (each -> 1)::boolean)
+    );
+    joined text[] := ARRAY(SELECT unnest(wanted) EXCEPT SELECT gate FROM treadle.ordered_gate_jobs WHERE id = job.id);
+    own_place bigint := coalesce((SELECT max(place) FROM treadle.ordered_gate_jobs WHERE id = job.id), job.seq);
+    gate_name text;
+    front text;
+    ahead bigint;
 BEGIN
-    FOR n IN 0 .. jsonb_array_length(renamed) - 1 LOOP
-        CONTINUE WHEN renamed -> n ->> 0 = job.ordered_gates -> n ->> 0;
-        UPDATE treadle.ordered_gate_jobs SET gate = renamed -> n ->> 0
-        WHERE id = job.id AND gate = job.ordered_gates -> n ->> 0;
-        INSERT INTO treadle.wakeups (gate) VALUES (job.ordered_gates -> n ->> 0);
+    -- Keep a started front ahead. One at place 0 is ahead of all but a running job already. A ready job whose place is
+    -- not its seq may have started before it rejoined at the back, which does not count.
+    FOREACH gate_name IN ARRAY joined LOOP
+        front := treadle.ordered_gate_front(gate_name);
+        IF EXISTS (
+            SELECT FROM treadle.stored, treadle.ordered_gate_jobs AS entry
+            WHERE stored.id = front AND entry.id = front AND gate = gate_name AND started_at IS NOT NULL
+                AND place >= (job.state <> 'running')::integer AND (state <> 'ready' OR place = seq)
+        ) THEN
+            ahead := ${STARTED_PLACES} + nextval('treadle.seq');
+            UPDATE treadle.ordered_gate_jobs SET place = ahead WHERE id = front;
+        END IF;
     END LOOP;
-    job.ordered_gates := nullif(renamed, '[]');
+    IF joined <> '{}' AND (job.state = 'running' OR own_place <= 0) THEN
+        own_place := CASE job.state WHEN 'running' THEN ${STARTED_PLACES} + nextval('treadle.seq') ELSE job.seq END;
+        joined := wanted;
+    END IF;
+    WITH gone AS (
+        DELETE FROM treadle.ordered_gate_jobs WHERE id = job.id AND (gate <> ALL (wanted) OR gate = ANY (joined))
+        RETURNING gate
+    )
+    INSERT INTO treadle.wakeups (gate) SELECT gate FROM gone;
+    INSERT INTO treadle.ordered_gate_jobs SELECT job.id, unnest(joined), own_place ON CONFLICT DO NOTHING;
+    job.ordered_gates := nullif(gates, '[]');
     RETURN job;
 END $$;
 

@@ -12,7 +12,7 @@
 -- import lines: advance_lines, flush_lines, join_lines, leave_lines, recheck_lines
 -- import ranks: set_rank
 -- export: EXPIRED, flush_gates, front_of, gate_of, leave_gates, leave_ordered_gate, ordered_gates_of, park
--- export: rename_ordered_gates, wake_gate, wake_next_job, wake_parked_jobs
+-- export: wake_gate, wake_next_job, wake_parked_jobs
 -- export: place_job, reopen_gate, wake_at
 
 -- held, parked, opens_at, idle_at, drawn, drawn_at. A rate with a burst lacked `drawn` tokens at the time `drawn_at`.
@@ -169,21 +169,6 @@ end
 local function leave_ordered_gate(name, id)
   listeners.should_wake = true
   if call('ZREM', ordered_gate_key(name), id) > 0 then wake_front(name) end
-end
-
--- Unparks a job, and moves its places to the ordered gates in this JSON. The job must be out of its indexes.
-local function rename_ordered_gates(job, json)
-  local before = ordered_gates_of(job)
-  leave_gates(job)
-  job.ordered_gates = json ~= '[]' and json or nil
-  for at, new in ipairs(ordered_gates_of(job)) do
-    local old = before[at].gate
-    local place = new.gate ~= old and call('ZSCORE', ordered_gate_key(old), job.id)
-    if place then
-      call('ZADD', ordered_gate_key(new.gate), place, job.id)
-      leave_ordered_gate(old, job.id)
-    end
-  end
 end
 
 -- Wakes the jobs at gates that may have opened, then writes each changed gate and its entries in the gates' indexes.

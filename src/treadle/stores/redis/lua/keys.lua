@@ -10,7 +10,7 @@
 -- export: OLD_RECEIPTS, OPENING_GATES, PAUSED, PRUNE_SECONDS, QUEUE_SIZES, RANKED, RATE_GATES, RECEIPTS, RESULTS
 -- export: RUNNING_COUNTS, SCOPES, SEAL, SEQ, TOTALS, UNRANKED, WORKERS, bucket_key, held_key, ordered_gate_key
 -- export: parked_key, parked_lanes_key, prune_key, scope_keys, starts_key, state_key
--- export: FAIR_STARTS, JOBS_BY_EDITION, LINES, RANKS, RANKS_CHANGED, line_key
+-- export: DECLARED, FAIR_STARTS, JOBS_BY_EDITION, LINES, RANKS, RANKS_CHANGED, line_key
 
 -- Jobs. Large payloads are kept apart, so that a change of state does not copy them.
 local JOBS = PREFIX .. 'jobs' -- hash: id to packed job
@@ -121,6 +121,7 @@ local function scope_keys(scope)
   return PREFIX .. 'records:' .. scope, PREFIX .. 'names:' .. scope
 end
 
--- The values of the two scopes that claims read.
+-- The values of the scopes that claims read.
+local DECLARED = scope_keys('${DECLARED}')
 local LIMITS = scope_keys('${LIMITS}')
 local PAUSED = scope_keys('${PAUSED}')

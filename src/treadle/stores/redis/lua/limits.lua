@@ -4,6 +4,7 @@
 -- import gates: EXPIRED, front_of, gate_of, ordered_gates_of, reopen_gate, wake_at
 -- import keys: GATES_BY_EDITION, LIMITS, LIMITS_CHANGED, LIMITS_EDITION, OPENING_GATES, starts_key
 -- import lanes: lane_of
+-- import limit_records: checked_rules
 -- import overrides: max_of, paused_until
 -- export: first_shut_gate, gates_for, has_limits, is_shut, refilled_at, rules_of, take_permit, wake_opened_gates
 
@@ -14,8 +15,9 @@ local function rules_of(lane)
   if not has_limits then return NONE end
   if not lane.rules then
     local rules, keyed = {}, {}
-    for _, record in ipairs(call('HMGET', LIMITS, 'task:' .. lane.task, 'queue:' .. lane.queue)) do
-      for _, rule in ipairs(record and cjson.decode(record) or NONE) do
+    local names = {'task:' .. lane.task, 'queue:' .. lane.queue}
+    for at, record in ipairs(call('HMGET', LIMITS, unpack(names))) do
+      for _, rule in ipairs(record and checked_rules(names[at], record) or NONE) do
         rule.period, rule.burst = given(rule.period), given(rule.burst)
         table.insert(rule.keyed and keyed or rules, rule)
       end
@@ -24,6 +26,14 @@ local function rules_of(lane)
     lane.rules = rules
   end
   return lane.rules
+end
+
+-- Says whether a job has a gate for the ordered rule with this name.
+local function has_ordered_gate(job, rule_name)
+  for _, ordered in ipairs(ordered_gates_of(job)) do
+    if string.sub(ordered.gate .. '#', 1, #rule_name + 1) == rule_name .. '#' then return true end
+  end
+  return false
 end
 
 -- Returns the names of the gates whose permits a job needs, in order, and the rule of each by that name.
@@ -36,7 +46,9 @@ local function gates_for(job)
   end
   for _, rule in ipairs(rules_of(lane_of(job.lane))) do
     local name = rule.name
-    if rule.keyed then
+    if rule.kind == 'ordered' then
+      name, lacks_key = nil, lacks_key or (key_for[name] ~= '${EXEMPT}' and not has_ordered_gate(job, name))
+    elseif rule.keyed then
       local key = key_for[name]
       name, lacks_key = key and key ~= '${EXEMPT}' and name .. '#' .. key, lacks_key or not key
     end

@@ -67,8 +67,16 @@ SELECT seq FROM ns_ordered WHERE gate = ? ORDER BY place LIMIT 1
 -- name: join_ordered_gate
 INSERT OR IGNORE INTO ns_ordered VALUES (?, ?, ?)
 
--- name: copy_place
-INSERT INTO ns_ordered SELECT ?, place, seq FROM ns_ordered WHERE gate = ? AND seq = ?
+-- name: places
+SELECT gate, place FROM ns_ordered WHERE seq = ?
+
+-- name: started_front
+-- A ready job whose place is not its seq may have started before it rejoined at the back, which does not count.
+SELECT seq FROM (SELECT seq, place FROM ns_ordered WHERE gate = ? ORDER BY place LIMIT 1) JOIN ns_jobs USING (seq)
+WHERE place >= 0 AND started_at IS NOT NULL AND (state <> 'ready' OR place = seq)
+
+-- name: move_places
+UPDATE ns_ordered SET place = ? WHERE seq = ?
 
 -- name: leave_ordered_gate
 DELETE FROM ns_ordered WHERE gate = ? AND seq = ?

@@ -3,11 +3,12 @@
 --
 -- import base: NULL, SEP, call, given, listeners, request, sealed_for
 -- import enqueue: check_batch, store_batch, with_receipt
--- import gates: leave_gates, place_job, rename_ordered_gates
+-- import gates: leave_gates, place_job
 -- import indexes: unindex_job
 -- import jobs: load_job, save_job, write_payload
 -- import keys: ARGS, LEASES, RESULTS, scope_keys
 -- import lanes: lane_of
+-- import ordered_gates: patch_ordered_gates
 -- import records: put_record
 -- import retention: schedule_pruning
 -- import seal: seal_refusal
@@ -70,7 +71,7 @@ local function patch_job(job, fields)
   end
   local is_moved = fields.queue or fields.state
   if fields.keys ~= nil or (is_moved and job.parked_on == '${NEEDS_KEYS}') then leave_gates(job) end
-  if fields.ordered_gates then rename_ordered_gates(job, fields.ordered_gates) end
+  if fields.ordered_gates then patch_ordered_gates(job, fields.ordered_gates) end
   if fields.queue then change_queue(job, fields.queue) end
   if fields.state and fields.state ~= job.state then
     leave_state(job)

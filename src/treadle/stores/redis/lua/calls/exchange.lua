@@ -8,7 +8,7 @@
 -- import claim: fill_request
 -- import gates: flush_gates, wake_parked_jobs
 -- import indexes: flush_sources
--- import keys: DUE, FOLLOWUPS, LAST_CLAIMS, LEASES, LIMITS_CHANGED, OPENING_GATES, RANKS_CHANGED
+-- import keys: DECLARED, DUE, FOLLOWUPS, LAST_CLAIMS, LEASES, LIMITS_CHANGED, OPENING_GATES, RANKS_CHANGED
 -- import lanes: flush_lanes
 -- import limits: has_limits, wake_opened_gates
 -- import loader: lazy, lazy_was_used
@@ -56,8 +56,9 @@ if request.number <= math.max(last_asked, tonumber(call('HGET', LAST_CLAIMS, req
   came_short = claimed.count < wanted
   has_more_work = has_more_work or claimed.count == 0
 else
+  local may_claim = not sealed_for and (not request.declared or call('HEXISTS', DECLARED, request.declared) == 1)
   for at, claim_request in ipairs(request.claim_requests) do
-    if not sealed_for and not fill_request(claim_request, ARGV[2 + at]) then came_short = true end
+    if may_claim and not fill_request(claim_request, ARGV[2 + at]) then came_short = true end
     last_asked = request.number
   end
   if lazy_was_used then lazy().park_held_lanes() end
