@@ -231,10 +231,14 @@ class Claimer:
     ) -> str | None:
         if job.expires_at is not None and job.expires_at <= self._tx.now:
             return EXPIRED
-        if gates is None or (self._limited and self._limits.lacks_ordered_gate(lane, job.keys, job.ordered_gates)):
+        pausable = self._limits.ordered_rules(lane, job.keys, job.ordered_gates) if self._limited else {}
+        if gates is None or pausable is None:
             return NEEDS_KEYS
         if job.ordered_gates and (ordered := self._limits.ordered_gate_ahead(seq, job.ordered_gates)):
             return ordered
+        for gate, rule in pausable.items():
+            if self._limits.is_shut(lane, gate, rule):
+                return gate
         for gate, rule in gates.items():
             if self._limits.is_shut(lane, gate, rule):
                 return gate

@@ -60,14 +60,17 @@ class Limits:
             )
         return self._fair_keys[lane.id, keys]
 
-    def lacks_ordered_gate(self, lane: LaneRow, keys: str | None, ordered_gates: str | None) -> bool:
-        """Whether an ordered rule applies to a job that has no gate for it."""
-        return any(
-            [rule["name"], EXEMPT] not in json.loads(keys or "[]")
-            and not any(f"{gate}#".startswith(f"{rule['name']}#") for gate, _ in ordered_gates_of(ordered_gates))
-            for rule in self._rules_of(lane)
-            if rule.get("kind") == "ordered"
-        )
+    def ordered_rules(self, lane: LaneRow, keys: str | None, ordered_gates: str | None) -> dict[str, LimitRule] | None:
+        """The job's gate for each ordered rule, with that rule, or None if it lacks one and is not exempt."""
+        found = {}
+        for rule in self._rules_of(lane):
+            if rule.get("kind") == "ordered":
+                prefix = f"{rule['name']}#"
+                own = {gate: rule for gate, _ in ordered_gates_of(ordered_gates) if f"{gate}#".startswith(prefix)}
+                if not own and [rule["name"], EXEMPT] not in json.loads(keys or "[]"):
+                    return None
+                found |= own
+        return found
 
     def ordered_gate_ahead(self, seq: int, ordered_gates: str | None) -> str | None:
         """Returns an ordered gate in which another job is ahead of this one, if there is any."""

@@ -109,15 +109,12 @@ BEGIN
     RETURN (SELECT id FROM treadle.ordered_gate_jobs WHERE gate = gate_name ORDER BY place LIMIT 1);
 END $$;
 
--- Returns whether a job has no gate for an ordered rule, and is not exempt from it.
-CREATE FUNCTION treadle.lacks_ordered_gate(job treadle.live, rule_name text)
-RETURNS boolean LANGUAGE plpgsql IMMUTABLE AS $$
+-- Returns the name of a job's gate for an ordered rule, or NULL if it has none.
+CREATE FUNCTION treadle.ordered_gate_for(job treadle.live, rule jsonb) RETURNS text LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
-    RETURN NOT EXISTS (
-        SELECT FROM jsonb_array_elements(job.ordered_gates) AS entry
-        WHERE starts_with((entry ->> 0) || '#', rule_name || '#')
-    ) AND NOT EXISTS (
-        SELECT FROM jsonb_array_elements(job.keys) AS pair WHERE pair = jsonb_build_array(rule_name, '${EXEMPT}')
+    RETURN (
+        SELECT entry ->> 0 FROM jsonb_array_elements(job.ordered_gates) AS entry
+        WHERE starts_with((entry ->> 0) || '#', (rule ->> 'name') || '#') LIMIT 1
     );
 END $$;
 
@@ -226,6 +223,7 @@ DECLARE
     gate_name text;
     key text;
     lacks_key boolean := false;
+    paused_order text;  -- an ordered gate of the job that a pause has shut
     place float8[];
     fair jsonb := treadle.fair_rule(rules);
     fair_gate text;
@@ -250,7 +248,12 @@ BEGIN
         rule := rules -> n;
         gate_name := rule ->> 'name';
         IF rule ->> 'kind' = 'ordered' THEN
-            lacks_key := lacks_key OR treadle.lacks_ordered_gate(job, gate_name);
+            gate_name := treadle.ordered_gate_for(job, rule);
+            IF gate_name IS NULL THEN
+                lacks_key := lacks_key OR treadle.key_for(job.keys, rule) IS DISTINCT FROM '${EXEMPT}';
+            ELSIF treadle.is_shut(gate_name, rule, now) THEN
+                paused_order := gate_name;
+            END IF;
             CONTINUE;
         END IF;
         IF (rule -> 'keyed')::boolean THEN
@@ -270,7 +273,7 @@ BEGIN
     ELSIF lacks_key THEN
         shut_gate := '${NEEDS_KEYS}';  -- which never opens either: follow-up gives the job its keys
     ELSIF job.ordered_gates IS NOT NULL THEN
-        shut_gate := treadle.shut_ordered_gate(job.id, job.ordered_gates);
+        shut_gate := coalesce(treadle.shut_ordered_gate(job.id, job.ordered_gates), paused_order);
     END IF;
     FOR n IN 1 .. cardinality(names) LOOP
         EXIT WHEN shut_gate IS NOT NULL;

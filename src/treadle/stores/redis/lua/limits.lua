@@ -28,12 +28,11 @@ local function rules_of(lane)
   return lane.rules
 end
 
--- Says whether a job has a gate for the ordered rule with this name.
-local function has_ordered_gate(job, rule_name)
+-- Returns the name of a job's gate for an ordered rule, or nil if it has none.
+local function ordered_gate_for(job, rule)
   for _, ordered in ipairs(ordered_gates_of(job)) do
-    if string.sub(ordered.gate .. '#', 1, #rule_name + 1) == rule_name .. '#' then return true end
+    if string.sub(ordered.gate .. '#', 1, #rule.name + 1) == rule.name .. '#' then return ordered.gate end
   end
-  return false
 end
 
 -- Returns the names of the gates whose permits a job needs, in order, and the rule of each by that name.
@@ -47,7 +46,7 @@ local function gates_for(job)
   for _, rule in ipairs(rules_of(lane_of(job.lane))) do
     local name = rule.name
     if rule.kind == 'ordered' then
-      name, lacks_key = nil, lacks_key or (key_for[name] ~= '${EXEMPT}' and not has_ordered_gate(job, name))
+      name, lacks_key = nil, lacks_key or (key_for[name] ~= '${EXEMPT}' and not ordered_gate_for(job, rule))
     elseif rule.keyed then
       local key = key_for[name]
       name, lacks_key = key and key ~= '${EXEMPT}' and name .. '#' .. key, lacks_key or not key
@@ -112,6 +111,10 @@ local function first_shut_gate(job, names, rules, lacks_key)
   if lacks_key then return '${NEEDS_KEYS}' end
   for _, ordered in ipairs(ordered_gates_of(job)) do
     if front_of(ordered.gate) ~= job.id then return ordered.gate end
+  end
+  for _, rule in ipairs(job.ordered_gates and rules_of(lane_of(job.lane)) or NONE) do
+    local name = rule.kind == 'ordered' and ordered_gate_for(job, rule)
+    if name and is_shut(name, rule) then return name end -- it is paused
   end
   for _, name in ipairs(names) do
     if is_shut(name, rules[name]) then return name end
