@@ -45,7 +45,7 @@ from treadle.stores.protocol import MigratingStore, Store
 from treadle.stores.urls import default_store, resolve_store
 from treadle.tasks.definition import Batching
 from treadle.tasks.manifest import QueueRules
-from treadle.tasks.options import check_enqueue_options, check_job_options
+from treadle.tasks.options import check_enqueue_options, check_inherit, check_job_options
 from treadle.tasks.registry import Registry, TaskDecorator, TaskOptions
 from treadle.tasks.task import EnqueueOptions, JobOptions, Task
 from treadle.worker.settings import WorkerSettings
@@ -65,6 +65,9 @@ class App:
     treadle.db beside the module that makes the app. Nothing connects before first use.
 
     An app with a `name` holds its tasks' names in the namespace, and another app that has one of them cannot start.
+
+    `inherit` names the `meta` entries that pass from a job to those that it enqueues, publishes or gathers, and to its
+    `on_failure`. A call's own entry wins. A batch handler passes on only the entries that all its jobs share.
     """
 
     def __init__(
@@ -74,6 +77,7 @@ class App:
         name: str | None = None,
         namespace: str = "treadle",
         defaults: JobOptions | None = None,
+        inherit: Sequence[str] = (),
         migrate: bool = True,
         max_payload: int = 8 * 2**20,
         lifespan: Lifespan | None = None,
@@ -90,6 +94,8 @@ class App:
         )
         if name is not None:
             self._context.set_name(name)
+        if names := check_inherit(inherit, "App's inherit"):
+            self._context.defaults["inherit"] = names
         if lifespan is not None:
             self._context.lifespan = partial(_as_context_manager(lifespan), self)
         self.namespace: str = getattr(self.store, "namespace", namespace)  # a Store object has its own

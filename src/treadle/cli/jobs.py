@@ -138,8 +138,8 @@ def _add_action(name: str, done: str, summary: str, *options: Callable[[Any], An
             changed = _act_on_each(app, ids, name, arguments | moving)
         else:
             query = app.jobs.filter(**filters)
-            if name == "retry" and "state" not in filters:
-                _say_what_retry_leaves(query)
+            if name in ("retry", "move") and "state" not in filters:
+                _say_what_is_left(query, "run them again" if name == "retry" else "move them too")
             changed = _act_on_all(query, name, arguments | moving, ask=not yes)
             if not changed and not query.take(1):
                 click.echo(_nothing_matches(app, filters), err=True)
@@ -156,13 +156,14 @@ def _act_on_each(app: App, ids: tuple[str, ...], action: str, arguments: dict[st
     found = [app.job(id).info() for id in dict.fromkeys(ids)]  # so that a mistyped id changes nothing
     refused = [info for info in found if not getattr(app.job(info.id), action)(**arguments)]
     for info in refused:
-        click.echo(f"Cannot {action} job {info.id}, which is {info.state}.", err=True)
+        is_there = action == "move" and info.queue == arguments["queue"]
+        click.echo(f"Cannot {action} job {info.id}, which is {'in that queue' if is_there else info.state}.", err=True)
     return len(found) - len(refused)
 
 
-def _say_what_retry_leaves(query: Jobs[Any]) -> None:
+def _say_what_is_left(query: Jobs[Any], purpose: str) -> None:
     if query.filter(state="completed").search(1)[0]:
-        click.echo("Completed jobs are left out. To run them again, give --state completed.", err=True)
+        click.echo(f"Completed jobs are left out. To {purpose}, give --state completed.", err=True)
 
 
 def _act_on_all(query: Jobs[Any], name: str, arguments: dict[str, Any], *, ask: bool) -> int:
@@ -190,6 +191,7 @@ def _jobs(count: int) -> str:
 
 
 _add_action("retry", "Retried", "Run jobs now, finished ones afresh.", click.option("--to-queue", help="Move them."))
+_add_action("move", "Moved", "Put jobs in another queue, as they are.", click.option("--to-queue", required=True))
 _add_action("cancel", "Cancelled", "Cancel jobs, running ones too.")
 _add_action(
     "fail", "Failed", "Move jobs to the dead-letter queue.", click.option("--reason", default="Failed by hand.")

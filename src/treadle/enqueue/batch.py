@@ -1,7 +1,7 @@
 """Stores the jobs of some calls, all or none: at once, in a user's transaction, or after one commits."""
 
-from collections.abc import Iterable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, cast
 
@@ -16,7 +16,7 @@ from treadle.enqueue.transactions.within import Work, arun_in_transaction, run_i
 from treadle.jobs.attempt import CURRENT
 from treadle.jobs.info import JobInfo, as_stored
 from treadle.jobs.job import Job
-from treadle.jobs.spec import with_workflow
+from treadle.jobs.spec import read_spec, with_workflow
 from treadle.model.call_threads import in_thread
 from treadle.model.errors import InvalidArguments, InvalidOption
 from treadle.model.names import new_ids
@@ -36,6 +36,7 @@ class EnqueueBatch:
         self._other_commits: tuple[object, ...] = ()
         self._order = DependencyOrder(calls) if needs_ordering(calls) else None
         self._ordered_calls = self._order.calls if self._order else calls  # one for each job
+        self._reads_meta = False  # whether some job's key comes from its meta
         self._jobs = self._make_jobs()
 
     @property
@@ -45,9 +46,18 @@ class EnqueueBatch:
 
     def outgoing(self) -> AbstractContextManager[list[NewJob]]:
         """Enters the app's enqueue middleware, and gives the jobs as it left them. The write belongs in the block."""
-        if self._context.enqueue_middleware and self._jobs:
-            return through_middleware(self._context.enqueue_middleware, self._jobs)
-        return nullcontext(self._jobs)
+        middleware = self._context.enqueue_middleware
+        given = through_middleware(middleware, self._jobs) if middleware and self._jobs else nullcontext(self._jobs)
+        return self._with_final_meta(given) if self._reads_meta else given
+
+    def with_default_priority(self, jobs: list[NewJob], priority: int) -> list[NewJob]:
+        """Gives a priority to those of the outgoing jobs whose task and call have none."""
+        return [
+            job
+            if call.target.manifest.has_own_priority
+            else job._replace(template=job.template._replace(priority=priority))
+            for call, job in zip(self._ordered_calls, jobs, strict=True)
+        ]
 
     def ids(self) -> list[str]:
         """The id of each call's job, unless another job absorbs it."""
@@ -110,7 +120,22 @@ class EnqueueBatch:
             if self.has_transaction and (self._tx is not target.tx or self._on_commit is not target.on_commit):
                 raise InvalidOption("Calls that are stored together must not differ in their tx or on_commit.")
             self._tx, self._on_commit = target.tx, target.on_commit
-        return target.template_maker(CURRENT.get())
+        make_template = target.template_maker(CURRENT.get())
+        self._reads_meta |= target.reads_meta
+        return make_template
+
+    @contextmanager
+    def _with_final_meta(self, given: AbstractContextManager[list[NewJob]]) -> Iterator[list[NewJob]]:
+        """Checks the keys that come from meta, and makes them again where middleware has changed it."""
+        with given as jobs:
+            final = []
+            for call, before, job in zip(self._ordered_calls, self._jobs, jobs, strict=True):
+                if call.target.reads_meta:
+                    call.target.manifest.check_meta(read_spec(job.template.spec).meta)
+                    if job.template.spec != before.template.spec:
+                        job = call.target.with_final_meta(job, CURRENT.get())
+                final.append(job)
+            yield final
 
     def _answers_by_call(self, answers: list[Enqueued]) -> list[Enqueued]:
         """Takes the store's answer for each job, and gives the one for each of the given calls."""

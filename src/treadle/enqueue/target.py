@@ -1,13 +1,13 @@
 """Where a task's jobs go, and with which options."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from treadle.context import AppContext
 from treadle.jobs.attempt import Attempt
 from treadle.jobs.spec import read_spec
-from treadle.limits.keys import canonical, pick, read_values
+from treadle.limits.keys import meets, read_values
 from treadle.model.errors import InvalidOption
-from treadle.stores.types import Claim, JobTemplate
+from treadle.stores.types import Claim, Dedupe, JobTemplate, NewJob
 from treadle.tasks.definition import TaskDefinition
 from treadle.tasks.manifest import QueueRules, TaskManifest, TemplateMaker
 from treadle.tasks.settings import Settings, inherited, layered, storable
@@ -43,6 +43,7 @@ class EnqueueTarget:
         self._queue = self.manifest.queue
         self._stored_rules = stored_rules
         self._cached: tuple[QueueRules, tuple[str, str] | None, TemplateMaker] | None = None
+        self.reads_meta = False  # whether a key comes from meta, as of the last `template_maker`
         if self.after:
             self.check_dependant()
 
@@ -60,11 +61,7 @@ class EnqueueTarget:
             return
         values = read_values(args, {})
         for path in paths:
-            steps = path.split(".")
-            on_the_way = [pick(values, ".".join(steps[:length])) for length in range(1, len(steps))]
-            if placeholder_tag in canonical(
-                [pick(values, path), *(each for each in on_the_way if isinstance(each, str))]
-            ):
+            if meets(values, path, placeholder_tag):
                 raise InvalidOption(f"{task}() has a limit per {path!r}, so that cannot be a future_result.")
 
     def template_maker(self, parent: Attempt | None) -> TemplateMaker:
@@ -76,29 +73,46 @@ class EnqueueTarget:
                 return make
         if rules.limits and (definition := self.context.find_definition(self.manifest.task)):
             definition.signature.check_paths(self.manifest.limit_paths(rules), final=True)
-        make = self._child_maker(parent, rules) if parent else self.manifest.template_maker(rules)
+        make = self._maker(parent, rules)
+        self.reads_meta = self.manifest.reads_meta(rules)
         self._cached = rules, enqueuer, make
         return make
+
+    def with_final_meta(self, job: NewJob, parent: Attempt | None) -> NewJob:
+        """The job with the keys of its meta as enqueue middleware left it."""
+        made = self._maker(parent, self._rules(), read_spec(job.template.spec).meta)(job.args)
+        template = job.template._replace(
+            keys=made.keys, ordered_gates=made.ordered_gates, dedupe=made.dedupe, parent=made.parent
+        )
+        return job._replace(template=template)
 
     def _rules(self) -> QueueRules:
         return self.context.queues.get(self._queue, self._stored_rules)
 
-    def _child_maker(self, parent: Attempt, rules: QueueRules) -> TemplateMaker:
-        claim = parent.claim
-        manifest = self.manifest.using(layered(inherited(claim.id, read_spec(claim.spec)), self.manifest.settings))
-        make = manifest.template_maker(rules)
-        if parent.batch and claim.task == manifest.task and manifest.settings.get("dedupe"):
-            return _with_member_as_parent(make, manifest.template_maker(rules, has_caller=False), parent.batch)
+    def _maker(self, parent: Attempt | None, rules: QueueRules, meta: Mapping[str, str] | None = None) -> TemplateMaker:
+        manifest = self.manifest
+        if parent:
+            # Under the test kit's `running_job`, only the target's app knows what is inherited.
+            names = [name for each in (parent.context, self.context) for name in each.defaults.get("inherit", ())]
+            batch = [read_spec(member.spec) for member in parent.batch] if names else []
+            passed_on = inherited(parent.claim.id, read_spec(parent.claim.spec), names, batch)
+            manifest = manifest.using(layered(passed_on, manifest.settings))
+        make = (manifest if meta is None else manifest.with_meta(meta)).template_maker(rules)
+        if parent and parent.batch and parent.claim.task == manifest.task and manifest.settings.get("dedupe"):
+            return _with_member_as_parent(make, manifest, parent.batch)
         return make
 
 
-def _with_member_as_parent(make: TemplateMaker, remake: TemplateMaker, batch: Sequence[Claim]) -> TemplateMaker:
+def _with_member_as_parent(make: TemplateMaker, manifest: TaskManifest, batch: Sequence[Claim]) -> TemplateMaker:
     """Names as a job's parent the batch member that holds its dedupe key.
 
     A running job does not absorb the jobs that it enqueues itself, and a store knows only one parent for each job.
-    `remake` gives the templates of the members, whose arguments are stored already and must not be refused.
     """
-    members = {remake(claim.args).dedupe: claim.id for claim in batch}
+    members: dict[Dedupe | None, str] = {}
+    for claim in batch:  # its arguments are stored already, and must not be refused
+        remake = manifest.with_meta(read_spec(claim.spec).meta).template_maker(_NO_RULES, has_caller=False)
+        if dedupe := remake(claim.args).dedupe:
+            members[dedupe] = claim.id
 
     def make_for_member(args: str) -> JobTemplate:
         template = make(args)

@@ -8,18 +8,20 @@ from functools import partial
 from treadle.context import AppContext
 from treadle.jobs import controls
 from treadle.jobs.filters import Conditions
+from treadle.jobs.moves import apply_move
 from treadle.jobs.outcomes import read_errors
 from treadle.jobs.updates import UpdateRule
 from treadle.model.names import check_name
 from treadle.model.times import Micros, to_moment
 from treadle.stores.types import FINISHED, Patch, State, StoredJob
-from treadle.workflows.resolver import apply_control
 
 Advance = Callable[[int], object]
 
+_REQUEUES = "retry", "move"  # these go oldest first, and spare completed jobs unless asked
+
 
 class BulkAction:
-    """One action on the jobs that meet some conditions. `queue` is for "retry", and `reason` for "fail"."""
+    """One action on the jobs that meet some conditions. `queue` is for "retry" and "move", and `reason` for "fail"."""
 
     def __init__(
         self, context: AppContext, conditions: Conditions, name: str, *, queue: str | None = None, reason: str = ""
@@ -29,7 +31,7 @@ class BulkAction:
         self._name = name
         self._queue = None if queue is None else check_name(queue, "The queue")
         self._reason = str(reason)
-        self._spared = ("completed",) if name == "retry" and conditions.selection.states is None else ()
+        self._spared = ("completed",) if name in _REQUEUES and conditions.selection.states is None else ()
         self._counted: list[str] | None = None  # JSON for each page, which is a fraction of the size of its objects
 
     def count(self, *, unchanged_since: Micros | None = None) -> Counter[State]:
@@ -49,15 +51,15 @@ class BulkAction:
 
     def run(self, advance: Advance = lambda done: None) -> int:
         """Changes the counted jobs, or with no count, those that exist now. Returns how many it changed."""
-        if self._counted is None and self._name == "retry":
-            self.count()  # a store lists the newest first, and jobs that are retried together must keep their order
+        if self._counted is None and self._name in _REQUEUES:
+            self.count()  # a store lists the newest first, and jobs that are requeued together must keep their order
         rule, changed = self._rule(), 0
         if self._counted is None:
             for page in self._matching():
                 changed += self._apply(rule, page, {job.id: job.seq for job in page}, lambda job: job.seq)
                 advance(len(page))
             return changed
-        step = -1 if self._name == "retry" else 1
+        step = -1 if self._name in _REQUEUES else 1
         for stages in filter(None, map(json.loads, self._counted[::step])):
             ids = list(stages)[::step]
             found = self._context.store.get(ids, payloads=False)
@@ -72,6 +74,7 @@ class BulkAction:
         now = self._context.store.now()
         rules: dict[str, UpdateRule] = {
             "retry": partial(controls.retry, now=now, queue=self._queue),
+            "move": partial(controls.move, queue=self._queue or ""),
             "cancel": controls.cancel,
             "fail": partial(controls.fail, reason=self._reason, now=now),
             "archive": controls.archive,
@@ -88,7 +91,7 @@ class BulkAction:
         def if_unchanged(job: StoredJob) -> Patch | None:
             return rule(job) if see(job) == seen[job.id] and self._conditions.still_matches(job) else None
 
-        return apply_control(self._context, jobs, if_unchanged)
+        return apply_move(self._context, jobs, if_unchanged, self._queue)
 
 
 def _stage(job: StoredJob) -> list[object]:

@@ -51,6 +51,13 @@ def retry(job: StoredJob, now: Micros, queue: str | None = None) -> Patch | None
     return Patch(job.id, job.version, fields)
 
 
+def move(job: StoredJob, queue: str) -> Patch | None:
+    """Puts a job that is not running in another queue. `moves.py` adds that queue's keys."""
+    if job.state == "running" or job.request or job.queue == queue:
+        return None
+    return Patch(job.id, job.version, {"queue": queue})
+
+
 def archive(job: StoredJob) -> Patch | None:
     """Keeps a finished job for ever."""
     if job.state not in FINISHED or is_archived(job):

@@ -9,6 +9,7 @@ from treadle.context import AppContext
 from treadle.jobs import controls
 from treadle.jobs.blockers import explain_blockers
 from treadle.jobs.info import JobFailed, JobInfo, stored_job_of
+from treadle.jobs.moves import apply_move
 from treadle.jobs.outcomes import DEPENDENCY_CANCELLED
 from treadle.jobs.updates import UpdateRule
 from treadle.jobs.waiting import Wait
@@ -22,7 +23,6 @@ from treadle.tasks.definition import TaskDefinition
 from treadle.tasks.settings import Dependency
 from treadle.workflows.graph import Graph, read_graph
 from treadle.workflows.placeholder import Placeholder
-from treadle.workflows.resolver import apply_control
 
 R = TypeVar("R", covariant=True)
 
@@ -100,7 +100,15 @@ class Job(Dependency, Generic[R]):
     def retry(self, *, queue: str | None = None) -> bool:
         """Runs the job now, a finished one with fresh attempts. With `queue`, it moves there."""
         queue = None if queue is None else check_name(queue, "The queue")
-        return self._control(partial(controls.retry, now=self._context.store.now(), queue=queue))
+        return self._control(partial(controls.retry, now=self._context.store.now(), queue=queue), queue)
+
+    def move(self, queue: str) -> bool:
+        """Puts the job in another queue, and under that queue's limits. It keeps its state, due time and attempts.
+
+        A running job is not moved. A full queue does not refuse the job, since `max_size` is for new ones.
+        """
+        queue = check_name(queue, "The queue")
+        return self._control(partial(controls.move, queue=queue), queue)
 
     def fail(self, reason: str) -> bool:
         """Fails the job for good, which moves it to the dead-letter queue."""
@@ -118,16 +126,17 @@ class Job(Dependency, Generic[R]):
     agraph = async_version(graph)
     acancel = async_version(cancel)
     aretry = async_version(retry)
+    amove = async_version(move)
     afail = async_version(fail)
     aarchive = async_version(archive)
     aremove = async_version(remove)
 
-    def _control(self, rule: UpdateRule) -> bool:
+    def _control(self, rule: UpdateRule, queue: str | None = None) -> bool:
         try:
             job = self._read(payloads=False)
         except JobNotFound:
             return False
-        return bool(apply_control(self._context, [job], rule))
+        return bool(apply_move(self._context, [job], rule, queue))
 
     def _read(self, *, payloads: bool) -> StoredJob:
         return self._checked(self._context.store.get([self.id], payloads=payloads).get(self.id))

@@ -93,6 +93,13 @@ class Jobs(Stream[JobInfo[R]]):
         """
         return bulk_action(self, "retry", queue=queue).run(self._advance)
 
+    def move(self, queue: str) -> int:
+        """Puts the jobs that are not running in another queue, as `Job.move` does.
+
+        It takes completed jobs only if the query names their state.
+        """
+        return bulk_action(self, "move", queue=check_name(queue, "The queue")).run(self._advance)
+
     def cancel(self) -> int:
         """Cancels the jobs, and stops those that are running."""
         return bulk_action(self, "cancel").run(self._advance)
@@ -113,6 +120,7 @@ class Jobs(Stream[JobInfo[R]]):
     asearch = async_version(search)
     acount = async_version(count)
     aretry = async_version(retry, is_long=True)
+    amove = async_version(move, is_long=True)
     acancel = async_version(cancel, is_long=True)
     afail = async_version(fail, is_long=True)
     aarchive = async_version(archive, is_long=True)

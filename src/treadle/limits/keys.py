@@ -126,6 +126,13 @@ def canonical(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
+def meets(values: Mapping[str, Any], path: str, tag: str) -> bool:
+    """Whether a placeholder with this tag is on the way to a path, or in its value."""
+    steps = path.split(".")
+    on_the_way = [pick(values, ".".join(steps[:length])) for length in range(1, len(steps))]
+    return tag in canonical([pick(values, path), *(each for each in on_the_way if isinstance(each, str))])
+
+
 def applies(per: Sequence[str], parameters: Collection[str]) -> bool:
     """Whether a rule per these paths governs a task with these parameters. A queue's passes over one that lacks any."""
     return all(is_meta(path) or path.partition(".")[0] in parameters for path in per)

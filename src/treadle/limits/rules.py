@@ -146,8 +146,8 @@ def check_shared(limits: Iterable[LimitSetting]) -> None:
 
 
 def rules_of(limits: Sequence[LimitSetting]) -> list[LimitRule]:
-    """The rules that a store applies at each claim. Ordered has none, since a job joins its gate when stored."""
-    return [rule_of(each) for each in limits if each["kind"] != "Ordered"]
+    """The rules that a store applies at each claim."""
+    return [rule_of(each) for each in limits]
 
 
 def rule_of(limit: LimitSetting) -> LimitRule:

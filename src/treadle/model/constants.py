@@ -12,6 +12,7 @@ MAX_DEPTH = 100  # levels of nesting in arguments and results
 ERRORS_KEPT = 10  # a job remembers its latest errors
 LONGEST_ERROR_MESSAGE = 2000  # characters
 WORKER_LOST = "WorkerLost"  # the error type of an attempt whose process died or whose lease ran out
+COST_ERROR = "CostRefused"  # the error type of a job whose cost could never fit
 
 DIGEST_LENGTH = 32  # hex digits in a hashed dedupe key or limit key
 LONGEST_READABLE_KEY = 60  # characters; a longer limit key is hashed
@@ -25,3 +26,12 @@ FETCHER_PREFIX = "fetch-"  # starts the id of a lease owner that is a fetcher, w
 UNSTORED = "unstored "  # begins the text that a job has in place of a result that could not be stored
 LARGEST_PAYLOAD = 64 * 2**20  # every store moves a value of this size within a call's deadline
 LARGEST_COST = 2**31 - 1  # the largest `max` that a limit can have
+
+# How keys read the values that are declared as datetime or Decimal. Python and PostgreSQL read these patterns alike.
+DATETIME_PATTERN = (
+    "([0-9]{4})-([0-9]{2})-([0-9]{2})(?:[Tt _]([01][0-9]|2[0-3]):([0-5][0-9])(?::([0-5][0-9])(?:[.,]([0-9]+))?)?"
+    "(?:([Zz]|([+-])([0-9]{2})(?::?([0-9]{2})(?::([0-9]{2}))?)?)(?:[\\[][^\\]]*[\\]])?)?)?"
+)
+DECIMAL_PATTERN = " *(?:[+]|(-))?([0-9]*)(?:[.]([0-9]*))?(?:[Ee]([+-]?[0-9]{1,9}))? *"
+LARGEST_UNIX_SECONDS = 20_000_000_000  # pydantic reads a larger Unix time as milliseconds
+LONGEST_PLAIN_DECIMAL = 100  # the largest exponent that a key writes out in full

@@ -110,7 +110,7 @@ class Dedupe(NamedTuple):
 
     The key is freed when its job first starts, or finishes, or `frees` microseconds after it was stored. A job that
     finishes without starting frees a "started" key too, and cancelling or deleting frees any. No job takes a key after
-    it is stored.
+    it is stored, but a patch can rename the one that it holds.
 
     Absorbing changes the job that holds the key only if it has never started. Its `expires_at` becomes the later of its
     own and the new job's, where None is the latest. Under a timed key, that is all. Otherwise, with `replace`, it takes
@@ -335,6 +335,7 @@ class Fields(TypedDict, total=False):
     # that has started at the front there. A running job joins ahead of all that have not started. A finished job is
     # only in those that it would not have left.
     ordered_gates: tuple[OrderedGate, ...]
+    dedupe_key: tuple[str, str]  # if the job holds the first key and no job has the second, it holds that instead
     holder: str  # hands a running job to another lease owner, under the same token
     request: StopRequest | None
     has_followup: bool

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from treadle.limits.rules import LimitSetting, rules_of
+from treadle.limits.stale_keys import renew_stale_keys
 from treadle.model.constants import QUEUES, TASKS
 from treadle.model.logs import GuardedLogger
 from treadle.model.stored import to_text
@@ -47,6 +48,7 @@ def declare(store: Store, declared: Declarations) -> HeldNames:
     if changed := {put: value for put, value in zip(puts, stored, strict=True) if put.value != value}:
         rename_ordered_gates(store, [(old, put.value) for put, old in changed.items() if put.scope in (TASKS, QUEUES)])
         _write_changes(store, changed, declared.logger)
+    renew_stale_keys(store, [*declared.manifests, *by_alias], declared.queues.values())
     _warn_of_undeclared_subscriptions(store, declared)
     return held
 

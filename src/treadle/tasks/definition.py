@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from treadle.limits.keys import check_roots, check_values, read_values
+from treadle.limits.keys import check_values, read_values
 from treadle.limits.rules import LimitSetting
 from treadle.model.errors import InvalidOption
 from treadle.schedules.spec import ScheduleSpec
@@ -121,6 +121,8 @@ class TaskDefinition:
             limits=self.limits,
             aliases=self.aliases,
             factory_defaults=signature.factory_defaults,
+            key_types=signature.arguments.key_types(),
+            has_apps_priority="priority" in self._settings and "priority" not in self.declared,
         )
 
     def manifest_under(self, queues: Iterable[QueueRules]) -> TaskManifest:
@@ -147,8 +149,7 @@ class TaskDefinition:
         for limit in self.limits:
             self.signature.check_paths(limit["per"], final=final)
             if "cost" in limit:
-                check_roots(self.name, [limit["cost"]], self.signature.names, "cost")
-                self.signature.check_paths([limit["cost"]], final=final)
+                self.signature.check_cost(limit["cost"], final=final)
         for schedule in self.schedules.values():
             self.signature.check_names(schedule.args)
             self.check_dedupe(schedule.spec.settings, final=final)

@@ -8,6 +8,7 @@ from typing import Any, Self, TypedDict
 from treadle.jobs.spec import read_spec, write_spec
 from treadle.limits.costs import largest_max, why_unfit
 from treadle.limits.dedupe import DedupeSetting, dedupe_of, first_wait
+from treadle.limits.equal_values import KeyTypes, respelt
 from treadle.limits.keys import (
     argument_paths,
     check_roots,
@@ -21,7 +22,7 @@ from treadle.limits.keys import (
 )
 from treadle.limits.rules import LimitSetting, rule_of
 from treadle.model.constants import DEFAULT_QUEUE
-from treadle.model.errors import InvalidArguments, suggest
+from treadle.model.errors import InvalidArguments, InvalidOption, suggest
 from treadle.model.stored import parsed, shaped, to_text
 from treadle.stores.types import JobTemplate, LimitRule
 from treadle.tasks.settings import Settings, layered
@@ -31,10 +32,12 @@ TemplateMaker = Callable[[str], JobTemplate]
 _RULES = {"max_size": int | None, "limits": list, "declared_with": list}
 _MANIFEST = {
     **dict.fromkeys(("settings", "defaults", "schedules"), dict),
-    **dict.fromkeys(("parameters", "required", "limits", "aliases", "factory_defaults"), list),
+    **dict.fromkeys(("parameters", "required", "limits", "aliases", "factory_defaults", "key_types"), list),
+    "has_apps_priority": bool,
     "task": str,
     "max_payload": int,
 }
+_OMITTED_IF_EMPTY = "aliases", "factory_defaults", "key_types", "has_apps_priority"
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,8 @@ class TaskManifest:
     schedules: Mapping[str, DeclaredSchedule] = field(default_factory=dict)  # by name
     aliases: Sequence[str] = field(default_factory=list)  # oldest first
     factory_defaults: Sequence[str] = field(default_factory=list)  # parameters whose default is made for each run
+    key_types: KeyTypes = field(default_factory=list)
+    has_apps_priority: bool = False  # the priority in its settings is only its app's default
 
     @property
     def queue(self) -> str:
@@ -92,11 +97,28 @@ class TaskManifest:
         """Whether a call with the first parameter alone is valid."""
         return bool(self.parameters) and self.required in ([], self.parameters[:1])
 
+    @property
+    def has_own_priority(self) -> bool:
+        """Whether its task or its call was given a priority."""
+        return "priority" in self.settings and not self.has_apps_priority
+
     def using(self, settings: Settings) -> Self:
         """The same task with these storable settings on top of its own."""
         if dedupe := settings.get("dedupe"):
             check_roots(self.task, dedupe["per"] or (), self.parameters)
-        return replace(self, settings=layered(self.settings, settings)) if settings else self
+        if not settings:
+            return self
+        has_apps_priority = self.has_apps_priority and "priority" not in settings
+        return replace(self, settings=layered(self.settings, settings), has_apps_priority=has_apps_priority)
+
+    def with_meta(self, meta: Mapping[str, str]) -> Self:
+        """The same task with this meta in place of its own."""
+        return replace(self, settings=self.settings | {"meta": dict(meta)})
+
+    def read_arguments(self, args: str) -> dict[str, Any]:
+        """A job's arguments as keys are made from them: with their defaults, and equal values spelt alike."""
+        values: dict[str, Any] = respelt(read_values(args, self.defaults), self.key_types)
+        return values
 
     def with_limits_of(self, newer: "TaskManifest") -> Self:
         """The same settings, with the limits of a newer version of the task and what their keys are made from."""
@@ -107,6 +129,7 @@ class TaskManifest:
             defaults=newer.defaults,
             aliases=newer.aliases,
             factory_defaults=newer.factory_defaults,
+            key_types=newer.key_types,
         )
 
     def template_maker(self, queue: QueueRules, *, has_caller: bool = True) -> TemplateMaker:
@@ -138,6 +161,23 @@ class TaskManifest:
         """The paths in the arguments that its limits and its queue's take keys and costs from."""
         return argument_paths(self.rules(queue), self.parameters)
 
+    def reads_meta(self, queue: QueueRules) -> bool:
+        """Whether a key of its jobs comes from their meta."""
+        dedupe, limits = self.settings.get("dedupe"), (*self.limits, *queue.limits)
+        return any(map(is_meta, (dedupe and dedupe["per"]) or ())) or any(
+            is_meta(path) for each in limits for path in each["per"]
+        )
+
+    def check_meta(self, meta: Mapping[str, str]) -> None:
+        """Refuses meta that lacks an entry of the dedupe key, since all such calls would share one key."""
+        dedupe = self.settings.get("dedupe")
+        for name in (path[1:] for path in (dedupe and dedupe["per"]) or () if is_meta(path)):
+            if name not in meta:
+                raise InvalidOption(
+                    f"{self.task}() is deduped per Meta({name!r}), but this call's meta has no {name!r}. "
+                    "Give it one, or use dedupe=None."
+                )
+
     def without_schedules(self) -> dict[str, Any]:
         """The manifest as JSON values, for a record or a job that will make one more job later."""
         return replace(self, schedules={})._as_json()
@@ -157,9 +197,7 @@ class TaskManifest:
         return cls(**shaped(fields, _MANIFEST))
 
     def _as_json(self) -> dict[str, Any]:
-        return {
-            name: value for name, value in asdict(self).items() if value or name not in ("aliases", "factory_defaults")
-        }
+        return {name: value for name, value in asdict(self).items() if value or name not in _OMITTED_IF_EMPTY}
 
     def _template(self, queue: QueueRules) -> JobTemplate:
         settings = self.settings
@@ -187,7 +225,7 @@ class TaskManifest:
         args: str,
     ) -> JobTemplate:
         """The template for one job. `checked` has the paths that must lead somewhere, or is None with no caller."""
-        arguments, dedupe = read_values(args, self.defaults), self.settings.get("dedupe")
+        arguments, dedupe = self.read_arguments(args), self.settings.get("dedupe")
         values = with_meta(arguments, meta)
         if checked is not None:
             check_values(self.task, checked, values, self.factory_defaults)

@@ -36,6 +36,13 @@ def check_meta(value: object, what: str) -> dict[str, str]:
     return dict(value)
 
 
+def check_inherit(value: object, what: str) -> list[str]:
+    """Checks a list of the names of meta entries."""
+    if not isinstance(value, list | tuple):
+        raise InvalidOption(f"{what} must be a list of names in meta, such as ['tenant'], not {value!r:.80}.")
+    return [check_id(name, f"A name in {what}") for name in value]
+
+
 def check_arguments(value: object, what: str) -> dict[str, Any]:
     """A copy of a mapping from parameter names to values."""
     if not isinstance(value, Mapping):

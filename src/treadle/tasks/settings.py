@@ -1,6 +1,7 @@
 """Settings: options once they are checked. They layer from an app's defaults, to a task's, to those of one `using`."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
 from typing import Any, TypedDict, TypeVar, cast
 
 from treadle.jobs.spec import JobSpec, OnFailure
@@ -45,6 +46,7 @@ class Settings(TypedDict, total=False):
     meta: dict[str, str]
     # Treadle sets these itself.
     app: str
+    inherit: list[str]
     positional: int
     parent: str
     tick: Micros
@@ -82,11 +84,17 @@ def storable(settings: Settings) -> Settings:
     return kept
 
 
-def inherited(parent_id: str, parent: JobSpec) -> Settings:
-    """The settings that a job passes on to the jobs that it enqueues."""
+def inherited(parent_id: str, parent: JobSpec, names: Collection[str], batch: Sequence[JobSpec] = ()) -> Settings:
+    """The settings that a job passes on to the jobs that it enqueues.
+
+    Of its meta, those are the entries with these `names` that all the members of its `batch` share.
+    """
     settings: Settings = {"parent": parent_id}
     if parent.correlation_id:
         settings["correlation_id"] = parent.correlation_id
     if parent.trace_id:
         settings["trace_id"] = parent.trace_id
+    meta = {name: parent.meta[name] for name in names if name in parent.meta}
+    if shared := {name: text for name, text in meta.items() if all(each.meta.get(name) == text for each in batch)}:
+        settings["meta"] = shared
     return settings

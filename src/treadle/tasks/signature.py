@@ -157,6 +157,13 @@ class Signature:
             if "." in path and not is_meta(path) and (final or self.is_resolved()):
                 self._check_fields(path)
 
+    def check_cost(self, path: str, *, final: bool) -> None:
+        """Refuses a `cost` that names no integer. Unless `final`, types that are not defined yet pass."""
+        check_roots(self._task, [path], self.names, "cost")
+        self.check_paths([path], final=final)
+        if final and not self.arguments.may_be_integer(f"arguments.{path}"):
+            raise InvalidOption(f"cost names {path!r}, which {self._task}() does not declare as an int.")
+
     def decode(self, text: str) -> dict[str, Any]:
         """Validates stored arguments and adds the defaults, which are not stored, so a job follows the running code."""
         try:

@@ -23,7 +23,7 @@ _REASON = "Failed from the dashboard."
 _ALL = frozenset(STATES)
 JOB_ACTIONS = {
     "retry": JobAction("Retried", "They run now, and finished ones get fresh attempts.", _ALL - {"running", "waiting"}),
-    "move": JobAction("Moved", "They go to another queue, and run there now.", _ALL - {"running", "waiting"}),
+    "move": JobAction("Moved", "They go to another queue, and keep their state and due time.", _ALL - {"running"}),
     "cancel": JobAction(
         "Cancelled", "They will not run, and running ones are stopped.", _ALL - {"completed", "cancelled"}
     ),
@@ -41,7 +41,7 @@ def check_action(name: object) -> str:
 def carry_out(action: str, job: Job[Any], queue: str) -> bool:
     """Applies an action to a job, and returns whether that changed it. `queue` is for "move"."""
     if action == "move":
-        return job.retry(queue=queue)
+        return job.move(queue)
     if action == "fail":
         return job.fail(_REASON)
     return bool(getattr(job, action)())
@@ -49,7 +49,7 @@ def carry_out(action: str, job: Job[Any], queue: str) -> bool:
 
 def on_all(action: str, jobs: Jobs[Any], queue: str | None = None) -> BulkAction:
     """The action on all of a query's jobs, not yet run. `queue` is for "move"."""
-    return bulk_action(jobs, "retry", queue=queue) if action == "move" else bulk_action(jobs, action, reason=_REASON)
+    return bulk_action(jobs, action, queue=queue if action == "move" else None, reason=_REASON)
 
 
 def notice(query: Mapping[str, str]) -> str | None:

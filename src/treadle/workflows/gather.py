@@ -14,6 +14,7 @@ from treadle.jobs import controls
 from treadle.jobs.info import JobFailed, JobInfo
 from treadle.jobs.spec import read_spec, with_workflow
 from treadle.jobs.unstored import UnstoredResult, why_unstored
+from treadle.jobs.updates import reread
 from treadle.model.errors import JobCancelled
 from treadle.model.stored import to_text
 from treadle.stores.protocol import Store
@@ -57,7 +58,9 @@ def _start_children(log: StepLog, name: str, calls: list[Call[Any]]) -> list[str
     if batch.has_transaction:
         raise StepError("A gathered call cannot have tx or on_commit.")
     with batch.outgoing() as jobs:
-        _refuse_own_gates(context.store, own_id, jobs)
+        if own := reread(context, own_id):  # if the job is gone, the write below raises
+            _refuse_own_gates(own, jobs)
+            jobs = batch.with_default_priority(jobs, own.priority)
         # No full queue refuses a child, and each must report its end.
         jobs = [job._replace(template=job.template._replace(has_followup=True, max_size=None)) for job in jobs]
         stored_as, rest = _store_deduped(context.store, jobs)
@@ -69,8 +72,8 @@ def _start_children(log: StepLog, name: str, calls: list[Call[Any]]) -> list[str
     return ids
 
 
-def _refuse_own_gates(store: Store, own_id: str, children: Sequence[NewJob]) -> None:
-    own = {each.gate for job in store.get([own_id], payloads=False).values() for each in job.ordered_gates}
+def _refuse_own_gates(job: StoredJob, children: Sequence[NewJob]) -> None:
+    own = {each.gate for each in job.ordered_gates}
     if any(each.gate in own for child in children for each in child.template.ordered_gates):
         raise StepError("A gathered call has this job's own Ordered key, so each would wait for the other for ever.")
 

@@ -54,7 +54,7 @@ from treadle.model.stored import to_text
 from treadle.stores.types import FINISHED, NEEDS_KEYS, Change, Fields, NewJob, Patch, Put, StoredJob
 from treadle.tasks.declarations import own_job, stored_rules
 from treadle.tasks.manifest import TaskManifest
-from treadle.tasks.settings import inherited
+from treadle.tasks.settings import Settings, inherited, layered
 from treadle.workflows import dependant, links
 from treadle.workflows.dependant import BrokenDependency
 from treadle.workflows.links import Link
@@ -285,9 +285,14 @@ class DependencyResolver:
         spec = read_spec(job.spec)
         if not (handler := spec.on_failure):
             return []
-        manifest = TaskManifest(**handler["recipe"]).using(inherited(job.id, spec))
+        manifest = TaskManifest(**handler["recipe"])
         if newer := TaskManifest.load(*self._store.lookup([(TASKS, manifest.task)])):
             manifest = manifest.with_limits_of(newer)  # the job outlives the code that enqueued it
+        # The manifests say what is inherited, since this process may have none of the app's code.
+        passed_on = inherited(job.id, spec, (newer or manifest).settings.get("inherit", ()))
+        manifest = manifest.using(
+            layered(passed_on, Settings(meta=own)) if (own := manifest.settings.get("meta")) else passed_on
+        )
         args = handler.get("args") or to_text({handler["parameter"]: job.id})
         return [own_job(manifest, stored_rules(self._store, manifest.queue), new_id(), args)]
 

@@ -60,6 +60,8 @@ def _patch(tx: Transaction, job: JobRow, fields: Fields) -> None:
     if "keep" in fields:
         job.keep_completed, job.keep_cancelled, job.keep_failed = fields["keep"]
         set_prune_time(tx, job)
+    if (renamed := fields.get("dedupe_key")) and tx.sql.value("rename_key", renamed[1], renamed[0], job.seq):
+        job.dedupe = renamed[1]
     if "keys" in fields:
         job.keys = json_or_null(fields["keys"])
     if "keys" in fields or (job.parked_on == NEEDS_KEYS and ("queue" in fields or "state" in fields)):

@@ -10,12 +10,13 @@ from pydantic import ConfigDict, PydanticUserError, TypeAdapter
 from pydantic_core import SchemaSerializer, SchemaValidator, ValidationError, from_json, to_json
 
 from treadle.jobs.unstored import ResultNotStored, refuse_unstored, unstored_text
+from treadle.limits.equal_values import KeyTypes
 from treadle.model.constants import LARGEST_PAYLOAD, MAX_DEPTH
 from treadle.model.errors import InvalidArguments, InvalidOption, PayloadTooLarge
 from treadle.tasks.values import remedies
 from treadle.tasks.values.field_order import FieldOrder
 from treadle.tasks.values.lost_fields import VALIDATED, lost_fields, refusing_unknown_keys, unknown_keys
-from treadle.tasks.values.paths import check_fields, field_defaults
+from treadle.tasks.values.paths import check_fields, field_defaults, key_types, may_be_integer
 from treadle.tasks.values.schema import CONFIG, WITH_FIELDS, for_the_wire, is_exact, kinds_in
 from treadle.tasks.values.shape import TooDeep, attributes, difference, innermost, least_size
 
@@ -199,6 +200,14 @@ class Codec:
     def check_path(self, path: str) -> None:
         """Refuses a `per` path that no value can have. The path's first step stands for the value itself."""
         check_fields(path, self._schema)
+
+    def may_be_integer(self, path: str) -> bool:
+        """Whether some value has an integer at a path, whose first step stands for the value itself."""
+        return may_be_integer(path, self._schema)
+
+    def key_types(self) -> KeyTypes:
+        """Where the values have a datetime or a Decimal."""
+        return key_types(self._schema)
 
     def defaults_on(self, path: str) -> dict[str, str]:
         """The JSON of the default of each field on a `per` path, by the field's own path."""

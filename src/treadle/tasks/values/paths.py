@@ -1,10 +1,11 @@
-"""Follows a `per` path through the JSON that a type is stored as."""
+"""Finds what keys are made from in the JSON that a type is stored as."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from pydantic_core import SchemaSerializer, core_schema
 
+from treadle.limits.equal_values import EACH, IS_SET, KeyTypes
 from treadle.model.errors import InvalidOption, suggest
 from treadle.tasks.values.schema import CONFIG, WITH_FIELDS
 
@@ -25,6 +26,8 @@ _NO_OBJECT = {
     *("date", "time", "datetime", "timedelta", "list", "tuple", "set", "frozenset", "call", "named-tuple"),
     *("enum", "literal"),
 }
+_NO_TEXT = {"none", "bool", "int", "float"}
+_ANY: Node = {"type": "any"}
 _WHAT_IS_STORED = (
     " A path follows the stored JSON, which has no property, computed or excluded field, no name for an item of a "
     "list or a tuple, and no `root` of a RootModel."
@@ -47,6 +50,71 @@ def field_defaults(path: str, schema: Node) -> dict[str, str]:
     return found
 
 
+def may_be_integer(path: str, schema: Node) -> bool:
+    """Whether some value of a type has an integer at a path."""
+    definitions = _definitions(schema)
+    kinds = {shape["type"] for node in _ends(path, schema) for shape in _shapes(node, definitions)}
+    return bool(kinds - (_NO_OBJECT - {"int", "enum", "literal"}) - WITH_FIELDS - {"dict"})
+
+
+def key_types(schema: Node) -> KeyTypes:
+    """Where a type has a datetime or a Decimal. A place that may hold other text too is left out."""
+    definitions, entries = _definitions(schema), list[dict[str, str | int | None]]()
+    numbers: dict[frozenset[int], int] = {}  # of the entries, by the nodes that they describe, so that recursion ends
+
+    def kind_of(nodes: list[Node]) -> str | int | None:
+        shapes = [shape for node in nodes for shape in _shapes(node, definitions) if shape["type"] not in _NO_TEXT]
+        kinds: set[str] = {shape["type"] for shape in shapes}
+        if kinds in ({"datetime"}, {"decimal"}):
+            return kinds.pop()
+        if "any" in kinds or not (parts := _parts(shapes)):
+            return None
+        if (key := frozenset(map(id, nodes))) not in numbers:
+            numbers[key] = len(entries)
+            entry: dict[str, str | int | None] = {}
+            entries.append(entry)
+            entry |= {step: kind_of(inner) for step, inner in parts.items()}
+            if kinds <= {"set", "frozenset"}:
+                entry[IS_SET] = entry[EACH]
+        return numbers[key]
+
+    kind_of([schema])
+    useful: set[str | int | None] = {"datetime", "decimal"}
+    while more := {at for at, entry in enumerate(entries) if not useful.isdisjoint(entry.values())} - useful:
+        useful |= more
+    kept = [at for at in range(len(entries)) if at in useful]
+    names: dict[Any, str | int] = {"datetime": "datetime", "decimal": "decimal"}
+    names |= {old: new for new, old in enumerate(kept)}
+    return [{step: names[kind] for step, kind in entries[at].items() if kind in names} for at in kept]
+
+
+def _parts(shapes: list[Node]) -> dict[str, list[Node]]:
+    """The nodes that may write each field or item of these shapes."""
+    parts: dict[str, list[Node]] = {}
+    for shape in shapes:
+        found = [(field["serialization_alias"], field["schema"]) for field in _stored_fields(shape).values()]
+        if shape["type"] == "tuple":
+            is_fixed = "variadic_item_index" not in shape
+            found = [(str(at) if is_fixed else EACH, item) for at, item in enumerate(shape["items_schema"])]
+        elif shape["type"] in ("list", "set", "frozenset", "dict"):
+            found = [(EACH, shape.get("items_schema") or shape.get("values_schema") or _ANY)]
+        for step, node in found:
+            parts.setdefault(step, []).append(node)
+    return {EACH: [node for nodes in parts.values() for node in nodes]} if EACH in parts else parts
+
+
+def _definitions(schema: Node) -> dict[str, Node]:
+    return {each["ref"]: each for each in schema.get("definitions", ())}
+
+
+def _ends(path: str, schema: Node) -> list[Node]:
+    """The nodes that may write the value at a path."""
+    for step, shapes in list(_steps(path, schema))[-1:]:
+        fields = [_stored_fields(shape).get(step) for shape in shapes if shape["type"] not in _NO_OBJECT]
+        return [field["schema"] if field else _ANY for field in fields]
+    return [schema]
+
+
 def _default_text(shape: Node, name: str, schema: Node) -> str | None:
     """A field's fixed default. None also if it has an alias, under which a caller may have given a value."""
     field = _stored_fields(shape).get(name)
@@ -62,7 +130,7 @@ def _default_text(shape: Node, name: str, schema: Node) -> str | None:
 
 def _steps(path: str, schema: Node) -> Iterator[tuple[str, list[Node]]]:
     """Each step after the first, with the nodes that it is looked up in. Raises InvalidOption if none can have it."""
-    definitions = {each["ref"]: each for each in schema.get("definitions", ())}
+    definitions = _definitions(schema)
     nodes = [schema]
     for step in path.split(".")[1:]:
         shapes = [shape for node in nodes for shape in _shapes(node, definitions)]

@@ -30,6 +30,14 @@ BEGIN
         job.keep_failed := (fields -> 'keep' ->> 2)::bigint;
         job.prune_at := treadle.prune_time(job);
     END IF;
+    IF job.dedupe = fields -> 'dedupe_key' ->> 0 THEN
+        INSERT INTO treadle.dedupe_keys SELECT fields -> 'dedupe_key' ->> 1, id, until FROM treadle.dedupe_keys
+        WHERE key = job.dedupe AND id = job.id ON CONFLICT DO NOTHING;
+        IF FOUND THEN
+            PERFORM treadle.drop_key(job);
+            job.dedupe := fields -> 'dedupe_key' ->> 1;
+        END IF;
+    END IF;
     IF fields ? 'keys' THEN
         job.keys := nullif(fields -> 'keys', '[]');
     END IF;

@@ -1,6 +1,6 @@
 -- From a task's name, arguments and options to a group for `add_jobs`, for callers with no Python. This repeats the
--- logic of tasks/manifest.py, tasks/settings.py and limits/keys.py. tests/stores/postgres/test_sql_interface.py checks
--- that they agree.
+-- logic of tasks/manifest.py, tasks/settings.py, limits/keys.py and limits/costs.py.
+-- tests/stores/postgres/test_sql_interface.py checks that they agree.
 
 -- Raises an error for a caller's bad input. `message` is a format() string.
 CREATE FUNCTION treadle.raise_invalid(message text, VARIADIC parts text[] DEFAULT '{}')
@@ -160,12 +160,12 @@ CREATE FUNCTION treadle.digest(plain text) RETURNS text LANGUAGE sql IMMUTABLE A
     SELECT left(encode(sha256(convert_to(plain, 'UTF8')), 'hex'), ${DIGEST_LENGTH})
 $$;
 
--- Returns the value at a dotted path in the arguments, or JSON null where the path leads nowhere.
+-- Returns the value at a path in a job's arguments and meta, or JSON null where the path leads nowhere.
 CREATE FUNCTION treadle.pick(given jsonb, path text) RETURNS jsonb LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
     step text;
 BEGIN
-    FOREACH step IN ARRAY string_to_array(path, '.') LOOP
+    FOREACH step IN ARRAY CASE WHEN path ^@ '@' THEN ARRAY[path] ELSE string_to_array(path, '.') END LOOP
         given := given -> step;
     END LOOP;
     RETURN coalesce(given, 'null');
@@ -179,6 +179,7 @@ DECLARE
     value jsonb;
 BEGIN
     FOREACH path IN ARRAY treadle.text_array(per) LOOP
+        CONTINUE WHEN path ^@ '@';
         steps := string_to_array(path, '.');
         value := given -> steps[1];
         IF value IS NULL AND (cardinality(steps) > 1 OR manifest -> 'factory_defaults' ? path) THEN
@@ -212,55 +213,140 @@ BEGIN
     RETURN given;
 END $$;
 
--- Returns a job's key for a rule that is `per` these paths. That is NULL if there are no paths, and the exempt key if
--- the task lacks one of the parameters.
-CREATE FUNCTION treadle.gate_key(manifest jsonb, given jsonb, per jsonb) RETURNS text LANGUAGE plpgsql AS $$
+-- Returns a job's arguments as keys are made from them: with their defaults, and equal values spelt alike.
+CREATE FUNCTION treadle.read_arguments(manifest jsonb, given jsonb) RETURNS jsonb LANGUAGE sql STABLE AS $$
+    SELECT treadle.respelt(treadle.with_defaults(manifest, given), manifest -> 'key_types', '0')
+$$;
+
+-- Returns a job's arguments together with its meta, each entry under its path.
+CREATE FUNCTION treadle.with_meta(given jsonb, meta jsonb) RETURNS jsonb LANGUAGE sql IMMUTABLE AS $$
+    SELECT given || coalesce(jsonb_object_agg('@' || key, value), '{}')
+    FROM jsonb_each(CASE jsonb_typeof(meta) WHEN 'object' THEN meta END)
+$$;
+
+-- Returns whether a task has the parameter at the start of each path. A Meta needs none.
+CREATE FUNCTION treadle.applies(manifest jsonb, per jsonb) RETURNS boolean LANGUAGE sql IMMUTABLE AS $$
+    SELECT manifest -> 'parameters' ?& ARRAY(
+        SELECT split_part(path, '.', 1) FROM jsonb_array_elements_text(per) AS path WHERE NOT path ^@ '@')
+$$;
+
+-- Returns whether a rule takes a cost from a task's arguments.
+CREATE FUNCTION treadle.has_cost(manifest jsonb, rule jsonb) RETURNS boolean LANGUAGE sql IMMUTABLE AS $$
+    SELECT rule ? 'cost' AND treadle.applies(manifest, (rule -> 'per') || (rule -> 'cost'))
+$$;
+
+-- Returns a job's key for a rule that is `per` these paths, or NULL if there are none.
+CREATE FUNCTION treadle.gate_key(given jsonb, per jsonb) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
-    paths text[] := treadle.text_array(per);
     key text;
 BEGIN
-    IF NOT manifest -> 'parameters' ?& ARRAY(SELECT split_part(path, '.', 1) FROM unnest(paths) AS path) THEN
-        RETURN '${EXEMPT}';
-    END IF;
     SELECT string_agg(treadle.canonical(treadle.pick(given, path)), ',' ORDER BY place) INTO key
-    FROM unnest(paths) WITH ORDINALITY AS each (path, place);
+    FROM jsonb_array_elements_text(per) WITH ORDINALITY AS each (path, place);
     RETURN CASE WHEN key COLLATE "C" !~ '^[ -~]{0,${LONGEST_READABLE_KEY}}$' THEN treadle.digest(key) ELSE key END;
 END $$;
 
--- Returns the "dedupe", "keys" and "ordered_gates" of a group, made from the arguments in `given`.
-CREATE FUNCTION treadle.keys_of(manifest jsonb, given jsonb, dedupe jsonb, limits jsonb)
+-- Returns the cost at a path, or NULL unless that is a whole number in range.
+CREATE FUNCTION treadle.read_cost(given jsonb, path text) RETURNS integer LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+    value jsonb := treadle.pick(given, path);
+    cost numeric := CASE jsonb_typeof(value) WHEN 'number' THEN value #>> '{}' END;
+BEGIN
+    RETURN CASE WHEN cost = trunc(cost) AND cost BETWEEN 0 AND ${LARGEST_COST} THEN cost END;
+END $$;
+
+-- Returns why a job's cost could never pass a gate of the rule whose max is `most`, or NULL if it could.
+CREATE FUNCTION treadle.why_unfit(rule jsonb, given jsonb, most bigint) RETURNS text LANGUAGE plpgsql AS $$
+DECLARE
+    cost integer := treadle.read_cost(given, rule ->> 'cost');
+BEGIN
+    most := coalesce((rule ->> 'burst')::bigint, most);
+    RETURN CASE
+        WHEN cost IS NULL THEN format('its cost, %L, must be a whole number from 0 to ${LARGEST_COST}, not %s',
+            rule ->> 'cost', left(treadle.canonical(treadle.pick(given, rule ->> 'cost')), 80))
+        WHEN cost > most THEN format('its cost, %L, is %s, and the limit %s never allows more than %s',
+            rule ->> 'cost', cost, rule ->> 'name', most) END;
+END $$;
+
+-- Returns {"keys": {name: key}, "ordered_gates": {gate: skip_failed}} for a job whose arguments and meta are `given`.
+-- `rules` are a manifest's limits, or those of LIMITS records.
+CREATE FUNCTION treadle.job_keys(manifest jsonb, given jsonb, rules jsonb) RETURNS jsonb LANGUAGE plpgsql AS $$
+DECLARE
+    rule jsonb;
+    name text;
+    key text;
+    keys jsonb := '{}';
+    ordered_gates jsonb := '{}';
+BEGIN
+    FOR rule IN SELECT jsonb_array_elements(rules) LOOP
+        name := rule ->> 'name';
+        key := treadle.gate_key(given, rule -> 'per');
+        IF NOT treadle.applies(manifest, rule -> 'per') THEN
+            keys := keys || jsonb_build_object(name, CASE lower(rule ->> 'kind')
+                WHEN 'fair' THEN treadle.gate_key('{}', rule -> 'per') ELSE '${EXEMPT}' END);
+        ELSIF lower(rule ->> 'kind') = 'ordered' THEN
+            ordered_gates := ordered_gates
+                || jsonb_build_object(concat_ws('#', name, key), coalesce(rule -> 'skip_failed', 'false'));
+        ELSIF key IS NOT NULL OR rule -> 'keyed' = 'true' THEN
+            keys := keys || jsonb_build_object(name, coalesce(key, '${EXEMPT}'));
+        END IF;
+        IF treadle.has_cost(manifest, rule) THEN
+            keys := keys || jsonb_strip_nulls(
+                jsonb_build_object('${COST_PREFIX}' || name, treadle.read_cost(given, rule ->> 'cost')::text));
+        ELSIF rule ? 'cost' THEN
+            keys := jsonb_build_object('${COST_PREFIX}' || name, '0') || keys;
+        END IF;
+    END LOOP;
+    RETURN jsonb_build_object('keys', keys, 'ordered_gates', ordered_gates);
+END $$;
+
+-- Returns an object as a list of [name, value], or NULL if it is empty.
+CREATE FUNCTION treadle.as_pairs(object jsonb) RETURNS jsonb LANGUAGE sql IMMUTABLE AS $$
+    SELECT jsonb_agg(jsonb_build_array(name, value)) FROM jsonb_each(object) AS each (name, value)
+$$;
+
+-- Returns the "dedupe", "keys" and "ordered_gates" of a group, made from the arguments in `given` and from `meta`.
+CREATE FUNCTION treadle.keys_of(manifest jsonb, given jsonb, meta jsonb, dedupe jsonb, limits jsonb)
 RETURNS jsonb LANGUAGE plpgsql AS $$
 DECLARE
     rule jsonb;
-    key text;
-    gates jsonb := '{"keys": {}, "ordered_gates": {}}';
+    why text;
+    entry text;
+    with_meta jsonb;
+    gates jsonb;
 BEGIN
-    given := treadle.with_defaults(manifest, given);
+    IF limits = '[]' AND dedupe ->> 'kind' IS NULL THEN
+        RETURN '{}';
+    END IF;
+    given := treadle.read_arguments(manifest, given);
+    with_meta := treadle.with_meta(given, meta);
     FOR rule IN SELECT jsonb_array_elements(limits) LOOP
-        key := treadle.gate_key(manifest, given, rule -> 'per');
-        IF key <> '${EXEMPT}' THEN
-            PERFORM treadle.check_values(manifest, given, rule -> 'per');
-        END IF;
-        IF rule ->> 'kind' = 'Ordered' THEN
-            CONTINUE WHEN key = '${EXEMPT}';
-            gates := jsonb_set(gates, ARRAY['ordered_gates', concat_ws('#', rule ->> 'name', key)],
-                rule -> 'skip_failed');
-        ELSIF key IS NOT NULL THEN
-            gates := jsonb_set(gates, ARRAY['keys', rule ->> 'name'], to_jsonb(key));
+        CONTINUE WHEN NOT treadle.applies(manifest, rule -> 'per');
+        PERFORM treadle.check_values(manifest, given, rule -> 'per');
+        CONTINUE WHEN NOT treadle.has_cost(manifest, rule);
+        PERFORM treadle.check_values(manifest, given, jsonb_build_array(rule -> 'cost'));
+        -- Only a limit that has a name can have its max overridden.
+        why := treadle.why_unfit(rule, given, CASE split_part(rule ->> 'name', ':', 2)
+            WHEN 'name' THEN ${LARGEST_COST} ELSE (rule ->> 'max')::bigint END);
+        IF why IS NOT NULL THEN
+            PERFORM treadle.raise_invalid('This call of %s() could never start: %s.', manifest ->> 'task', why);
         END IF;
     END LOOP;
+    gates := treadle.job_keys(manifest, with_meta, limits);
     IF dedupe ->> 'key' IS NOT NULL THEN
         given := dedupe -> 'key';
     ELSIF dedupe ->> 'per' IS NOT NULL THEN
         PERFORM treadle.check_values(manifest, given, dedupe -> 'per');
-        given := (SELECT coalesce(jsonb_object_agg(path, treadle.pick(given, path)), '{}')
+        FOR entry IN SELECT substr(path, 2) FROM jsonb_array_elements_text(dedupe -> 'per') AS path
+            WHERE path ^@ '@' AND NOT with_meta ? path
+        LOOP
+            PERFORM treadle.raise_invalid('%s() is deduped per Meta(%L), but this call''s meta has no %L.',
+                manifest ->> 'task', entry, entry);
+        END LOOP;
+        given := (SELECT coalesce(jsonb_object_agg(path, treadle.pick(with_meta, path)), '{}')
             FROM jsonb_array_elements_text(dedupe -> 'per') AS path);
     END IF;
     RETURN jsonb_build_object(
-        'keys', (SELECT jsonb_agg(jsonb_build_array(name, value))
-            FROM jsonb_each(gates -> 'keys') AS each (name, value)),
-        'ordered_gates', (SELECT jsonb_agg(jsonb_build_array(name, value))
-            FROM jsonb_each(gates -> 'ordered_gates') AS each (name, value)),
+        'keys', treadle.as_pairs(gates -> 'keys'), 'ordered_gates', treadle.as_pairs(gates -> 'ordered_gates'),
         'dedupe', CASE WHEN dedupe ? 'kind' THEN jsonb_build_object(
             'key', treadle.digest(treadle.canonical(jsonb_build_array(
                 coalesce(manifest -> 'aliases' -> 0, manifest -> 'task'), dedupe -> 'kind', given))),
@@ -294,9 +380,10 @@ BEGIN
         'delay', least(greatest((settings ->> 'delay')::bigint, (dedupe ->> 'pause')::bigint),
             (dedupe ->> 'max_wait')::bigint),
         'at', settings -> 'at', 'expires', settings -> 'expires',
-        'spec', (settings - '{id, queue, priority, delay, at, expires, dedupe}'::text[])::text,
+        'spec', (settings - '{id, queue, priority, delay, at, expires, dedupe, inherit}'::text[])::text,
         'keep', ARRAY[CASE WHEN settings -> 'archive' = 'true' THEN NULL ELSE keep END, keep,
             settings -> 'keep_failed'],
         'has_followup', settings ->> 'on_failure' IS NOT NULL, 'max_size', rules -> 'max_size'
-    ) || treadle.keys_of(manifest, given, dedupe, (manifest -> 'limits') || coalesce(rules -> 'limits', '[]')));
+    ) || treadle.keys_of(manifest, given, settings -> 'meta', dedupe,
+        (manifest -> 'limits') || coalesce(rules -> 'limits', '[]')));
 END $$;

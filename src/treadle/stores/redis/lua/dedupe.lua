@@ -2,7 +2,7 @@
 --
 -- import base: call, defer, now, set_score
 -- import keys: DEDUPE, DEDUPE_EXPIRY
--- export: free_key, hold_key, key_frees, key_holder, state_frees_key, take_key
+-- export: free_key, hold_key, key_frees, key_holder, rename_key, state_frees_key, take_key
 
 -- Returns the id of the job that holds a key, and the key's `frees`.
 local function key_holder(key)
@@ -32,6 +32,15 @@ end
 local function free_key(key)
   defer('HDEL', DEDUPE, key)
   defer('ZREM', DEDUPE_EXPIRY, key)
+end
+
+-- If the job holds the key `old` and no job has `new`, has it hold `new` instead.
+local function rename_key(job, old, new)
+  local frees = job.dedupe_key == old and key_frees(job)
+  if not frees or call('HSETNX', DEDUPE, new, cmsgpack.pack(job.id, frees)) == 0 then return end
+  hold_key(job.id, new, frees)
+  free_key(old)
+  job.dedupe_key = new
 end
 
 -- Says whether a key with this `frees` is freed when its job moves to the state.

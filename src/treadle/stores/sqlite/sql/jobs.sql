@@ -122,6 +122,9 @@ WHERE held.key = ? AND (held.until IS NULL OR held.until > ?)
 -- name: take_key
 INSERT OR REPLACE INTO ns_keys VALUES (?, ?, ?, ?)
 
+-- name: rename_key
+UPDATE OR IGNORE ns_keys SET key = ? WHERE key = ? AND seq = ? RETURNING seq
+
 -- name: key_until
 SELECT until FROM ns_keys WHERE key = ? AND seq = ? AND until IS NOT NULL
 

@@ -2,6 +2,7 @@
 -- `Store.apply`. The request has `patches` and `puts`, and new jobs as enqueue.lua describes.
 --
 -- import base: NULL, SEP, call, given, listeners, request, sealed_for
+-- import dedupe: rename_key
 -- import enqueue: check_batch, store_batch, with_receipt
 -- import gates: leave_gates, place_job
 -- import indexes: unindex_job
@@ -63,6 +64,7 @@ local function patch_job(job, fields)
   for _, name in ipairs(COPIED_FIELDS) do
     if fields[name] ~= nil then job[name] = given(fields[name]) end
   end
+  if fields.dedupe_key then rename_key(job, unpack(fields.dedupe_key)) end
   if fields.args then job.args = write_payload(ARGS, job.id, fields.args, job.args) end
   if fields.result then job.result = write_payload(RESULTS, job.id, nil, job.result) end -- a patch can only clear it
   if fields.holder and job.state == ${RUNNING} then
