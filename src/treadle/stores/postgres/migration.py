@@ -21,8 +21,8 @@ from treadle.stores.types import EXEMPT, FINISHED, JOB_SCOPE_PREFIX, NEEDS_KEYS,
 # `jobs` may call a function, since an upgrade drops the functions first.
 _FILES = (
     *("basics", "seal", "transitions", "counts", "enqueue", "gates", "ready", "claim", "settle", "exchange"),
-    *("changes", "reads", "sweep", "portable", "entry_points", "manifests", "missing_keys", "interface"),
-    *("equal_values", "overrides", "lines", "ranks"),
+    *("changes", "reads", "sweep", "portable", "entry_points", "equal_values", "manifests", "missing_keys"),
+    *("interface", "overrides", "lines", "ranks"),
 )
 
 # The functions that clients and users' objects refer to, as a pattern. They are replaced in place, so their arguments

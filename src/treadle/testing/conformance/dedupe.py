@@ -222,3 +222,14 @@ class DedupeTests:
         assert jobs.add("b", keys=(("gate", "y"),), dedupe=DEBOUNCE) == [("a", False)]
         assert jobs.claim() == ["a"]
         assert (jobs.gate("gate#x").parked, jobs.gate("gate#y").held) == (0, 1)
+
+    @each_kind
+    def test_a_patch_renames_a_key_that_the_job_holds_to_a_free_one(self, jobs: Driver, key: Dedupe) -> None:
+        renamed, taken = key._replace(key="renamed"), key._replace(key="taken")
+        jobs.add("a", dedupe=key)
+        jobs.add("b", dedupe=taken)
+        for names in ("key", "taken"), ("taken", "wrong"), ("key", "renamed"):
+            jobs.patch("a", dedupe_key=names)
+        assert [taker(jobs, each) for each in (renamed, taken, key)] == ["a", "b", "new"]
+        jobs.patch("a", state="cancelled")
+        assert taker(jobs, renamed, "later") == "later"
