@@ -86,6 +86,10 @@ def test_a_queue_with_no_worker_is_found_and_mended(app, send, treadle):
     assert "Unhealthy: no worker" in treadle("health", "--worker", code=1)
     assert treadle("queues", "pause", "lost", "--json")[0]["paused"] is True
     assert treadle("jobs", "retry", id, "--to-queue", "default", "--json") == [{"changed": 1}]
+    moved = ("jobs", "move", id, "--to-queue")
+    assert "which is in that queue" in treadle(*moved, "default", code=1)
+    assert "Moved 1 job" in treadle(*moved, "lost")
+    assert "Moved 1 job" in treadle("jobs", "move", "--queue", "lost", "--to-queue", "default", "--yes")
     with app.worker(queues=["default"]):
         assert app.job(id).result(30) == "hi"
         assert "Healthy" in treadle("health", "--worker", "--max-wait", "1h")
