@@ -197,7 +197,7 @@ class Claimer:
             in_fair_line = bool(fair and job.fair_line == fair.gate and gates[shut]["per"] == fair.rule["per"])
             self._park(seq, Parking(shut, None, in_line, in_fair_line))
         if job.line and not in_line:
-            self._add_woken(self._tx.lines.wake_next(job.line, lane.id, priority, seq, fair.gate if fair else None))
+            self._woken += self._tx.lines.wake_next(job.line, lane.id, priority, seq, fair.gate if fair else None)
         if job.fair_line and not in_fair_line:
             self._add_woken(self._tx.lines.wake_next_fair(job.fair_line, lane.id, priority, seq))
         if job.woken_from:

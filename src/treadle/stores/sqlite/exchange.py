@@ -1,7 +1,7 @@
 """A lease owner's two calls: the exchange and the heartbeat."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from treadle.stores.encoding import to_json
 from treadle.stores.sqlite.access import check_access
@@ -25,6 +25,7 @@ from treadle.stores.types import (
 
 # Bounds on one exchange.
 MAX_PROMOTED = 2000
+MAX_LOOKED_AHEAD = 50_000
 MAX_GATES_OPENED = 200
 
 
@@ -97,8 +98,18 @@ def heartbeat(tx: Transaction, owner: LeaseOwner, progress: Sequence[Progress]) 
 
 
 def _promote(tx: Transaction) -> None:
-    """Makes due jobs ready as one set. They hold nothing, so there is nothing to release."""
+    """Makes the earliest due jobs ready. If more are due, it looks ahead among those, once for each job, and makes
+    the first of each line ready too. So a backlog that falls due together does not delay the jobs behind it.
+    """
     due = tx.sql.json("due_jobs", tx.now, MAX_PROMOTED)
+    _make_ready(tx, due)
+    if len(due) == MAX_PROMOTED and (last := tx.sql.run("last_due_unseen", tx.now, MAX_LOOKED_AHEAD)):
+        _make_ready(tx, tx.sql.json("first_of_each_due_line", tx.now, MAX_LOOKED_AHEAD, MAX_PROMOTED))
+        tx.sql.run("note_due_seen", *last[0])
+
+
+def _make_ready(tx: Transaction, due: list[list[Any]]) -> None:
+    """Makes due jobs ready as a set. They hold nothing, so there is nothing to release."""
     plain, positioned = [], []
     for seq, lane, state, priority, keys, ordered_gates in due:
         if keys or ordered_gates:

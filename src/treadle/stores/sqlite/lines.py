@@ -1,22 +1,24 @@
 """Lines, which keep a backlog out of the ready index from the moment that its jobs become ready.
 
 A line is the ready jobs of one lane and priority that have the same keys, so that what holds one back holds them all.
-A *leader* is in the ready index or at a gate. The others are parked IN_LINE, and each wakes when the job before it
+A *leader* is in the ready index or at a gate. The others are parked IN_LINE, until the leader before them
 leaves. The first job of a line is always a leader. A second leader is harmless.
 
 The leaders of lines that have the same fair key form a *fair line* in the same way, parked IN_FAIR_LINE. So a start,
 which raises its key's rank, leaves few jobs in the ready index with a rank that is out of date.
 """
 
-import json
 from functools import lru_cache
 from typing import Any, NamedTuple
+
+from pydantic_core import from_json
 
 from treadle.stores.encoding import to_json
 from treadle.stores.sqlite.ranks import Ranks
 from treadle.stores.sqlite.statements import IN_FAIR_LINE, IN_LINE, Sql
 from treadle.stores.types import COST_PREFIX
 
+WAKE_BATCH = 16  # jobs that a line wakes at once, since a statement for each would slow a line that is moving
 _FAIR_KIND = "Fair"  # starts a fair rule's name, so a job's keys show its fair key before any rule is stored
 
 
@@ -31,7 +33,7 @@ class Position(NamedTuple):
 @lru_cache(maxsize=4096)
 def _names(keys: str) -> tuple[str | None, str | None]:
     """Names the line and the fair line of jobs with these keys. A fair line does for both if there is no other key."""
-    pairs = [pair for pair in json.loads(keys) if not pair[0].startswith(COST_PREFIX)]
+    pairs = [pair for pair in from_json(keys) if not pair[0].startswith(COST_PREFIX)]
     fair_line = next((f"{rule}#{key}" for rule, key in pairs if rule.startswith(_FAIR_KIND)), None)
     return to_json(pairs) if len(pairs) > bool(fair_line) else None, fair_line
 
@@ -65,17 +67,22 @@ class Lines:
         if fair_line:
             self._fair_lines.add((fair_line, lane, priority))
 
-    def wake_next(self, line: str, lane: int, priority: int, seq: int, fair_gate: str | None) -> list[Any] | None:
-        """Unparks the job behind `seq` in its line, and returns it as a candidate. It leads its fair line too."""
+    def wake_next(self, line: str, lane: int, priority: int, seq: int, fair_gate: str | None) -> list[list[Any]]:
+        """Unparks the next jobs behind `seq` in its line, and returns them as candidates. Under a fair rule it unparks
+        only one, which leads its fair line too.
+        """
+        fair_line = fair_gate or _names(line)[1]
+        seqs = self._sql.json("next_in_line", line, lane, priority, seq, 1 if fair_line else WAKE_BATCH)
+        if not seqs:
+            return []
         rank = self._ranks.of(lane, fair_gate)
-        woken = self._sql.value("wake_next_in_line", fair_gate or _names(line)[1], rank, line, lane, priority, seq)
-        return None if woken is None else list(json.loads(woken))
+        return list(map(from_json, self._sql.column("wake_in_line", fair_line, rank, max(seqs), to_json(seqs))))
 
     def wake_next_fair(self, fair_line: str, lane: int, priority: int, seq: int) -> list[Any] | None:
         """Unparks the job behind `seq` in its fair line, and returns it as a candidate."""
         rank = self._ranks.of(lane, fair_line)
         woken = self._sql.value("wake_next_in_fair_line", rank, fair_line, lane, priority, seq)
-        return None if woken is None else list(json.loads(woken))
+        return None if woken is None else list(from_json(woken))
 
     def flush(self) -> None:
         """Makes the first job of each noted line a leader, which then joins its fair line."""

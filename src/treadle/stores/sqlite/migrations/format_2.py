@@ -31,6 +31,8 @@ _ALTERATIONS = (
     "ALTER TABLE ns_jobs ADD COLUMN rank INTEGER NOT NULL DEFAULT 0",
     "ALTER TABLE ns_jobs ADD COLUMN line TEXT",
     "ALTER TABLE ns_jobs ADD COLUMN fair_line TEXT",
+    "ALTER TABLE ns_meta ADD COLUMN seen_run_at INTEGER NOT NULL DEFAULT 0",
+    "ALTER TABLE ns_meta ADD COLUMN seen_seq INTEGER NOT NULL DEFAULT 0",
     "DROP INDEX ns_ready",
     "DROP INDEX ns_parked",
     "DROP INDEX ns_listed",

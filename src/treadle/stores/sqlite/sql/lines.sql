@@ -22,11 +22,16 @@ FROM (
 ) AS head
 WHERE ns_jobs.seq = head.seq AND +parked_on = '${IN_FAIR_LINE}'
 
--- name: wake_next_in_line
-UPDATE ns_jobs SET parked_on = NULL, fair_line = ?, rank = ?
-WHERE parked_on = '${IN_LINE}' AND seq = (
-    SELECT min(seq) FROM ns_jobs INDEXED BY ns_lined WHERE line = ? AND lane = ? AND priority = ? AND seq > ?
+-- name: next_in_line
+SELECT json_group_array(seq) FROM (
+    SELECT seq FROM ns_jobs INDEXED BY ns_lined WHERE line = ? AND lane = ? AND priority = ? AND seq > ?
+    ORDER BY seq LIMIT ?
 )
+
+-- name: wake_in_line
+-- Only the last of the jobs stays in the line, as its leader.
+UPDATE ns_jobs SET parked_on = NULL, fair_line = ?, rank = ?, line = iif(seq = ?, line, NULL)
+WHERE seq IN (SELECT value FROM json_each(?)) AND +parked_on = '${IN_LINE}'
 RETURNING {candidate}
 
 -- name: wake_next_in_fair_line
@@ -41,6 +46,26 @@ SELECT 1 FROM ns_jobs INDEXED BY ns_fair WHERE fair_line = ? AND lane = ? AND pr
 
 -- name: rerank
 UPDATE ns_jobs SET rank = ?, fair_line = ?, parked_on = ?, woken_from = NULL WHERE seq = ? RETURNING {candidate}
+
+-- name: due_unseen
+-- The due jobs that come after the last one that a look ahead has seen, up to a limit.
+SELECT run_at, seq, lane, state, priority, keys, ordered_gates FROM ns_jobs INDEXED BY ns_due
+WHERE (state = 'scheduled' OR state = 'retrying') AND run_at <= ?
+    AND (run_at, seq) > ((SELECT seen_run_at FROM ns_meta), (SELECT seen_seq FROM ns_meta))
+ORDER BY run_at, seq LIMIT ?
+
+-- name: first_of_each_due_line
+-- They come in the form of `due_jobs`. Small lines go first, as those are the ones that a backlog would delay.
+SELECT json_group_array(json_array(seq, lane, state, priority, keys, ordered_gates)) FROM (
+    SELECT min(seq) AS seq, lane, state, priority, keys, ordered_gates FROM ({due_unseen})
+    GROUP BY lane, priority, keys, ordered_gates ORDER BY count(*) LIMIT ?
+)
+
+-- name: last_due_unseen
+SELECT run_at, seq FROM ({due_unseen}) ORDER BY run_at DESC, seq DESC LIMIT 1
+
+-- name: note_due_seen
+UPDATE ns_meta SET seen_run_at = ?, seen_seq = ?
 
 -- name: promote_into_lines
 -- Each entry is a job's seq, and then the fields of `Position`.

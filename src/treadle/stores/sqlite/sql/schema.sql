@@ -7,7 +7,9 @@ CREATE TABLE ns_meta (
     seq INTEGER NOT NULL DEFAULT 0,  -- the last seq given out, unless a stored job has a later one
     wakeups INTEGER NOT NULL DEFAULT 0,  -- this plus the last seq is the counter that subscriptions read
     oldest_release TEXT,  -- of Treadle that may use the namespace
-    seal TEXT  -- as JSON
+    seal TEXT,  -- as JSON
+    seen_run_at INTEGER NOT NULL DEFAULT 0,  -- with `seen_seq`, the last due job that a look ahead has seen
+    seen_seq INTEGER NOT NULL DEFAULT 0
 );
 
 -- The jobs of one task in one queue: how many are in each state, and their totals.
