@@ -54,9 +54,10 @@ local function set_rank(job, rank)
   job.rank = rank
 end
 
--- Counts a start against the gate of a fair key that has this weight.
-local function advance_rank(gate, rule_name, weight)
-  local front = math.max(read_rank(rule_name) or 0, read_rank(gate) or 0)
+-- Counts the start of a job with this rank against its key's gate. The job's rank is its key's, or else what its key
+-- had when that was forgotten.
+local function advance_rank(gate, rule_name, rank, weight)
+  local front = math.max(read_rank(rule_name) or 0, rank or 0)
   defer('HSET', RANKS, rule_name, pack('<d', front))
   defer('HSET', RANKS, gate, pack('<d', front + 1 / weight))
   defer('ZADD', FAIR_STARTS, now, gate)

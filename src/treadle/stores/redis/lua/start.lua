@@ -56,7 +56,7 @@ end
 local function take_turn(job)
   local gate, rule_name = fair_gate_of(job)
   for _, rule in ipairs(gate and rules_of(lane_of(job.lane)) or NONE) do
-    if rule.name == rule_name then return advance_rank(gate, rule_name, max_of(gate, rule)) end
+    if rule.name == rule_name then return advance_rank(gate, rule_name, job.rank, max_of(gate, rule)) end
   end
 end
 
@@ -127,9 +127,9 @@ local function start_or_park(id, packed)
   if shut then
     woken_from = park_refused(job, shut, rules[shut], woken_from)
   else
+    if is_behind then claimed.work_budget = claimed.work_budget - 1 else start_job(job, gate_names, rules) end
     leave_lines(job)
     set_rank(job, nil)
-    if is_behind then claimed.work_budget = claimed.work_budget - 1 else start_job(job, gate_names, rules) end
   end
   place_job(job)
   write_job(job)
