@@ -7,16 +7,21 @@
 -- A job with a fair key, once it is out of its line, also joins a `fair_line`. That goes by only those of its keys that
 -- equal the fair key, so a tenant has one job out, whatever other keys its jobs have.
 --
--- import base: SEP, call, defer, digits, pack, unpack_from
+-- To wake jobs one at a time is slow, so a line that keeps moving lets a few out together. All but the last of those
+-- leave the line, and a gate that refuses them parks them one by one.
+--
+-- import base: NONE, SEP, call, defer, digits, fetch, pack, unpack_from
 -- import indexes: index_job, unindex_job
--- import jobs: load_job, write_job
--- import keys: LINES, line_key
+-- import jobs: decode_job, write_job
+-- import keys: JOBS, LINES, line_key
 -- import ranks: key_rank, set_rank
 -- export: advance_lines, flush_lines, gate_ahead, join_lines, keep_fair_line_at, leave_lines, recheck_lines
 
--- waiting, at. `waiting` counts the jobs parked on the line, and those in line behind them. `at` is the `parked_on` of
--- the line's first job, where they count too, or empty if that job is in its source.
-local LINE_LAYOUT = '<ds'
+-- waiting, streak, at. `waiting` counts the jobs parked on the line, and those in line behind them. `at` is the
+-- `parked_on` of the line's first job, where they count too, or empty if that job is in its source. `streak` counts the
+-- jobs that the line has let out since its first job was last parked, up to MAX_STREAK.
+local LINE_LAYOUT = '<dBs'
+local MAX_STREAK = 16 -- and so the most jobs that a line lets out together
 
 local lines = {} -- by name, those that this script has read; `flush_lines` writes them back
 local lines_to_check = {} -- a list of those whose first jobs may have changed or moved
@@ -33,11 +38,16 @@ local function line_of(name)
   local line = lines[name]
   if not line then
     local stored = call('HGET', LINES, name)
-    line = {name = name, key = line_key(name), stored = stored, waiting = 0, at = ''}
-    if stored then line.waiting, line.at = unpack_from(LINE_LAYOUT, stored) end
+    line = {name = name, key = line_key(name), stored = stored, waiting = 0, streak = 0, at = ''}
+    if stored then line.waiting, line.streak, line.at = unpack_from(LINE_LAYOUT, stored) end
     lines[name] = line
   end
   return line
+end
+
+-- Says whether a job may have a fair key, without decoding its keys.
+local function may_be_fair(job)
+  return string.find(job.keys, '["Fair', 1, true)
 end
 
 -- Returns the names of a job's `line` and any `fair_line`, and as `stops` the set of the keyed gates of that fair line.
@@ -98,7 +108,7 @@ local function join_line(job, name)
     add_waiting(name, 1)
   else
     line.first_seq = job.seq
-    recheck_line(line)
+    if line.waiting > 0 then recheck_line(line) end
   end
 end
 
@@ -116,14 +126,13 @@ end
 -- Takes a job that is parked on no line as far as it can go: into its lines, and if it is first there, to its rank.
 -- The job must be ready, have keys, and be out of its indexes.
 local function join_lines(job)
-  local names = lines_for(job)
   if not job.line then
-    job.line = names.line
+    job.line = lines_for(job).line
     join_line(job, job.line)
   end
-  if names.fair_line and not (job.parked_on or job.fair_line) then
-    job.fair_line = names.fair_line
-    join_line(job, job.fair_line)
+  if may_be_fair(job) and not (job.parked_on or job.fair_line) then
+    job.fair_line = lines_for(job).fair_line
+    if job.fair_line then join_line(job, job.fair_line) end
   end
   if not job.parked_on then set_rank(job, key_rank(job)) end
 end
@@ -142,22 +151,35 @@ local function keep_fair_line_at(job, gate)
   job.fair_line = nil
 end
 
--- Unparks a line's first job if it is parked on the line, and adds it to `woken` if it reaches its source. Then counts
--- the line's jobs where that job is.
+-- Unparks a job from a line, and adds it to `woken` if it reaches its source. It leaves the line unless it `leads`.
+local function let_out(job, line, leads, woken)
+  unindex_job(job)
+  job.parked_on = nil
+  add_waiting(line.name, -1)
+  if leads then
+    join_lines(job)
+    if job.line ~= line.name then recheck_line(line_of(job.line)) end
+  else
+    defer('ZREM', line.key, job.id)
+    job.line, line.first_seq = nil, nil
+  end
+  index_job(job)
+  write_job(job)
+  if not job.parked_on then table.insert(woken, job) end
+  if not may_be_fair(job) then line.streak = math.min(line.streak + 1, MAX_STREAK) end
+end
+
+-- Lets out a line's first jobs if they are parked on it. Then counts the line's jobs where its first job is.
 local function advance_line(line, woken)
-  local id = line.waiting > 0 and call('ZRANGE', line.key, '0', '0')[1]
-  local first = id and load_job(id)
-  if first and first.parked_on == line.name then
-    unindex_job(first)
-    first.parked_on = nil
-    add_waiting(line.name, -1)
-    join_lines(first)
-    index_job(first)
-    write_job(first)
-    if first.line ~= line.name then recheck_line(line_of(first.line)) end
-    if not first.parked_on then table.insert(woken, first) end
+  local ids = line.waiting > 0 and call('ZRANGE', line.key, '0', digits(math.max(line.streak - 1, 0))) or NONE
+  local first
+  for index, packed in ipairs(#ids > 0 and fetch(JOBS, ids) or NONE) do
+    first = decode_job(ids[index], packed)
+    if first.parked_on ~= line.name then break end
+    let_out(first, line, index == #ids, woken)
   end
   local at = first and first.parked_on or ''
+  if at ~= '' then line.streak = 0 end
   if at == line.at then return end
   add_waiting(line.at, -line.waiting)
   line.at = at
@@ -180,7 +202,7 @@ end
 -- Writes each changed line, after `advance_lines`. Returns by gate the change in how many jobs are in line for it.
 local function flush_lines()
   for name, line in pairs(lines) do
-    local packed = line.waiting > 0 and pack(LINE_LAYOUT, line.waiting, line.at)
+    local packed = line.waiting > 0 and pack(LINE_LAYOUT, line.waiting, line.streak, line.at)
     if packed ~= line.stored then defer(packed and 'HSET' or 'HDEL', LINES, name, packed) end
     lines[name] = nil
   end
