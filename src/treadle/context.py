@@ -7,6 +7,7 @@ from contextlib import AbstractAsyncContextManager, AbstractContextManager, supp
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from treadle.enqueue.middleware import EnqueueMiddleware
+from treadle.enqueue.stored_rules import StoredRules
 from treadle.enqueue.transactions.drivers import TransactionAdapter, adapt
 from treadle.events import EventKind, Events
 from treadle.jobs.info import JobInfo
@@ -61,6 +62,7 @@ class AppContext:
         self.definitions: dict[str, TaskDefinition] = {}
         self.aliases = Aliases()
         self.queues: dict[str, QueueRules] = {}
+        self.stored_rules = StoredRules(self.queues, self.find_definition)
         self.subscriptions: dict[str, dict[str, Subscription]] = {}  # by topic and task
         self.sync_middleware: list[Callable[[Any], AbstractContextManager[Any]]] = []
         self.async_middleware: list[Callable[[Any], AbstractAsyncContextManager[Any]]] = []
@@ -109,7 +111,9 @@ class AppContext:
                     raise InvalidOption(f"A limit of queue {queue!r} {use} {root!r}, which no task takes.{advice}")
         manifests = [self.definitions[task].manifest_under(self.queues.values()) for task in tasks]
         all_tasks = self.aliases.all_names(self.definitions)
-        return Declarations(manifests, self.queues, self.subscriptions, all_tasks, self.name, self.logger)
+        return Declarations(
+            manifests, self.queues, self.subscriptions, all_tasks, self.name, self.logger, self.stored_rules.forget
+        )
 
     def needs_loop(self, task: str) -> bool:
         """Whether the task's attempts start on the event loop, and not in a thread."""
@@ -141,7 +145,8 @@ class AppContext:
             self.events.emit("error", error)
 
     def _enqueue_together(self, batches: list[Sequence[NewJob]]) -> list[list[Enqueued]]:
-        answers = iter(self.store.enqueue([job for batch in batches for job in batch]))
+        store, jobs = self.store, [job for batch in batches for job in batch]
+        answers = iter(store.enqueue(self.stored_rules.apply(store, jobs)))
         return [[next(answers) for _ in batch] for batch in batches]
 
     def _read_together(self, ids: list[str]) -> list[StoredJob | None]:

@@ -11,7 +11,7 @@ from treadle.enqueue.prepared import DependencyOrder, PreparedCall, needs_orderi
 from treadle.enqueue.target import EnqueueTarget
 from treadle.enqueue.transactions.on_commit import after_commit, check_dependencies
 from treadle.enqueue.transactions.pending import PendingWrite, commits_awaited_by
-from treadle.enqueue.transactions.reading import aread, read
+from treadle.enqueue.transactions.reading import aread, read, reader_in
 from treadle.enqueue.transactions.within import Work, arun_in_transaction, run_in_transaction
 from treadle.jobs.attempt import CURRENT
 from treadle.jobs.info import JobInfo, as_stored
@@ -77,8 +77,9 @@ class EnqueueBatch:
             if self._order:
                 check_dependencies(self._awaited_commits())
             if self._tx is None:
-                return self._stored(jobs, context.store.enqueue(jobs))
-            return self._stored(jobs, run_in_transaction(context, self._tx, _writer(jobs)))
+                store = context.store
+                return self._stored(jobs, store.enqueue(context.stored_rules.apply(store, jobs)))
+            return self._stored(jobs, run_in_transaction(context, self._tx, _writer(context, jobs)))
 
     async def astore(self) -> list[Job[Any]]:
         """The async form of `store`."""
@@ -94,7 +95,7 @@ class EnqueueBatch:
                 check_dependencies(self._awaited_commits())
             if self._tx is None:
                 return self._stored(jobs, await context.enqueues.submit(jobs))
-            return self._stored(jobs, await arun_in_transaction(context, self._tx, _writer(jobs)))
+            return self._stored(jobs, await arun_in_transaction(context, self._tx, _writer(context, jobs)))
 
     def _make_jobs(self) -> list[NewJob]:
         jobs: list[NewJob] = []
@@ -167,7 +168,7 @@ class EnqueueBatch:
 
         def write() -> None:
             sent = self._still_to_store(jobs)
-            correct(sent, store.enqueue(list(sent.values())) if sent else [])
+            correct(sent, store.enqueue(context.stored_rules.apply(store, list(sent.values()))) if sent else [])
 
         async def awrite() -> None:
             if store is not context.store:
@@ -243,5 +244,6 @@ def _all_created(jobs: list[NewJob]) -> list[Enqueued]:
     return [Enqueued(job.id, True) for job in jobs]
 
 
-def _writer(jobs: list[NewJob]) -> Work[list[Enqueued]]:
-    return lambda store, tx: store.enqueue_in(tx, jobs)
+def _writer(context: AppContext, jobs: list[NewJob]) -> Work[list[Enqueued]]:
+    own = context.store
+    return lambda store, tx: store.enqueue_in(tx, context.stored_rules.apply(own, jobs, partial(reader_in, own, tx)))

@@ -1,20 +1,30 @@
 """Keeps what a worker's code declares in the store, for claims and for processes that lack that code."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
 
 from treadle.limits.rules import LimitSetting, rules_of
 from treadle.limits.stale_keys import renew_stale_keys
 from treadle.model.constants import QUEUES, TASKS
 from treadle.model.logs import GuardedLogger
-from treadle.model.stored import to_text
+from treadle.model.names import new_id
+from treadle.model.rule_names import digest
+from treadle.model.stored import parsed, to_text
 from treadle.stores.protocol import Reader, Store
 from treadle.stores.rule_renames import rename_ordered_gates, stable_name
-from treadle.stores.types import LIMITS, Change, NewJob, Put
+from treadle.stores.types import DECLARED, LIMITS, Change, NewJob, Put
 from treadle.tasks.held_names import HeldNames, hold_names
-from treadle.tasks.manifest import QueueRules, TaskManifest
+from treadle.tasks.live_limits import LimitSet, dump_limits, live_records, load_limits, strictest
+from treadle.tasks.manifest import QueueRules, TaskManifest, paths_of
+from treadle.tasks.new_orders import NewOrders, order_queued_jobs
 from treadle.tasks.reversals import note_changes
 from treadle.tasks.subscriptions import TOPICS, Subscription, topic_scope
+
+# The DECLARED record that every write of declarations replaces, so that writers take turns and workers see the change.
+# Its first word stays the same for as long as the store keeps its data.
+EDITION = "edition"
 
 
 @dataclass(frozen=True)
@@ -27,38 +37,164 @@ class Declarations:
     all_tasks: Collection[str]  # of the app, which may be more than this worker runs
     app: str | None
     logger: GuardedLogger
+    on_write: Callable[[], object]
+
+    @cached_property
+    def by_name(self) -> dict[str, TaskManifest]:
+        """The manifest to store under each task's name, and under each alias."""
+        by_alias = [replace(each, task=alias, schedules={}) for each in self.manifests for alias in each.aliases]
+        return {each.task: each for each in (*self.manifests, *by_alias)}
+
+    @cached_property
+    def limits(self) -> LimitSet:
+        """The limits of these tasks and queues."""
+        tasks = {f"task:{name}": QueueRules(limits=each.limits) for name, each in self.by_name.items()}
+        return tasks | {f"queue:{name}": rules for name, rules in self.queues.items()}
+
+    @cached_property
+    def record_name(self) -> str | None:
+        """The name of the DECLARED record for these limits, if there are any."""
+        return (text := dump_limits(self.limits)) and digest(text)
+
+
+class Written(NamedTuple):
+    """What `write_declarations` found and did."""
+
+    others: Mapping[str, str]  # the DECLARED records of live workers that have other limits
+    new_orders: NewOrders
+    origin: str  # the first word of the edition
 
 
 def declare(store: Store, declared: Declarations) -> HeldNames:
-    """Writes the declarations that differ from the store's. A task that they lack stays: it may be another app's.
+    """Declares for a process that is no worker. Its limits last until a worker, or another such process, has others.
 
     It raises IncompatibleStore, and writes nothing, if another app holds one of the task names.
     """
     held = hold_names(store, declared.app, declared.all_tasks)
-    puts = []
-    by_alias = [replace(each, task=alias, schedules={}) for each in declared.manifests for alias in each.aliases]
-    for manifest in *declared.manifests, *by_alias:
-        puts += [Put(TASKS, manifest.task, manifest.dump()), _limits(f"task:{manifest.task}", manifest.limits)]
-    for name, rules in {**_withdrawn(store, declared), **declared.queues}.items():
-        by = sorted(declared.all_tasks) if name in declared.queues else []
-        puts += [Put(QUEUES, name, replace(rules, declared_with=by).dump()), _limits(f"queue:{name}", rules.limits)]
-    puts += [Put(TOPICS, topic, "true") for topic in declared.subscriptions]
-    puts += _subscriptions(store, declared)
-    stored = store.lookup([(put.scope, put.name) for put in puts])
-    if changed := {put: value for put, value in zip(puts, stored, strict=True) if put.value != value}:
-        rename_ordered_gates(store, [(old, put.value) for put, old in changed.items() if put.scope in (TASKS, QUEUES)])
-        _write_changes(store, changed, declared.logger)
-    renew_stale_keys(store, [*declared.manifests, *by_alias], declared.queues.values())
-    _warn_of_undeclared_subscriptions(store, declared)
+    write_declarations(store, declared)
     return held
 
 
-def _write_changes(store: Store, changed: Mapping[Put, str | None], logger: GuardedLogger) -> None:
-    """Writes declarations, each given with the text that it replaces, and warns of any that keeps changing back."""
-    histories, warnings = note_changes(store, changed)
-    store.apply(Change(puts=[*changed, *histories]))
+def write_declarations(
+    store: Store,
+    declared: Declarations,
+    *,
+    as_worker: bool = False,
+    only_limits: bool = False,
+    force_edition: bool = False,
+    presumed_live: Mapping[str, str] | None = None,
+) -> Written:
+    """Writes the declarations that differ from the store's, with no limit looser than a live worker has it.
+
+    A task that they lack stays: it may be another app's. `presumed_live` has DECLARED records that count whatever the
+    leases say. `force_edition` makes any process that is deciding on its own write read the live workers again.
+    """
+    own_name, own_text = declared.record_name, dump_limits(declared.limits)
+    while True:
+        records = all_records(store, DECLARED)
+        edition = records.pop(EDITION, None)
+        live = live_records(store) if records else set()
+        kept = {name: text for name, text in records.items() if name in live} | dict(presumed_live or {})
+        counted = kept | ({own_name: own_text} if own_name and own_text else {})
+        # Every process sorts them alike, and so comes to the same text.
+        sets = [load_limits(counted[name]) for name in sorted(counted)]
+        puts = _tasks_and_queues(store, declared, sets, only_limits=only_limits)
+        puts += [Put(DECLARED, name, None) for name in records if name not in (counted if as_worker else kept)]
+        if as_worker and own_name:
+            puts.append(Put(DECLARED, own_name, own_text))
+        if not only_limits:
+            puts += [Put(TOPICS, topic, "true") for topic in declared.subscriptions] + _subscriptions(store, declared)
+        stored = store.lookup([(put.scope, put.name) for put in puts])
+        changed = {put: value for put, value in zip(puts, stored, strict=True) if put.value != value}
+        new_orders = _new_orders(changed)
+        origin = origin_of(edition) or new_id()
+        turn = Put(DECLARED, EDITION, f"{origin} {new_id()}", edition)
+        is_needed = changed or force_edition or not origin_of(edition)
+        if not is_needed or _write(store, declared, changed, new_orders, turn, notes_history=not only_limits):
+            break
+    if not only_limits:
+        renew_stale_keys(store, list(declared.by_name.values()), declared.queues.values())
+        _warn_of_undeclared_subscriptions(store, declared)
+    return Written({name: text for name, text in kept.items() if name != own_name}, new_orders, origin)
+
+
+def origin_of(edition: str | None) -> str:
+    """The first word of an edition, which is empty if there is none."""
+    return (edition or "").partition(" ")[0]
+
+
+def _tasks_and_queues(
+    store: Store, declared: Declarations, sets: Sequence[LimitSet], *, only_limits: bool
+) -> list[Put]:
+    """The records of this process's tasks and queues, with the strictest limits of the sets."""
+    stored_queues = {name: QueueRules.load(text) for name, text in all_records(store, QUEUES).items()}
+    # A task in common shows that another version of this app declared the queue.
+    undeclared = [name for name, each in stored_queues.items() if set(each.declared_with) & set(declared.all_tasks)]
+    queues = dict.fromkeys([*undeclared, *declared.queues])
+    governing = strictest(sets, [*declared.limits, *(f"queue:{name}" for name in queues)])
+    puts = [_limits(owner, rules.limits) for owner, rules in governing.items()]
+    queue_paths = [path for name in queues for path in paths_of(None, governing[f"queue:{name}"].limits)]
+    stored_tasks = store.lookup([(TASKS, name) for name in declared.by_name])
+    for own, stored in zip(declared.by_name.values(), map(TaskManifest.load, stored_tasks), strict=True):
+        limits = governing[f"task:{own.task}"].limits
+        if not (only_limits and stored and list(stored.limits) == limits):
+            puts.append(Put(TASKS, own.task, _with_limits(own, limits, stored, queue_paths).dump()))
+    for name in queues:
+        rules, by = governing[f"queue:{name}"], stored_queues.get(name, QueueRules()).declared_with
+        if name in declared.queues:
+            by = by if only_limits and by else sorted(declared.all_tasks)
+        elif not rules.limits and rules.max_size is None:
+            by = []
+        puts.append(Put(QUEUES, name, replace(rules, declared_with=by).dump()))
+    return puts
+
+
+def _with_limits(
+    own: TaskManifest, limits: Sequence[LimitSetting], stored: TaskManifest | None, queue_paths: Sequence[str]
+) -> TaskManifest:
+    """The manifest with these limits. It keeps the stored defaults of fields that only another worker's limits name."""
+    paths = [f"{path}." for path in (*paths_of(None, limits), *queue_paths)]
+    kept = {
+        field: default
+        for field, default in (stored.defaults.items() if stored else ())
+        if "." in field and field not in own.defaults and any(path.startswith(f"{field}.") for path in paths)
+    }
+    return replace(own, limits=limits, defaults={**own.defaults, **kept})
+
+
+def _new_orders(changed: Mapping[Put, str | None]) -> NewOrders:
+    """The Ordered limits that these writes add. Each write is given with the text that it replaces."""
+    found = {}
+    for put, old in changed.items():
+        if put.scope in (TASKS, QUEUES):
+            known = parsed(old, lambda fields: {limit["name"] for limit in fields["limits"]}) or set()
+            limits = parsed(put.value, lambda fields: fields["limits"]) or ()
+            if new := [limit for limit in limits if limit["kind"] == "Ordered" and limit["name"] not in known]:
+                found[f"{'task' if put.scope == TASKS else 'queue'}:{put.name}"] = new
+    return found
+
+
+def _write(
+    store: Store,
+    declared: Declarations,
+    changed: Mapping[Put, str | None],
+    new_orders: NewOrders,
+    edition: Put,
+    *,
+    notes_history: bool,
+) -> bool:
+    """Writes declarations, and warns of any that keeps changing back. False if another process wrote first."""
+    # Jobs join their new gates first, so that if this is cut short, the next process finds the limit still new.
+    rename_ordered_gates(store, [(old, put.value) for put, old in changed.items() if put.scope in (TASKS, QUEUES)])
+    order_queued_jobs(store, new_orders, declared.by_name)
+    histories, warnings = note_changes(store, changed) if notes_history else ([], [])
+    if store.apply(Change(puts=[*changed, *histories, edition])) is None:
+        return False
+    declared.on_write()
+    order_queued_jobs(store, new_orders, declared.by_name)  # those that were enqueued meanwhile
     for warning in warnings:
-        logger.warning("%s", warning)
+        declared.logger.warning("%s", warning)
+    return True
 
 
 def _warn_of_undeclared_subscriptions(store: Store, declared: Declarations) -> None:
@@ -99,15 +235,6 @@ def _subscriptions(store: Store, declared: Declarations) -> list[Put]:
 def _limits(owner: str, limits: Sequence[LimitSetting]) -> Put:
     rules = rules_of(limits)
     return Put(LIMITS, owner, to_text(rules) if rules else None)
-
-
-def _withdrawn(store: Store, declared: Declarations) -> dict[str, QueueRules]:
-    """Empty rules for the queues that an earlier version of this app declared, which a task in common shows."""
-    return {
-        name: QueueRules()
-        for name, text in all_records(store, QUEUES).items()
-        if any(task in declared.all_tasks for task in QueueRules.load(text).declared_with)
-    }
 
 
 def all_records(store: Reader, scope: str, prefix: str = "") -> dict[str, str]:

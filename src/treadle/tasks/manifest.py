@@ -149,6 +149,11 @@ class TaskManifest:
             shared = shared._replace(keys=keys, ordered_gates=ordered_gates)
         return lambda args: shared
 
+    def key_maker(self, limits: Sequence[LimitSetting], meta: Mapping[str, str]) -> TemplateMaker:
+        """A function from a job's arguments to a template that has only its keys and gates under these limits."""
+        bare = replace(self, settings={"meta": dict(meta)}, limits=())
+        return bare.template_maker(QueueRules(limits=limits), has_caller=False)
+
     def check_keys(self, args: str) -> None:
         """Refuses arguments in which one of the task's own `per` paths leads nowhere."""
         self.template_maker(QueueRules())(args)

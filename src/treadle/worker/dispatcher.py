@@ -17,9 +17,9 @@ from treadle.model.errors import IncompatibleStore, StoreUnavailable
 from treadle.schedules.scheduler import Scheduler
 from treadle.stores.protocol import PipeliningStore
 from treadle.stores.types import Outcome, Progress
-from treadle.tasks.declarations import declare
 from treadle.tasks.held_names import HeldNames
 from treadle.worker.claim_state import MAX_IN_FLIGHT, ClaimState, ClaimStatus, Exchange, Receipt
+from treadle.worker.declarer import Declarer
 from treadle.worker.executor import AttemptKey, Confirm, Executor, Loan, LoanAnswer, key_of
 from treadle.worker.lease import Lease
 from treadle.worker.settings import RETRY_SECONDS, WorkerSettings
@@ -50,6 +50,7 @@ class Dispatcher:
         self._context = context
         self._settings = settings
         self._declarations = context.declarations(self.tasks)
+        self.declarer = Declarer(context, self._declarations, self.lease)
         self._held_names = HeldNames(context.name)
         self._inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._callbacks = DaemonThreadPool(1, "treadle-callbacks")
@@ -181,12 +182,14 @@ class Dispatcher:
         """Stores the app's declarations and begins the lease. It keeps trying through an outage."""
         while not self._closing.is_set():
             try:
-                self._held_names = declare(self._context.store, self._declarations)
+                self._held_names = self.declarer.declare()
                 scheduler = Scheduler(self._context, self._declarations.manifests)
                 about = {"host": socket.gethostname(), "pid": os.getpid(), "queues": self._settings.queues}
                 times = {"since": scheduler.up_since, "lease": self.lease.owner.lease}
                 code = {"tasks": self.stored_names, "cursors": scheduler.cursor_ids}
-                self.lease.begin(json.dumps({**about, **code, **times}))
+                limits = self._declarations.record_name
+                self.lease.begin(json.dumps({**about, **code, **times, "limits": limits}), limits)
+                self.declarer.confirm()
                 listener = WorkListener(self._context, self.nudge)
             except Exception as error:
                 self._report(error)

@@ -47,9 +47,9 @@ class Lease:
         self._wake = threading.Event()
         self._closed = threading.Event()
 
-    def begin(self, about: str) -> None:
+    def begin(self, about: str, declared: str | None) -> None:
         """Sends the first heartbeat, which lists the worker in the store."""
-        self.owner = self.owner._replace(about=about)
+        self.owner = self.owner._replace(about=about, declared=declared)
         self._heartbeat()
 
     def keep_renewing(self) -> None:

@@ -15,7 +15,10 @@ _PRUNING_PAUSE = 0.005  # between batches, so that a backlog of old jobs leaves 
 
 
 class Maintenance:
-    """Runs recovery, expiry, follow-up, pruning and ticks: each second, or at once when an exchange calls for it."""
+    """Runs recovery, expiry, follow-up, pruning and ticks: each second, or at once when an exchange calls for it.
+
+    It also has the worker's declarations checked.
+    """
 
     def __init__(self, context: AppContext, dispatcher: Dispatcher, poll: float) -> None:
         self._context = context
@@ -54,6 +57,8 @@ class Maintenance:
                 swept = run_maintenance(self._context, self._trusts_leases, self._watch, prune=prune)
                 self._handle_step_back(swept.now)
                 next_tick = time.monotonic() + (dispatcher.scheduler.tick() if dispatcher.scheduler else self._interval)
+                if dispatcher.scheduler and dispatcher.declarer.check():
+                    dispatcher.scheduler.review_cursors()
             except Exception as error:
                 self._context.report(error)
                 time.sleep(self._interval)

@@ -58,6 +58,7 @@ def _start_children(log: StepLog, name: str, calls: list[Call[Any]]) -> list[str
     if batch.has_transaction:
         raise StepError("A gathered call cannot have tx or on_commit.")
     with batch.outgoing() as jobs:
+        jobs = list(context.stored_rules.apply(context.store, jobs))
         if own := reread(context, own_id):  # if the job is gone, the write below raises
             _refuse_own_gates(own, jobs)
             jobs = batch.with_default_priority(jobs, own.priority)

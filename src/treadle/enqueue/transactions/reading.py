@@ -9,7 +9,7 @@ from typing import TypeVar
 from treadle.context import AppContext
 from treadle.enqueue.transactions.within import arun_in_transaction
 from treadle.model.call_threads import in_thread
-from treadle.stores.protocol import Reader, TransactionReadingStore
+from treadle.stores.protocol import Reader, Store, TransactionReadingStore, UserTransaction
 
 T = TypeVar("T")
 
@@ -30,6 +30,11 @@ async def aread(context: AppContext, tx: object, work: Callable[[Reader], T]) ->
     if _reads_in(context, tx) and isinstance(store, TransactionReadingStore):
         return await arun_in_transaction(context, tx, lambda _, open_tx: work(store.reader_in(open_tx)))
     return await in_thread(work, store)
+
+
+def reader_in(store: Store, tx: UserTransaction) -> Reader:
+    """A reader for work that already runs in the user's transaction."""
+    return store.reader_in(tx) if isinstance(store, TransactionReadingStore) else store
 
 
 def _reads_in(context: AppContext, tx: object) -> bool:

@@ -62,7 +62,7 @@ class Limits:
 
     def ordered_rules(self, lane: LaneRow, keys: str | None, ordered_gates: str | None) -> dict[str, LimitRule] | None:
         """The job's gate for each ordered rule, with that rule, or None if it lacks one and is not exempt."""
-        found = {}
+        found: dict[str, LimitRule] = {}
         for rule in self._rules_of(lane):
             if rule.get("kind") == "ordered":
                 prefix = f"{rule['name']}#"
