@@ -237,5 +237,5 @@ def test_a_worker_notices_a_loss_though_another_process_declared_its_tasks_first
 def test_a_damaged_record_does_not_stop_other_jobs_from_getting_keys(store):
     version(store).tasks["send"].using(queue="held").enqueue("a", 0)
     version(store).tasks["send"].enqueue("a", 1)
-    store.apply(Change(puts=[Put(LIMITS, "queue:held", "[1]")]))
+    store.apply(Change(puts=[Put(LIMITS, "queue:held", '[{"name": "x"}]')]))
     assert drain(version(store, [Concurrency(1, per="tenant")])) == [[1]]

@@ -9,7 +9,7 @@ from treadle.limits.keys import JobKeys, job_keys, with_meta
 from treadle.limits.rules import rule_of
 from treadle.model.constants import QUEUES, TASKS
 from treadle.model.rule_names import GATE
-from treadle.model.stored import parsed
+from treadle.stores.limit_records import read_rules
 from treadle.stores.protocol import Reader
 from treadle.stores.types import COST_PREFIX, LIMITS, Fields, LimitRule, StoredJob
 from treadle.tasks.manifest import QueueRules, TaskManifest
@@ -44,7 +44,7 @@ def read_lane_rules(
     own = [*(manifest.limits if manifest else ()), *(declared.limits if declared else ())]
     rules = {str(limit["name"]): rule_of(limit) for limit in (*own, *QueueRules.load(queue_text).limits)}
     for text in limits:  # these are what claims go by
-        rules |= parsed(text, lambda found: {rule["name"]: {"per": []} | rule for rule in found}) or {}
+        rules |= {rule["name"]: rule for rule in read_rules(text or "[]") or ()}
     return LaneRules(manifest, list(rules.values()))
 
 

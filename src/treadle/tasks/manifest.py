@@ -151,7 +151,7 @@ class TaskManifest:
 
     def key_maker(self, limits: Sequence[LimitSetting], meta: Mapping[str, str]) -> TemplateMaker:
         """A function from a job's arguments to a template that has only its keys and gates under these limits."""
-        bare = replace(self, settings={"meta": dict(meta)}, limits=())
+        bare = replace(self, settings={}, limits=()).with_meta(meta)
         return bare.template_maker(QueueRules(limits=limits), has_caller=False)
 
     def check_keys(self, args: str) -> None:
