@@ -1,6 +1,6 @@
 -- Keeping the indexes in step with the jobs. keys.lua says what each index holds.
 --
--- import base: PREFIX, call, defer
+-- import base: PREFIX, SEP, call, defer
 -- import jobs: holder_of, ranked_ref, ref
 -- import keys: BUSY_SOURCES, DUE, RANKED, UNRANKED, held_key, state_key
 -- export: changed_sources, flush_sources, index_job, source_of, unindex_job
@@ -21,7 +21,18 @@ local function source_of(job)
   return (job.priority == 0 and not job.rank and UNRANKED or RANKED) .. job.lane
 end
 
--- Enters the job in the indexes that follow from its lane, state, run_at, rank, holder and `parked_on`.
+local due_tags = {} -- by what they stand for, those that this script has made
+
+-- Returns nine bytes, starting with SEP, that jobs share if the same gates would hold them.
+local function due_tag(job)
+  local keys = job.keys and string.gsub(job.keys, '%["${COST_PREFIX}.-"%]', '') or ''
+  local text = job.lane .. keys .. (job.ordered_gates or '')
+  due_tags[text] = due_tags[text] or SEP .. string.sub(redis.sha1hex(text), 1, 8)
+  return due_tags[text]
+end
+
+-- Enters the job in the indexes that follow from its lane, state, run_at, rank, holder and `parked_on`. The caller must
+-- then write the job.
 local function index_job(job)
   local state, id, seq = job.state, job.id, job.seq
   if state == ${RUNNING} then
@@ -33,7 +44,8 @@ local function index_job(job)
     if job.priority == 0 and not job.rank then return defer('ZADD', PREFIX .. source, seq, id) end
     defer('ZADD', PREFIX .. source, job.priority, ranked_ref(job))
   elseif state == ${SCHEDULED} or state == ${RETRYING} then
-    defer('ZADD', DUE, job.run_at, ref(job))
+    job.due_tag = due_tag(job)
+    defer('ZADD', DUE, job.run_at, ref(job) .. job.due_tag)
   end
   defer('ZADD', state_key(job.lane, state), seq, id)
 end
@@ -50,7 +62,8 @@ local function unindex_job(job)
     if job.priority == 0 and not job.rank then return defer('ZREM', PREFIX .. source, id) end
     defer('ZREM', PREFIX .. source, ranked_ref(job))
   elseif state == ${SCHEDULED} or state == ${RETRYING} then
-    defer('ZREM', DUE, ref(job))
+    defer('ZREM', DUE, ref(job) .. (job.due_tag or ''))
+    job.due_tag = nil
   end
   defer('ZREM', state_key(job.lane, state), id)
 end

@@ -25,6 +25,7 @@ local EXTRAS = {
   'handed_to', -- the lease owner, if a patch made that another than the token's
   'woken_from', -- the gates that woke the job, each of which wakes another when this one moves on
   'line', 'fair_line', -- the lines that the ready job is in: see lines.lua
+  'due_tag', -- what follows the job's ref in DUE
   'rank', -- see ranks.lua
   'permits', -- the gates whose permits the running job holds
   'has_needs', -- whether NEEDS has the job's dependencies

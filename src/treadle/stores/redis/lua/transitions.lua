@@ -3,12 +3,13 @@
 -- The fast paths in enqueue.lua, claim.lua and settle.lua do the same in line, for jobs with no extras. A new effect
 -- that every job has must be added to them too.
 --
--- import base: NONE, call, commit, defer, fetch, listeners, now, scored_up_to
+-- import base: NONE, call, commit, defer, fetch, listeners, now
 -- import dedupe: free_key, key_frees, state_frees_key
+-- import due: due_ids
 -- import gates: flush_gates, gate_of, leave_gates, leave_ordered_gate, ordered_gates_of, place_job, wake_gate
 -- import indexes: flush_sources, index_job, unindex_job
--- import jobs: NEVER, decode_job, id_of, ref, save_job, write_payload
--- import keys: ARGS, DUE, EXPIRING, FOLLOWUPS, JOBS, NEEDS, RESULTS, SEQ, ordered_gate_key, scope_keys
+-- import jobs: NEVER, decode_job, ref, save_job, write_payload
+-- import keys: ARGS, EXPIRING, FOLLOWUPS, JOBS, NEEDS, RESULTS, SEQ, ordered_gate_key, scope_keys
 -- import lanes: flush_lanes, lane_of
 -- import retention: schedule_pruning
 -- export: clear_followup, delete_job, enter_state, flush_and_commit, leave_state, make_due_jobs_ready
@@ -91,10 +92,9 @@ local function enter_state(job, state)
   place_job(job)
 end
 
--- Makes up to `limit` scheduled and retrying jobs ready, of those whose time has come.
+-- Makes the first `limit` due jobs ready, and any that a look ahead finds.
 local function make_due_jobs_ready(limit)
-  local ids = scored_up_to(DUE, now, limit)
-  for at = 1, #ids do ids[at] = id_of(ids[at]) end
+  local ids = due_ids(limit)
   local should_wake = listeners.should_wake
   for at, packed in ipairs(fetch(JOBS, ids)) do
     local job = decode_job(ids[at], packed)

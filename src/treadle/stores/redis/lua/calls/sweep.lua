@@ -3,9 +3,10 @@
 --
 -- import base: NONE, call, defer, digits, fetch, lowest_score, now, request, scored_up_to, sealed_for, stored_format
 -- import dedupe: free_key
+-- import due: end_look_ahead
 -- import gates: flush_gates
 -- import jobs: decode_job, id_of
--- import keys: BUCKETS, DEDUPE_EXPIRY, EXPIRING, FOLLOWUPS, GATES, IDLE_GATES, JOBS, LAST_CLAIMS, LEASES
+-- import keys: BUCKETS, DEDUPE_EXPIRY, DUE, EXPIRING, FOLLOWUPS, GATES, IDLE_GATES, JOBS, LAST_CLAIMS, LEASES
 -- import keys: PRUNE_SECONDS, RATE_GATES, WORKERS, bucket_key, held_key, prune_key, starts_key
 -- import ranks: prune_ranks
 -- import receipts: prune_receipts
@@ -101,6 +102,7 @@ local more = false
 if request.prune and stored_format then
   if sealed_for == 'writes' then return seal_refusal() end
   prune_receipts()
+  if (lowest_score(DUE) or math.huge) > now then end_look_ahead() end
   more = BATCH == math.max(
     prune_jobs(), prune_dedupe_keys(), prune_gates(), prune_ranks(BATCH), prune_buckets(), prune_owners()
   )

@@ -1,0 +1,61 @@
+"""What is particular to Redis in lines, ranks and the look ahead among due jobs."""
+
+from support.servers import RedisServer
+
+from treadle.stores.types import FAIR_MEMORY, SECOND, Gate, Retention
+from treadle.testing.conformance.driver import Driver, new, numbered, rule
+from treadle.testing.conformance.fairness import FAIR, share
+from treadle.testing.conformance.lines import X, Y, first_exchange
+
+from .conftest import Open, command
+
+
+def test_an_idle_tenant_leaves_nothing_behind(server: RedisServer, connect: Open) -> None:
+    jobs = Driver(connect(server.url))
+    share(jobs, rule(1, keyed=True))
+    keys = [((FAIR, f"tenant{n % 3}"), ("gate", f"user{n % 2}")) for n in range(30)]
+    jobs.store.enqueue([new(str(n), keys=each, keep=Retention(0)) for n, each in enumerate(keys)])
+    while claimed := jobs.claim():
+        jobs.exchange([jobs.outcome(id) for id in claimed])
+    assert jobs.counts() == {"completed": 30}
+    jobs.clock.advance(FAIR_MEMORY / SECOND)
+    jobs.sweep()
+    left = {key.split(":")[1] for key in command(server, "KEYS", "*")}
+    assert left & {"inline", "lines", "fair_starts", "jobs_by_edition", "gates", "parked", "ranked"} == set()
+    assert command(server, "HKEYS", "{app}:ranks") == [FAIR]
+
+
+def test_a_job_that_falls_due_behind_a_backlog_is_made_ready_ahead_of_it(server: RedisServer, connect: Open) -> None:
+    jobs = Driver(connect(server.url))
+    jobs.limit(rule(1, keyed=True))
+    jobs.add_as("running", "holder", keys=X)
+    jobs.add(*numbered(2500), keys=X, delay=SECOND)
+    jobs.add("free", "next", keys=Y, delay=SECOND)
+    jobs.clock.advance(1)
+    assert (first_exchange(jobs), jobs["next"].state) == (["free"], "scheduled")
+    assert jobs.claim() == []
+    assert (jobs.counts(), command(server, "KEYS", "*due*")) == ({"running": 2, "ready": 2501}, [])
+
+
+def test_jobs_that_a_line_let_out_together_keep_their_order_when_the_gate_shuts(
+    server: RedisServer, connect: Open
+) -> None:
+    jobs = Driver(connect(server.url))
+    jobs.limit(rule(40, keyed=True))
+    jobs.add(*numbered(100), keys=X)
+    assert jobs.claim() == numbered(40)
+    assert jobs.store.gates() == [Gate("gate#x", 40, 60, None)]
+    jobs.exchange([jobs.outcome(id) for id in numbered(40)])
+    assert jobs.claim() == numbered(80)[40:]
+
+
+def test_more_ranks_than_one_exchange_resets_go_with_their_rule(server: RedisServer, connect: Open) -> None:
+    jobs = Driver(connect(server.url))
+    share(jobs)
+    tenants = [((FAIR, str(n)),) for n in range(1100)]
+    jobs.store.enqueue([new(f"{round}{n}", keys=keys) for round in "ab" for n, keys in enumerate(tenants)])
+    assert jobs.claim(1100) == numbered(1100, "a")
+    jobs.add("last", keys=((FAIR, "new"),))
+    jobs.limit(on="queue:default")
+    jobs.exchange()
+    assert jobs.claim(2000) == [*numbered(1100, "b"), "last"]
