@@ -70,7 +70,9 @@ class LimitRule(TypedDict):
     With a `cost`, a start counts as many times as the job's cost, which may be 0. A job that lacks its cost, or whose
     cost is more than the gate could ever hold, is treated as one that lacks a key. A job that such a gate refuses
     reserves it, if no other has, and the gate is then shut to all others. The reservation ends when that job starts,
-    stops being ready or parks elsewhere, or RESERVATION_GRACE after its cost would fit.
+    stops being ready or parks elsewhere, or RESERVATION_GRACE after its cost would fit. It then passes to a job that
+    was refused meanwhile: queues take turns, and a queue's jobs go in claim order. Gates with costs are tried last,
+    keyed ones first and then by name, and a job that waits at one of them keeps its reservations of the earlier ones.
 
     A rule with a `kind` has no capacity, and only a pause shuts its gates:
 
@@ -489,6 +491,7 @@ class RateState(NamedTuple):
     drawn: float  # of a bucket: how many tokens it lacked at `drawn_at`
     drawn_at: Micros
     idle_at: Micros  # when all this stops mattering
+    costs: tuple[int, ...] = ()  # of each of the starts; empty if they all cost 1
 
 
 @dataclass

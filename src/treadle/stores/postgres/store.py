@@ -209,7 +209,8 @@ class PostgresStore:
         return list(map(Record._make, self._call("dump_records", {"after": after, "limit": limit})))
 
     def dump_rates(self, after: str, limit: int) -> list[RateState]:
-        return list(map(RateState._make, self._call("dump_rates", {"after": after, "limit": limit})))
+        rates = self._call("dump_rates", {"after": after, "limit": limit})
+        return [RateState._make((*fields, tuple(costs))) for *fields, costs in rates]
 
     def restore(self, contents: Contents) -> None:
         self._call("restore", to_sql.contents(contents))

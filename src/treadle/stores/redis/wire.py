@@ -160,7 +160,10 @@ def whole_job(fields: list[Any]) -> WholeJob:
 def rate_state(fields: list[Any]) -> RateState:
     """Decodes one gate of the script `dump_rates`."""
     gate, starts, drawn, drawn_at, idle_at = fields
-    return RateState(gate, list(map(int, reversed(starts))), float(drawn), drawn_at, idle_at)
+    entries = [entry.split() for entry in reversed(starts)]
+    costs = tuple(int(entry[1]) if len(entry) > 1 else 1 for entry in entries)
+    times = [int(entry[0]) for entry in entries]
+    return RateState(gate, times, float(drawn), drawn_at, idle_at, costs if sum(costs) > len(costs) else ())
 
 
 def totals(text: str) -> Totals:

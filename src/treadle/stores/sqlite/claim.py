@@ -7,6 +7,7 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 from treadle.stores.encoding import to_json
+from treadle.stores.sqlite.costs import CostCheck
 from treadle.stores.sqlite.gates import EXPIRED, gate_names
 from treadle.stores.sqlite.limits import FairKey, LaneRow, Limits
 from treadle.stores.sqlite.statements import IN_FAIR_LINE
@@ -175,9 +176,11 @@ class Claimer:
             return False
         shut = self._shut_gate(seq, job, lane, gates)
         gates = gates or {}
+        if costs := self._limits.costs(lane, job.keys):
+            shut = CostCheck(self._tx, seq, lane.queue).shut_gate(gates, costs, shut)
         in_line = in_fair_line = False
         if shut is None:
-            self._start(seq, job, gates)
+            self._start(seq, job, gates, costs)
             if fair:
                 weight = self._tx.gates.overrides.max_of(*fair)
                 self._tx.ranks.count_start(fair.rule["name"], fair.gate, weight)
@@ -244,9 +247,9 @@ class Claimer:
                 return gate
         return None
 
-    def _start(self, seq: int, job: JobConstraints, gates: dict[str, LimitRule]) -> None:
+    def _start(self, seq: int, job: JobConstraints, gates: dict[str, LimitRule], costs: dict[str, int]) -> None:
         for gate, rule in gates.items():
-            self._tx.gates.take(gate, rule)
+            self._tx.gates.take(gate, rule, costs.get(gate, 1))
         if job.dedupe is not None:
             self._tx.sql.run("free_key_at_start", job.dedupe, seq)
         permits = "\n".join(gate for gate, rule in gates.items() if rule["period"] is None and "kind" not in rule)

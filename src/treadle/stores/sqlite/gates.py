@@ -7,9 +7,10 @@ the gate is not shut, the next of its lane is woken. So a lane that is paused or
 
 import json
 import math
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
+from treadle.stores.encoding import to_json
 from treadle.stores.sqlite.overrides import Overrides
 from treadle.stores.sqlite.statements import Sql
 from treadle.stores.types import UNTIL_RESUMED, LimitRule, Micros
@@ -20,6 +21,15 @@ EXPIRED = ""  # the gate that keeps an expired job from claims until the sweep f
 def gate_names(column: str | None) -> list[str]:
     """Splits a job's `woken_from` or `permits` into the names of gates."""
     return column.split("\n") if column else []
+
+
+class Reservation(NamedTuple):
+    """A job's hold on a gate with costs, or its wait for one. See costs.py."""
+
+    seq: int
+    queue: str
+    until: Micros  # 0 while it waits its turn
+    waits_at: str | None  # the gate where the job parked once its turn had come
 
 
 @dataclass
@@ -33,6 +43,12 @@ class GateState:
     starts: int = 0
     drawn: float = 0.0  # tokens that a bucket lacked at `drawn_at`
     drawn_at: Micros = 0
+    reservations: list[Reservation] = field(default_factory=list)
+
+    def row(self) -> tuple[Any, ...]:
+        """The values of the columns."""
+        *numbers, reservations = vars(self).values()
+        return *numbers, to_json(reservations) if reservations else None
 
 
 class Gates:
@@ -50,8 +66,10 @@ class Gates:
     def __getitem__(self, name: str) -> GateState:
         if name not in self._states:
             rows = self._sql.run("load_gate", name)
-            self._states[name] = state = GateState(*rows[0]) if rows else GateState()
-            self._stored[name] = tuple(vars(state).values())
+            self._states[name] = state = GateState(*rows[0][:-1]) if rows else GateState()
+            if rows and rows[0][-1]:
+                state.reservations = list(map(Reservation._make, json.loads(rows[0][-1])))
+            self._stored[name] = state.row()
         return self._states[name]
 
     def is_shut(self, name: str, rule: LimitRule) -> bool:
@@ -59,20 +77,22 @@ class Gates:
         if (until := self.overrides.paused_until(name, rule)) > self._now:
             self.wake_at(name, until)
             return True
-        if "kind" in rule:
+        if "kind" in rule or "cost" in rule:  # whether a cost fits depends on the job: see costs.py
             return False
-        gate, most = self[name], self.overrides.max_of(name, rule)
         if rule["period"] is None:
-            return gate.held >= most
-        if rule["burst"] is None:
-            oldest = self._sql.value("start_time", name, gate.starts - most + 1)
-            opens_at = self._now if oldest is None else oldest + rule["period"]
-        else:
-            opens_at = _refilled_at(gate, rule["burst"] - 1, rule["period"] / most)
-        if opens_at <= self._now:
+            return self[name].held >= self.overrides.max_of(name, rule)
+        if (opens_at := self.fits_at(name, rule, 1)) <= self._now:
             return False
         self.wake_at(name, opens_at)
         return True
+
+    def fits_at(self, name: str, rule: LimitRule, cost: int) -> Micros:
+        """When a rate has room for a start of this cost, which may be past."""
+        gate, most, period = self[name], self.overrides.max_of(name, rule), rule["period"] or 0
+        if rule["burst"] is not None:
+            return _refilled_at(gate, rule["burst"] - cost, period / most)
+        oldest = self._sql.value("start_time", name, gate.starts - most + cost)
+        return 0 if oldest is None else int(oldest) + period
 
     def wake_at(self, name: str, due: Micros) -> None:
         """Has the gate woken at `due`, unless it is to be woken earlier."""
@@ -80,22 +100,24 @@ class Gates:
         if due < (UNTIL_RESUMED if gate.opens_at is None else gate.opens_at):
             gate.opens_at = due
 
-    def take(self, name: str, rule: LimitRule) -> None:
-        """Counts one start against the gate: a permit, a place in a window, or a token."""
-        if "kind" in rule:
+    def take(self, name: str, rule: LimitRule, cost: int) -> None:
+        """Counts one start against the gate: a permit, room in a window, or tokens."""
+        if "kind" in rule or not cost:
             return
         gate, most = self[name], self.overrides.max_of(name, rule)
         if rule["period"] is None:
             gate.held += 1
         elif rule["burst"] is None:
-            gate.starts += 1
+            gate.starts += cost
             gate.idle_at = max(gate.idle_at, self._now + rule["period"])
-            self._sql.run("add_start", name, gate.starts, self._now)
-            if gate.starts > most:
+            self._sql.run("add_start", name, gate.starts, self._now, cost)
+            if "cost" in rule:  # its max may be far more than its starts in a period
+                self._sql.run("forget_starts_until", name, self._now - rule["period"])
+            elif gate.starts > most:
                 self._sql.run("forget_starts", name, gate.starts - most)
         else:
             interval = rule["period"] / most
-            gate.drawn = max(gate.drawn - max(self._now - gate.drawn_at, 0) / interval, 0) + 1
+            gate.drawn = max(gate.drawn - max(self._now - gate.drawn_at, 0) / interval, 0) + cost
             gate.drawn_at = self._now
             gate.idle_at = _refilled_at(gate, 0, interval)
 
@@ -122,7 +144,10 @@ class Gates:
     def wake_due(self, limit: int) -> None:
         """Wakes up to `limit` gates whose time to open has come."""
         for name in self._sql.column("due_gates", self._now, limit):
-            self[name].opens_at = None
+            gate = self[name]
+            gate.opens_at = None
+            if gate.reservations and self._sql.run("wake_reserving_job", gate.reservations[0].seq, name):
+                gate.parked -= 1  # that job need not be the first of its lane
             if self._sql.value("ordered_gate_front", name) is None:
                 self.wake(name)
             else:  # an ordered gate's front need not be the first of its lane
@@ -156,7 +181,7 @@ class Gates:
         for name, gate in self._states.items():
             if not gate.parked:
                 gate.opens_at = None
-            row = tuple(vars(gate).values())
+            row = gate.row()
             if row != self._stored[name]:
                 self._sql.run("save_gate", name, *row)
         self._states.clear()

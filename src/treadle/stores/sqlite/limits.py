@@ -4,6 +4,7 @@ import json
 from typing import NamedTuple
 
 from treadle.stores.limit_records import checked_rules
+from treadle.stores.sqlite.costs import costs_of
 from treadle.stores.sqlite.reads import lookup
 from treadle.stores.sqlite.transaction import Transaction
 from treadle.stores.sqlite.transitions import ordered_gates_of
@@ -33,6 +34,7 @@ class Limits:
         self._rules: dict[int, list[LimitRule]] = {}
         self._gates: dict[tuple[int, str | None], dict[str, LimitRule] | None] = {}
         self._fair_keys: dict[tuple[int, str | None], FairKey | None] = {}
+        self._costs: dict[tuple[int, str | None], dict[str, int] | None] = {}
         self._shut: set[tuple[int, str]] = set()
         self._fronts: dict[str, int] = {}
 
@@ -41,8 +43,15 @@ class Limits:
         must pass come first.
         """
         if (lane.id, keys) not in self._gates:
-            self._gates[lane.id, keys] = _gates_of(self._rules_of(lane), dict(json.loads(keys)) if keys else {})
+            key_for = dict(json.loads(keys)) if keys else {}
+            gates = _gates_of(self._rules_of(lane), key_for)
+            costs = self._costs[lane.id, keys] = costs_of(self._tx, gates, key_for) if gates else {}
+            self._gates[lane.id, keys] = None if costs is None else gates
         return self._gates[lane.id, keys]
+
+    def costs(self, lane: LaneRow, keys: str | None) -> dict[str, int]:
+        """The job's cost at each gate that has costs, once `gates` has been asked about it."""
+        return self._costs.get((lane.id, keys)) or {}
 
     def is_shut(self, lane: LaneRow, gate: str, rule: LimitRule) -> bool:
         """Whether the gate refuses a start from this lane now."""

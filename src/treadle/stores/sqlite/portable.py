@@ -4,6 +4,7 @@ import json
 import sqlite3
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import accumulate
 from operator import attrgetter
 
 from treadle.model.errors import IncompatibleStore
@@ -91,7 +92,9 @@ def dump_records(sql: Sql, after: tuple[str, str] | None, limit: int) -> list[Re
 def dump_rates(sql: Sql, now: Micros, after: str, limit: int) -> list[RateState]:
     page, size = [], 0
     for gate, drawn, drawn_at, idle_at in sql.run("rate_gates", after, now, limit):
-        page.append(RateState(gate, sql.column("start_times", gate), drawn, drawn_at, idle_at))
+        starts = sql.run("past_starts", gate)
+        costs = tuple(cost for _, cost in starts) if any(cost != 1 for _, cost in starts) else ()
+        page.append(RateState(gate, [at for at, _ in starts], drawn, drawn_at, idle_at, costs))
         size += len(page[-1].starts)
         if size >= MAX_PAGE_STARTS:
             break
@@ -113,8 +116,9 @@ def restore(tx: Transaction, contents: Contents) -> None:
 def _restore_rate(tx: Transaction, rate: RateState) -> None:
     gate = tx.gates[rate.gate]
     tx.sql.run("forget_starts", rate.gate, gate.starts)
-    tx.sql.run("restore_starts", rate.gate, to_json(rate.starts))
-    gate.starts, gate.drawn, gate.drawn_at, gate.idle_at = len(rate.starts), rate.drawn, rate.drawn_at, rate.idle_at
+    costs = rate.costs or [1] * len(rate.starts)
+    tx.sql.run("restore_starts", rate.gate, to_json(list(zip(accumulate(costs), rate.starts, costs, strict=True))))
+    gate.starts, gate.drawn, gate.drawn_at, gate.idle_at = sum(costs), rate.drawn, rate.drawn_at, rate.idle_at
 
 
 def _restore_jobs(tx: Transaction, jobs: Sequence[WholeJob]) -> None:

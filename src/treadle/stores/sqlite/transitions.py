@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 
 from treadle.stores.encoding import to_json
+from treadle.stores.sqlite.costs import wake_cost_gates
 from treadle.stores.sqlite.gates import gate_names
 from treadle.stores.sqlite.lines import Position
 from treadle.stores.sqlite.statements import IN_FAIR_LINE, IN_LINE
@@ -42,6 +43,8 @@ def unpark(tx: Transaction, job: JobRow) -> None:
         tx.gates[job.parked_on].parked -= 1
     for gate in gate_names(job.woken_from):
         tx.gates.wake(gate)
+    if job.parked_on or job.woken_from:
+        wake_cost_gates(tx, job.keys, job.parked_on, job.woken_from)
     tx.lines.leave(job.lane, job.priority, job.line, job.fair_line)
     job.parked_on = job.woken_from = job.line = job.fair_line = None
     job.rank = 0

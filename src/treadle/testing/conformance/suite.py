@@ -6,6 +6,7 @@ from treadle.stores.protocol import Store
 from treadle.testing.conformance.batches import BatchTests
 from treadle.testing.conformance.claims import ClaimTests
 from treadle.testing.conformance.connections import ConnectionTests
+from treadle.testing.conformance.costs import CostTests
 from treadle.testing.conformance.dedupe import DedupeTests
 from treadle.testing.conformance.driver import Driver
 from treadle.testing.conformance.enqueue import EnqueueTests
@@ -34,6 +35,7 @@ class StoreConformance(
     BatchTests,
     ClaimTests,
     ConnectionTests,
+    CostTests,
     DedupeTests,
     EnqueueTests,
     FairnessTests,

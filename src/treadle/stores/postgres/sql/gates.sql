@@ -35,6 +35,20 @@ RETURNS bigint LANGUAGE sql IMMUTABLE AS $$
         + ceil((bucket.drawn - lacking) * ((rule ->> 'period')::float8 / (rule ->> 'max')::float8) - 0.001)::bigint END
 $$;
 
+-- Returns when a rate has room for a start of this cost. That may be past, or NULL if the gate remembers no start.
+CREATE FUNCTION treadle.fits_at(rate treadle.gates, rule jsonb, amount bigint) RETURNS bigint LANGUAGE plpgsql AS $$
+DECLARE
+    unit bigint := rate.starts - (rule ->> 'max')::bigint + amount;  -- the latest that must have left the window
+BEGIN
+    IF rule ->> 'burst' IS NOT NULL THEN
+        RETURN treadle.refilled_at(rate, (rule ->> 'burst')::float8 - amount, rule);
+    END IF;
+    RETURN (
+        SELECT CASE WHEN number - cost < unit THEN at + (rule ->> 'period')::bigint END FROM treadle.rate_starts
+        WHERE gate = rate.name AND number >= unit ORDER BY number LIMIT 1
+    );
+END $$;
+
 -- Returns whether the rule refuses a start now. A gate that time will open is also woken then.
 CREATE FUNCTION treadle.is_shut(gate_name text, rule jsonb, now bigint) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
@@ -48,18 +62,14 @@ BEGIN
     IF due > now THEN
         PERFORM treadle.wake_at(gate_name, due) WHERE due < ${UNTIL_RESUMED};
         RETURN true;
-    ELSIF rule ? 'kind' THEN
+    ELSIF rule ?| '{kind, cost}' THEN  -- whether a cost fits depends on the job: see costs.sql
         RETURN false;
     END IF;
     SELECT * INTO found_gate FROM treadle.gates WHERE name = gate_name;
     IF rule ->> 'period' IS NULL THEN
         RETURN coalesce(found_gate.held, 0) >= most;
-    ELSIF rule ->> 'burst' IS NULL THEN
-        SELECT at + (rule ->> 'period')::bigint INTO due FROM treadle.rate_starts
-        WHERE gate = gate_name AND number = found_gate.starts - most + 1;
-    ELSE
-        due := treadle.refilled_at(found_gate, (rule ->> 'burst')::float8 - 1, rule);
     END IF;
+    due := treadle.fits_at(found_gate, rule, 1);
     IF due IS NULL OR due <= now THEN
         RETURN false;
     END IF;
@@ -69,14 +79,15 @@ BEGIN
     RETURN true;
 END $$;
 
--- Records a start at an open gate: takes a permit, adds to the window, or draws a token.
+-- Records a start at an open gate: takes a permit, adds to the window, or draws tokens.
 CREATE FUNCTION treadle.pass_gate(gate_name text, rule jsonb, now bigint) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     passed treadle.gates;
     most bigint;
     period bigint := (rule ->> 'period')::bigint;
+    amount bigint := coalesce((rule ->> 'amount')::bigint, 1);
 BEGIN
-    IF rule ? 'kind' THEN
+    IF rule ? 'kind' OR amount = 0 THEN
         RETURN;
     ELSIF period IS NOT NULL THEN
         rule := treadle.effective_rule(gate_name, rule);
@@ -89,12 +100,19 @@ BEGIN
     IF period IS NULL THEN
         passed.held := passed.held + 1;
     ELSIF rule ->> 'burst' IS NULL THEN
-        passed.starts := passed.starts + 1;
+        passed.starts := passed.starts + amount;
         passed.idle_at := greatest(passed.idle_at, now + period);
-        INSERT INTO treadle.rate_starts VALUES (gate_name, passed.starts, now);
+        INSERT INTO treadle.rate_starts VALUES (gate_name, passed.starts, now, amount);
+        IF rule ? 'cost' THEN  -- its max may be far more than its starts in a period
+            most := passed.starts + 1 - (
+                SELECT number FROM treadle.rate_starts WHERE gate = gate_name AND at > now - period
+                ORDER BY number LIMIT 1
+            );
+        END IF;
         DELETE FROM treadle.rate_starts WHERE gate = gate_name AND number <= passed.starts - most;
     ELSE
-        passed.drawn := greatest(passed.drawn - greatest(now - passed.drawn_at, 0) / (period::float8 / most), 0) + 1;
+        passed.drawn := greatest(passed.drawn - greatest(now - passed.drawn_at, 0) / (period::float8 / most), 0)
+            + amount;
         passed.drawn_at := greatest(now, passed.drawn_at);
         passed.idle_at := treadle.refilled_at(passed, 0, rule);
     END IF;
@@ -147,6 +165,7 @@ BEGIN
     END IF;
     front := treadle.ordered_gate_front(gate_name);
     IF front IS NULL THEN
+        PERFORM treadle.wake_reserving_job(gate_name, now);
         SELECT lane INTO next_lane FROM treadle.live WHERE parked_on = gate_name ORDER BY lane LIMIT 1;
         WHILE next_lane IS NOT NULL LOOP
             PERFORM treadle.wake_next_in_lane(gate_name, next_lane, now);
@@ -223,6 +242,7 @@ DECLARE
     gate_name text;
     key text;
     lacks_key boolean := false;
+    has_costs boolean := false;
     paused_order text;  -- an ordered gate of the job that a pause has shut
     place float8[];
     fair jsonb := treadle.fair_rule(rules);
@@ -262,6 +282,11 @@ BEGIN
             gate_name := gate_name || '#' || nullif(key, '${EXEMPT}');
         END IF;
         IF gate_name IS NOT NULL AND gate_name <> ALL (names) THEN
+            IF rule ? 'cost' THEN
+                rule := treadle.with_amount(job.keys, gate_name, rule);
+                lacks_key := lacks_key OR rule ->> 'amount' IS NULL;
+                has_costs := true;
+            END IF;
             names := names || gate_name;
             applied := array_append(applied, rule);
         END IF;
@@ -279,14 +304,20 @@ BEGIN
         EXIT WHEN shut_gate IS NOT NULL;
         IF treadle.is_shut(names[n], applied[n], now) THEN
             shut_gate := names[n];
-            -- A gate with no key stops the whole lane, so the job wakes no successor at the gates that woke it. If it
-            -- did, a backlog would cross from one gate to the other each time that they opened in turn.
-            stops_lane := NOT (applied[n] -> 'keyed')::boolean;
-            IF NOT stops_lane AND job.woken_from IS NOT NULL THEN
-                kept := treadle.leads_kept(job, applied[n], fair);
-            END IF;
         END IF;
     END LOOP;
+    IF has_costs THEN
+        shut_gate := treadle.shut_cost_gate(job, names, applied, shut_gate, now);
+    END IF;
+    rule := applied[array_position(names, shut_gate)];
+    IF rule IS NOT NULL AND rule ->> 'kind' IS DISTINCT FROM 'ordered' THEN
+        -- A gate with no key stops the whole lane, so the job wakes no successor at the gates that woke it. If it did,
+        -- a backlog would cross from one gate to the other each time that they opened in turn.
+        stops_lane := NOT (rule -> 'keyed')::boolean;
+        IF NOT stops_lane AND job.woken_from IS NOT NULL THEN
+            kept := treadle.leads_kept(job, rule, fair);
+        END IF;
+    END IF;
 
     -- Park the job, or pass all of its gates.
     IF shut_gate = '${NEEDS_KEYS}' THEN

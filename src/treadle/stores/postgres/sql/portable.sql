@@ -106,6 +106,7 @@ RETURNS json LANGUAGE plpgsql STABLE AS $$
 DECLARE
     rate treadle.gates;
     times bigint[];
+    costs bigint[];
     page json[] := '{}';
     total bigint := 0;
 BEGIN
@@ -115,7 +116,9 @@ BEGIN
         ORDER BY name LIMIT (request ->> 'limit')::bigint
     LOOP
         times := ARRAY(SELECT at FROM treadle.rate_starts WHERE gate = rate.name ORDER BY number);
-        page := page || json_build_array(rate.name, times, rate.drawn, rate.drawn_at, rate.idle_at);
+        costs := ARRAY(SELECT cost FROM treadle.rate_starts WHERE gate = rate.name ORDER BY number);
+        costs := CASE WHEN 1 = ALL (costs) THEN '{}' ELSE costs END;
+        page := page || json_build_array(rate.name, times, rate.drawn, rate.drawn_at, rate.idle_at, costs);
         total := total + cardinality(times);
         EXIT WHEN total * 16 > ${MAX_WRITE_CHARS};  -- a time has 16 digits
     END LOOP;
@@ -178,15 +181,16 @@ END $$;
 CREATE FUNCTION treadle.restore_rate(rate jsonb) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM treadle.lock_gates();
-    INSERT INTO treadle.gates (name, starts, drawn, drawn_at, idle_at)
-    VALUES (rate ->> 'gate', jsonb_array_length(rate -> 'starts'), (rate ->> 'drawn')::float8,
-        (rate ->> 'drawn_at')::bigint, (rate ->> 'idle_at')::bigint)
-    ON CONFLICT (name) DO UPDATE
-    SET (starts, drawn, drawn_at, idle_at) = (excluded.starts, excluded.drawn, excluded.drawn_at, excluded.idle_at);
     DELETE FROM treadle.rate_starts WHERE gate = rate ->> 'gate';
     INSERT INTO treadle.rate_starts
-    SELECT rate ->> 'gate', number, at::bigint
-    FROM jsonb_array_elements_text(rate -> 'starts') WITH ORDINALITY AS each (at, number);
+    SELECT rate ->> 'gate', sum(coalesce(cost::bigint, 1)) OVER (ORDER BY n), at::bigint, coalesce(cost::bigint, 1)
+    FROM ROWS FROM (jsonb_array_elements_text(rate -> 'starts'), jsonb_array_elements_text(rate -> 'costs'))
+        WITH ORDINALITY AS each (at, cost, n);
+    INSERT INTO treadle.gates (name, starts, drawn, drawn_at, idle_at)
+    VALUES (rate ->> 'gate', (SELECT coalesce(max(number), 0) FROM treadle.rate_starts WHERE gate = rate ->> 'gate'),
+        (rate ->> 'drawn')::float8, (rate ->> 'drawn_at')::bigint, (rate ->> 'idle_at')::bigint)
+    ON CONFLICT (name) DO UPDATE
+    SET (starts, drawn, drawn_at, idle_at) = (excluded.starts, excluded.drawn, excluded.drawn_at, excluded.idle_at);
 END $$;
 
 -- Writes {"jobs", "records", "rates", "totals"}. The totals are rows of `counts`, without their `jobs`.

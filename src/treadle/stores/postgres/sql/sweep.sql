@@ -42,6 +42,7 @@ BEGIN
     END IF;
     idle := ARRAY(
         SELECT name FROM treadle.gates WHERE held = 0 AND opens_at IS NULL AND idle_at <= now
+            AND coalesce((reservations -> 0 ->> 'until')::bigint, 0) <= now
         ORDER BY idle_at LIMIT bound
     );
     DELETE FROM treadle.rate_starts WHERE gate = ANY (idle);

@@ -78,6 +78,10 @@ END $$;
 -- Returns the job unparked. Any gate that woke it, or line that it leads, is told to wake another job.
 CREATE FUNCTION treadle.unpark(job treadle.live) RETURNS treadle.live LANGUAGE plpgsql AS $$
 BEGIN
+    IF job.keys IS NOT NULL AND num_nonnulls(job.parked_on, job.woken_from) > 0 THEN  -- it may have gates reserved
+        INSERT INTO treadle.wakeups (gate) SELECT unnest(names) FROM treadle.cost_gates_of(job.keys) AS names
+        WHERE job.woken_from IS NOT NULL OR job.parked_on = ANY (names);
+    END IF;
     IF job.woken_from IS NOT NULL THEN
         INSERT INTO treadle.wakeups (gate) SELECT unnest(job.woken_from);
         DELETE FROM treadle.leaders WHERE line = ANY (job.woken_from) AND seq = job.seq;

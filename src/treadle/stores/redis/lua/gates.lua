@@ -16,7 +16,8 @@
 -- export: place_job, reopen_gate, wake_at
 
 -- held, parked, opens_at, idle_at, drawn, drawn_at. A rate with a burst lacked `drawn` tokens at the time `drawn_at`.
--- `parked` includes the jobs that are in line behind a parked one.
+-- `parked` includes the jobs that are in line behind a parked one. Any reservations (see costs.lua) follow as
+-- MessagePack.
 local GATE_LAYOUT = '<dddddd'
 
 -- The `parked_on` of an expired job, which keeps it from claims until the sweep finds it. No gate has this name.
@@ -35,10 +36,11 @@ local function gate_of(name)
   local gate = gates[name]
   if not gate then
     local stored = call('HGET', GATES, name) or pack(GATE_LAYOUT, 0, 0, NEVER, 0, 0, 0)
-    local held, parked, opens_at, idle_at, drawn, drawn_at = unpack_from(GATE_LAYOUT, stored)
+    local held, parked, opens_at, idle_at, drawn, drawn_at, rest_at = unpack_from(GATE_LAYOUT, stored)
     gate = {
       held = held, parked = parked, opens_at = opens_at, idle_at = idle_at, drawn = drawn, drawn_at = drawn_at,
       stored = stored, was_parked = parked, was_rate = idle_at > 0,
+      reservations = rest_at <= #stored and cmsgpack.unpack(string.sub(stored, rest_at)) or {},
     }
     gates[name] = gate
   end
@@ -79,9 +81,23 @@ local function unpark(job)
   if call('EXISTS', key) == 0 then defer('SREM', parked_lanes_key(name), job.lane) end
 end
 
+-- Wakes the gates that a job which is leaving may have reserved, so that others find the reservation over.
+local function wake_cost_gates(job)
+  if not string.find(job.keys or '', '${COST_PREFIX}', 1, true) then return end
+  local key_for, names, may_have_reserved = {}, {}, job.woken_from
+  for _, pair in ipairs(cjson.decode(job.keys)) do key_for[pair[1]] = pair[2] end
+  for key_name in pairs(key_for) do
+    local rule_name = string.match(key_name, '^${COST_PREFIX}(.*)')
+    local name = rule_name and key_for[rule_name] and rule_name .. '#' .. key_for[rule_name] or rule_name
+    names[#names + 1], may_have_reserved = name, may_have_reserved or (name and name == job.parked_on)
+  end
+  for _, name in ipairs(may_have_reserved and names or NONE) do wake_gate(name) end
+end
+
 -- Unparks a job, and has its lines and each gate that woke it wake another in its place. The job must be out of its
 -- indexes.
 local function leave_gates(job)
+  if job.parked_on or job.woken_from then wake_cost_gates(job) end
   leave_lines(job)
   unpark(job)
   set_rank(job, nil)
@@ -97,15 +113,19 @@ local function return_to_source(job)
   write_job(job)
 end
 
--- Wakes the first of a lane's jobs that are parked on a gate. Returns that job, or nil if there is none.
-local function wake_next_job(name, lane_name)
-  local first = gate_of(name).parked > 0 and call('ZRANGE', parked_key(name, lane_name), '0', '0')[1]
-  if not first then return nil end
-  local job = load_job(id_of(first))
+-- Wakes a job that is parked on a gate, and returns it.
+local function wake_job(job, name)
   job.woken_from = job.woken_from or {}
   table.insert(job.woken_from, name)
   return_to_source(job)
   return job
+end
+
+-- Wakes the first of a lane's jobs that are parked on a gate. Returns that job, or nil if there is none.
+local function wake_next_job(name, lane_name)
+  local first = gate_of(name).parked > 0 and call('ZRANGE', parked_key(name, lane_name), '0', '0')[1]
+  if not first then return nil end
+  return wake_job(load_job(id_of(first)), name)
 end
 
 -- Wakes one job of each lane at every gate that `wake_gate` noted, and the first job of each line that lost its own.
@@ -159,9 +179,13 @@ local function wake_front(name)
   return front ~= nil
 end
 
--- Wakes a gate of any kind whose time has come. An ordered gate's front need not be the first of its lane.
+-- Wakes a gate of any kind whose time has come. An ordered gate's front need not be the first of its lane, and
+-- nor need the job that has a gate reserved.
 local function reopen_gate(name)
   gate_of(name).opens_at, listeners.should_wake = NEVER, true
+  local first = gate_of(name).reservations[1]
+  local job = first and load_job(first.id)
+  if job and job.parked_on == name then wake_job(job, name) end
   if not wake_front(name) then wake_gate(name) end
 end
 
@@ -178,10 +202,12 @@ local function flush_gates()
   for name, gate in pairs(gates) do
     if gate.parked == 0 then gate.opens_at = NEVER end
     local packed = pack(GATE_LAYOUT, gate.held, gate.parked, gate.opens_at, gate.idle_at, gate.drawn, gate.drawn_at)
+    local first = gate.reservations[1]
+    if first then packed = packed .. cmsgpack.pack(gate.reservations) end
     if packed ~= gate.stored then
       defer('HSET', GATES, name, packed)
       set_score(OPENING_GATES, name, gate.opens_at ~= NEVER and gate.opens_at)
-      set_score(IDLE_GATES, name, gate.held + gate.parked == 0 and gate.idle_at)
+      set_score(IDLE_GATES, name, gate.held + gate.parked == 0 and math.max(gate.idle_at, first and first.ends_at or 0))
       set_score(GATES_BY_PARKED, name, gate.parked > 0 and -gate.parked)
       if gate.idle_at > 0 and not gate.was_rate then defer('ZADD', RATE_GATES, '0', name) end
       if (gate.parked > 0) ~= (gate.was_parked > 0) then

@@ -112,7 +112,7 @@ local function parked_lanes_key(gate_name)
   return PREFIX .. 'parkedlanes:' .. gate_name
 end
 
--- Names the list of the times of the latest starts through a rate with no burst, newest first.
+-- Names the list of the latest starts through a rate with no burst: see windows.lua.
 local function starts_key(gate_name)
   return PREFIX .. 'starts:' .. gate_name
 end

@@ -6,7 +6,9 @@
 -- import lanes: lane_of
 -- import limit_records: checked_rules
 -- import overrides: max_of, paused_until
--- export: first_shut_gate, gates_for, has_limits, is_shut, refilled_at, rules_of, take_permit, wake_opened_gates
+-- import windows: add_start, forget_old_starts, start_past
+-- export: first_shut_gate, fits_at, gates_for, has_limits, is_shut, refilled_at, rules_of, take_permit
+-- export: wake_opened_gates
 
 local has_limits = call('EXISTS', LIMITS) == 1 -- whether any task or queue has a limit
 
@@ -36,9 +38,11 @@ local function ordered_gate_for(job, rule)
 end
 
 -- Returns the names of the gates whose permits a job needs, in order, and the rule of each by that name.
--- Its third result is true if the job lacks the key for some rule.
+-- Its third result is true if the job lacks the key for some rule, or a cost that could ever fit. Its fourth has the
+-- job's cost at each gate that has costs, and is nil if there is none.
 local function gates_for(job)
   local names, rules, key_for, lacks_key = {}, {}, {}, false
+  local costs
   for _, pair in ipairs(job.keys and cjson.decode(job.keys) or NONE) do
     local rule_name, key = unpack(pair)
     key_for[rule_name] = key
@@ -54,9 +58,14 @@ local function gates_for(job)
     if name and not rules[name] then
       table.insert(names, name)
       rules[name] = rule
+      if rule.cost then
+        local cost = tonumber(string.match(key_for['${COST_PREFIX}' .. rule.name] or '', '^%d+$') or '')
+        costs, lacks_key = costs or {}, lacks_key or not cost or cost > (rule.burst or max_of(name, rule))
+        costs[name] = cost
+      end
     end
   end
-  return names, rules, lacks_key
+  return names, rules, lacks_key, costs
 end
 
 -- Returns when a rate with a burst, which gains a token every `interval`, will lack no more than `lacking` tokens.
@@ -66,40 +75,44 @@ local function refilled_at(gate, lacking, interval)
   return gate.drawn_at + math.ceil((gate.drawn - lacking) * interval - 0.001)
 end
 
+-- Returns when a rate has room for a start of this cost, which may be past.
+local function fits_at(name, rule, cost)
+  local most = max_of(name, rule)
+  if rule.burst then return refilled_at(gate_of(name), rule.burst - cost, rule.period / most) end
+  local oldest = start_past(name, most - cost)
+  return oldest and oldest + rule.period or 0
+end
+
 -- Says whether a gate refuses a start now. A gate that time will open is also woken then.
 local function is_shut(name, rule)
   local pause_ends = paused_until(name, rule)
   if pause_ends > now then wake_at(name, pause_ends) end
-  if pause_ends > now or rule.kind then return pause_ends > now end
-  local gate, most, opens_at = gate_of(name), max_of(name, rule), now
-  if not rule.period then return gate.held >= most end
-  if rule.burst then
-    opens_at = refilled_at(gate, rule.burst - 1, rule.period / most)
-  else
-    local oldest = call('LINDEX', starts_key(name), digits(most - 1))
-    if oldest then opens_at = oldest + rule.period end
-  end
+  if pause_ends > now or rule.kind or rule.cost then return pause_ends > now end -- costs.lua judges costs
+  if not rule.period then return gate_of(name).held >= max_of(name, rule) end
+  local opens_at = fits_at(name, rule, 1)
   if opens_at <= now then return false end
   wake_at(name, opens_at)
   return true
 end
 
 -- Takes an open gate's permit for a job. Only a gate with no period gets its permit back when the job stops running.
-local function take_permit(job, name, rule)
-  if rule.kind then return end
+local function take_permit(job, name, rule, cost)
+  if rule.kind or cost == 0 then return end
   local gate = gate_of(name)
   if not rule.period then
     gate.held, job.permits = gate.held + 1, job.permits or {}
     table.insert(job.permits, name)
   elseif rule.burst then
     local interval = rule.period / max_of(name, rule)
-    gate.drawn = math.max(gate.drawn - math.max(now - gate.drawn_at, 0) / interval, 0) + 1
+    gate.drawn = math.max(gate.drawn - math.max(now - gate.drawn_at, 0) / interval, 0) + cost
     gate.drawn_at = now
     gate.idle_at = refilled_at(gate, 0, interval)
   else
     gate.idle_at = math.max(gate.idle_at, now + rule.period)
-    local most = max_of(name, rule)
-    if call('LPUSH', starts_key(name), digits(now)) > most then
+    local most, count = max_of(name, rule), add_start(name, cost)
+    if rule.cost then
+      forget_old_starts(name, rule.period) -- its max may be far more than its starts in a period
+    elseif count > most then
       call('LTRIM', starts_key(name), '0', digits(most - 1))
     end
   end

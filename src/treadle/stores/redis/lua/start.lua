@@ -1,6 +1,7 @@
 -- Starting or parking a job that claim.lua has chosen, and gathering the exchange's claims.
 --
 -- import base: NONE, PREFIX, call, digits, fetch, now, request
+-- import costs: may_admit_another, shut_cost_gate
 -- import dedupe: free_key, key_frees
 -- import gates: EXPIRED, ordered_gates_of, park, place_job, wake_next_job
 -- import heap: precedes
@@ -61,9 +62,9 @@ local function take_turn(job)
 end
 
 -- Takes a job's permits, makes it running, and adds its claim. The caller indexes and writes the job.
-local function start_job(job, gate_names, rules)
+local function start_job(job, gate_names, rules, costs)
   local lane = lane_of(job.lane)
-  for _, name in ipairs(gate_names) do take_permit(job, name, rules[name]) end
+  for _, name in ipairs(gate_names) do take_permit(job, name, rules[name], costs and costs[name] or 1) end
   take_turn(job)
   if key_frees(job) == 'started' then free_key(job.dedupe_key) end
   set_expiry(job, nil)
@@ -82,7 +83,7 @@ local function waits_alone(job, shut)
   return shut == EXPIRED or shut == '${NEEDS_KEYS}'
 end
 
-local held_lanes = {} -- a list of those that an unkeyed gate has stopped in this exchange; each has `is_held`
+local held_lanes = {} -- a list of those that an unkeyed gate has stopped in this exchange; `is_held` names the gate
 
 -- Parks a job at the gate that refused it. Returns the gates that had woken it, and that should now wake another.
 local function park_refused(job, shut, rule, woken_from)
@@ -103,7 +104,9 @@ local function park_refused(job, shut, rule, woken_from)
       end
     end
     woken_from = NONE
-    if not (lane.is_held or rule.cost) then held_lanes[#held_lanes + 1], lane.is_held = lane, true end
+    if not (lane.is_held or may_admit_another(job, shut)) then
+      held_lanes[#held_lanes + 1], lane.is_held = lane, shut
+    end
   end
   park(job, shut)
   if shut == '${NEEDS_KEYS}' then
@@ -118,16 +121,20 @@ end
 -- lane, as do the lines that it leaves. Returns the jobs that have entered the lane's sources.
 local function start_or_park(id, packed)
   local job = decode_job(id, packed)
-  local gate_names, rules, lacks_key = gates_for(job)
+  local gate_names, rules, lacks_key, costs = gates_for(job)
   local is_behind = not lane_of(job.lane).is_held and (key_rank(job) or 0) > (job.rank or 0)
   local shut = not is_behind and first_shut_gate(job, gate_names, rules, lacks_key)
+  if costs and not is_behind then
+    -- A reservation may end during the exchange, but a held lane's jobs are past what the claim asked for.
+    shut = shut_cost_gate(job, rules, costs, shut or lane_of(job.lane).is_held)
+  end
   local woken_from = job.woken_from or NONE
   unindex_job(job)
   job.woken_from = nil
   if shut then
     woken_from = park_refused(job, shut, rules[shut], woken_from)
   else
-    if is_behind then claimed.work_budget = claimed.work_budget - 1 else start_job(job, gate_names, rules) end
+    if is_behind then claimed.work_budget = claimed.work_budget - 1 else start_job(job, gate_names, rules, costs) end
     leave_lines(job)
     set_rank(job, nil)
   end

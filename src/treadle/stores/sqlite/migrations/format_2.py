@@ -27,6 +27,8 @@ _ALTERATIONS = (
     "ALTER TABLE ns_meta ADD COLUMN oldest_release TEXT",
     "ALTER TABLE ns_meta ADD COLUMN seal TEXT",
     "CREATE INDEX ns_followups ON ns_jobs (followup_since) WHERE followup_since IS NOT NULL",
+    "ALTER TABLE ns_gates ADD COLUMN reservations TEXT",
+    "ALTER TABLE ns_starts ADD COLUMN cost INTEGER NOT NULL DEFAULT 1",
     # Lines and ranks. The jobs that are ready already stay out of lines.
     "ALTER TABLE ns_jobs ADD COLUMN rank INTEGER NOT NULL DEFAULT 0",
     "ALTER TABLE ns_jobs ADD COLUMN line TEXT",

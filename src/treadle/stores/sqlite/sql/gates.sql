@@ -1,10 +1,10 @@
 -- Gates, the jobs parked on them, and ordered gates.
 
 -- name: load_gate
-SELECT held, parked, opens_at, idle_at, starts, drawn, drawn_at FROM ns_gates WHERE name = ?
+SELECT held, parked, opens_at, idle_at, starts, drawn, drawn_at, reservations FROM ns_gates WHERE name = ?
 
 -- name: save_gate
-INSERT OR REPLACE INTO ns_gates VALUES (?, ?, ?, ?, ?, ?, ?, ?)
+INSERT OR REPLACE INTO ns_gates VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)
 
 -- name: due_gates
 SELECT name FROM ns_gates INDEXED BY ns_opening WHERE opens_at <= ? ORDER BY opens_at LIMIT ?
@@ -53,13 +53,30 @@ WHERE seq = (
 RETURNING {candidate}
 
 -- name: start_time
-SELECT at FROM ns_starts WHERE gate = ? AND number = ?
+-- When the unit of cost with this number was taken, if that is remembered.
+SELECT CASE WHEN number - cost < ?2 THEN at END FROM ns_starts WHERE gate = ?1 AND number >= ?2 ORDER BY number LIMIT 1
 
 -- name: add_start
-INSERT OR REPLACE INTO ns_starts VALUES (?, ?, ?)
+INSERT OR REPLACE INTO ns_starts VALUES (?, ?, ?, ?)
 
 -- name: forget_starts
 DELETE FROM ns_starts WHERE gate = ? AND number <= ?
+
+-- name: forget_starts_until
+DELETE FROM ns_starts
+WHERE gate = ?1 AND number < (SELECT number FROM ns_starts WHERE gate = ?1 AND at > ?2 ORDER BY number LIMIT 1)
+
+-- name: wake_reserving_job
+UPDATE ns_jobs SET woken_from = coalesce(woken_from || char(10), '') || parked_on, parked_on = NULL
+WHERE seq = ? AND parked_on = ? RETURNING seq
+
+-- name: still_waits
+SELECT 1 FROM ns_jobs WHERE seq = ? AND state = 'ready' AND (parked_on IS NULL OR parked_on IN (?, ?))
+
+-- name: comes_before
+-- Whether the first job is ready, and comes before the second in a claim.
+SELECT (a.priority, a.rank, a.seq) < (b.priority, b.rank, b.seq) FROM ns_jobs AS a, ns_jobs AS b
+WHERE a.seq = ? AND a.state = 'ready' AND b.seq = ?
 
 -- name: ordered_gate_front
 SELECT seq FROM ns_ordered WHERE gate = ? ORDER BY place LIMIT 1

@@ -29,8 +29,8 @@ ORDER BY scope, name LIMIT ?
 -- name: rate_gates
 SELECT name, drawn, drawn_at, idle_at FROM ns_gates WHERE name > ? AND idle_at > ? ORDER BY name LIMIT ?
 
--- name: start_times
-SELECT at FROM ns_starts WHERE gate = ? ORDER BY number
+-- name: past_starts
+SELECT at, cost FROM ns_starts WHERE gate = ? ORDER BY number
 
 -- name: restore_job
 -- The fields of `StoredJob` that are stored as they are, then the others.
@@ -51,7 +51,7 @@ INSERT INTO ns_ordered VALUES (?, ?, ?)
 UPDATE ns_meta SET seq = max(seq, ?)
 
 -- name: restore_starts
-INSERT INTO ns_starts SELECT ?, key + 1, value FROM json_each(?)
+INSERT INTO ns_starts SELECT ?, value ->> 0, value ->> 1, value ->> 2 FROM json_each(?)
 
 -- name: restore_totals
 -- They come as JSON, because a sum may be past 64 bits.

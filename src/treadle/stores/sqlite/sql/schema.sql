@@ -100,15 +100,22 @@ CREATE TABLE ns_gates (
     parked INTEGER NOT NULL,
     opens_at INTEGER,  -- when to wake its parked jobs
     idle_at INTEGER NOT NULL,  -- when its past starts stop mattering
-    starts INTEGER NOT NULL,  -- of a window: how many there have been
+    starts INTEGER NOT NULL,  -- of a window: the sum of the costs of all that there have been
     drawn REAL NOT NULL,  -- of a bucket: how many tokens it lacked at `drawn_at`
-    drawn_at INTEGER NOT NULL
+    drawn_at INTEGER NOT NULL,
+    reservations TEXT  -- as JSON: see costs.py
 ) WITHOUT ROWID;
 CREATE INDEX ns_opening ON ns_gates (opens_at) WHERE opens_at IS NOT NULL;
 CREATE INDEX ns_idle ON ns_gates (idle_at) WHERE held = 0 AND parked = 0;
 
--- The latest starts through each window, numbered from 1.
-CREATE TABLE ns_starts (gate TEXT, number INTEGER, at INTEGER NOT NULL, PRIMARY KEY (gate, number)) WITHOUT ROWID;
+-- The latest starts through each window. A start's `number` is the sum of its cost and all earlier ones.
+CREATE TABLE ns_starts (
+    gate TEXT,
+    number INTEGER,
+    at INTEGER NOT NULL,
+    cost INTEGER NOT NULL DEFAULT 1,
+    PRIMARY KEY (gate, number)
+) WITHOUT ROWID;
 
 -- The rank of each fair key, under its gate's name, and each fair rule's front, under the rule's.
 CREATE TABLE ns_ranks (name TEXT PRIMARY KEY, rank INTEGER NOT NULL, forget_at INTEGER) WITHOUT ROWID;

@@ -13,7 +13,9 @@ SELECT json_group_array(json_array(seq, id, lane, state, ordered_gates)) FROM (
 DELETE FROM ns_keys WHERE key IN (SELECT key FROM ns_keys INDEXED BY ns_spent WHERE until <= ? LIMIT ?)
 
 -- name: idle_gates
-SELECT name FROM ns_gates INDEXED BY ns_idle WHERE held = 0 AND parked = 0 AND idle_at <= ? ORDER BY idle_at LIMIT ?
+SELECT name FROM ns_gates INDEXED BY ns_idle
+WHERE held = 0 AND parked = 0 AND idle_at <= ?1 AND coalesce(reservations ->> '$[0][2]', 0) <= ?1  -- its `until`
+ORDER BY idle_at LIMIT ?2
 
 -- name: prune_starts
 DELETE FROM ns_starts WHERE gate IN ({idle_gates})

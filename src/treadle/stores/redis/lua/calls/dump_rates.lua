@@ -1,6 +1,6 @@
 #!lua flags=no-writes
 -- `PortableStore.dump_rates`: returns the last gate that it read, or false if none was left, and the fields of each
--- `RateState`, with its starts newest first. It leaves out the gates that are idle and have yet to be pruned.
+-- `RateState`, with its starts as windows.lua keeps them. It leaves out the idle gates that have yet to be pruned.
 --
 -- import base: call, now, request
 -- import gates: gate_of

@@ -12,6 +12,7 @@
 -- import records: put_record
 -- import retention: schedule_pruning
 -- import transitions: flush_and_commit, set_expiry
+-- import windows: start_entry
 
 -- Stores, indexes and counts a job, which comes as a job's table with its payloads in full. Returns the highest
 -- sequence number that it uses.
@@ -46,12 +47,16 @@ local function restore_job(job)
 end
 
 -- Gives a rate's gate its past starts, unless it remembers later ones.
-local function restore_rate(name, starts, drawn, drawn_at, idle_at)
+local function restore_rate(name, starts, drawn, drawn_at, idle_at, costs)
   local gate = gate_of(name)
   if gate.idle_at >= idle_at then return end
   gate.drawn, gate.drawn_at, gate.idle_at = drawn, drawn_at, idle_at
   call('UNLINK', starts_key(name))
-  for _, start in ipairs(starts) do defer('LPUSH', starts_key(name), digits(start)) end
+  local entry = false
+  for at, start in ipairs(starts) do
+    entry = start_entry(entry, start, costs[at] or 1)
+    defer('LPUSH', starts_key(name), entry)
+  end
 end
 
 for _, record in ipairs(request.records) do put_record(unpack(record)) end
