@@ -29,6 +29,7 @@ def _is_rule(rule: Any) -> bool:
         and _is_size(rule["max"])
         and all(rule[field] is None or _is_size(rule[field]) for field in ("period", "burst"))
         and rule.get("kind", "fair") in ("ordered", "fair")
+        and ("cost" not in rule or rule["period"] is not None)
     )
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from treadle.model.stored import parsed
+from treadle.stores.limit_records import read_rules
 from treadle.stores.sqlite.overrides import Overrides
 from treadle.stores.sqlite.transaction import Transaction
 from treadle.stores.types import LIMITS, OVERRIDES, LimitRule, Put
@@ -34,10 +34,4 @@ def _retime(tx: Transaction, name: str, rule: LimitRule) -> None:
 
 def _bucket_rules(records: Iterable[str]) -> list[LimitRule]:
     """The buckets' rules in these LIMITS records. A damaged record has none."""
-    return [rule for record in records for rule in parsed(record, list) or () if _is_bucket(rule)]
-
-
-def _is_bucket(rule: object) -> bool:
-    if not isinstance(rule, dict) or not isinstance(rule.get("name"), str):
-        return False
-    return all(isinstance(rule.get(field), int) and rule[field] > 0 for field in ("max", "period", "burst"))
+    return [rule for record in records for rule in read_rules(record) or () if rule["period"] and rule["burst"]]

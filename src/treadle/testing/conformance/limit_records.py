@@ -24,6 +24,7 @@ _WRONG_FIELDS: dict[str, list[object]] = {
     "period": [0, -1, "1"],
     "burst": [0],
     "kind": ["other", None],
+    "cost": ["n"],  # which needs a period
 }
 DAMAGED = [
     *("", "[{", "null", "7", "{}", '{"a": 1}', "[1]", "[null]", "[[]]", "[{}]"),

@@ -44,7 +44,8 @@ BEGIN
                 AND (rule -> 'max')::text ~ size AND (rule -> 'max')::bigint < 1e18
                 AND (rule -> 'period' = 'null' OR (rule -> 'period')::text ~ size AND (rule -> 'period')::bigint < 1e18)
                 AND (rule -> 'burst' = 'null' OR (rule -> 'burst')::text ~ size AND (rule -> 'burst')::bigint < 1e18)
-                AND coalesce(rule -> 'kind', '"fair"') IN ('"ordered"', '"fair"');
+                AND coalesce(rule -> 'kind', '"fair"') IN ('"ordered"', '"fair"')
+                AND NOT (rule ? 'cost' AND rule -> 'period' = 'null');
         END LOOP;
     EXCEPTION WHEN data_exception OR statement_too_complex THEN
         is_sound := false;

@@ -30,13 +30,6 @@ BEGIN
         'max', treadle.max_of(gate_name, rule), 'paused_until', treadle.paused_until(gate_name, rule));
 END $$;
 
--- Returns the buckets' rules in a LIMITS record. A damaged record has none.
-CREATE FUNCTION treadle.bucket_rules(limits text) RETURNS SETOF jsonb LANGUAGE plpgsql AS $$
-BEGIN
-    RETURN QUERY SELECT jsonb_path_query(treadle.jsonb_or_string(limits),
-        '$[*] ? (@.name.type() == "string" && @.max >= 1 && @.period >= 1 && @.burst >= 1)');
-END $$;
-
 -- Has the buckets that a written record governs refill at their effective pace from now on. A bucket's `idle_at` tells
 -- its old pace.
 CREATE FUNCTION treadle.retime_buckets(in_scope text, record_name text, now bigint) RETURNS void LANGUAGE plpgsql AS $$
@@ -48,9 +41,10 @@ DECLARE
 BEGIN
     FOR rule, governed IN
         SELECT each, CASE in_scope WHEN '${LIMITS}' THEN each ->> 'name' ELSE record_name END
-        FROM treadle.records, treadle.bucket_rules(value) AS each
-        WHERE scope = '${LIMITS}' AND CASE in_scope WHEN '${LIMITS}' THEN name = record_name
-            ELSE starts_with(record_name || '#', (each ->> 'name') || '#') END
+        FROM treadle.records, jsonb_array_elements(treadle.checked_rules(name, value)) AS each
+        WHERE scope = '${LIMITS}' AND each ->> 'period' IS NOT NULL AND each ->> 'burst' IS NOT NULL
+            AND CASE in_scope WHEN '${LIMITS}' THEN name = record_name
+                ELSE starts_with(record_name || '#', (each ->> 'name') || '#') END
     LOOP
         PERFORM treadle.lock_gates();
         FOR bucket IN

@@ -1,20 +1,18 @@
 -- What a changed LIMITS, OVERRIDES or GATE_PAUSES record does to the gates that it governs.
 --
--- import base: NONE, call, now
+-- import base: call, given, now
 -- import gates: flush_gates, gate_of, wake_at
 -- import keys: LIMITS, LIMITS_CHANGED, LIMITS_EDITION, RATE_GATES
+-- import limit_records: checked_rules
 -- import limits: refilled_at
 -- import overrides: max_of, overrides
 -- export: follow_limit_change
 
--- Returns the rules in these LIMITS records, leaving out what is damaged.
-local function readable_rules(records)
+-- Returns the rules in these LIMITS records.
+local function rules_in(records)
   local found = {}
   for _, record in ipairs(records) do
-    local _, rules = pcall(cjson.decode, record)
-    for _, rule in ipairs(type(rules) == 'table' and rules or NONE) do
-      if type(rule) == 'table' and type(rule.name) == 'string' then table.insert(found, rule) end
-    end
+    for _, rule in ipairs(checked_rules('', record)) do table.insert(found, rule) end
   end
   return found
 end
@@ -22,9 +20,7 @@ end
 -- If the rule is a bucket's, has the gate of this name, or every gate of the rule of this name, refill at its effective
 -- pace from now on. A bucket's `idle_at` tells its old pace.
 local function retime_buckets(governed, rule)
-  for _, field in ipairs({'max', 'period', 'burst'}) do
-    if type(rule[field]) ~= 'number' or rule[field] < 1 then return end
-  end
+  if not (given(rule.period) and given(rule.burst)) then return end
   local names = call('ZRANGE', RATE_GATES, '[' .. governed .. '#', '(' .. governed .. '$', 'BYLEX')
   table.insert(names, governed)
   for _, name in ipairs(names) do
@@ -50,11 +46,11 @@ end
 local function follow_limit_change(scope, name, value)
   overrides.exist = nil
   if scope == '${LIMITS}' then
-    for _, rule in ipairs(readable_rules({value})) do retime_buckets(rule.name, rule) end
+    for _, rule in ipairs(rules_in({value})) do retime_buckets(rule.name, rule) end
     return start_edition()
   end
   local is_keyed_rule = false
-  for _, rule in ipairs(readable_rules(call('HVALS', LIMITS))) do
+  for _, rule in ipairs(rules_in(call('HVALS', LIMITS))) do
     is_keyed_rule = is_keyed_rule or (rule.keyed and name == rule.name)
     local governs = string.sub(name .. '#', 1, #rule.name + 1) == rule.name .. '#'
     if governs and scope == '${OVERRIDES}' then retime_buckets(name, rule) end

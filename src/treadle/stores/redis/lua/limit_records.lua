@@ -23,6 +23,7 @@ local function is_rule(rule)
     and is_list_of(rule.per, function(path) return type(path) == 'string' end) and is_size(rule.max)
     and (rule.period == NULL or is_size(rule.period)) and (rule.burst == NULL or is_size(rule.burst))
     and (rule.kind == nil or rule.kind == 'ordered' or rule.kind == 'fair')
+    and (rule.cost == nil or rule.period ~= NULL)
 end
 
 -- Returns the rules that a claim applies for a record. A damaged record gives one, whose gate never opens.
