@@ -93,13 +93,12 @@ templates = st.builds(
 batches = st.lists(st.tuples(among([None, None, None, "a", "b"]), templates), min_size=1, max_size=5)
 # Jobs that only a limit can stop, so that gates are crowded.
 backlogs = st.lists(
-    among(
-        [
-            (None, JobTemplate(task, queue, priority, keys=keys_of(user, region, cost)))
-            for task, queue, priority, user, region, cost in itertools.product(
-                "ttu", "ppq", (0, 0, 0, 1), "xxyz", "eew", (1, 1, 3)
-            )
-        ]
+    st.builds(
+        lambda task, queue, priority, keys: (None, JobTemplate(task, queue, priority, keys=keys)),
+        among("ttu"),
+        among("ppq"),
+        among([0, 0, 0, 1]),
+        whole_keys,
     ),
     min_size=6,
     max_size=12,

@@ -10,6 +10,7 @@ from treadle.stores.types import (
     FINISHED,
     MIN_KEEP,
     RESERVATION_GRACE,
+    STARTED_PLACES,
     ClaimRequest,
     Enqueued,
     Fields,
@@ -67,7 +68,7 @@ class Model:
         self.seq = 0
         self.jobs: dict[str, ModelJob] = {}
         self.keys: dict[str, ModelJob] = {}
-        self.ordered_gates: dict[str, dict[str, tuple[int, ...]]] = defaultdict(dict)  # each job's place
+        self.ordered_gates: dict[str, dict[str, int]] = defaultdict(dict)  # each job's place
         self.paused: set[str] = set()
         self.limits: dict[str, list[LimitRule]] = {}
         self.overrides: dict[str, int] = {}
@@ -107,7 +108,7 @@ class Model:
         if template.dedupe:
             self.keys[template.dedupe.key] = job
         for ordered in template.ordered_gates:
-            self.ordered_gates[ordered.gate][job.id] = (job.seq,)
+            self.ordered_gates[ordered.gate][job.id] = job.seq
         return Enqueued(job.id, True)
 
     def front(self, gate: str) -> str | None:
@@ -116,17 +117,28 @@ class Model:
 
     def _join_at_the_back(self, job: ModelJob, gate: str) -> None:
         self.seq += 1
-        self.ordered_gates[gate][job.id] = (self.seq,)
+        self.ordered_gates[gate][job.id] = self.seq
+
+    def _put_ahead(self, id: str) -> None:
+        """Puts a job ahead of all that have not started, in each of its ordered gates."""
+        self.seq += 1
+        for places in self.ordered_gates.values():
+            if id in places:
+                places[id] = STARTED_PLACES + self.seq
 
     def _replace_ordered_gates(self, job: ModelJob, gates: tuple[OrderedGate, ...]) -> None:
-        had = {ordered.gate for ordered in job.template.ordered_gates}
-        for gate in had - {ordered.gate for ordered in gates}:
-            self.ordered_gates[gate].pop(job.id, None)
-        for gate, skip_failed in gates:
-            if gate not in had and (job.state not in FINISHED or (job.state == "failed" and not skip_failed)):
-                places = self.ordered_gates[gate]
-                behind = [(*place, job.seq) for id, place in places.items() if self.jobs[id].started_at is not None]
-                places[job.id] = max([(job.seq,), *behind])
+        had = {gate: places.pop(job.id) for gate, places in self.ordered_gates.items() if job.id in places}
+        wanted = [gate for gate, skip in gates if job.state not in FINISHED or (job.state == "failed" and not skip)]
+        place, joined = max(had.values(), default=job.seq), [gate for gate in wanted if gate not in had]
+        for gate in joined:
+            if (front := self.front(gate)) and self.jobs[front].started_at and self.ordered_gates[gate][front] > 0:
+                self._put_ahead(front)
+        if joined and place < 0:
+            had, place = {}, job.seq
+        for gate in wanted:
+            self.ordered_gates[gate][job.id] = had.get(gate, place)
+        if joined and job.state == "running":
+            self._put_ahead(job.id)
         job.template = job.template._replace(ordered_gates=gates)
 
     def key_holder(self, key: str) -> ModelJob | None:
