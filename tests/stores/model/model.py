@@ -126,12 +126,17 @@ class Model:
             if id in places:
                 places[id] = STARTED_PLACES + self.seq
 
+    def _started_in_its_place(self, job: ModelJob, gate: str) -> bool:
+        """A ready job that rejoined at the back started in an earlier place, if at all."""
+        place = self.ordered_gates[gate][job.id]
+        return job.started_at is not None and place > 0 and (job.state != "ready" or place == job.seq)
+
     def _replace_ordered_gates(self, job: ModelJob, gates: tuple[OrderedGate, ...]) -> None:
         had = {gate: places.pop(job.id) for gate, places in self.ordered_gates.items() if job.id in places}
         wanted = [gate for gate, skip in gates if job.state not in FINISHED or (job.state == "failed" and not skip)]
         place, joined = max(had.values(), default=job.seq), [gate for gate in wanted if gate not in had]
         for gate in joined:
-            if (front := self.front(gate)) and self.jobs[front].started_at and self.ordered_gates[gate][front] > 0:
+            if (front := self.front(gate)) and self._started_in_its_place(self.jobs[front], gate):
                 self._put_ahead(front)
         if joined and place < 0:
             had, place = {}, job.seq
