@@ -27,6 +27,7 @@ TIDY = tuple(
         "integrations/transactions/test_graphs_in_tx.py",
         "integrations/transactions/test_on_commit.py",
         "integrations/transactions/test_tx.py",
+        "stores/postgres/test_lines.py",
         "stores/postgres/test_locks.py",
         "stores/postgres/test_sql_interface.py",
         "stores/postgres/test_sql_twins.py",

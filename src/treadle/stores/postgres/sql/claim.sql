@@ -129,6 +129,7 @@ RETURNS treadle.claim_result LANGUAGE plpgsql AS $$
 DECLARE
     goal integer := claimed.jobs + wanted;
     rules jsonb;
+    ruled_tasks text[] := '{}';  -- those whose rules were read under the gate lock
     has_gate_lock boolean := false;
     after float8[] := '{-2147483648, 0, 0}';  -- the place after which to read; this one is before every job
     size integer := least(wanted, 1000);  -- of the next window
@@ -147,7 +148,10 @@ BEGIN
     WHILE claimed.jobs < goal AND claimed.work_budget > 0 LOOP
         candidates := treadle.next_jobs(in_queue, tasks, after, size);
         EXIT WHEN candidates.seen IS NULL;
-        rules := treadle.rules_of(in_queue, candidates.tasks);
+        IF NOT candidates.tasks <@ ruled_tasks THEN
+            rules := treadle.rules_of(in_queue, candidates.tasks);
+            ruled_tasks := CASE WHEN has_gate_lock THEN candidates.tasks ELSE '{}' END;
+        END IF;
         IF rules IS NOT NULL AND NOT has_gate_lock THEN
             PERFORM treadle.lock_gates();
             has_gate_lock := true;

@@ -54,33 +54,45 @@ BEGIN
     RETURN NULL;
 END $$;
 
--- Completes as one set the jobs for which `move_job` would only update the counts, and returns the ids of the others.
--- `tokens` and `results` are objects by job id, since a join with lists would be quadratic in a plan made for an empty
--- table. A row whose xmax is set may be locked, so it is one of the others.
+-- Completes as one set the jobs for which `move_job` would only update the counts and release gates, and returns the
+-- ids of the others. `tokens` and `results` are objects by job id, since a join with lists would be quadratic in a plan
+-- made for an empty table. A row whose xmax is set may be locked, so it is one of the others.
 CREATE FUNCTION treadle.complete_plain(tokens jsonb, results jsonb, now bigint) RETURNS text[] LANGUAGE plpgsql AS $$
 DECLARE
     ids text[] := ARRAY(SELECT jsonb_object_keys(tokens));
     done text[];
+    returned text[];  -- a gate for each permit
+    has_ordered boolean;
 BEGIN
     WITH gone AS (
         DELETE FROM treadle.running
         WHERE id = ANY (ids) AND token = tokens ->> id AND xmax = '0' AND NOT has_followup
-            AND request IS NULL AND permits IS NULL AND dedupe IS NULL AND ordered_gates IS NULL
+            AND request IS NULL AND dedupe IS NULL
         RETURNING seq, lane, version, enqueued_at, run_at, started_at, followup_since, claimed_version, keep_completed,
-            keep_cancelled, keep_failed, priority, attempt, id, queue, task, token, keys, spec, args, errors
+            keep_cancelled, keep_failed, priority, attempt, id, queue, task, token, keys, ordered_gates, spec, args,
+            errors, permits
     ), kept AS (
         INSERT INTO treadle.history (seq, lane, version, enqueued_at, run_at, started_at, finished_at, prune_at,
             followup_since, claimed_version, keep_completed, keep_cancelled, keep_failed, priority, attempt,
-            has_followup, id, state, queue, task, token, outcome, keys, spec, args, errors, result)
+            has_followup, id, state, queue, task, token, outcome, keys, ordered_gates, spec, args, errors, result)
         SELECT seq, lane, version + 1, enqueued_at, run_at, started_at, now, treadle.kept_until(now, keep_completed),
             followup_since, claimed_version, keep_completed, keep_cancelled, keep_failed, priority, attempt, false, id,
-            'completed', queue, task, token, 'completed', keys, spec, args, errors, results ->> id
+            'completed', queue, task, token, 'completed', keys, ordered_gates, spec, args, errors, results ->> id
         FROM gone
     ), counted AS (
         INSERT INTO treadle.moves
         SELECT now, count(*), queue, task, 'running', 'completed', sum(now - started_at) FROM gone GROUP BY queue, task
     )
-    SELECT ARRAY(SELECT id FROM gone) INTO done;
+    SELECT coalesce(array_agg(id), '{}'), bool_or(ordered_gates IS NOT NULL),
+        CASE WHEN count(permits) > 0 THEN ARRAY(SELECT unnest(permits) FROM gone) END
+    INTO done, has_ordered, returned FROM gone;
+    IF returned IS NOT NULL THEN
+        INSERT INTO treadle.wakeups (gate, permits) SELECT gate, count(*) FROM unnest(returned) AS gate GROUP BY gate;
+    END IF;
+    IF has_ordered THEN
+        WITH gone AS (DELETE FROM treadle.ordered_gate_jobs WHERE id = ANY (done) RETURNING gate)
+        INSERT INTO treadle.wakeups (gate) SELECT gate FROM gone;
+    END IF;
     IF cardinality(done) = cardinality(ids) THEN
         RETURN '{}';
     END IF;
