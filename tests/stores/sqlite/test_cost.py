@@ -35,7 +35,7 @@ class Bench:
         self.store.enqueue([NewJob(f"job{next(self.numbers)}", "{}", template) for _ in range(size)])
 
     def limit(self, task, *rules):
-        rules = [{"keyed": False, "period": None, "burst": None, **rule} for rule in rules]
+        rules = [{"keyed": False, "per": [], "period": None, "burst": None, **rule} for rule in rules]
         self.store.apply(Change(puts=[Put(LIMITS, f"task:{task}", json.dumps(rules))]))
 
     def exchange(self, limit=0, done=()):
@@ -151,6 +151,26 @@ def test_new_limits_do_not_wake_a_whole_ordered_gate():
     in_an_ordered_gate(bench)
     bench.limit("t", {"name": "one", "max": 1})
     assert bench.cost(bench.claim_all) < BACKLOG / 5
+
+
+def test_a_backlog_that_falls_due_together_delays_no_job_that_is_due_after_it():
+    bench = Bench()
+    bench.limit("t", {"name": "each", "keyed": True, "max": 1})
+    bench.add(BACKLOG, JobTemplate("t", delay=SECOND, keys=(("each", "busy"),)))
+    bench.add(1, JobTemplate("t", delay=2 * SECOND, keys=(("each", "free"),)))
+    bench.now += 2 * SECOND
+    assert [claim.id for claim in bench.exchange(10).claims] == ["job1", f"job{BACKLOG + 1}"]
+
+
+def test_a_fair_claim_costs_the_same_for_any_number_of_keys_and_jobs():
+    def cost(keys, each):
+        bench = Bench()
+        bench.limit("t", {"name": "Fair", "keyed": True, "max": 1, "kind": "fair"})
+        for key in range(keys):
+            bench.add(each, JobTemplate("t", keys=(("Fair", str(key)),)))
+        return bench.cost(lambda: bench.exchange(10))
+
+    assert max(cost(2000, 2), cost(2, 2000)) < 1.5 * cost(20, 2)
 
 
 def test_one_plain_enqueue_writes_two_rows():

@@ -67,7 +67,10 @@ result"""
 
 @pytest.mark.parametrize(
     ("statement", "allowed"),
-    [("constraints", "request has_followup permits"), ("plain_running", "expires_at woken_from keys line fair_line")],
+    [
+        ("constraints", "request has_followup permits"),
+        ("plain_running", "expires_at woken_from permits keys line fair_line"),
+    ],
 )
 def test_a_fast_path_turns_away_every_column_that_it_does_not_handle(jobs, statement, allowed):
     columns = {name for (name,) in jobs.store.client.execute("SELECT name FROM pragma_table_info('treadle_jobs')")}

@@ -1,4 +1,4 @@
-"""Random traffic through gates, to show that woken jobs strand no job and let none through too soon."""
+"""Random traffic through gates and lines, to show that woken jobs strand no job and let none through too soon."""
 
 import json
 import random
@@ -29,11 +29,13 @@ RULES = [
     {"name": "window", "keyed": False, "max": 4, "period": SECOND, "burst": None},
     {"name": "bucket", "keyed": True, "max": 3, "period": SECOND, "burst": 2},
 ]
+FAIR = {"name": "Fair", "keyed": True, "max": 1, "period": None, "burst": None, "kind": "fair"}
 
 
 class Traffic:
     def __init__(self, seed):
         self.random = random.Random(seed)
+        self.is_fair = seed % 2
         self.now = 1_800_000_000 * SECOND
         self.store = SqliteStore.memory("treadle")
         self.store.clock = lambda: self.now
@@ -43,16 +45,25 @@ class Traffic:
     def jobs(self, *states):
         return self.store.page(records.Selection(states=states), None, 10_000)
 
+    def fair_keys(self):
+        return [("Fair", self.random.choice("ab"))] if self.is_fair else []
+
     def add(self):
         pick = self.random.choice
-        keys = (("each", pick("ab")), ("bucket", pick("ab")))
+        keys = (("each", pick("ab")), ("bucket", pick("ab")), *self.fair_keys())
         ordered_gates = tuple(OrderedGate(gate, True) for gate in ("x", "y") if self.random.random() < 0.15)
         template = JobTemplate(pick(TASKS), pick(QUEUES), pick([0, 1]), keys=keys, ordered_gates=ordered_gates)
-        self.store.enqueue([NewJob(f"job{next(self.numbers)}", "{}", template) for _ in range(pick([1, 4]))])
+        self.store.enqueue(
+            [NewJob(f"job{next(self.numbers)}", "{}", template) for _ in range(pick([1, 4] * 8 + [20]))]
+        )
 
     def change_limits(self):
         name = self.random.choice(["task:t", "task:u", "queue:p"])
-        self.store.apply(Change(puts=[Put(LIMITS, name, json.dumps(self.random.sample(RULES, 2)))]))
+        rules = self.random.sample(RULES, 2)
+        if self.is_fair and name == "queue:p" and self.random.random() < 0.8:
+            rules.append(FAIR)
+        rules = [rule | {"per": [rule["name"]]} for rule in rules]
+        self.store.apply(Change(puts=[Put(LIMITS, name, json.dumps(rules))]))
 
     def patch(self):
         if jobs := self.jobs("ready", "failed"):

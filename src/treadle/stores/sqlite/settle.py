@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from treadle.stores.encoding import to_json
+from treadle.stores.sqlite.gates import gate_names
 from treadle.stores.sqlite.transaction import MAX_INLINE_CHARS, Transaction
 from treadle.stores.sqlite.transitions import flag_followup, line_up, move
 from treadle.stores.types import Micros, Outcome, State
@@ -50,7 +51,7 @@ def settle_unless_overruled(tx: Transaction, outcome: Outcome, progress: str | N
 
 
 def _complete_plain(tx: Transaction, outcomes: Sequence[Outcome]) -> list[Outcome]:
-    """The fast path: records as one set the plain outcomes of jobs that hold nothing. Returns the other outcomes."""
+    """The fast path: records as one set the plain outcomes of jobs that hold at most permits. Returns the others."""
     running = tx.sql.json("plain_running", to_json([outcome.id for outcome in outcomes]))
     now = tx.now
     starts: defaultdict[int, list[Micros]] = defaultdict(list)  # by lane
@@ -58,12 +59,15 @@ def _complete_plain(tx: Transaction, outcomes: Sequence[Outcome]) -> list[Outcom
     others = []
     for outcome in outcomes:
         result = outcome.result
-        seq, held_under, lane, started_at = running.pop(outcome.id, (0, None, 0, 0))
+        seq, held_under, lane, started_at, permits = running.pop(outcome.id, (0, None, 0, 0, None))
         if held_under != outcome.token or not outcome.is_plain or len(result or "") > MAX_INLINE_CHARS:
             others.append(outcome)
             continue
         results[seq] = result
         starts[lane].append(started_at)
+        if permits:
+            for gate in gate_names(permits):
+                tx.gates.give_back(gate)
     for lane, times in starts.items():
         delta = tx.lane_deltas[lane]
         delta["running"] -= len(times)

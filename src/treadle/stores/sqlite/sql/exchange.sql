@@ -1,13 +1,13 @@
 -- The hot path. A batch goes in as one JSON parameter and comes out as one row, since each row fetched gives up the GIL.
 
 -- name: plain_running
--- The running jobs whose completion releases nothing and calls for no follow-up.
-SELECT json_group_object(job.id, json_array(seq, token, lane, started_at))
+-- The running jobs whose completion releases nothing but permits, and calls for no follow-up.
+SELECT json_group_object(job.id, json_array(seq, token, lane, started_at, permits))
 FROM json_each(?) AS wanted CROSS JOIN ns_jobs AS job ON job.id = wanted.value
-WHERE state = 'running' AND NOT has_followup AND coalesce(request, permits, dedupe, ordered_gates) IS NULL
+WHERE state = 'running' AND NOT has_followup AND coalesce(request, dedupe, ordered_gates) IS NULL
 
 -- name: completion
-state = 'completed', outcome = 'completed', version = version + 1, holder = NULL,
+state = 'completed', outcome = 'completed', version = version + 1, holder = NULL, permits = NULL,
 finished_at = ?, prune_at = ? + max(keep_completed, ${MIN_KEEP})
 
 -- name: complete_with_same_result
