@@ -195,10 +195,11 @@ def test_a_declaration_that_another_overtakes_is_decided_again(store, monkeypatc
 def test_a_worker_logs_a_damaged_record_and_writes_it_again(store, caplog):
     app = version(store, [Concurrency(2)])
     with worker(app):
-        store.apply(Change(puts=[Put(LIMITS, "task:send", "[{")]))
+        store.apply(Change(puts=[Put(LIMITS, "task:send", "[{"), Put(LIMITS, "queue:other", "7")]))
         app.tasks["send"].enqueue("a").result(5)
         assert sizes(store) == [2]
-    until(lambda: "The limit record 'task:send' is damaged" in caplog.text, 5)
+        until(lambda: "The limit record 'queue:other' is damaged" in caplog.text, 5)
+    until(lambda: "The limit record 'task:send' was damaged" in caplog.text, 5)
 
 
 @pytest.mark.parametrize("backend", ["redis"], indirect=True)

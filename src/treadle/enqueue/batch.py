@@ -245,5 +245,5 @@ def _all_created(jobs: list[NewJob]) -> list[Enqueued]:
 
 
 def _writer(context: AppContext, jobs: list[NewJob]) -> Work[list[Enqueued]]:
-    own = context.store
-    return lambda store, tx: store.enqueue_in(tx, context.stored_rules.apply(own, jobs, partial(reader_in, own, tx)))
+    apply_rules = partial(context.stored_rules.apply, context.store, jobs)
+    return lambda store, tx: store.enqueue_in(tx, apply_rules(partial(reader_in, context, tx)))

@@ -12,6 +12,7 @@ from treadle.model.logs import GuardedLogger
 from treadle.model.names import new_id
 from treadle.model.rule_names import digest
 from treadle.model.stored import parsed, to_text
+from treadle.stores.limit_records import read_rules
 from treadle.stores.protocol import Reader, Store
 from treadle.stores.rule_renames import rename_ordered_gates, stable_name
 from treadle.stores.types import DECLARED, LIMITS, Change, NewJob, Put
@@ -191,6 +192,9 @@ def _write(
     if store.apply(Change(puts=[*changed, *histories, edition])) is None:
         return False
     declared.on_write()
+    for put, old in changed.items():
+        if put.scope == LIMITS and old is not None and read_rules(old) is None:
+            declared.logger.warning("The limit record %r was damaged, and has been written again", put.name)
     order_queued_jobs(store, new_orders, declared.by_name)  # those that were enqueued meanwhile
     for warning in warnings:
         declared.logger.warning("%s", warning)

@@ -9,7 +9,7 @@ from typing import TypeVar
 from treadle.context import AppContext
 from treadle.enqueue.transactions.within import arun_in_transaction
 from treadle.model.call_threads import in_thread
-from treadle.stores.protocol import Reader, Store, TransactionReadingStore, UserTransaction
+from treadle.stores.protocol import Reader, TransactionReadingStore, UserTransaction
 
 T = TypeVar("T")
 
@@ -32,9 +32,10 @@ async def aread(context: AppContext, tx: object, work: Callable[[Reader], T]) ->
     return await in_thread(work, store)
 
 
-def reader_in(store: Store, tx: UserTransaction) -> Reader:
+def reader_in(context: AppContext, tx: UserTransaction) -> Reader:
     """A reader for work that already runs in the user's transaction."""
-    return store.reader_in(tx) if isinstance(store, TransactionReadingStore) else store
+    store = context.store
+    return store.reader_in(tx) if _reads_in(context, tx) and isinstance(store, TransactionReadingStore) else store
 
 
 def _reads_in(context: AppContext, tx: object) -> bool:
