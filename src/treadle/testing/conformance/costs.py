@@ -174,3 +174,24 @@ class CostTests:
         jobs.limit(budget(10, "moved"))
         add(jobs, ["d"], 6, ["moved"])
         assert jobs.next_at() == START + 70 * SECOND
+
+    @pytest.mark.parametrize("task", ["t", "u"])
+    def test_fair_keys_share_a_budget_by_their_weights(self, jobs: Driver, task: str) -> None:
+        jobs.limit(rule(1, "Fair", keyed=True) | {"kind": "fair"}, budget(10), on="queue:default")
+        jobs.put(OVERRIDES, "Fair#y", "3")
+        add(jobs, numbered(16, "x"), 10, keys=(("Fair", "x"),))
+        add(jobs, numbered(16, "y"), 10, keys=(("Fair", "y"),), task=task)
+        started = []
+        for _ in range(16):
+            started += jobs.claim()
+            jobs.clock.advance(60)
+        assert len(started) == 16
+        assert sum(id.startswith("y") for id in started) in (11, 12, 13)
+
+    def test_a_window_forgets_the_starts_that_have_left_it(self, jobs: Driver) -> None:
+        jobs.limit(budget(MILLION))
+        for id in "abcd":
+            add(jobs, [id], 2)
+            assert jobs.claim() == [id]
+            jobs.clock.advance(40)
+        assert dump(jobs).rates[0].starts == [START + 80 * SECOND, START + 120 * SECOND]
