@@ -11,6 +11,9 @@ from treadle.model.names import check_id, check_name
 from treadle.model.rule_names import digest
 from treadle.stores.types import COST_PREFIX, EXEMPT, LimitRule, OrderedGate
 
+# Made once, since `json.loads` and `json.dumps` make one for each call that has options.
+_parse, _write = json.JSONDecoder(parse_float=Decimal).decode, json.JSONEncoder(ensure_ascii=False).encode
+
 
 class Meta:
     """A key from a job's `meta`, wherever `per` is taken: `per=Meta("tenant")`.
@@ -66,14 +69,14 @@ def check_roots(task: str, paths: Sequence[str], parameters: Collection[str], op
 
 def read_values(args: str, defaults: Mapping[str, str]) -> dict[str, Any]:
     """Parses a job's stored arguments and fills in the defaults, which are by path. Fractions are exact Decimals."""
-    values = json.loads(args, parse_float=Decimal)
+    values = _parse(args)
     if not isinstance(values, dict):
         raise TypeError("A job's arguments are a JSON object.")
     for path in sorted(defaults):  # a value before its fields
         owner_path, _, name = path.rpartition(".")
         owner = pick(values, owner_path) if owner_path else values
         if isinstance(owner, dict) and name not in owner:
-            owner[name] = json.loads(defaults[path], parse_float=Decimal)
+            owner[name] = _parse(defaults[path])
     return values
 
 
@@ -123,7 +126,7 @@ def canonical(value: Any) -> str:
     if isinstance(value, Decimal):
         digits = f"{value:f}" if value else "0"
         return digits.rstrip("0").rstrip(".") if "." in digits else digits
-    return json.dumps(value, ensure_ascii=False)
+    return _write(value)
 
 
 def meets(values: Mapping[str, Any], path: str, tag: str) -> bool:

@@ -5,6 +5,7 @@ claim parks such a job on NEEDS_KEYS and flags it for follow-up, which ends up h
 never fit, and that one fails.
 """
 
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache, partial
 from typing import Any
@@ -16,11 +17,11 @@ from treadle.limits.costs import why_unfit
 from treadle.limits.keys import argument_paths, dead_end, has_cost, job_keys
 from treadle.limits.stored_keys import LaneRules, read_lane_rules, rule_name_of, rule_names_of
 from treadle.model.constants import COST_ERROR
-from treadle.model.stored import parsed
 from treadle.stores.types import COST_PREFIX, NEEDS_KEYS, OVERRIDES, Fields, Patch, StoredJob
 from treadle.workflows.links import read_with_payloads
 
 _PAGE = 100  # jobs whose arguments are in memory at once
+_OVERRIDE = re.compile("[1-9][0-9]{0,17}")  # what stores accept; if they judged a cost otherwise, its job would loop
 
 
 def add_missing_keys(context: AppContext, jobs: Sequence[StoredJob]) -> None:
@@ -29,7 +30,8 @@ def add_missing_keys(context: AppContext, jobs: Sequence[StoredJob]) -> None:
 
     @cache
     def override(name: str) -> int | None:
-        return parsed(store.lookup([(OVERRIDES, name)])[0], int)
+        [text] = store.lookup([(OVERRIDES, name)])
+        return int(text) if text and _OVERRIDE.fullmatch(text) else None
 
     def with_keys(job: StoredJob) -> Patch | None:
         if not (job.args or (job := store.get([job.id]).get(job.id, job)).args) or job.parked_on != NEEDS_KEYS:

@@ -42,10 +42,11 @@ def read_lane_rules(
     )
     manifest = TaskManifest.load(task_text) or manifest
     own = [*(manifest.limits if manifest else ()), *(declared.limits if declared else ())]
-    rules = {str(limit["name"]): rule_of(limit) for limit in (*own, *QueueRules.load(queue_text).limits)}
-    for text in limits:  # these are what claims go by
-        rules |= {rule["name"]: rule for rule in read_rules(text or "[]") or ()}
-    return LaneRules(manifest, list(rules.values()))
+    # Claims go by the LIMITS records. A task and its queue may both have a named rule, and only one of them a cost.
+    applied = [rule for text in limits if text for rule in read_rules(text) or ()]
+    names = {rule["name"] for rule in applied}
+    others = [rule_of(limit) for limit in (*own, *QueueRules.load(queue_text).limits) if limit["name"] not in names]
+    return LaneRules(manifest, [*others, *applied])
 
 
 def rule_name_of(name: str) -> str:
