@@ -62,6 +62,7 @@ nav:
       - concurrency.md
       - dedupe.md
       - limits.md
+      - tenants.md
       - schedules.md
       - topics.md
       - workflows.md

@@ -11,11 +11,13 @@ from treadle.jobs.outcomes import ErrorInfo, Fail, Retry
 from treadle.jobs.query import Jobs
 from treadle.jobs.queue import Queue
 from treadle.jobs.running import RunningJob, current_job
-from treadle.jobs.stats import Activity, LimitInfo, QueueInfo, Stats
+from treadle.jobs.stats import Activity, QueueInfo, Stats
 from treadle.jobs.unstored import ResultNotStored
 from treadle.jobs.workers import WorkerInfo
 from treadle.limits.dedupe import Debounce, Throttle, Unique
 from treadle.limits.keys import Meta, Per
+from treadle.limits.limit import Limit
+from treadle.limits.report import LimitInfo
 from treadle.limits.rules import Concurrency, Fair, Ordered, Rate
 from treadle.model.asynchronous import Stream
 from treadle.model.backoff import Backoff
@@ -77,6 +79,7 @@ __all__ = [
     "JobOptions",
     "Jobs",
     "LeaseLost",
+    "Limit",
     "LimitInfo",
     "Meta",
     "NoSubscribers",

@@ -23,16 +23,16 @@ from treadle.jobs.queue import Queue
 from treadle.jobs.sharing import read_warnings, release
 from treadle.jobs.stats import (
     Activity,
-    LimitInfo,
     QueueInfo,
     Stats,
     read_activity,
-    read_limits,
     read_queues,
     read_stats,
     read_topics,
 )
 from treadle.jobs.workers import WorkerInfo, read_workers
+from treadle.limits.limit import Limit
+from treadle.limits.report import LimitInfo, read_limits
 from treadle.limits.rules import Concurrency, Fair, Ordered, Rate, check_limits, check_shared, name_limits
 from treadle.model.asynchronous import async_version
 from treadle.model.constants import LARGEST_PAYLOAD
@@ -161,6 +161,10 @@ class App:
             context.queues[name] = rules
         return Queue(context, name)
 
+    def limit(self, name: str) -> Limit:
+        """A handle on the limit that was declared with this `name=`, in any process. Its methods check the name."""
+        return Limit(self._context, check_name(name, "A limit's name"))
+
     def enqueue(self, task: str, args: Mapping[str, Any] = _NO_ARGS, **options: Unpack[EnqueueOptions]) -> Job[Any]:
         """Enqueues a task by name, with or without its code. A name unknown to this app and the store is refused."""
         return self.prepare(task, args, **options).enqueue()
@@ -207,7 +211,7 @@ class App:
         return read_activity(self._context, span, step, queue)
 
     def limits(self, most: int = 100) -> list[LimitInfo]:
-        """Lists the limits that hold jobs back, each key apart, the longest backlog first."""
+        """Lists the limits that hold jobs back, are paused or are overridden, by key, the longest backlog first."""
         return read_limits(self._context, check_count(most, "most"))
 
     def topics(self) -> Mapping[str, Sequence[str]]:

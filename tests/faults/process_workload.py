@@ -19,7 +19,7 @@ from pathlib import Path
 
 from greenlet import greenlet
 
-from treadle import App, current_job
+from treadle import App, Concurrency, Retry, current_job
 
 HERE = Path(__file__).parent
 
@@ -92,6 +92,12 @@ async def decorated_on_main_thread() -> bool:
 @app.batch(2, wait=0, isolated=True)
 def batch_on_main_thread(items: list[int]) -> list[bool]:
     return [is_main() for _ in items]
+
+
+@app.task(isolated=True, attempts=2, limits=[Concurrency(1, per="tenant", name="api")])
+def calls_api(tenant: str) -> None:
+    if tenant == "refused":
+        raise Retry(600, spend=False, pause="api")
 
 
 @app.task(isolated=True, timeout=0.2)

@@ -108,3 +108,11 @@ def test_as_pid_1_it_reaps_orphans_and_stops_on_sigterm(here):
     assert result(here, "zombies_of_orphans") == 0
     psutil.Process(unshare.pid).children()[0].terminate()
     assert unshare.wait() == 0
+
+
+def test_an_isolated_job_pauses_its_key_before_its_slot_starts_another(here):
+    first, second, other = (here.enqueue("calls_api", tenant) for tenant in ("refused", "refused", "served"))
+    here.worker("--isolated", 1)
+    reach(other, "completed")
+    assert (first.info().state, second.info().started_at) == ("retrying", None)
+    assert "is paused until" in second.info().blocked_by

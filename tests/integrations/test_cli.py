@@ -12,7 +12,7 @@ import pytest
 from click.testing import CliRunner
 from support.waiting import until
 
-from treadle import App, Every, Ordered
+from treadle import App, Concurrency, Every, Ordered
 from treadle.cli import main
 
 on_one_store = pytest.mark.parametrize("backend", ["sqlite"], indirect=True)
@@ -231,3 +231,27 @@ def test_two_apps_with_one_task_name_are_reported_and_a_name_is_released(app, tr
     assert treadle("health", "--json") == [{"healthy": True, "problems": []}]
     assert "Released cleanup." in treadle("release", "cleanup")
     assert "No app holds" in treadle("release", "cleanup", code=1)
+
+
+@on_each_engine
+def test_limits_are_listed_set_paused_resumed_and_reset(app, treadle):
+    @app.task(limits=[Concurrency(1, per="customer", name="api"), Concurrency(1, per="either", name="loose")])
+    def call(customer: int, either: int | str) -> None: ...
+
+    def changed():
+        listed = treadle("limits", "--json")
+        return [(each["limit"], each["key"], each["override"], each["paused"]) for each in listed if each["key"]]
+
+    app.worker().run_once()
+    assert [(each["limit"], each["declared"]) for each in treadle("limits", "--json")] == [("api", 1), ("loose", 1)]
+    assert "for key 42" in treadle("limits", "set", "api", 5, "--key", 42)
+    assert "paused, ending in 10 min" in treadle("limits", "pause", "api", "--key", 7, "--for", "10m")
+    assert "--key-json" in treadle("limits", "set", "loose", 2, "--key", 42, code=1)
+    treadle("limits", "set", "loose", 2, "--key-json", '"42"')
+    assert changed() == [("api", "7", None, True), ("api", "42", 5, False), ("loose", '"42"', 2, False)]
+    assert "Did you mean 'api'" in treadle("limits", "list", "apy", code=1)
+    assert "takes no --for" in treadle("limits", "set", "api", 5, "--for", "1h", code=2)
+    treadle("limits", "resume", "api", "--key", 7)
+    treadle("limits", "reset", "api", "--key", 42)
+    treadle("limits", "reset", "loose", "--all-keys")
+    assert changed() == []

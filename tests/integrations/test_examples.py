@@ -20,6 +20,7 @@ FILES = 100
 
 # What to pass each example to keep it short.
 ARGUMENTS = {DEMO.name: [ROOT / "src" / "treadle" / "model"]}
+SERVICE = ROOT / "examples" / "document_service.py"  # its own test runs it
 
 
 def store_url(folder: Path) -> str:
@@ -57,7 +58,7 @@ def code(tmp_path: Path) -> Path:
     return folder
 
 
-@pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
+@pytest.mark.parametrize("example", sorted({*ROOT.glob("examples/*.py")} - {SERVICE}), ids=lambda path: path.name)
 def test_an_example_runs(example: Path, tmp_path: Path) -> None:
     assert finish(start(tmp_path, example, *ARGUMENTS.get(example.name, [])))
 
@@ -99,6 +100,15 @@ def test_webhooks_arrive_in_order_and_within_each_customers_rate(tmp_path: Path)
         assert [(event, status) for _, event, status in arrivals] == expected
         # Two in each half second. Load can only make them later.
         assert all(float(seconds) >= number // 2 * 0.5 for number, (seconds, _, _) in enumerate(arrivals))
+
+
+def test_the_document_service_keeps_an_import_from_delaying_others_or_passing_its_budget(tmp_path: Path) -> None:
+    output = finish(start(tmp_path, SERVICE, "--import-jobs=2000", "--documents=12"))
+
+    passed, late, refused = map(int, re.findall(r": (\d+)\.$", output, re.MULTILINE))
+    assert passed <= 16  # the importer's weight, and the jobs of one claim
+    assert refused == 0 or late > 0  # no budget can prevent a 429 once a request is later than its margin
+    assert re.findall(r"(?:team|free) +(\d+) ", output) == ["3"] * 4
 
 
 def test_the_pipeline_counts_every_document_and_skips_what_is_not_text(tmp_path: Path) -> None:

@@ -12,6 +12,7 @@ from treadle.cli.dashboard import dashboard
 from treadle.cli.enqueue import enqueue
 from treadle.cli.ignored import refuse_repeats
 from treadle.cli.jobs import jobs
+from treadle.cli.limits import limits
 from treadle.cli.logs import printable
 from treadle.cli.migrate import migrate
 from treadle.cli.release import release
@@ -49,6 +50,7 @@ class _Commands(click.Group):
         health,
         import_,
         jobs,
+        limits,
         migrate,
         queues,
         release,

@@ -12,6 +12,7 @@ import click
 from treadle import App, QueueInfo, State
 from treadle.cli import parsing
 from treadle.cli.connect import with_app
+from treadle.cli.limits import note
 from treadle.cli.logs import printable
 from treadle.cli.output import console, json_option, print_json, print_table, span, table
 from treadle.jobs.blockers import explain_seal
@@ -135,8 +136,11 @@ def _summary(app: App) -> "Group":
     parts: list[Any] = [headline, "", table(_QUEUE_HEADINGS, map(_queue_row, found))]
     if sealed := explain_seal(app.store):
         parts += ["", Text(printable(f"No job starts, since {sealed}."))]
-    if limits := app.limits(10):
-        rows = [(each.backlog, each.first, f"held back by {each.name}") for each in limits]
+    if limits := [each for each in app.limits(10) if each.backlog or each.paused or each.problem]:
+        rows = [
+            (each.backlog, each.first, f"held back by {each.name}" + (note(each) and f": {note(each)}"))
+            for each in limits
+        ]
         parts += ["", table(("Backlog", "In front", "Note"), rows)]
     return Group(*parts, *warnings)
 

@@ -10,7 +10,8 @@ from treadle.model.constants import TASKS
 from treadle.model.errors import InvalidArguments, UnknownTask, suggest
 from treadle.model.names import check_name
 from treadle.stores.protocol import Reader
-from treadle.tasks.declarations import all_records, stored_rules
+from treadle.stores.records import all_records
+from treadle.tasks.declarations import stored_rules
 from treadle.tasks.manifest import TaskManifest, check_parameters
 from treadle.tasks.settings import Settings
 

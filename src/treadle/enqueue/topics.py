@@ -16,8 +16,8 @@ from treadle.model.errors import InvalidOption, NoSubscribers, suggest
 from treadle.model.names import check_name
 from treadle.model.stored import to_text
 from treadle.stores.protocol import Reader
+from treadle.stores.records import all_records
 from treadle.stores.types import Change, Put
-from treadle.tasks.declarations import all_records
 from treadle.tasks.options import check_enqueue_options
 from treadle.tasks.registry import Registry, TaskDecorator, TaskOptions
 from treadle.tasks.settings import Settings, layered

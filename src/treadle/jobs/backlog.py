@@ -2,8 +2,9 @@
 
 from collections.abc import Collection, Iterator, Sequence
 
+from treadle.limits.stored_limits import JobGates, read_pauses
 from treadle.stores.protocol import Store
-from treadle.stores.types import PAUSED, Lane, Selection, State, StoredJob
+from treadle.stores.types import PAUSED, UNTIL_RESUMED, Lane, Selection, State, StoredJob
 from treadle.workflows import links
 
 _PAGE = 200
@@ -39,6 +40,13 @@ def jobs_ahead(store: Store, jobs: Sequence[StoredJob]) -> dict[str, dict[str, S
         }
         for job in jobs
     }
+
+
+def _without_endless_pause(store: Store, jobs: list[StoredJob]) -> list[StoredJob]:
+    """Leaves out the jobs under a limit that is paused until someone resumes it."""
+    rules = JobGates(store, jobs)
+    pauses = read_pauses(store, {gate for job in jobs for gate in rules.gates(job)})
+    return [job for job in jobs if UNTIL_RESUMED not in map(pauses.get, rules.gates(job))]
 
 
 def is_empty(
@@ -84,6 +92,7 @@ class _ProgressCheck:
         while jobs := [job for job in jobs if job.id not in self._seen and job.task not in self._unserved]:
             self._seen.update(job.id for job in jobs)
             queued = [job for job in jobs if job.state in _QUEUED and job.queue not in self.paused]
+            queued = _without_endless_pause(self._store, queued)
             ahead = jobs_ahead(self._store, queued)
             if any(job.state == "running" or job.needs_followup for job in jobs) or any(
                 not any(map(self._may_block, ahead[job.id].values())) for job in queued

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 from treadle.jobs.backlog import jobs_ahead, paused_among
 from treadle.jobs.workers import live_workers
+from treadle.limits.reasons import explain_limits
 from treadle.limits.rules import describe_gate
 from treadle.stores.protocol import PortableStore, Store
-from treadle.stores.types import NEEDS_KEYS, StoredJob
+from treadle.stores.types import StoredJob
 from treadle.workflows import links
 
 
@@ -26,7 +27,7 @@ def explain_blockers(store: Store, jobs: Sequence[StoredJob]) -> dict[str, str]:
         return reasons | {job.id: sealed for job in ready}
     paused = paused_among(store, {job.queue for job in ready})
     workers = live_workers(store)
-    ahead = jobs_ahead(store, ready)
+    ahead, limits = jobs_ahead(store, ready), explain_limits(store, ready)
     for job in ready:
         able = [worker for worker in workers if job.task in worker.tasks]
         if job.queue in paused:
@@ -38,10 +39,8 @@ def explain_blockers(store: Store, jobs: Sequence[StoredJob]) -> dict[str, str]:
             reasons[job.id] = f"no worker runs task {job.task!r}"
         elif not any(worker.queues is None or job.queue in worker.queues for worker in able):
             reasons[job.id] = f"no worker for task {job.task!r} serves queue {job.queue!r}"
-        elif job.parked_on == NEEDS_KEYS:
-            reasons[job.id] = "a limit's key, which a worker has yet to compute"
-        elif job.parked_on:
-            reasons[job.id] = describe_gate(job.parked_on)
+        elif job.id in limits:
+            reasons[job.id] = limits[job.id]
     return reasons
 
 

@@ -10,6 +10,7 @@ from treadle.jobs.maintenance import run_maintenance, run_maintenance_until_idle
 from treadle.jobs.running import RunningJob
 from treadle.jobs.spec import read_spec
 from treadle.jobs.updates import update_with_retry
+from treadle.limits.retry_pauses import write_pauses
 from treadle.model.constants import FETCHER_PREFIX
 from treadle.model.errors import InvalidArguments, InvalidOption, StoreUnavailable
 from treadle.model.names import check_count, new_id
@@ -62,7 +63,8 @@ class FetchedAttempt(Attempt):
         if not isinstance(error, BaseException):
             raise InvalidOption(f"fail() takes an exception, such as Fail('reason'), not {error!r:.80}.")
         now = self.context.local_now()
-        self._settle(outcomes.raised(self.claim, now, error, retry=self.definition.retries))
+        outcome = outcomes.raised(self.claim, now, error, retry=self.definition.retries)
+        self._settle(write_pauses(self.context, [outcome])[0])
 
     def extend(self, lease: Duration) -> None:
         """Moves the job to a lease of its own, which ends this long from now."""

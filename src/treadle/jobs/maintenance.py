@@ -9,6 +9,7 @@ from treadle.jobs.controls import carry_out_stop
 from treadle.jobs.outcomes import add_error, crashed
 from treadle.jobs.updates import update_with_retry
 from treadle.jobs.workers import parse_worker
+from treadle.limits.pauses import delete_ended_pauses
 from treadle.model.constants import FETCHER_PREFIX
 from treadle.schedules.scheduler import Scheduler
 from treadle.stores.types import SECOND, Fields, LeaseOwner, Micros, Patch, StoredJob, SweepResult
@@ -48,6 +49,7 @@ def run_maintenance_until_idle(
     if has_lost_workers := not all(map(_is_fetched, first.lost)):
         watch.wait_until_steady()
     shorten_future_leases(context, first.now)
+    delete_ended_pauses(context.store)
     for _ in range(_MAX_ROUNDS):
         swept = run_maintenance(context, trusts_leases, watch if has_lost_workers else None)
         if scheduler.tick() > 0 and not (swept.more or swept.lost or swept.expired or swept.needs_followup):

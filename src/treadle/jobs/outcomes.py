@@ -10,6 +10,7 @@ from typing import Any, Literal
 from treadle.jobs.spec import JobSpec, read_spec
 from treadle.model.constants import ERRORS_KEPT, LONGEST_ERROR_MESSAGE, WORKER_LOST
 from treadle.model.exception_trees import leaves
+from treadle.model.names import check_name
 from treadle.model.stored import parsed, shaped, to_text
 from treadle.model.times import Duration, to_datetime, to_micros
 from treadle.stores.types import SECOND, Claim, Micros, Outcome, StoredJob
@@ -22,15 +23,20 @@ _LONGEST_TRACEBACK = 16_000
 
 
 class Retry(Exception):
-    """Raise to try again, after `delay` or the task's backoff. With spend=False, the attempt is given back."""
+    """Raise to try again, after `delay` or the task's backoff. With spend=False, the attempt is given back.
+
+    `pause` names a limit, and holds this job's key of it for the same time: the answer to a 429.
+    """
 
     delay: Micros | None = None
     spend: bool = True
+    pause: str | None = None
 
-    def __init__(self, delay: Duration | None = None, *, spend: bool = True) -> None:
+    def __init__(self, delay: Duration | None = None, *, spend: bool = True, pause: str | None = None) -> None:
         super().__init__()
         self.delay = None if delay is None else to_micros(delay, "Retry's delay")
         self.spend = spend
+        self.pause = None if pause is None else check_name(pause, "Retry's pause")
 
     def __str__(self) -> str:
         return "The handler asked to try again." + ("" if self.__cause__ is None else f" Cause: {self.__cause__!r}")
@@ -117,9 +123,24 @@ def raised(
     """The outcome of a handler that raised.
 
     `retry` says whether the task tries again after an error, and Retry and Fail overrule it. Of the errors in a group,
-    the gravest decides: Fail, then one that is not retried, then one that is, and last Retry.
+    the gravest decides: Fail, then one that is not retried, then one that is, and last Retry. Every Retry's pause
+    stands, whatever becomes of the job.
     """
     errors = leaves(error, whole=(Fail, Retry))
+    outcome = _after_errors(claim, now, error, errors, retry)
+    if asked := [(each.pause, each.delay) for each in errors if isinstance(each, Retry) and each.pause]:
+        backoff = outcome.delay or read_spec(claim.spec).backoff.after(claim.attempt)
+        return outcome._replace(pauses=tuple((name, backoff if delay is None else delay) for name, delay in set(asked)))
+    return outcome
+
+
+def _after_errors(
+    claim: Claim,
+    now: Micros,
+    error: BaseException,
+    errors: list[BaseException],
+    retry: bool | Callable[[BaseException], bool],
+) -> Outcome:
     requests = [each for each in errors if isinstance(each, Retry)]
     faults = [each for each in errors if not isinstance(each, Retry)]
     fatal: list[BaseException] = [each for each in errors if isinstance(each, Fail)]

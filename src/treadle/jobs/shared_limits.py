@@ -4,7 +4,9 @@ from weakref import WeakSet
 
 from treadle.jobs.attempt import Attempt
 from treadle.limits.rules import describe_gate
+from treadle.limits.stored_limits import JobGates, read_overrides
 from treadle.model.errors import TreadleError
+from treadle.stores.protocol import Store
 from treadle.stores.types import StoredJob
 
 _WARNED: WeakSet[Attempt] = WeakSet()
@@ -19,7 +21,8 @@ def check_shared_limit(attempt: Attempt, awaited: StoredJob, *, has_timeout: boo
     if ordered := {each.gate for each in own.ordered_gates} & {each.gate for each in awaited.ordered_gates}:
         gate, size = min(ordered), 1
         remedy = "That job cannot start before this one ends."
-    elif size := _permits(attempt, own).get(gate := str(awaited.parked_on), 0):
+    elif full := _full_gates(context.store, own, awaited):
+        size, gate = min(full)
         remedy = "If all that hold its permits wait so, none can end. current_job().gather(…) frees the permit."
     else:
         return
@@ -31,9 +34,13 @@ def check_shared_limit(attempt: Attempt, awaited: StoredJob, *, has_timeout: boo
         context.logger.warning("%s", message)
 
 
-def _permits(attempt: Attempt, own: StoredJob) -> dict[str, int]:
-    """The gates of the Concurrency limits that a running job is under, each with its size."""
-    queue, keys = attempt.context.queues.get(own.queue), dict(own.keys)
-    limits = *attempt.definition.limits, *(queue.limits if queue else ())
-    sizes = {str(limit["name"]): limit["max"] for limit in limits if limit["kind"] == "Concurrency"}
-    return {f"{name}#{keys[name]}" if name in keys else name: size for name, size in sizes.items()}
+def _full_gates(store: Store, own: StoredJob, awaited: StoredJob) -> list[tuple[int, str]]:
+    """The size and name of each Concurrency gate that has no permit left, and that both jobs must pass."""
+    if awaited.state != "ready":
+        return []
+    rules = JobGates(store, [own, awaited])
+    shared = rules.gates(awaited).keys() & (gates := rules.gates(own))
+    sizes = {gate: gates[gate]["max"] for gate in shared if not gates[gate]["period"] and "kind" not in gates[gate]}
+    sizes |= read_overrides(store, sizes)
+    found = store.gates(list(sizes)) if sizes else []
+    return [(sizes[gate.name], gate.name) for gate in found if gate.held >= sizes[gate.name]]

@@ -7,7 +7,7 @@ from treadle.jobs.workers import live_workers
 from treadle.model.errors import TreadleError
 from treadle.model.names import check_name
 from treadle.stores.protocol import Store
-from treadle.tasks.declarations import all_records
+from treadle.stores.records import all_records
 from treadle.tasks.held_names import release_name
 from treadle.tasks.reversals import REVERSALS, History
 

@@ -1,4 +1,4 @@
-"""Figures about jobs, queues, limits and topics, for dashboards and alerts."""
+"""Figures about jobs, queues and topics, for dashboards and alerts."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,12 +8,11 @@ from datetime import datetime, timedelta
 from treadle.context import AppContext
 from treadle.jobs.backlog import paused_among
 from treadle.jobs.workers import live_workers
-from treadle.limits.rules import describe_gate
 from treadle.model.constants import QUEUES
 from treadle.model.errors import InvalidOption
 from treadle.model.times import Duration, to_datetime, to_micros
+from treadle.stores.records import all_records
 from treadle.stores.types import BUCKET_KEEP, PAUSED, SECOND, STATES, Snapshot, State, Totals
-from treadle.tasks.declarations import all_records
 from treadle.tasks.subscriptions import TOPICS, topic_scope
 
 _THROUGHPUT_SPAN = 60
@@ -58,16 +57,6 @@ class Activity:
     failed: int
     mean_wait: timedelta  # of the attempts that started
     mean_time: timedelta  # of those that completed
-
-
-@dataclass(frozen=True)
-class LimitInfo:
-    """A limit that holds jobs back, for one key if it has keys."""
-
-    name: str  # in words, with its key
-    running: int  # under a Concurrency limit; 0 for the others
-    backlog: int  # the jobs that workers have set aside for it
-    first: str | None  # under Ordered, the id of the job in front
 
 
 def read_stats(context: AppContext, queue: str | None = None) -> Stats:
@@ -142,14 +131,6 @@ def read_activity(context: AppContext, span: Duration, step: Duration, queue: st
         time = timedelta(microseconds=totals.run_time / max(totals.completed, 1))
         found.append(Activity(to_datetime(at), totals.started, totals.completed, totals.failed, wait, time))
     return found
-
-
-def read_limits(context: AppContext, most: int) -> list[LimitInfo]:
-    """Reads the `most` limits that have the longest backlogs."""
-    return [
-        LimitInfo(describe_gate(gate.name), gate.held, gate.parked, gate.first)
-        for gate in context.store.gates(None, most)
-    ]
 
 
 def read_topics(context: AppContext) -> dict[str, list[str]]:

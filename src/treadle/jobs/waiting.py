@@ -70,6 +70,8 @@ class Wait:
 
     def _is_at_new_gate(self, job: StoredJob) -> bool:
         gates = {each.gate for each in job.ordered_gates} | ({job.parked_on} if job.parked_on else set())
+        if job.state == "ready":  # a job that is kept in line may have no `parked_on`
+            gates |= {f"{rule}#{key}" for rule, key in job.keys}
         is_new = not gates <= self._gates_seen
         self._gates_seen |= gates
         return is_new

@@ -8,7 +8,7 @@ from treadle.model.errors import InvalidOption
 from treadle.model.names import check_count, check_flag, check_name
 from treadle.model.rule_names import GATE, rule_name
 from treadle.model.times import Duration, to_micros
-from treadle.stores.types import LimitRule, Micros
+from treadle.stores.types import DAMAGED_PREFIX, LimitRule, Micros
 
 
 class LimitSetting(TypedDict):
@@ -171,6 +171,9 @@ def rule_of(limit: LimitSetting) -> LimitRule:
 
 def describe_gate(gate: str) -> str:
     """A gate's name in words, for people."""
+    if gate.startswith(DAMAGED_PREFIX):
+        scope, _, owner = gate.removeprefix(DAMAGED_PREFIX).partition(":")
+        return f"the limits of {scope} {owner!r}"
     if not (parts := GATE.fullmatch(gate)):
         return gate
     whose = "named" if parts["scope"] == "name" else f"of {parts['scope']}"

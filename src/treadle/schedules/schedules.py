@@ -20,7 +20,7 @@ from treadle.schedules.scheduler import Scheduler
 from treadle.schedules.spec import Cursor
 from treadle.schedules.timing import Cron, Every, check_schedule, schedule_of
 from treadle.schedules.withdrawal import own_schedules, stored_schedules, take_up
-from treadle.tasks.declarations import all_records
+from treadle.stores.records import all_records
 from treadle.tasks.definition import storable_spec
 from treadle.tasks.manifest import TaskManifest
 

@@ -21,8 +21,8 @@ from treadle.schedules.overlap import RecentJobs
 from treadle.schedules.scheduled_call import CURSORS, ScheduledCall, fingerprint
 from treadle.schedules.spec import Cursor
 from treadle.stores.protocol import Store
+from treadle.stores.records import all_records
 from treadle.stores.types import SECOND, Change, Micros, Put
-from treadle.tasks.declarations import all_records
 from treadle.tasks.manifest import TaskManifest
 
 _ROSTERS = "rosters"

@@ -273,6 +273,7 @@ class Outcome(NamedTuple):
     errors: str | None = None  # None leaves them as they are
     delay: Micros = 0  # for "retrying" and "scheduled", run_at becomes now + delay
     refund: bool = False  # take one off `attempt`
+    pauses: tuple[tuple[str, Micros], ...] = ()  # limits' names and delays, which are carried out above the store
 
     @property
     def is_plain(self) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
+from treadle.limits.carry_over import carry_over
 from treadle.limits.rules import LimitSetting, rules_of
 from treadle.limits.stale_keys import renew_stale_keys
 from treadle.model.constants import QUEUES, TASKS
@@ -14,6 +15,7 @@ from treadle.model.rule_names import digest
 from treadle.model.stored import parsed, to_text
 from treadle.stores.limit_records import read_rules
 from treadle.stores.protocol import Reader, Store
+from treadle.stores.records import all_records
 from treadle.stores.rule_renames import rename_ordered_gates, stable_name
 from treadle.stores.types import DECLARED, LIMITS, Change, NewJob, Put
 from treadle.tasks.held_names import HeldNames, hold_names
@@ -188,6 +190,7 @@ def _write(
     # Jobs join their new gates first, so that if this is cut short, the next process finds the limit still new.
     rename_ordered_gates(store, [(old, put.value) for put, old in changed.items() if put.scope in (TASKS, QUEUES)])
     order_queued_jobs(store, new_orders, declared.by_name)
+    carry_over(store, rules_of([each for own in declared.limits.values() for each in own.limits]), declared.logger)
     histories, warnings = note_changes(store, changed) if notes_history else ([], [])
     if store.apply(Change(puts=[*changed, *histories, edition])) is None:
         return False
@@ -239,14 +242,6 @@ def _subscriptions(store: Store, declared: Declarations) -> list[Put]:
 def _limits(owner: str, limits: Sequence[LimitSetting]) -> Put:
     rules = rules_of(limits)
     return Put(LIMITS, owner, to_text(rules) if rules else None)
-
-
-def all_records(store: Reader, scope: str, prefix: str = "") -> dict[str, str]:
-    """Every record of a scope whose name starts with `prefix`, read a page at a time."""
-    found: dict[str, str] = {}
-    while page := store.records(scope, prefix, after=next(reversed(found), "")):
-        found |= page
-    return found
 
 
 def stored_rules(store: Reader, queue: str) -> QueueRules:

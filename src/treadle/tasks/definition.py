@@ -1,7 +1,7 @@
 """A task's function and settings, under the name that it has in one app."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -125,10 +125,12 @@ class TaskDefinition:
             has_apps_priority="priority" in self._settings and "priority" not in self.declared,
         )
 
-    def manifest_under(self, queues: Iterable[QueueRules]) -> TaskManifest:
-        """The manifest, with the defaults of the fields that these queues' limits name too."""
+    def manifest_under(self, queues: Collection[QueueRules]) -> TaskManifest:
+        """The manifest, with the defaults of the fields that these queues' limits name, and the types of keys."""
         defaults = self.signature.defaults_on([path for each in queues for path in paths_of(None, each.limits)])
-        return replace(self.manifest, defaults={**self.manifest.defaults, **defaults})
+        limits = [*self.limits, *(limit for each in queues for limit in each.limits)]
+        per_types = self.signature.types_at([path for limit in limits for path in limit["per"]])
+        return replace(self.manifest, defaults={**self.manifest.defaults, **defaults}, per_types=per_types)
 
     def check_dedupe(self, settings: Settings, *, final: bool = False) -> None:
         """Refuses a dedupe setting whose `per` names something that this task's arguments lack."""

@@ -31,13 +31,13 @@ TemplateMaker = Callable[[str], JobTemplate]
 
 _RULES = {"max_size": int | None, "limits": list, "declared_with": list}
 _MANIFEST = {
-    **dict.fromkeys(("settings", "defaults", "schedules"), dict),
+    **dict.fromkeys(("settings", "defaults", "schedules", "per_types"), dict),
     **dict.fromkeys(("parameters", "required", "limits", "aliases", "factory_defaults", "key_types"), list),
     "has_apps_priority": bool,
     "task": str,
     "max_payload": int,
 }
-_OMITTED_IF_EMPTY = "aliases", "factory_defaults", "key_types", "has_apps_priority"
+_OMITTED_IF_EMPTY = "per_types", "aliases", "factory_defaults", "key_types", "has_apps_priority"
 
 
 @dataclass(frozen=True)
@@ -80,6 +80,7 @@ class TaskManifest:
     aliases: Sequence[str] = field(default_factory=list)  # oldest first
     factory_defaults: Sequence[str] = field(default_factory=list)  # parameters whose default is made for each run
     key_types: KeyTypes = field(default_factory=list)
+    per_types: Mapping[str, str] = field(default_factory=dict)  # such as "int", by path, for a key that a person gives
     has_apps_priority: bool = False  # the priority in its settings is only its app's default
 
     @property

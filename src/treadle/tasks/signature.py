@@ -207,6 +207,15 @@ class Signature:
                     defaults |= codec_for(self._type_of(root), "").defaults_on(path)
         return defaults
 
+    def types_at(self, paths: Sequence[str]) -> dict[str, str]:
+        """The basic type, such as "int", at each of these paths that has exactly one."""
+        found = {}
+        for path in paths:
+            with suppress(InvalidOption):  # a queue's path need not fit this task
+                if not is_meta(path) and (kind := self.arguments.type_at(f"arguments.{path}")):
+                    found[path] = kind
+        return found
+
     @property
     def factory_defaults(self) -> list[str]:
         """The parameters whose default a factory makes when the job runs."""

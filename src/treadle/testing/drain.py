@@ -6,6 +6,9 @@ from itertools import count
 
 from treadle.context import AppContext
 from treadle.jobs.maintenance import run_maintenance_until_idle
+from treadle.jobs.outcomes import read_errors
+from treadle.limits.retry_pauses import write_pauses
+from treadle.model.errors import InvalidOption
 from treadle.schedules.scheduler import Scheduler
 from treadle.stores.types import Claim, ClaimRequest, Outcome
 from treadle.tasks.declarations import declare
@@ -29,12 +32,15 @@ async def run_due_jobs(
             runner.start([first], {key_of(first): others})
             ended = [await sink.outcomes.get() for _ in claims]
             attempts += len(claims)
-            overruled = context.store.exchange(OWNER, 0, [outcome for outcome, _ in ended], []).overruled
+            outcomes = write_pauses(context, [outcome for outcome, _ in ended])
+            overruled = context.store.exchange(OWNER, 0, outcomes, []).overruled
             for outcome, confirm in ended:
                 if confirm:
                     confirm(key_of(outcome), overruled.get(outcome.id, outcome.state))
-            for outcome, _ in ended:
+            for outcome, (as_raised, _) in zip(outcomes, ended, strict=True):
                 error = runner.errors.pop(outcome.id, None)
+                if outcome.errors != as_raised.errors:  # its Retry paused a limit that the job is not under
+                    error = InvalidOption(read_errors(outcome.errors)[-1].message)
                 if outcome.errors and outcome.id not in overruled:
                     on_error(outcome, error)
     return attempts

@@ -117,7 +117,7 @@ def topics(request: Request) -> Response:
 
 
 def limits(request: Request) -> Response:
-    """Lists the limits that hold jobs back."""
+    """Lists the limits that hold jobs back, are paused or have an override."""
     return render(request, "limits", held=problems.limit_backlogs(_app(request), _MAX_LIMITS), most=_MAX_LIMITS)
 
 

@@ -366,7 +366,7 @@ class WorkerAttempt(Attempt):
             result = self.definition.signature.result.encode_result(value, context.max_payload)
         except InvalidArguments as invalid:
             return outcomes.raised(claim, context.local_now(), invalid, retry=False)  # a retry would repeat its effects
-        return to_outcome((claim.id, claim.token, "completed", result, None, 0, False))
+        return to_outcome((claim.id, claim.token, "completed", result, None, 0, False, ()))
 
     def _cancel_task(self) -> None:
         if self._cancellable:

@@ -8,8 +8,9 @@ from treadle.context import AppContext
 from treadle.enqueue.stored_rules import FRESH_SECONDS
 from treadle.model.constants import TASKS
 from treadle.stores.limit_records import read_rules
+from treadle.stores.records import all_records
 from treadle.stores.types import DECLARED, LIMITS
-from treadle.tasks.declarations import EDITION, Declarations, Written, all_records, origin_of, write_declarations
+from treadle.tasks.declarations import EDITION, Declarations, Written, origin_of, write_declarations
 from treadle.tasks.held_names import HeldNames, hold_names
 from treadle.tasks.live_limits import live_records
 from treadle.tasks.new_orders import NewOrders, order_queued_jobs

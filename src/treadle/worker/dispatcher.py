@@ -13,6 +13,7 @@ from functools import partial
 from treadle.context import AppContext
 from treadle.jobs.maintenance import recover_forgotten
 from treadle.jobs.outcomes import StopReason
+from treadle.limits.retry_pauses import write_pauses
 from treadle.model.errors import IncompatibleStore, StoreUnavailable
 from treadle.schedules.scheduler import Scheduler
 from treadle.stores.protocol import PipeliningStore
@@ -216,8 +217,9 @@ class Dispatcher:
         """Calls the store, and returns a message with its reply or its failure."""
         try:
             self.lease.flush_progress(exchange.keys)  # the store would refuse a job's progress after its outcome
+            outcomes = write_pauses(self._context, exchange.outcomes)
             reply = self._context.aliases.exchange(
-                self._context.store, self.lease.owner, exchange.number, exchange.outcomes, exchange.requests
+                self._context.store, self.lease.owner, exchange.number, outcomes, exchange.requests
             )
             reply = reply._replace(claims=self._held_names.adopt(reply.claims))
         except Exception as error:

@@ -6,11 +6,13 @@ import time
 from treadle.context import AppContext
 from treadle.jobs.clock_watch import RECOVERY_DELAY, ClockWatch
 from treadle.jobs.maintenance import run_maintenance, shorten_future_leases
+from treadle.limits.pauses import delete_ended_pauses
 from treadle.stores.types import Micros
 from treadle.worker.dispatcher import Dispatcher
 from treadle.worker.threads import start_thread
 
 _LONGEST_INTERVAL = 1.0
+_ENDED_PAUSES_INTERVAL = 60.0
 _PRUNING_PAUSE = 0.005  # between batches, so that a backlog of old jobs leaves room for new ones
 
 
@@ -49,7 +51,7 @@ class Maintenance:
 
     def _run(self) -> None:
         dispatcher = self._dispatcher
-        prune_at = 0.0
+        prune_at = pauses_at = 0.0
         while not self._closing.is_set():
             dispatcher.needs_followup.clear()
             prune = time.monotonic() >= prune_at
@@ -59,6 +61,9 @@ class Maintenance:
                 next_tick = time.monotonic() + (dispatcher.scheduler.tick() if dispatcher.scheduler else self._interval)
                 if dispatcher.scheduler and dispatcher.declarer.check():
                     dispatcher.scheduler.review_cursors()
+                if time.monotonic() >= pauses_at:
+                    delete_ended_pauses(self._context.store)
+                    pauses_at = time.monotonic() + _ENDED_PAUSES_INTERVAL
             except Exception as error:
                 self._context.report(error)
                 time.sleep(self._interval)

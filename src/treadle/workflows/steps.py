@@ -14,8 +14,8 @@ from treadle.jobs.unstored import UnstoredResult, why_unstored
 from treadle.model.errors import InvalidArguments, TreadleError
 from treadle.model.names import check_name
 from treadle.model.stored import to_text
+from treadle.stores.records import all_records
 from treadle.stores.types import Change, Enqueued, Fields, Micros, Outcome, Patch, Put, State, StoredJob, job_scope
-from treadle.tasks.declarations import all_records
 from treadle.tasks.functions import return_type
 
 StepKind = Literal["step", "sleep", "gather"]

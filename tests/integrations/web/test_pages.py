@@ -6,7 +6,7 @@ import re
 import pytest
 from support.waiting import until
 
-from treadle import App
+from treadle import App, Rate
 
 from .conftest import mounted, on_each_store, on_sqlite
 
@@ -49,6 +49,16 @@ def test_empty_pages_say_so(app):
     for path in PAGES:
         assert 'class="card empty"' in client.get(path).text, path
     assert client.get("/metrics").headers["content-type"].startswith("text/plain")
+
+
+@on_sqlite
+def test_the_limits_page_shows_overrides_and_pauses(app):
+    echo_task(app, limits=[Rate(5, per="value", name="api")])
+    app.limit("api").set(1200, key="<b>")
+    app.limit("api").pause(key="held")
+    overridden, paused = sorted(re.findall(r'<th scope="row">.*?</tr>', mounted(app).get("/limits").text, re.DOTALL))
+    assert "&lt;b&gt;" in overridden and "1,200" in overridden and "overridden from 5" in overridden
+    assert "until it is resumed" in paused and "paused" not in overridden
 
 
 @on_sqlite

@@ -88,6 +88,7 @@ def outcome_columns(outcomes: Sequence[Outcome]) -> dict[str, Sequence[object]]:
         return {}
     columns: dict[str, Sequence[Any]] = dict(zip(Outcome._fields, zip(*outcomes, strict=True), strict=True))
     columns["state"] = list(map(STATE_NUMBERS.__getitem__, columns["state"]))
+    del columns["pauses"]
     columns["is_plain"] = [outcome.is_plain for outcome in outcomes]
     return columns
 

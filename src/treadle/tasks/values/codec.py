@@ -16,7 +16,7 @@ from treadle.model.errors import InvalidArguments, InvalidOption, PayloadTooLarg
 from treadle.tasks.values import remedies
 from treadle.tasks.values.field_order import FieldOrder
 from treadle.tasks.values.lost_fields import VALIDATED, lost_fields, refusing_unknown_keys, unknown_keys
-from treadle.tasks.values.paths import check_fields, field_defaults, key_types, may_be_integer
+from treadle.tasks.values.paths import check_fields, encode_at, field_defaults, key_types, may_be_integer, type_at
 from treadle.tasks.values.schema import CONFIG, WITH_FIELDS, for_the_wire, is_exact, kinds_in
 from treadle.tasks.values.shape import TooDeep, attributes, difference, innermost, least_size
 
@@ -204,6 +204,14 @@ class Codec:
     def may_be_integer(self, path: str) -> bool:
         """Whether some value has an integer at a path, whose first step stands for the value itself."""
         return may_be_integer(path, self._schema)
+
+    def type_at(self, path: str) -> str | None:
+        """The one basic type at a path, if there is one."""
+        return type_at(path, self._schema)
+
+    def encode_at(self, path: str, value: Any) -> str:
+        """Validates and writes a value as if it were at this path. Raises ValueError."""
+        return encode_at(path, self._schema, value)
 
     def key_types(self) -> KeyTypes:
         """Where the values have a datetime or a Decimal."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from pydantic_core import SchemaSerializer, core_schema
+from pydantic_core import SchemaSerializer, SchemaValidator, core_schema
 
 from treadle.limits.equal_values import EACH, IS_SET, KeyTypes
 from treadle.model.errors import InvalidOption, suggest
@@ -55,6 +55,24 @@ def may_be_integer(path: str, schema: Node) -> bool:
     definitions = _definitions(schema)
     kinds = {shape["type"] for node in _ends(path, schema) for shape in _shapes(node, definitions)}
     return bool(kinds - (_NO_OBJECT - {"int", "enum", "literal"}) - WITH_FIELDS - {"dict"})
+
+
+def type_at(path: str, schema: Node) -> str | None:
+    """The type of every value but None at a path, in pydantic's word for it. An enum has the type of its values."""
+    kinds = set()
+    for shape in (shape for node in _ends(path, schema) for shape in _shapes(node, _definitions(schema))):
+        choices = [getattr(each, "value", each) for each in shape.get("members") or shape.get("expected") or ()]
+        kinds |= {type(each).__name__ for each in choices} or {shape["type"]}
+    kinds -= {"none", "NoneType"}
+    return kinds.pop() if len(kinds) == 1 else None
+
+
+def encode_at(path: str, schema: Node, value: Any) -> str:
+    """The JSON that a value is stored as at a path, after any validators of that field. Raises ValueError."""
+    options = core_schema.union_schema(list(_ends(path, schema)))
+    whole = core_schema.definitions_schema(options, schema.get("definitions", []))
+    valid = SchemaValidator(whole, CONFIG, _use_prebuilt=False).validate_python(value, strict=False)
+    return SchemaSerializer(whole, CONFIG, _use_prebuilt=False).to_json(valid, round_trip=True, warnings=False).decode()
 
 
 def key_types(schema: Node) -> KeyTypes:

@@ -1,0 +1,117 @@
+"""The state of limits, for people: what they hold back, and their overrides and pauses."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+
+from treadle.context import AppContext
+from treadle.limits.carry_over import are_versions
+from treadle.limits.limit import find_rules, known_rules
+from treadle.limits.rules import describe_gate
+from treadle.limits.stored_keys import rule_name_of
+from treadle.limits.stored_limits import (
+    given_name,
+    is_named,
+    numbers_in,
+    read_overrides,
+    read_pauses,
+    rules_by_owner,
+)
+from treadle.model.times import to_datetime
+from treadle.stores.protocol import Store
+from treadle.stores.records import all_records
+from treadle.stores.types import DAMAGED_PREFIX, GATE_PAUSES, OVERRIDES, UNTIL_RESUMED, LimitRule, Micros
+
+DAMAGED = "the record is damaged, and jobs wait until a worker that declares these limits writes it again"
+_SEARCHED = 10_000  # further gates that are read, where some will be left out
+
+
+@dataclass(frozen=True)
+class LimitInfo:
+    """A limit that holds jobs back, is paused or has an override, for one key if it has keys."""
+
+    name: str  # in words, with its key
+    running: int  # under a Concurrency limit; 0 for the others
+    backlog: int  # the jobs that workers have set aside for it
+    first: str | None  # under Ordered, the id of the job in front
+    limit: str | None = None  # its `name=`, for `App.limit`
+    key: str | None = None  # as JSON, or hashed if it is long or not ASCII
+    declared: int | None = None  # its max, or under Fair its weight, in the code
+    override: int | None = None  # what `Limit.set` has put in place of that
+    paused: bool = False
+    paused_until: datetime | None = None  # None also for a pause with no end
+    problem: str | None = None  # that its record is damaged, or that nothing declares it any longer
+
+
+def read_limits(
+    context: AppContext, most: int, name: str | None = None, *, idle: bool = False, must_exist: bool = True
+) -> list[LimitInfo]:
+    """Reads up to `most` gates: the damaged, the longest backlogs, the paused, and then those with an override.
+
+    With `idle`, each named limit has an entry for the limit as a whole. With a `name`, only that limit is read.
+    """
+    store = context.store
+    owners = rules_by_owner(store)
+    rules = known_rules(context, owners)
+    names = [DAMAGED_PREFIX + owner for owner, found in owners.items() if found is None]
+    names += sorted(filter(given_name, rules)) if idle else ()
+    names += [gate.name for gate in store.gates(None, most if name is None else max(most, _SEARCHED))]
+    changed = _changed(store, most if name is None else None)
+    # The records of a Rate's earlier period were carried over to the present one.
+    names += [each for each in changed if rule_name_of(each) in rules or not _has_version(rule_name_of(each), rules)]
+    names = list(dict.fromkeys(each for each in names if name is None or is_named(each, name)))[:most]
+    if not names and name is not None and must_exist:
+        find_rules(context, name)  # refuses a mistyped name
+    return _describe(store, names, rules)
+
+
+def describe_gates(context: AppContext, names: Sequence[str]) -> list[LimitInfo]:
+    """Reads the state of these gates."""
+    return _describe(context.store, names, known_rules(context, rules_by_owner(context.store)))
+
+
+def _describe(store: Store, names: Sequence[str], rules: Mapping[str, LimitRule]) -> list[LimitInfo]:
+    overrides, pauses = read_overrides(store, names), read_pauses(store, names)
+    found = []
+    for gate in store.gates(names) if names else ():
+        rule, until = rules.get(rule_name_of(gate.name)), pauses.get(gate.name)
+        info = LimitInfo(
+            describe_gate(gate.name),
+            gate.held,
+            gate.parked,
+            gate.first,
+            limit=given_name(gate.name),
+            key=gate.name.removeprefix(rule_name_of(gate.name))[1:] or None,
+            declared=rule["max"] if rule and rule.get("kind") != "ordered" else None,
+            override=overrides.get(gate.name),
+            paused=until is not None,
+            paused_until=None if until in (None, UNTIL_RESUMED) else to_datetime(pauses[gate.name]),
+            problem=_problem(gate.name, is_unused=rule is None and (gate.name in overrides or until is not None)),
+        )
+        found.append(info)
+    return found
+
+
+def _changed(store: Store, most: int | None) -> dict[str, int]:
+    """The gates that are paused now, and then those with an override: all, or enough to list `most`."""
+    pauses = numbers_in(all_records(store, GATE_PAUSES))
+    now = store.now() if pauses else 0
+    overrides = store.records(OVERRIDES, limit=most + _SEARCHED) if most else all_records(store, OVERRIDES)
+    return {gate: until for gate, until in pauses.items() if until > now} | numbers_in(overrides)
+
+
+def _has_version(rule: str, rules: Mapping[str, LimitRule]) -> bool:
+    return any(are_versions(rule, other) for other in rules)
+
+
+def _problem(gate: str, *, is_unused: bool) -> str | None:
+    if gate.startswith(DAMAGED_PREFIX):
+        return DAMAGED
+    return "nothing declares this limit now, so what was set for it has no effect" if is_unused else None
+
+
+def describe_pause(until: Micros) -> str:
+    """A pause's end in words."""
+    return "paused until " + (
+        "it is resumed" if until == UNTIL_RESUMED else f"{to_datetime(until):%Y-%m-%d %H:%M:%S} UTC"
+    )
