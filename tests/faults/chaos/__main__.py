@@ -1,4 +1,4 @@
-"""Strikes the stores with faults, then upgrades and moves each under load. It exits with 1 if it finds a problem."""
+"""Strikes the stores with faults, changes their limits, then upgrades and moves each. It exits with 1 on a problem."""
 
 import argparse
 import shutil
@@ -9,21 +9,23 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+from .deploys import Deploys
 from .move import RING, Move
-from .mutations import MUTATIONS
+from .mutations import LIMIT_MUTATIONS, MUTATIONS
 from .plan import WEIGHTS
 from .trial import Trial
 
 
-def conduct(name: str, trial: Trial | Move) -> bool:
+def conduct(name: str, trial: Trial | Deploys | Move) -> bool:
     folder, began = Path(tempfile.mkdtemp(prefix=f"treadle-chaos-{name}-")), time.monotonic()
     report = trial.run(folder)
-    mutation = trial.mutation if isinstance(trial, Trial) else None
+    mutation = None if isinstance(trial, Move) else trial.mutation
     passed = bool(mutation.caught_as & set(report.problems)) if mutation else not report.problems
     verdict = ("caught" if mutation else "clean") if passed else f"FAILED, with its logs in {folder}"
     counts = f"{report.jobs.total():,} jobs, {report.faults.total()} faults, {report.reruns:,} reruns"
     lines = [f"{name}: {verdict}. {counts}, {time.monotonic() - began:.0f} s"]
-    lines += [f"  {dict(Counter(each).most_common())}" for each in (report.jobs, report.faults, report.crossed) if each]
+    details = report.jobs, report.faults, report.crossed, report.actions
+    lines += [f"  {dict(Counter(each).most_common())}" for each in details if each]
     for check, found in report.problems.items():
         lines += [f"  {check}: {len(found)}", *(f"    {each:.500}" for each in found[: 1 if passed else 5])]
     print("\n".join(lines), flush=True)
@@ -39,8 +41,9 @@ def main() -> int:
     parser.add_argument("--faults", type=int, default=160, help="in all")
     parser.add_argument("--seconds", type=float, default=45, help="over which jobs and faults are spread")
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--mutations", action="store_true", help="break the store three ways, and see each caught")
-    parser.add_argument("--only", choices=["faults", "moves"], help="one half of the run")
+    parser.add_argument("--mutations", action="store_true", help="break Treadle in several ways, and see each caught")
+    parser.add_argument("--only", choices=["faults", "limits", "moves"], help="one part of the run")
+    parser.add_argument("--rounds", type=int, default=1, help="of deploys and an operator's actions, on each store")
     parser.add_argument("--move-jobs", type=int, default=20_000, help="in each store's upgrade and move")
     options = parser.parse_args()
     if options.mutations:
@@ -55,10 +58,23 @@ def main() -> int:
             for store in options.stores
         }
     passed = []
-    if options.only != "moves":
+    if options.only in (None, "faults"):
         with ProcessPoolExecutor(len(trials)) as pool:
             passed += pool.map(conduct, trials, trials.values())
-    if options.only != "faults" and not options.mutations:
+    if options.only in (None, "limits"):
+        if options.mutations:
+            deploys = {
+                name: Deploys("sqlite", 1, 30, with_faults=False, seed=options.seed, patience=15, mutation=each)
+                for name, each in LIMIT_MUTATIONS.items()
+            }
+        else:
+            deploys = {
+                f"{store}-limits": Deploys(store, options.rounds, 100, seed=options.seed)
+                for store in filter(RING.get, options.stores)
+            }
+        with ProcessPoolExecutor(3) as pool:
+            passed += pool.map(conduct, deploys, deploys.values())
+    if options.only in (None, "moves") and not options.mutations:
         for store in filter(RING.get, options.stores):
             move = Move(store, RING[store], options.move_jobs, options.seconds / 2)
             passed.append(conduct(f"{store}-to-{move.target}", move))

@@ -50,6 +50,11 @@ class Actor:
         if self._proxy:
             self._proxy.close()
 
+    def stop(self) -> None:
+        """Asks it to shut down, as a deploy does, and waits."""
+        self.process.terminate()
+        self.process.wait(PATIENCE)
+
     def child(self, but: int = 0) -> int | None:
         """Waits for one that has loaded the workload."""
         deadline = time.monotonic() + PATIENCE

@@ -19,7 +19,7 @@ class Checker:
         self._history, self._faults, self._remains, self._lease = history, faults, remains, lease
         self.reruns = 0
         # The run whose result was stored. Its token held to the end, and so did its permits and its place.
-        self._recorded = {
+        self.recorded = {
             id: run
             for id, job in remains.jobs.items()
             for run in history.runs.get(id, ())
@@ -49,7 +49,7 @@ class Checker:
 
     def _outcomes(self) -> Iterator[str]:
         for id, job in self._remains.jobs.items():
-            run, runs = self._recorded.get(id), self._history.runs.get(id, [])
+            run, runs = self.recorded.get(id), self._history.runs.get(id, [])
             if job.state in ("failed", "cancelled"):
                 yield f"{job.task} {id} is {job.state}"
             elif job.state == "completed" and (run is None or run.attempt != runs[-1].attempt):
@@ -91,7 +91,7 @@ class Checker:
     def _limits(self) -> Iterator[str]:
         most = {"limited": POOL, "deduped": 1}
         changes: dict[tuple[str, str], list[tuple[float, int]]] = defaultdict(list)
-        for run in self._recorded.values():
+        for run in self.recorded.values():
             if run.task in most and run.ended:
                 changes[run.task, run.note] += [(run.began, 1), (run.ended, -1)]
         for (task, key), moments in changes.items():
@@ -112,7 +112,7 @@ class Checker:
                 lines[each.note].append(each.id)
         for ids in lines.values():
             for ahead, behind in pairwise(ids):
-                ended = run.ended if (run := self._recorded.get(ahead)) else None
+                ended = run.ended if (run := self.recorded.get(ahead)) else None
                 if any(ended is None or each.began < ended for each in self._history.runs.get(behind, ())):
                     yield f"{behind} began before {ahead} had ended"
 

@@ -40,6 +40,7 @@ class Run:
     attempt: int
     stamp: int  # when it began, in nanoseconds
     note: str
+    queue: str
     pid: int
     supervisor: int
     ended: float | None = None
@@ -69,7 +70,7 @@ def read(folder: Path) -> History:
         under_way: dict[tuple[str, str], Run] = {}
         for event, id, stamp, *rest in lines(path):
             if event == "start":
-                under_way[id, stamp] = run = Run(rest[0], int(rest[1]), int(stamp), rest[2], pid, supervisor)
+                under_way[id, stamp] = run = Run(rest[0], int(rest[1]), int(stamp), rest[2], rest[3], pid, supervisor)
                 history.runs[id].append(run)
             elif event == "end":
                 run = under_way[id, stamp]

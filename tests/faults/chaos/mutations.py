@@ -34,3 +34,5 @@ MUTATIONS = {
     "renewal": Mutation("sql/exchange.sql", {" expires_at = excluded.expires_at,": ""}, {"rerun"}),
     "permit": Mutation("transitions.py", {"tx.gates.give_back(gate)": "pass"}, {"left over"}),
 }
+
+LIMIT_MUTATIONS: dict[str, Mutation] = {}

@@ -43,6 +43,13 @@ def draw(store: str, seed: int, count: int, seconds: float) -> list[Step]:
     return sorted(steps)
 
 
+def draw_for_a_worker(store: str, dice: random.Random) -> Step:
+    """A fault to strike now. On SQLite a freeze is short, since it can cost every worker its lease."""
+    weights = {kind: weight for kind, weight in WEIGHTS[store].items() if WORKERS[0] in _targets(kind)}
+    [kind] = dice.choices(list(weights), list(weights.values()))
+    return Step(0, kind, WORKERS[0], dice.choice([0.1, 0.2, 0.3, 0.3 if store == "sqlite" else 2]))
+
+
 def freezes(count: int, seconds: float) -> list[Step]:
     """One supervisor at a time, so that the others are there to take its jobs."""
     return [Step((n + 0.4) * seconds / count, "freeze supervisor", WORKERS[n % len(WORKERS)], 2) for n in range(count)]

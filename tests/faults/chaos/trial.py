@@ -30,6 +30,16 @@ class Report:
     reruns: int
     problems: dict[str, list[str]]
     crossed: dict[str, int] = field(default_factory=dict)  # jobs that were accepted before a change and ran after it
+    actions: dict[str, int] = field(default_factory=dict)  # of an operator
+
+
+def environment_for(folder: Path, lease: float, mutation: Mutation | None) -> dict[str, str]:
+    """The environment of a run's processes. With a mutation, they import a broken copy of Treadle from the folder."""
+    if mutation:
+        mutation.apply(folder)
+    hide_opentelemetry(folder)
+    path = [str(folder), str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(path), "CHAOS_FOLDER": str(folder), "CHAOS_LEASE": str(lease)}
 
 
 @dataclass
@@ -65,12 +75,7 @@ class Trial:
         return Report(jobs, Counter(fault.kind for fault in faults), checker.reruns, problems)
 
     def _start(self, folder: Path, site: Site, cast: ExitStack) -> tuple[dict[str, Actor], float]:
-        if self.mutation:
-            self.mutation.apply(folder)
-        hide_opentelemetry(folder)
-        path = [str(folder), str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
-        environment = {**os.environ, "PYTHONPATH": os.pathsep.join(path)}
-        environment |= {"CHAOS_FOLDER": str(folder), "CHAOS_LEASE": str(self.lease)}
+        environment = environment_for(folder, self.lease, self.mutation)
 
         def start(name: str, *argv: object) -> Actor:
             actor = Actor([sys.executable, "-m", *map(str, argv)], environment, folder / f"{name}.out", site)

@@ -29,7 +29,7 @@ class Planned(Exception):
 @contextmanager
 def logged(note: object = "-") -> Iterator[int]:
     job, stamp, how = current_job(), time.monotonic_ns(), "returned"
-    journal.write(f"start {job.id} {stamp} {job.task} {job.attempt} {note}")
+    journal.write(f"start {job.id} {stamp} {job.task} {job.attempt} {note} {job.queue}")
     try:
         yield stamp
     except BaseException as error:
