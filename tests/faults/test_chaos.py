@@ -4,8 +4,9 @@ from pathlib import Path
 
 import pytest
 
+from faults.chaos.deploys import Deploys
 from faults.chaos.move import Move
-from faults.chaos.mutations import MUTATIONS
+from faults.chaos.mutations import LIMIT_MUTATIONS, MUTATIONS
 from faults.chaos.plan import WEIGHTS
 from faults.chaos.trial import Trial
 
@@ -25,6 +26,13 @@ def test_an_upgrade_and_a_move_hold_under_chaos(tmp_path: Path) -> None:
     assert all(report.crossed.values())
 
 
-@pytest.mark.parametrize("name", MUTATIONS)
+def test_limits_hold_through_deploys_and_an_operators_actions(tmp_path: Path) -> None:
+    report = Deploys("sqlite", rounds=1, batch=12, with_faults=False).run(tmp_path)
+    assert report.problems == {}
+    assert set(report.jobs) == {"convert", "metered", "imported"}
+    assert report.actions["moves"]
+
+
+@pytest.mark.parametrize("name", MUTATIONS | LIMIT_MUTATIONS)
 def test_a_mutation_still_fits_the_source(name: str, tmp_path: Path) -> None:
-    MUTATIONS[name].apply(tmp_path)
+    (MUTATIONS | LIMIT_MUTATIONS)[name].apply(tmp_path)

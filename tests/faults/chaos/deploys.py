@@ -70,11 +70,10 @@ class _Run:
     def report(self) -> Report:
         stalled = []
         try:
-            self._workers = self._start("first")
             for _ in range(self._plan.rounds):
+                self._replace_workers(self._start("first"))
                 for step in self._deploy, self._override, self._pause, self._move, self._spend, self._share:
                     step()
-                self._replace_workers(self._start("first"))
         except _StalledError as error:
             stalled.append(str(error))
         self._cast.close()

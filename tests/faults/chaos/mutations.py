@@ -1,4 +1,4 @@
-"""Faults put into a scratch copy of the SQLite store, to show that the checker can fail."""
+"""Faults put into a scratch copy of Treadle, which then runs on SQLite, to show that the checker can fail."""
 
 import shutil
 from pathlib import Path
@@ -15,7 +15,7 @@ class Mutation(NamedTuple):
 
     def apply(self, folder: Path) -> None:
         shutil.copytree(Path(treadle.__file__).parent, folder / "treadle")
-        path = folder / "treadle/stores/sqlite" / self.file
+        path = folder / "treadle" / self.file
         text = path.read_text()
         for old, new in self.edits.items():
             if text.count(old) != 1:
@@ -26,13 +26,28 @@ class Mutation(NamedTuple):
 
 MUTATIONS = {
     "token": Mutation(
-        "settle.py",
+        "stores/sqlite/settle.py",
         {" or job.token != outcome.token": "", "held_under != outcome.token": "held_under is None"},
         {"outcome", "rerun"},
         faults=3,
     ),
-    "renewal": Mutation("sql/exchange.sql", {" expires_at = excluded.expires_at,": ""}, {"rerun"}),
-    "permit": Mutation("transitions.py", {"tx.gates.give_back(gate)": "pass"}, {"left over"}),
+    "renewal": Mutation("stores/sqlite/sql/exchange.sql", {" expires_at = excluded.expires_at,": ""}, {"rerun"}),
+    "permit": Mutation("stores/sqlite/transitions.py", {"tx.gates.give_back(gate)": "pass"}, {"left over"}),
 }
 
-LIMIT_MUTATIONS: dict[str, Mutation] = {}
+# For the run of deploys and an operator's actions.
+LIMIT_MUTATIONS = {
+    "strictest": Mutation("tasks/live_limits.py", {'min(each["max"] for': 'max(each["max"] for'}, {"deploy"}),
+    "new key": Mutation(
+        "stores/sqlite/limits.py", {'key_for.get(rule["name"])': 'key_for.get(rule["name"], "")'}, {"deploy"}
+    ),
+    "move": Mutation("jobs/moves.py", {"job_keys(rules, values, parameters)": "job_keys(rules, values, ())"}, {"move"}),
+    "override": Mutation(
+        "stores/sqlite/overrides.py",
+        {"self._number(OVERRIDES, gate)": 'max(self._number(OVERRIDES, gate), rule["max"])'},
+        {"override"},
+    ),
+    "pause": Mutation("stores/sqlite/overrides.py", {"self._number(GATE_PAUSES, gate)": "0"}, {"pause"}),
+    "cost": Mutation("stores/sqlite/costs.py", {"costs[gate] = int(cost)": "costs[gate] = 1"}, {"cost"}),
+    "weight": Mutation("stores/sqlite/ranks.py", {"1 / weight": "1"}, {"fairness"}),
+}
