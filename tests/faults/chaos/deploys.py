@@ -64,7 +64,7 @@ class _Run:
         self._accepted: list[journal.Accepted] = []
         self._faults: list[Fault] = []
         self._promises: list[Promise] = []
-        self._moved: list[str] = []
+        self._moved: dict[str, float] = {}  # when each job was moved, which may be after it had finished
         self._actions: Counter[str] = Counter()
 
     def report(self) -> Report:
@@ -84,8 +84,8 @@ class _Run:
         for promise in self._promises:
             for breach in promise.breaches(promise.governed(checker.recorded)):
                 problems.setdefault(promise.check, []).append(breach)
-        for id in self._moved:
-            if (run := checker.recorded.get(id)) and run.queue != "narrow":
+        for id, at in self._moved.items():
+            if (run := checker.recorded.get(id)) and run.began > at and run.queue != "narrow":
                 problems.setdefault("move", []).append(f"{id} was moved, and ran in {run.queue}")
         jobs, faults = Counter(each.task for each in self._accepted), Counter(each.kind for each in self._faults)
         return Report(jobs, faults, checker.reruns, problems, actions=dict(self._actions))
@@ -96,7 +96,7 @@ class _Run:
         """Adds a limit before another and lowers that one; runs old code beside it; then reorders and raises both."""
         with self._holding(*self._limits_of("first")):
             self._work()
-            with self._queued_for_a_deploy():
+            with self._held_batch():
                 stricter = self._start("stricter")
         with self._holding(*self._limits_of("stricter")):
             self._work()
@@ -143,9 +143,13 @@ class _Run:
 
     def _move(self) -> None:
         with self._holding(AtOnce(check="move", task="convert", queue="narrow", per="region", most=NARROW)):
-            moved = [job.id for job in reversed(self._convert()) if job.move("narrow")]
-            self._moved += moved
-            self._actions["moves"] += len(moved)
+            with self._held_batch() as batch:
+                self._actions["moves"] += self._app.jobs.filter(task="convert", state="ready").move("narrow")
+                self._moved |= dict.fromkeys((job.id for job in batch), 0)
+            for job in reversed(self._convert()):  # these race the workers
+                if job.move("narrow"):
+                    self._moved[job.id] = time.monotonic()
+                    self._actions["moves"] += 1
             self._strike()
             self._drain()
 
@@ -204,11 +208,10 @@ class _Run:
         self._workers = workers
 
     @contextmanager
-    def _queued_for_a_deploy(self) -> Iterator[None]:
-        """Keeps a batch queued while new workers start, which takes longer than running it would."""
+    def _held_batch(self) -> Iterator[list[Job]]:
+        """Enqueues a batch, and keeps it queued for the length of the block."""
         self._app.queue("default").pause()
-        self._convert()
-        yield
+        yield self._convert()
         self._app.queue("default").resume()
 
     def _limits_of(self, release: str) -> list[Promise]:
