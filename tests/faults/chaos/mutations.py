@@ -41,7 +41,7 @@ LIMIT_MUTATIONS = {
     "new key": Mutation(
         "stores/sqlite/limits.py", {'key_for.get(rule["name"])': 'key_for.get(rule["name"], "")'}, {"deploy"}
     ),
-    "move": Mutation("jobs/moves.py", {"job_keys(rules, values, parameters)": "job_keys(rules, values, ())"}, {"move"}),
+    "queue": Mutation("stores/sqlite/limits.py", {'f"queue:{lane.queue}"': '"queue:default"'}, {"move"}),
     "override": Mutation(
         "stores/sqlite/overrides.py",
         {"self._number(OVERRIDES, gate)": 'max(self._number(OVERRIDES, gate), rule["max"])'},
