@@ -206,9 +206,11 @@ local function flush_gates()
     if first then packed = packed .. cmsgpack.pack(gate.reservations) end
     if packed ~= gate.stored then
       defer('HSET', GATES, name, packed)
-      set_score(OPENING_GATES, name, gate.opens_at ~= NEVER and gate.opens_at)
+      if gate.parked + gate.was_parked > 0 then
+        set_score(OPENING_GATES, name, gate.opens_at ~= NEVER and gate.opens_at)
+      end
       set_score(IDLE_GATES, name, gate.held + gate.parked == 0 and math.max(gate.idle_at, first and first.ends_at or 0))
-      set_score(GATES_BY_PARKED, name, gate.parked > 0 and -gate.parked)
+      if gate.parked ~= gate.was_parked then set_score(GATES_BY_PARKED, name, gate.parked > 0 and -gate.parked) end
       if gate.idle_at > 0 and not gate.was_rate then defer('ZADD', RATE_GATES, '0', name) end
       if (gate.parked > 0) ~= (gate.was_parked > 0) then
         set_score(GATES_BY_EDITION, name, gate.parked > 0 and (call('GET', LIMITS_EDITION) or 0))

@@ -1,6 +1,6 @@
 -- Keeping the indexes in step with the jobs. keys.lua says what each index holds.
 --
--- import base: PREFIX, SEP, call, defer
+-- import base: PREFIX, SEP, call, defer, digits
 -- import jobs: holder_of, ranked_ref, ref
 -- import keys: BUSY_SOURCES, DUE, RANKED, UNRANKED, held_key, state_key
 -- export: changed_sources, flush_sources, index_job, source_of, unindex_job
@@ -34,7 +34,7 @@ end
 -- Enters the job in the indexes that follow from its lane, state, run_at, rank, holder and `parked_on`. The caller must
 -- then write the job.
 local function index_job(job)
-  local state, id, seq = job.state, job.id, job.seq
+  local state, id, seq = job.state, job.id, digits(job.seq)
   if state == ${RUNNING} then
     defer('SADD', held_key(holder_of(job)), id)
     return

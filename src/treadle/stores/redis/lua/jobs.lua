@@ -1,7 +1,7 @@
 -- A job as it is stored, and as a table.
 --
--- A packed job is the fields of JOB_LAYOUT, then any EXTRAS that it has as a MessagePack map. The fast paths take
--- only a job with no extras, which they rewrite without building a table. So a new extra takes the slow path.
+-- A packed job is the fields of JOB_LAYOUT, then any EXTRAS that it has as a MessagePack map. The fast paths rewrite
+-- a job without building a table, and take none with an extra that they do not know. So a new one takes the slow path.
 --
 -- import base: call, defer, fetch, pack, unpack_from
 -- import keys: JOBS, held_key

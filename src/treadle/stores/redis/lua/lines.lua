@@ -102,7 +102,7 @@ end
 local function join_line(job, name)
   local line = line_of(name)
   line.first_seq = line.first_seq or tonumber(call('ZRANGE', line.key, '0', '0', 'WITHSCORES')[2]) or job.seq
-  defer('ZADD', line.key, job.seq, job.id)
+  defer('ZADD', line.key, digits(job.seq), job.id)
   if line.first_seq < job.seq then
     job.parked_on = name
     add_waiting(name, 1)

@@ -6,7 +6,7 @@
 -- import lanes: lane_of
 -- import loader: lazy
 -- import retention: kept_for, prune_list
--- import transitions: enter_state, leave_state, request_followup
+-- import transitions: enter_state, leave_state, request_followup, return_permits
 -- export: settle
 
 -- Records the outcome at position `at`, of any kind, on a job that is running under its token.
@@ -30,6 +30,17 @@ local function settle_job(job, outcomes, at)
   return stop_request and state
 end
 
+-- Lets a running job whose only extras are keys and permits take the fast path: gives back its permits, and returns the
+-- packed extras that it keeps. For any other job it does nothing, and returns nil.
+local function extras_without_permits(packed_extras)
+  local extras = cmsgpack.unpack(packed_extras)
+  for name in pairs(extras) do
+    if name ~= 'keys' and name ~= 'permits' then return nil end
+  end
+  return_permits(extras)
+  return extras.keys and cmsgpack.pack(extras) or ''
+end
+
 -- Records an exchange's outcomes, which come as a list for each field of `Outcome` and one for `is_plain`.
 -- Returns in one flat list, for each outcome that was overruled, its id and the state that its job took under that
 -- token. The state is 0 if the token no longer holds.
@@ -44,11 +55,13 @@ local function settle(outcomes)
     if packed then
       local state, outcome, version, attempt, priority, seq, origin, enqueued_at, run_at, started_at, _, token,
         lane_name, keep, spec, args, result, extras_at = unpack_from(JOB_LAYOUT, packed)
+      local extras = is_plain[at] and token == tokens[at] and state == ${RUNNING}
+        and (extras_at > #packed and '' or lazy().extras_without_permits(string.sub(packed, extras_at)))
       if token ~= tokens[at] then
         overruled_by = 0
       elseif state ~= ${RUNNING} then
         overruled_by = outcome
-      elseif is_plain[at] and extras_at > #packed then -- the fast path: all that `settle_job` would do for this job
+      elseif extras then -- the fast path: all that `settle_job` would do for this job
         local lane = lane_of(lane_name)
         if not lane.completed_key then lane.completed_key = state_key(lane_name, ${COMPLETED}) end
         if not held_keys[token] then held_keys[token] = held_key(owner_of_token(token)) end
@@ -62,7 +75,7 @@ local function settle(outcomes)
         defer('HSET', JOBS, id, pack(
           JOB_LAYOUT, ${COMPLETED}, ${COMPLETED}, version + 1, attempt, priority, seq, origin, enqueued_at, run_at,
           started_at, now, token, lane_name, keep, spec, args, write_payload(RESULTS, id, given(results[at]), result)
-        ))
+        ) .. extras)
         lane.size, lane.running = lane.size - 1, lane.running - 1
         lane.completed, lane.run_time = lane.completed + 1, lane.run_time + (now - started_at)
         overruled_by = nil

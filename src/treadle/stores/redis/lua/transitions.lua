@@ -1,7 +1,7 @@
 -- What follows from a job's change of state. A caller runs `leave_state`, then `enter_state`, then writes the job.
 --
--- The fast paths in enqueue.lua, claim.lua and settle.lua do the same in line, for jobs with no extras. A new effect
--- that every job has must be added to them too.
+-- The fast paths in enqueue.lua, claim.lua and settle.lua do the same in line, for jobs with no extras, and the last
+-- also for those with only keys and permits. A new effect that every such job has must be added to them too.
 --
 -- import base: NONE, call, commit, defer, fetch, listeners, now
 -- import dedupe: free_key, key_frees, state_frees_key
@@ -13,7 +13,7 @@
 -- import lanes: flush_lanes, lane_of
 -- import retention: schedule_pruning
 -- export: clear_followup, delete_job, enter_state, flush_and_commit, leave_state, make_due_jobs_ready
--- export: request_followup, set_expiry
+-- export: request_followup, return_permits, set_expiry
 
 -- Notes that a job needs follow-up, so that the sweep returns it.
 local function request_followup(job)
@@ -38,16 +38,22 @@ local function set_expiry(job, time)
   job.expires_at = time
 end
 
--- Gives up what a job has by being in its state: its indexes, its holder and permits, or its place at a gate.
-local function leave_state(job)
-  unindex_job(job)
-  leave_gates(job)
+-- Gives a running job's permits back to their gates.
+local function return_permits(job)
   for _, name in ipairs(job.permits or NONE) do
     local gate = gate_of(name)
     gate.held = gate.held - 1
     wake_gate(name)
   end
-  job.handed_to, job.permits = nil, nil
+  job.permits = nil
+end
+
+-- Gives up what a job has by being in its state: its indexes, its holder and permits, or its place at a gate.
+local function leave_state(job)
+  unindex_job(job)
+  leave_gates(job)
+  return_permits(job)
+  job.handed_to = nil
   if job.state < ${FIRST_FINISHED} then
     local lane = lane_of(job.lane)
     lane.size = lane.size - 1
