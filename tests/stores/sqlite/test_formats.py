@@ -59,7 +59,8 @@ def column(connection, query):
 
 def test_the_migrations_add_up_to_the_schema(old, store):
     store.migrate()
-    fresh = SqliteStore.memory("shop").client
+    installed = SqliteStore.memory("shop")  # collecting a store closes its connection
+    fresh = installed.client
     assert definitions(old) == definitions(fresh)
     meta = "SELECT treadle_format, oldest_release, seal FROM shop_meta"
     assert old.execute(meta).fetchall() == fresh.execute(meta).fetchall()
