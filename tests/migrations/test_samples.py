@@ -13,7 +13,7 @@ from support.backends import fresh_backend
 
 from treadle.cli import main
 from treadle.stores.formats import FORMAT
-from treadle.stores.types import STATES
+from treadle.stores.types import DECLARED, STATES
 
 from . import raw
 from .samples.make import HERE, NAMESPACE, fill
@@ -76,12 +76,16 @@ def layout(backend):
     if backend.name != "redis":
         return raw.schema(backend)
     return {
-        key: sorted(re.sub(rb"^[0-9a-f]{28}$", b"worker", each) for each in value)
-        if type(value) in (dict, set)
-        else None
+        key: sorted(map(comparable, set(value) - {DECLARED.encode()})) if type(value) in (dict, set) else None
         for key, value in raw.contents(backend).items()
-        if "receipt" not in key  # they are random, and last a minute
+        # Receipts are random and last a minute, and only a worker stores its declared limits.
+        if "receipt" not in key and not key.endswith(f":{DECLARED}")
     }
+
+
+def comparable(member):
+    """Without a worker's random id, or the tag that a due job may have."""
+    return re.sub(rb"\x1f[0-9a-f]{8}$", b"", re.sub(rb"^[0-9a-f]{28}$", b"worker", member))
 
 
 def check_runs_to_its_end(app, clock, ran):

@@ -7,7 +7,9 @@ CREATE TYPE sample_namespace.claim_result AS (
 	now bigint,
 	jobs integer,
 	batches json[],
-	work_budget integer
+	work_budget integer,
+	may_pass_over boolean,
+	passed_over boolean
 );
 CREATE TABLE sample_namespace.live (
 seq bigint NOT NULL,
@@ -45,7 +47,8 @@ ordered_gates jsonb,
 spec text NOT NULL,
 args text,
 errors text,
-result text
+result text,
+rank double precision DEFAULT 0 NOT NULL
 )
 WITH (autovacuum_vacuum_scale_factor='0', autovacuum_vacuum_threshold='2000', autovacuum_vacuum_cost_delay='0', vacuum_index_cleanup='on', vacuum_truncate='false');
 CREATE FUNCTION sample_namespace.absorb(job sample_namespace.live, job_group jsonb, now bigint) RETURNS text
@@ -70,7 +73,16 @@ other := "sample_namespace".read_absorber(key_owner, now);
 IF other.dedupe IS DISTINCT FROM job.dedupe OR (other.id = job_group ->> 'parent' AND other.state = 'running') THEN
 RETURN NULL;
 END IF;
-IF other.dedupe_frees IS NOT NULL AND other.started_at IS NULL THEN
+IF other.expires_at <= now OR other.request <> 'fail' OR (other.request = 'fail' AND other.dedupe_frees IS NOT NULL)
+THEN
+RETURN NULL;
+END IF;
+IF (job_group -> 'dedupe' ->> 'replace')::boolean AND job.lane <> other.lane
+AND job.ordered_gates IS DISTINCT FROM other.ordered_gates
+THEN
+RETURN NULL;
+END IF;
+IF other.started_at IS NULL THEN
 PERFORM "sample_namespace".merge_into(other, job, job_group -> 'dedupe', now);
 END IF;
 RETURN other.id;
@@ -139,34 +151,55 @@ RETURN to_json(absorbed);
 END $_$;
 CREATE FUNCTION sample_namespace.add_missing_keys(of_task text) RETURNS boolean
 LANGUAGE plpgsql
-AS $$
+AS $_$
 DECLARE
 manifest jsonb := "sample_namespace".manifest_of(of_task);
 parked record;
 job "sample_namespace".live;
 arguments jsonb;
-missing jsonb;
+rules jsonb;
+fresh jsonb;
+keys jsonb;
+gates jsonb;
+why text;
 BEGIN
 FOR parked IN
 SELECT live AS job, given
 FROM "sample_namespace".live, "sample_namespace".jsonb_or_string(coalesce(args, "sample_namespace".large_args(id))) AS given
 WHERE parked_on = 'needs keys' AND task = of_task AND jsonb_typeof(given) = 'object'
-ORDER BY lane, priority, seq LIMIT 1000 FOR UPDATE OF live SKIP LOCKED
+ORDER BY lane, priority, rank, seq LIMIT 1000 FOR UPDATE OF live SKIP LOCKED
 LOOP
 job := parked.job;
-arguments := "sample_namespace".with_defaults(manifest, parked.given);
-SELECT jsonb_agg(DISTINCT jsonb_build_array(rule -> 'name',
-coalesce("sample_namespace".gate_key(manifest, arguments, rule -> 'per'), '')))
-INTO missing FROM jsonb_array_elements("sample_namespace".rules_of(job.queue, ARRAY[of_task]) -> of_task) AS rule
-WHERE (rule -> 'keyed')::boolean
-AND NOT EXISTS (SELECT FROM jsonb_array_elements(job.keys) AS pair WHERE pair -> 0 = rule -> 'name');
-PERFORM "sample_namespace".patch_job(job, jsonb_build_object(
-'keys', coalesce(job.keys, '[]') || coalesce(missing, '[]'),
+arguments := "sample_namespace".with_meta(
+"sample_namespace".read_arguments(manifest, parked.given), "sample_namespace".jsonb_or_string(job.spec) -> 'meta');
+rules := "sample_namespace".rules_of(job.queue, ARRAY[of_task]) -> of_task;
+fresh := "sample_namespace".job_keys(manifest, arguments, rules);
+SELECT (fresh -> 'keys') || coalesce(jsonb_object_agg(pair ->> 0, pair -> 1), '{}') INTO keys
+FROM jsonb_array_elements(job.keys) AS pair
+WHERE NOT ((pair ->> 0) ^@ 'cost ' AND fresh -> 'keys' ? (pair ->> 0));
+SELECT jsonb_agg(jsonb_build_array(gate, skip_failed)) INTO gates
+FROM jsonb_each(fresh -> 'ordered_gates') AS each (gate, skip_failed)
+WHERE NOT EXISTS (  -- the job has a gate or a key of the same rule
+SELECT FROM jsonb_array_elements(coalesce(job.ordered_gates, '[]') || coalesce(job.keys, '[]')) AS pair
+WHERE split_part((pair ->> 0) || '#', ':#', 1) = split_part(gate || '#', ':#', 1));
+SELECT min("sample_namespace".why_unfit(rule, arguments, coalesce(
+(SELECT value::bigint FROM "sample_namespace".records  -- a gate's own override goes before its rule's
+WHERE scope = 'overrides' AND value ~ '^[1-9][0-9]{0,17}$'
+AND name IN (rule ->> 'name', (rule ->> 'name') || '#' || (keys ->> (rule ->> 'name')))
+ORDER BY name DESC LIMIT 1),
+(rule ->> 'max')::bigint)))
+INTO why FROM jsonb_array_elements(rules) AS rule WHERE "sample_namespace".has_cost(manifest, rule);
+PERFORM "sample_namespace".patch_job(job, jsonb_strip_nulls(jsonb_build_object(
+'keys', coalesce("sample_namespace".as_pairs(keys), '[]'),
+'ordered_gates', coalesce(job.ordered_gates, '[]') || gates,
+'state', CASE WHEN why IS NOT NULL THEN 'failed' END,
+'errors', CASE WHEN why IS NOT NULL THEN
+"sample_namespace".with_error(job, 'CostRefused', format('It can never start: %s.', why), "sample_namespace".clock()) END,
 'needs_followup', job.has_followup  -- a job with dependants may have been flagged for them too
-), "sample_namespace".clock());
+)), "sample_namespace".clock());
 END LOOP;
 RETURN FOUND;
-END $$;
+END $_$;
 CREATE FUNCTION sample_namespace.add_plain_job(expected_oldest text, job_id text, args text, lane bigint, task text, queue text, priority integer, spec text, delay bigint, keep_completed bigint, keep_cancelled bigint, keep_failed bigint, now bigint) RETURNS boolean
 LANGUAGE plpgsql
 SET enable_seqscan TO 'off'
@@ -201,12 +234,23 @@ LANGUAGE sql IMMUTABLE
 AS $$
 SELECT now + 100000
 $$;
+CREATE FUNCTION sample_namespace.applies(manifest jsonb, per jsonb) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+AS $$
+SELECT manifest -> 'parameters' ?& ARRAY(
+SELECT split_part(path, '.', 1) FROM jsonb_array_elements_text(per) AS path WHERE NOT path ^@ '@')
+$$;
 CREATE FUNCTION sample_namespace.args_cost(job_id text) RETURNS integer
 LANGUAGE plpgsql STABLE
 AS $$
 BEGIN
 RETURN (SELECT octet_length(args) / 32768 FROM "sample_namespace".payloads WHERE id = job_id);
 END $$;
+CREATE FUNCTION sample_namespace.as_pairs(object jsonb) RETURNS jsonb
+LANGUAGE sql IMMUTABLE
+AS $$
+SELECT jsonb_agg(jsonb_build_array(name, value)) FROM jsonb_each(object) AS each (name, value)
+$$;
 CREATE FUNCTION sample_namespace.cancel(id text) RETURNS boolean
 LANGUAGE plpgsql
 SET enable_seqscan TO 'off'
@@ -267,6 +311,32 @@ THEN
 RAISE serialization_failure USING MESSAGE = 'Another transaction stored a job with the same id.';
 END IF;
 END $$;
+CREATE FUNCTION sample_namespace.check_values(manifest jsonb, given jsonb, per jsonb) RETURNS void
+LANGUAGE plpgsql
+AS $$
+DECLARE
+path text;
+steps text[];
+value jsonb;
+BEGIN
+FOREACH path IN ARRAY "sample_namespace".text_array(per) LOOP
+CONTINUE WHEN path ^@ '@';
+steps := string_to_array(path, '.');
+value := given -> steps[1];
+IF value IS NULL AND (cardinality(steps) > 1 OR manifest -> 'factory_defaults' ? path) THEN
+PERFORM "sample_namespace".raise_invalid('%s() has a key per %L, but %L was left out, and its default is not stored. '
+'Pass a value there, or null.', manifest ->> 'task', path, steps[1]);
+END IF;
+FOR n IN 2 .. cardinality(steps) LOOP
+EXIT WHEN value = 'null';
+value := value -> steps[n];
+IF value IS NULL THEN
+PERFORM "sample_namespace".raise_invalid('%s() has a key per %L, but %L has no %L. Pass a value there, or null.',
+manifest ->> 'task', path, array_to_string(steps[:n - 1], '.'), steps[n]);
+END IF;
+END LOOP;
+END LOOP;
+END $$;
 CREATE FUNCTION sample_namespace.check_writable() RETURNS void
 LANGUAGE plpgsql
 AS $$
@@ -309,6 +379,38 @@ PERFORM "sample_namespace".raise_invalid('%s() is missing %L.', task, name);
 END IF;
 END LOOP;
 RETURN given;
+END $_$;
+CREATE FUNCTION sample_namespace.checked_rules(record_name text, value text) RETURNS jsonb
+LANGUAGE plpgsql IMMUTABLE
+AS $_$
+DECLARE
+size CONSTANT text := '^[1-9][0-9]*$';
+rules jsonb;
+rule jsonb;
+is_sound boolean := true;
+BEGIN
+BEGIN
+rules := value::jsonb;
+FOR n IN 0 .. jsonb_array_length(rules) - 1 LOOP
+rule := rules -> n;
+is_sound := is_sound AND jsonb_typeof(rule -> 'name') = 'string' AND rule ->> 'name' <> ''
+AND jsonb_typeof(rule -> 'keyed') = 'boolean'
+AND jsonb_typeof(rule -> 'per') = 'array' AND NOT rule @? 'strict $.per[*] ? (@.type() != "string")'
+AND (rule -> 'max')::text ~ size AND (rule -> 'max')::bigint < 1e18
+AND (rule -> 'period' = 'null' OR (rule -> 'period')::text ~ size AND (rule -> 'period')::bigint < 1e18)
+AND (rule -> 'burst' = 'null' OR (rule -> 'burst')::text ~ size AND (rule -> 'burst')::bigint < 1e18)
+AND coalesce(rule -> 'kind', '"fair"') IN ('"ordered"', '"fair"')
+AND NOT (rule ? 'cost' AND rule -> 'period' = 'null');
+END LOOP;
+EXCEPTION WHEN data_exception OR statement_too_complex THEN
+is_sound := false;
+END;
+IF is_sound THEN
+RETURN rules;
+END IF;
+RETURN jsonb_build_array(
+jsonb_build_object('name', 'damaged ' || record_name, 'keyed', false, 'per', '[]'::jsonb, 'max', 0)
+);
 END $_$;
 CREATE FUNCTION sample_namespace.claim(task text, jobs integer DEFAULT 1, lease interval DEFAULT '00:01:00'::interval) RETURNS TABLE(id text, token text, args jsonb, attempt integer)
 LANGUAGE plpgsql
@@ -359,7 +461,7 @@ END LOOP;
 RETURN QUERY
 SELECT id::text COLLATE "default", token::text COLLATE "default",
 "sample_namespace".jsonb_or_string(coalesce(args, "sample_namespace".large_args(id))), attempt
-FROM "sample_namespace".running WHERE holder = holder_id ORDER BY priority, seq;
+FROM "sample_namespace".running WHERE holder = holder_id ORDER BY priority, rank, seq;
 END $$;
 CREATE FUNCTION sample_namespace.claim_from_queue(claimed sample_namespace.claim_result, in_queue text, tasks jsonb, wanted integer) RETURNS sample_namespace.claim_result
 LANGUAGE plpgsql
@@ -371,7 +473,7 @@ SELECT CASE WHEN tasks ? task AND args IS NOT NULL
 AND num_nonnulls(dedupe, expires_at, ordered_gates, woken_from) = 0
 THEN ctid END AS address
 FROM "sample_namespace".live WHERE queue = in_queue AND state = 'ready' AND parked_on IS NULL
-ORDER BY priority, seq LIMIT greatest(wanted, 0)
+ORDER BY priority, rank, seq LIMIT greatest(wanted, 0)
 ) AS next
 WHERE NOT EXISTS (SELECT FROM "sample_namespace".records WHERE scope = 'limits') ORDER BY address NULLS FIRST
 );
@@ -389,8 +491,9 @@ AS $$
 DECLARE
 goal integer := claimed.jobs + wanted;
 rules jsonb;
+ruled_tasks text[] := '{}';  -- those whose rules were read under the gate lock
 has_gate_lock boolean := false;
-after bigint[] := '{-2147483648, 0}';  -- the place after which to read; this one is before every job
+after float8[] := '{-2147483648, 0, 0}';  -- the place after which to read; this one is before every job
 size integer := least(wanted, 1000);  -- of the next window
 candidates record;
 chosen tid[];
@@ -400,11 +503,17 @@ cost bigint;
 job record;
 verdict record;
 permits_taken jsonb;
+first_woken float8[];  -- the earliest place that has gained a job since the window was read
+decided integer;  -- jobs of the window, and those that they woke
+refusals integer := 0;  -- by gates that stop a whole lane
 BEGIN
 WHILE claimed.jobs < goal AND claimed.work_budget > 0 LOOP
 candidates := "sample_namespace".next_jobs(in_queue, tasks, after, size);
 EXIT WHEN candidates.seen IS NULL;
+IF NOT candidates.tasks <@ ruled_tasks THEN
 rules := "sample_namespace".rules_of(in_queue, candidates.tasks);
+ruled_tasks := CASE WHEN has_gate_lock THEN candidates.tasks ELSE '{}' END;
+END IF;
 IF rules IS NOT NULL AND NOT has_gate_lock THEN
 PERFORM "sample_namespace".lock_gates();
 has_gate_lock := true;
@@ -420,6 +529,10 @@ SELECT ctid, id, args IS NULL AS large, dedupe, expires_at, ordered_gates, woken
 WHERE ctid = ANY (candidates.seen) OFFSET 0 FOR UPDATE SKIP LOCKED
 ) AS locked
 WHERE ctid = ANY (candidates.seen);
+IF cardinality(chosen) IS DISTINCT FROM cardinality(candidates.seen) THEN
+PERFORM "sample_namespace".pass_locked_leader(woken_from, claimed.now) FROM "sample_namespace".live
+WHERE ctid = ANY (candidates.seen) AND (ctid = ANY (chosen)) IS NOT TRUE AND woken_from IS NOT NULL;
+END IF;
 IF no_key_or_expiry AND NOT gated AND rules IS NULL AND cardinality(chosen) <= goal - claimed.jobs
 AND cost <= claimed.work_budget
 THEN
@@ -437,9 +550,16 @@ size := least(size * 2, 200);  -- jobs may be parking, so read further ahead
 candidates.seen := chosen;
 chosen := '{}';
 permits_taken := '{}';
-FOR job IN SELECT ctid, live AS whole, id, task, ARRAY[priority, seq] AS place FROM "sample_namespace".live
-WHERE ctid = ANY (candidates.seen) ORDER BY priority, seq
+first_woken := NULL;
+decided := 0;
+FOR job IN SELECT ctid, live AS whole, id, task, ARRAY[priority, rank, seq] AS place FROM "sample_namespace".live
+WHERE ctid = ANY (candidates.seen) ORDER BY priority, rank, seq
 LOOP
+IF job.place > first_woken THEN
+size := least(decided, 200);
+EXIT;
+END IF;
+CONTINUE WHEN NOT tasks ? job.task;
 verdict := "sample_namespace".start_or_park(job.whole, rules -> job.task, claimed.now);
 claimed.work_budget := claimed.work_budget - verdict.woken - (verdict.shut_gate IS NOT NULL)::integer;
 IF verdict.shut_gate IS NULL THEN
@@ -451,13 +571,18 @@ END IF;
 IF verdict.permits_taken IS NOT NULL THEN
 permits_taken := permits_taken || jsonb_build_object(job.id, verdict.permits_taken);
 END IF;
-IF verdict.woken > 0 THEN
-after := least(job.place, ARRAY[verdict.first_woken[1], verdict.first_woken[2] - 1]);
-size := 1;
-EXIT;
+first_woken := least(first_woken, verdict.first_woken);
+decided := decided + 1 + verdict.woken;
+refusals := refusals + verdict.stops_lane::integer;
+IF verdict.stops_lane AND refusals > 20 AND claimed.may_pass_over THEN
+tasks := tasks - job.task;
+claimed.passed_over := true;
 END IF;
 EXIT WHEN claimed.jobs + cardinality(chosen) = goal OR (cost > 0 AND claimed.work_budget <= 0);
 END LOOP;
+IF first_woken IS NOT NULL THEN  -- read again from just before that place
+after := least(after, ARRAY[first_woken[1], first_woken[2], first_woken[3] - 1]);
+END IF;
 IF cardinality(chosen) > 0 THEN
 claimed := "sample_namespace".start_jobs(claimed, chosen, permits_taken);
 END IF;
@@ -466,6 +591,24 @@ size := least(size, goal - claimed.jobs);
 END IF;
 END LOOP;
 RETURN claimed;
+END $$;
+CREATE FUNCTION sample_namespace.clear_ranks(wakeup text, now bigint) RETURNS void
+LANGUAGE plpgsql
+AS $$
+DECLARE
+bound CONSTANT integer := 5000;
+in_queue text := substr(wakeup, length(' stale ranks of queue:') + 1);
+batch tid[] := ARRAY(
+SELECT ctid FROM "sample_namespace".live WHERE rank > 0 AND queue = in_queue
+LIMIT bound FOR UPDATE SKIP LOCKED
+);
+BEGIN
+UPDATE "sample_namespace".live SET rank = 0 WHERE ctid = ANY (batch);
+IF cardinality(batch) = bound THEN
+PERFORM "sample_namespace".wake_at(wakeup, now);
+ELSIF EXISTS (SELECT FROM "sample_namespace".live WHERE rank > 0 AND queue = in_queue) THEN
+PERFORM "sample_namespace".wake_at(wakeup, "sample_namespace".after_lock_wait(now));
+END IF;
 END $$;
 CREATE FUNCTION sample_namespace.clock() RETURNS bigint
 LANGUAGE sql
@@ -502,30 +645,100 @@ AS $$
 DECLARE
 ids text[] := ARRAY(SELECT jsonb_object_keys(tokens));
 done text[];
+returned text[];  -- a gate for each permit
+has_ordered boolean;
 BEGIN
 WITH gone AS (
 DELETE FROM "sample_namespace".running
 WHERE id = ANY (ids) AND token = tokens ->> id AND xmax = '0' AND NOT has_followup
-AND request IS NULL AND permits IS NULL AND dedupe IS NULL AND ordered_gates IS NULL
+AND request IS NULL AND dedupe IS NULL
 RETURNING seq, lane, version, enqueued_at, run_at, started_at, followup_since, claimed_version, keep_completed,
-keep_cancelled, keep_failed, priority, attempt, id, queue, task, token, keys, spec, args, errors
+keep_cancelled, keep_failed, priority, attempt, id, queue, task, token, keys, ordered_gates, spec, args,
+errors, permits
 ), kept AS (
 INSERT INTO "sample_namespace".history (seq, lane, version, enqueued_at, run_at, started_at, finished_at, prune_at,
 followup_since, claimed_version, keep_completed, keep_cancelled, keep_failed, priority, attempt,
-has_followup, id, state, queue, task, token, outcome, keys, spec, args, errors, result)
+has_followup, id, state, queue, task, token, outcome, keys, ordered_gates, spec, args, errors, result)
 SELECT seq, lane, version + 1, enqueued_at, run_at, started_at, now, "sample_namespace".kept_until(now, keep_completed),
 followup_since, claimed_version, keep_completed, keep_cancelled, keep_failed, priority, attempt, false, id,
-'completed', queue, task, token, 'completed', keys, spec, args, errors, results ->> id
+'completed', queue, task, token, 'completed', keys, ordered_gates, spec, args, errors, results ->> id
 FROM gone
 ), counted AS (
 INSERT INTO "sample_namespace".moves
 SELECT now, count(*), queue, task, 'running', 'completed', sum(now - started_at) FROM gone GROUP BY queue, task
 )
-SELECT ARRAY(SELECT id FROM gone) INTO done;
+SELECT coalesce(array_agg(id), '{}'), bool_or(ordered_gates IS NOT NULL),
+CASE WHEN count(permits) > 0 THEN ARRAY(SELECT unnest(permits) FROM gone) END
+INTO done, has_ordered, returned FROM gone;
+IF returned IS NOT NULL THEN
+INSERT INTO "sample_namespace".wakeups (gate, permits) SELECT gate, count(*) FROM unnest(returned) AS gate GROUP BY gate;
+END IF;
+IF has_ordered THEN
+WITH gone AS (DELETE FROM "sample_namespace".ordered_gate_jobs WHERE id = ANY (done) RETURNING gate)
+INSERT INTO "sample_namespace".wakeups (gate) SELECT gate FROM gone;
+END IF;
 IF cardinality(done) = cardinality(ids) THEN
 RETURN '{}';
 END IF;
 RETURN ARRAY(SELECT unnest(ids) EXCEPT SELECT unnest(done) ORDER BY 1);
+END $$;
+CREATE FUNCTION sample_namespace.correct_rank(job sample_namespace.live, key_rank double precision, now bigint) RETURNS double precision[]
+LANGUAGE plpgsql
+AS $$
+DECLARE
+gate_name text;
+earliest float8[] := ARRAY[job.priority, key_rank, job.seq];
+BEGIN
+FOREACH gate_name IN ARRAY coalesce(job.woken_from, '{}') LOOP
+CONTINUE WHEN "sample_namespace".is_line(gate_name);
+job.woken_from := nullif(array_remove(job.woken_from, gate_name), '{}');
+earliest := least(earliest, "sample_namespace".wake_next_in_lane(gate_name, job.lane, now));
+END LOOP;
+job.rank := key_rank;
+job := "sample_namespace".join_lines(job, true);
+UPDATE "sample_namespace".live SET (parked_on, woken_from, rank) = (job.parked_on, job.woken_from, job.rank) WHERE id = job.id;
+RETURN earliest;
+END $$;
+CREATE FUNCTION sample_namespace.cost_gates_of(keys jsonb) RETURNS text[]
+LANGUAGE plpgsql IMMUTABLE
+AS $$
+BEGIN
+RETURN ARRAY(
+SELECT rule || coalesce(
+'#' || (SELECT key ->> 1 FROM jsonb_array_elements(keys) AS key WHERE key ->> 0 = rule LIMIT 1), '')
+FROM jsonb_array_elements(keys) AS pair, substr(pair ->> 0, length('cost ') + 1) AS rule
+WHERE starts_with(pair ->> 0, 'cost ')
+);
+END $$;
+CREATE FUNCTION sample_namespace.cost_refusal(job sample_namespace.live, gate_name text, rule jsonb, now bigint) RETURNS bigint
+LANGUAGE plpgsql
+AS $$
+DECLARE
+found_gate "sample_namespace".gates;
+listed jsonb;
+due bigint;
+BEGIN
+SELECT * INTO found_gate FROM "sample_namespace".gates WHERE name = gate_name;
+listed := coalesce(found_gate.reservations, '[]');
+WHILE listed -> 0 ->> 'id' <> job.id LOOP
+IF (listed -> 0 ->> 'until')::bigint <= now OR (
+SELECT state = 'ready' AND coalesce(parked_on, gate_name) IN (gate_name, listed -> 0 ->> 'waits_at')
+FROM "sample_namespace".live WHERE id = listed -> 0 ->> 'id'
+) IS NOT TRUE THEN
+listed := "sample_namespace".end_reservation(gate_name, listed, now);
+CONTINUE;
+END IF;
+EXIT WHEN "sample_namespace".may_replace(job, listed -> 0);
+PERFORM "sample_namespace".save_reservations(gate_name, "sample_namespace".wait_for_turn(job, listed));
+RETURN (listed -> 0 ->> 'until')::bigint;
+END LOOP;
+due := "sample_namespace".fits_at(found_gate, "sample_namespace".effective_rule(gate_name, rule), (rule ->> 'amount')::bigint);
+IF due IS NULL OR due <= now THEN
+RETURN NULL;
+END IF;
+PERFORM "sample_namespace".save_reservations(gate_name,
+"sample_namespace".reservation(job, gate_name, due) || "sample_namespace".later_reservations(listed, job.id));
+RETURN due;
 END $$;
 CREATE FUNCTION sample_namespace.count_new(job sample_namespace.live, added integer, max_size bigint) RETURNS void
 LANGUAGE plpgsql
@@ -542,6 +755,72 @@ PERFORM "sample_namespace".refuse(format('Queue %L has no room: its max_size is 
 json_build_array('full', job.queue, max_size));
 END IF;
 END $$;
+CREATE FUNCTION sample_namespace.count_parked(gate_name text) RETURNS bigint
+LANGUAGE plpgsql STABLE
+AS $$
+BEGIN
+RETURN (
+WITH RECURSIVE waiting AS (
+SELECT seq, woken_from FROM "sample_namespace".live WHERE parked_on = gate_name
+UNION ALL
+SELECT behind.* FROM waiting, unnest(waiting.woken_from) AS led, LATERAL (
+SELECT seq, woken_from FROM "sample_namespace".live WHERE parked_on = led
+AND waiting.seq = (SELECT seq FROM "sample_namespace".leaders WHERE line = led ORDER BY seq LIMIT 1)
+OFFSET 0
+) AS behind
+WHERE waiting.woken_from IS NOT NULL
+)
+SELECT count(*) FROM waiting
+);
+END $$;
+CREATE FUNCTION sample_namespace.datetime_key(plain text) RETURNS text
+LANGUAGE plpgsql STABLE
+AS $_$
+DECLARE
+parts text[] := regexp_match(plain COLLATE "C", $pattern$^([0-9]{4})-([0-9]{2})-([0-9]{2})(?:[Tt _]([01][0-9]|2[0-3]):([0-5][0-9])(?::([0-5][0-9])(?:[.,]([0-9]+))?)?(?:([Zz]|([+-])([0-9]{2})(?::?([0-9]{2})(?::([0-9]{2}))?)?)(?:[\[][^\]]*[\]])?)?)?\Z$pattern$);
+digits text := "sample_namespace".decimal_key(plain);
+moment timestamp := 'epoch';
+micros numeric;
+BEGIN
+IF parts IS NOT NULL THEN
+moment := timestamp '0001-01-01' + make_interval(parts[1]::int - 1, parts[2]::int - 1, 0, parts[3]::int - 1);
+IF parts[1] = '0000' OR to_char(moment, 'YYYYMMDD') <> concat(parts[1], parts[2], parts[3]) THEN
+RETURN NULL;
+END IF;
+parts := array_replace(parts, NULL, '0');
+micros := rpad(parts[7], 6, '0')::int + 1e6 * (parts[4]::int * 3600 + parts[5]::int * 60 + parts[6]::int
++ (parts[10]::int * 3600 + parts[11]::int * 60 + parts[12]::int)
+* CASE parts[9] WHEN '-' THEN 1 ELSE -1 END);
+ELSIF strpos(digits, 'E') = 0 THEN
+micros := round(
+digits::numeric * CASE WHEN abs(digits::numeric) > 20000000000 THEN 1e3 ELSE 1e6 END);
+END IF;
+IF micros IS NULL OR micros NOT BETWEEN -1e17 AND 1e18 THEN
+RETURN NULL;
+END IF;
+moment := moment + make_interval(days => div(micros, 86400e6)::int)
++ mod(micros, 86400e6) * interval '1 microsecond';
+RETURN CASE WHEN moment >= '0001-01-01' AND moment < '10000-01-01' THEN
+replace(to_char(moment, 'YYYY-MM-DD"T"HH24:MI:SS.US'), '.000000', '')
+|| CASE parts[8] WHEN '0' THEN '' ELSE 'Z' END
+END;
+END $_$;
+CREATE FUNCTION sample_namespace.decimal_key(plain text) RETURNS text
+LANGUAGE plpgsql IMMUTABLE
+AS $_$
+DECLARE
+parts text[] := regexp_match(plain COLLATE "C", $pattern$^ *(?:[+]|(-))?([0-9]*)(?:[.]([0-9]*))?(?:[Ee]([+-]?[0-9]{1,9}))? *\Z$pattern$);
+digits text := concat(parts[2], parts[3]);
+exponent bigint := coalesce(parts[4]::bigint, 0) + length(parts[2]) - length(rtrim(digits, '0'));
+number text := concat(parts[1], btrim(digits, '0'), 'E', exponent);
+BEGIN
+IF btrim(digits, '0') = '' THEN
+RETURN CASE WHEN digits <> '' THEN '0' END;
+ELSIF abs(exponent) > 100 THEN
+RETURN number;
+END IF;
+RETURN number::numeric;
+END $_$;
 CREATE FUNCTION sample_namespace.delete_job(job sample_namespace.live, now bigint) RETURNS void
 LANGUAGE plpgsql
 AS $$
@@ -596,6 +875,16 @@ IF NOT FOUND THEN
 DELETE FROM "sample_namespace".history WHERE id = job_id;
 END IF;
 END $$;
+CREATE FUNCTION sample_namespace.effective_rule(gate_name text, rule jsonb) RETURNS jsonb
+LANGUAGE plpgsql STABLE
+AS $$
+BEGIN
+IF NOT EXISTS (SELECT FROM "sample_namespace".records WHERE scope IN ('overrides', 'gate_pauses')) THEN
+RETURN rule;
+END IF;
+RETURN rule || jsonb_build_object(
+'max', "sample_namespace".max_of(gate_name, rule), 'paused_until', "sample_namespace".paused_until(gate_name, rule));
+END $$;
 CREATE FUNCTION sample_namespace.end_attempt(job sample_namespace.live, type text, message text, retry boolean, delay bigint) RETURNS boolean
 LANGUAGE plpgsql
 AS $$
@@ -605,6 +894,20 @@ EXCEPTION WHEN data_exception THEN
 job.spec := '{}';
 job.errors := NULL;
 RETURN "sample_namespace".record_failure(job, type, message, false, delay);
+END $$;
+CREATE FUNCTION sample_namespace.end_reservation(gate_name text, listed jsonb, now bigint) RETURNS jsonb
+LANGUAGE plpgsql
+AS $$
+BEGIN
+listed := listed - 0;
+IF listed <> '[]' THEN
+listed := jsonb_set(listed, '{0, until}', to_jsonb(now + 5000000));
+END IF;
+PERFORM "sample_namespace".save_reservations(gate_name, listed);
+IF EXISTS (SELECT FROM "sample_namespace".live WHERE parked_on = gate_name) THEN
+PERFORM "sample_namespace".wake_at(gate_name, now), "sample_namespace".notify_workers();
+END IF;
+RETURN listed;
 END $$;
 CREATE FUNCTION sample_namespace.enqueue(task text, args json, options jsonb DEFAULT '{}'::jsonb) RETURNS text
 LANGUAGE sql
@@ -730,7 +1033,8 @@ SET plan_cache_mode TO 'force_generic_plan'
 SET lock_timeout TO '2000'
 AS $$
 BEGIN
-RETURN to_json(("sample_namespace".repeat_claims(ROW(request ->> 0, request ->> 1, now, 0, '{}'::json[], 0))).batches);
+RETURN to_json(
+("sample_namespace".repeat_claims(ROW(request ->> 0, request ->> 1, now, 0, '{}'::json[], 0, false, false))).batches);
 END $$;
 CREATE FUNCTION sample_namespace.entry_dump_jobs(request jsonb, now bigint DEFAULT NULL::bigint) RETURNS json
 LANGUAGE plpgsql STABLE
@@ -792,6 +1096,7 @@ AS $$
 DECLARE
 rate "sample_namespace".gates;
 times bigint[];
+costs bigint[];
 page json[] := '{}';
 total bigint := 0;
 BEGIN
@@ -801,7 +1106,9 @@ SELECT * FROM "sample_namespace".gates WHERE name > request ->> 'after' AND idle
 ORDER BY name LIMIT (request ->> 'limit')::bigint
 LOOP
 times := ARRAY(SELECT at FROM "sample_namespace".rate_starts WHERE gate = rate.name ORDER BY number);
-page := page || json_build_array(rate.name, times, rate.drawn, rate.drawn_at, rate.idle_at);
+costs := ARRAY(SELECT cost FROM "sample_namespace".rate_starts WHERE gate = rate.name ORDER BY number);
+costs := CASE WHEN 1 = ALL (costs) THEN '{}' ELSE costs END;
+page := page || json_build_array(rate.name, times, rate.drawn, rate.drawn_at, rate.idle_at, costs);
 total := total + cardinality(times);
 EXIT WHEN total * 16 > 16777216;  -- a time has 16 digits
 END LOOP;
@@ -878,10 +1185,12 @@ longest_claims CONSTANT integer := 262144;  -- bytes
 reply json;
 hit_bound boolean := false;
 wanted integer := 0;
+goal integer;
+unfinished jsonb := '[]';  -- what is left of the requests that passed over a lane
 next_at bigint;
 BEGIN
 now := coalesce(now, "sample_namespace".clock());
-claimed := ROW(holder_id, holder_id || ':' || this_number, now, 0, '{}'::json[], work_budget);
+claimed := ROW(holder_id, holder_id || ':' || this_number, now, 0, '{}'::json[], work_budget, true, false);
 overruled := "sample_namespace".settle(request -> 'tokens', request -> 'results', request -> 'outcomes',
 request ? 'worker', now);
 SELECT (SELECT number >= this_number FROM "sample_namespace".lease_owners WHERE id = holder_id) AS repeated,
@@ -890,6 +1199,7 @@ AS due,
 (SELECT number FROM "sample_namespace".wakeups ORDER BY number LIMIT 1) IS NOT NULL
 OR (SELECT opens_at FROM "sample_namespace".gates WHERE opens_at IS NOT NULL ORDER BY opens_at LIMIT 1) <= now
 AS gates_opened,
+(SELECT number FROM "sample_namespace".rechecks ORDER BY number LIMIT 1) IS NOT NULL AS has_rechecks,
 (SELECT at FROM "sample_namespace".oldest_followup) IS NOT NULL AS needs_followup,
 (SELECT seal IS NOT NULL FROM "sample_namespace".meta  -- NULL in the usual case
 WHERE treadle_format > 0 AND (seal IS NOT NULL OR oldest_release <> request ->> 'expected_oldest')) AS sealed
@@ -903,10 +1213,17 @@ END IF;
 IF pending.due THEN
 hit_bound := "sample_namespace".promote_due(now);
 END IF;
+IF pending.has_rechecks THEN
+hit_bound := "sample_namespace".recheck_gates(now) OR hit_bound;
+END IF;
 IF pending.gates_opened THEN
 IF "sample_namespace".open_gates(now) THEN  -- changed limits take two rounds: to list the gates, and to wake them
 hit_bound := "sample_namespace".open_gates(now) OR hit_bound;
 END IF;
+END IF;
+IF request ? 'declared' THEN  -- without that record, claim nothing, as under a seal
+pending.sealed := pending.sealed
+OR NOT EXISTS (SELECT FROM "sample_namespace".records WHERE scope = 'declared' AND name = request ->> 'declared');
 END IF;
 IF pending.repeated THEN
 claimed := "sample_namespace".repeat_claims(claimed);
@@ -914,8 +1231,19 @@ END IF;
 FOR n IN 0 .. jsonb_array_length(claim_requests) - 1 LOOP
 wanted := wanted + (claim_requests -> n ->> 2)::integer;  -- the request's limit
 IF pending.repeated IS NOT TRUE AND pending.sealed IS NOT TRUE THEN
+goal := claimed.jobs + (claim_requests -> n ->> 2)::integer;
+claimed.passed_over := false;
 claimed := "sample_namespace".fill_request(claimed, claim_requests -> n);
+IF claimed.passed_over AND claimed.jobs < goal THEN
+unfinished := unfinished
+|| jsonb_build_array(jsonb_set(claim_requests -> n, '{2}', to_jsonb(goal - claimed.jobs)));
 END IF;
+END IF;
+END LOOP;
+FOR n IN 0 .. jsonb_array_length(unfinished) - 1 LOOP
+claimed.may_pass_over := false;
+claimed.work_budget := least(claimed.work_budget, work_budget / 4);
+claimed := "sample_namespace".fill_request(claimed, unfinished -> n);
 END LOOP;
 IF claimed.work_budget < work_budget THEN  -- a job may have parked for want of a key
 pending.needs_followup := (SELECT at FROM "sample_namespace".oldest_followup) IS NOT NULL;
@@ -965,8 +1293,11 @@ names text[];
 BEGIN
 IF request -> 'names' = 'null' THEN
 names := ARRAY(
-SELECT parked_on FROM "sample_namespace".live WHERE parked_on > '' AND parked_on <> 'needs keys'
-GROUP BY parked_on ORDER BY count(*) DESC, parked_on LIMIT most
+SELECT gate FROM (
+SELECT "sample_namespace".real_gate(parked_on) AS gate, count(*) AS jobs FROM "sample_namespace".live
+WHERE parked_on > '' GROUP BY parked_on OFFSET 0
+) AS parked
+WHERE gate NOT IN ('', 'needs keys') GROUP BY gate ORDER BY sum(jobs) DESC, gate LIMIT most
 );
 ELSE
 names := "sample_namespace".text_array(request -> 'names');
@@ -975,7 +1306,7 @@ RETURN to_json(ARRAY(
 SELECT json_build_array(wanted,
 coalesce((SELECT held FROM "sample_namespace".gates WHERE name = wanted), 0)
 - (SELECT coalesce(sum(permits), 0) FROM "sample_namespace".wakeups WHERE gate = wanted),
-(SELECT count(*) FROM "sample_namespace".live WHERE parked_on = wanted AND wanted NOT IN ('', 'needs keys')),
+CASE WHEN wanted IN ('', 'needs keys') THEN 0 ELSE "sample_namespace".count_parked(wanted) END,
 "sample_namespace".ordered_gate_front(wanted))
 FROM unnest(names) AS wanted
 ));
@@ -1018,6 +1349,9 @@ LOOP
 INSERT INTO "sample_namespace".progress AS known
 SELECT seq, claimed_version, job_progress FROM "sample_namespace".running
 WHERE id = job_id AND token = job_token
+UNION ALL
+SELECT seq, claimed_version, job_progress FROM "sample_namespace".history
+WHERE id = job_id AND token = job_token AND state = 'completed' AND claimed_version IS NOT NULL
 ON CONFLICT (seq) DO UPDATE SET claimed_version = excluded.claimed_version, value = excluded.value
 WHERE known.claimed_version <= excluded.claimed_version;
 END LOOP;
@@ -1089,11 +1423,11 @@ GROUP BY queue, task, state HAVING sum(jobs) > 0 OFFSET 0
 ORDER BY seq DESC LIMIT size)
 UNION ALL
 (SELECT seq, id FROM "sample_namespace".live WHERE lane = part.lane AND state = part.state AND seq < below
-AND holder IS NULL AND (state <> 'ready' OR parked_on IS NOT NULL OR priority <> 0)
+AND holder IS NULL AND (state <> 'ready' OR parked_on IS NOT NULL OR priority <> 0 OR rank <> 0)
 ORDER BY seq DESC LIMIT size)
 UNION ALL
 (SELECT seq, id FROM "sample_namespace".live WHERE part.state = 'ready' AND lane = part.lane AND seq < below
-AND state = 'ready' AND parked_on IS NULL AND priority = 0
+AND state = 'ready' AND parked_on IS NULL AND priority = 0 AND rank = 0
 ORDER BY seq DESC LIMIT size)
 ) AS job
 UNION ALL
@@ -1150,7 +1484,7 @@ AS $$
 BEGIN
 PERFORM pg_advisory_xact_lock("sample_namespace".lock_key('fold'));  -- which also makes a resend wait for the first copy
 PERFORM "sample_namespace".restore_jobs(request -> 'jobs', coalesce(now, "sample_namespace".clock()));
-PERFORM "sample_namespace".put_records(request -> 'records');
+PERFORM "sample_namespace".put_records(request -> 'records', coalesce(now, "sample_namespace".clock()));
 PERFORM "sample_namespace".restore_rate(rate) FROM jsonb_array_elements(request -> 'rates') AS rate;
 WHILE "sample_namespace".fold_moves() LOOP
 END LOOP;
@@ -1341,6 +1675,17 @@ RETURN false;
 END IF;
 RETURN "sample_namespace".end_attempt(job, 'Error', coalesce(message, ''), coalesce(retry, true), NULL);
 END $$;
+CREATE FUNCTION sample_namespace.fair_line(lane bigint, priority integer, keys jsonb) RETURNS text
+LANGUAGE sql STABLE
+AS $_$
+SELECT "sample_namespace".line_name(lane, priority,
+nullif(jsonb_path_query_array(keys, 'strict $[*] ? (@[0] starts with "Fair")'), '[]'))
+$_$;
+CREATE FUNCTION sample_namespace.fair_rule(rules jsonb) RETURNS jsonb
+LANGUAGE sql IMMUTABLE
+AS $_$
+SELECT jsonb_path_query_first(rules, '$[*] ? (@.kind == "fair")')
+$_$;
 CREATE FUNCTION sample_namespace.fill_request(claimed sample_namespace.claim_result, request jsonb) RETURNS sample_namespace.claim_result
 LANGUAGE plpgsql
 AS $$
@@ -1394,6 +1739,31 @@ total := cardinality(queues);
 END LOOP;
 RETURN claimed;
 END $$;
+CREATE TABLE sample_namespace.gates (
+name text NOT NULL COLLATE pg_catalog."C",
+held integer DEFAULT 0 NOT NULL,
+opens_at bigint,
+idle_at bigint DEFAULT 0 NOT NULL,
+starts bigint DEFAULT 0 NOT NULL,
+drawn double precision DEFAULT 0 NOT NULL,
+drawn_at bigint DEFAULT 0 NOT NULL,
+reservations jsonb
+)
+WITH (autovacuum_vacuum_scale_factor='0', autovacuum_vacuum_threshold='2000', autovacuum_vacuum_cost_delay='0', vacuum_index_cleanup='on', vacuum_truncate='false');
+CREATE FUNCTION sample_namespace.fits_at(rate sample_namespace.gates, rule jsonb, amount bigint) RETURNS bigint
+LANGUAGE plpgsql
+AS $$
+DECLARE
+unit bigint := rate.starts - (rule ->> 'max')::bigint + amount;  -- the latest that must have left the window
+BEGIN
+IF rule ->> 'burst' IS NOT NULL THEN
+RETURN "sample_namespace".refilled_at(rate, (rule ->> 'burst')::float8 - amount, rule);
+END IF;
+RETURN (
+SELECT CASE WHEN number - cost < unit THEN at + (rule ->> 'period')::bigint END FROM "sample_namespace".rate_starts
+WHERE gate = rate.name AND number >= unit ORDER BY number LIMIT 1
+);
+END $$;
 CREATE FUNCTION sample_namespace.fold_moves() RETURNS boolean
 LANGUAGE plpgsql
 AS $$
@@ -1426,20 +1796,21 @@ ON CONFLICT (queue, task, state) DO UPDATE SET jobs = so_far.jobs + excluded.job
 entered = so_far.entered + excluded.entered, elapsed = so_far.elapsed + excluded.elapsed;
 RETURN cardinality(batch) = bound;
 END $$;
-CREATE FUNCTION sample_namespace.gate_key(manifest jsonb, given jsonb, per jsonb) RETURNS text
+CREATE FUNCTION sample_namespace.gate_key(given jsonb, per jsonb) RETURNS text
 LANGUAGE plpgsql
 AS $_$
 DECLARE
-paths text[] := "sample_namespace".text_array(per);
 key text;
 BEGIN
-IF NOT manifest -> 'parameters' ?& ARRAY(SELECT split_part(path, '.', 1) FROM unnest(paths) AS path) THEN
-RETURN '';
-END IF;
 SELECT string_agg("sample_namespace".canonical("sample_namespace".pick(given, path)), ',' ORDER BY place) INTO key
-FROM unnest(paths) WITH ORDINALITY AS each (path, place);
+FROM jsonb_array_elements_text(per) WITH ORDINALITY AS each (path, place);
 RETURN CASE WHEN key COLLATE "C" !~ '^[ -~]{0,60}$' THEN "sample_namespace".digest(key) ELSE key END;
 END $_$;
+CREATE FUNCTION sample_namespace.has_cost(manifest jsonb, rule jsonb) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+AS $$
+SELECT rule ? 'cost' AND "sample_namespace".applies(manifest, (rule -> 'per') || (rule -> 'cost'))
+$$;
 CREATE FUNCTION sample_namespace.has_totals(state text) RETURNS boolean
 LANGUAGE sql IMMUTABLE
 AS $$
@@ -1460,12 +1831,12 @@ WHERE lane = part.lane AND state = part.state AND seq > after AND seq <= last OR
 UNION ALL
 (SELECT seq, id FROM "sample_namespace".live
 WHERE lane = part.lane AND state = part.state AND seq > after AND seq <= last
-AND holder IS NULL AND (state <> 'ready' OR parked_on IS NOT NULL OR priority <> 0)
+AND holder IS NULL AND (state <> 'ready' OR parked_on IS NOT NULL OR priority <> 0 OR rank <> 0)
 ORDER BY seq LIMIT size)
 UNION ALL
 (SELECT seq, id FROM "sample_namespace".live
 WHERE part.state = 'ready' AND lane = part.lane AND seq > after AND seq <= last
-AND state = 'ready' AND parked_on IS NULL AND priority = 0
+AND state = 'ready' AND parked_on IS NULL AND priority = 0 AND rank = 0
 ORDER BY seq LIMIT size)
 ) AS job
 UNION ALL
@@ -1496,6 +1867,24 @@ LANGUAGE sql IMMUTABLE
 AS $$
 SELECT octet_length(args) > 1024
 $$;
+CREATE FUNCTION sample_namespace.is_led(line_name text, job_seq bigint, unlocked boolean) RETURNS boolean
+LANGUAGE plpgsql
+AS $$
+BEGIN
+IF unlocked THEN
+PERFORM FROM "sample_namespace".leaders AS leader WHERE line = line_name AND seq < job_seq
+AND (SELECT true FROM "sample_namespace".live WHERE id = leader.id FOR KEY SHARE SKIP LOCKED)
+ORDER BY seq DESC LIMIT 1;
+ELSE
+PERFORM FROM "sample_namespace".leaders WHERE line = line_name AND seq < job_seq ORDER BY seq DESC LIMIT 1;
+END IF;
+RETURN FOUND;
+END $$;
+CREATE FUNCTION sample_namespace.is_line(gate_name text) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+AS $$
+SELECT starts_with(gate_name, ' line ')
+$$;
 CREATE FUNCTION sample_namespace.is_oversized(manifest jsonb, value text) RETURNS boolean
 LANGUAGE plpgsql IMMUTABLE
 AS $$
@@ -1516,18 +1905,23 @@ LANGUAGE plpgsql
 AS $$
 DECLARE
 found_gate "sample_namespace".gates;
-most bigint := (rule ->> 'max')::bigint;
+most bigint;
 due bigint;
 BEGIN
+rule := "sample_namespace".effective_rule(gate_name, rule);
+most := (rule ->> 'max')::bigint;
+due := (rule ->> 'paused_until')::bigint;
+IF due > now THEN
+PERFORM "sample_namespace".wake_at(gate_name, due) WHERE due < 9000000000000000;
+RETURN true;
+ELSIF rule ?| '{kind, cost}' THEN  -- whether a cost fits depends on the job: see costs.sql
+RETURN false;
+END IF;
 SELECT * INTO found_gate FROM "sample_namespace".gates WHERE name = gate_name;
 IF rule ->> 'period' IS NULL THEN
 RETURN coalesce(found_gate.held, 0) >= most;
-ELSIF rule ->> 'burst' IS NULL THEN
-SELECT at + (rule ->> 'period')::bigint INTO due FROM "sample_namespace".rate_starts
-WHERE gate = gate_name AND number = found_gate.starts - most + 1;
-ELSE
-due := "sample_namespace".refilled_at(found_gate, (rule ->> 'burst')::float8 - 1, rule);
 END IF;
+due := "sample_namespace".fits_at(found_gate, rule, 1);
 IF due IS NULL OR due <= now THEN
 RETURN false;
 END IF;
@@ -1550,6 +1944,7 @@ job.spec := job_group ->> 'spec';
 job.has_followup := (job_group -> 'has_followup')::boolean;
 job.version := 1;
 job.attempt := 0;
+job.rank := 0;
 job.enqueued_at := now;
 job.run_at := coalesce((job_group ->> 'at')::bigint, now + (job_group ->> 'delay')::bigint);
 job.expires_at := job.run_at + (job_group ->> 'expires')::bigint;
@@ -1596,11 +1991,43 @@ lpad(to_hex("sample_namespace".clock() / 1000), 12, '0') || left("sample_namespa
 'delay', least(greatest((settings ->> 'delay')::bigint, (dedupe ->> 'pause')::bigint),
 (dedupe ->> 'max_wait')::bigint),
 'at', settings -> 'at', 'expires', settings -> 'expires',
-'spec', (settings - '{id, queue, priority, delay, at, expires, dedupe}'::text[])::text,
+'spec', (settings - '{id, queue, priority, delay, at, expires, dedupe, inherit}'::text[])::text,
 'keep', ARRAY[CASE WHEN settings -> 'archive' = 'true' THEN NULL ELSE keep END, keep,
 settings -> 'keep_failed'],
 'has_followup', settings ->> 'on_failure' IS NOT NULL, 'max_size', rules -> 'max_size'
-) || "sample_namespace".keys_of(manifest, given, dedupe, (manifest -> 'limits') || coalesce(rules -> 'limits', '[]')));
+) || "sample_namespace".keys_of(manifest, given, settings -> 'meta', dedupe,
+(manifest -> 'limits') || coalesce(rules -> 'limits', '[]')));
+END $$;
+CREATE FUNCTION sample_namespace.job_keys(manifest jsonb, given jsonb, rules jsonb) RETURNS jsonb
+LANGUAGE plpgsql
+AS $$
+DECLARE
+rule jsonb;
+name text;
+key text;
+keys jsonb := '{}';
+ordered_gates jsonb := '{}';
+BEGIN
+FOR rule IN SELECT jsonb_array_elements(rules) LOOP
+name := rule ->> 'name';
+key := "sample_namespace".gate_key(given, rule -> 'per');
+IF NOT "sample_namespace".applies(manifest, rule -> 'per') THEN
+keys := keys || jsonb_build_object(name, CASE lower(rule ->> 'kind')
+WHEN 'fair' THEN "sample_namespace".gate_key('{}', rule -> 'per') ELSE '' END);
+ELSIF lower(rule ->> 'kind') = 'ordered' THEN
+ordered_gates := ordered_gates
+|| jsonb_build_object(concat_ws('#', name, key), coalesce(rule -> 'skip_failed', 'false'));
+ELSIF key IS NOT NULL OR rule -> 'keyed' = 'true' THEN
+keys := keys || jsonb_build_object(name, coalesce(key, ''));
+END IF;
+IF "sample_namespace".has_cost(manifest, rule) THEN
+keys := keys || jsonb_strip_nulls(
+jsonb_build_object('cost ' || name, "sample_namespace".read_cost(given, rule ->> 'cost')::text));
+ELSIF rule ? 'cost' THEN
+keys := jsonb_build_object('cost ' || name, '0') || keys;
+END IF;
+END LOOP;
+RETURN jsonb_build_object('keys', keys, 'ordered_gates', ordered_gates);
 END $$;
 CREATE FUNCTION sample_namespace.jobs_as_json(ids text[], with_payloads boolean) RETURNS json
 LANGUAGE plpgsql STABLE
@@ -1610,13 +2037,48 @@ RETURN (
 SELECT coalesce(json_agg(json_build_array(id, seq, version, task, queue, state, priority, spec, attempt, errors,
 (SELECT value FROM "sample_namespace".progress WHERE seq = job.seq AND claimed_version = job.claimed_version),
 enqueued_at, run_at, started_at, finished_at, expires_at, holder, token, request, has_followup,
-followup_since IS NOT NULL, nullif(parked_on, ''), keys, ordered_gates,
+followup_since IS NOT NULL,
+nullif(CASE WHEN "sample_namespace".is_line(parked_on) THEN "sample_namespace".real_gate(parked_on) ELSE parked_on END, ''),
+keys, ordered_gates,
 CASE WHEN with_payloads THEN coalesce(args, "sample_namespace".large_args(id)) ELSE '' END,
 CASE WHEN with_payloads THEN result END,
 CASE WHEN with_payloads THEN (SELECT needs FROM "sample_namespace".payloads WHERE id = job.id) END
 )), '[]')
 FROM unnest(ids) AS wanted, LATERAL (SELECT * FROM "sample_namespace".stored WHERE id = wanted LIMIT 1) AS job
 );
+END $$;
+CREATE FUNCTION sample_namespace.join_line(job sample_namespace.live, line_name text, unlocked boolean) RETURNS sample_namespace.live
+LANGUAGE plpgsql
+AS $$
+BEGIN
+IF "sample_namespace".is_led(line_name, job.seq, unlocked) THEN
+INSERT INTO "sample_namespace".rechecks (gate) VALUES (line_name);
+job.parked_on := line_name;
+job.rank := 0;  -- a line is in order of seq
+IF line_name = ANY (job.woken_from) THEN
+DELETE FROM "sample_namespace".leaders WHERE line = line_name AND seq = job.seq;
+job.woken_from := nullif(array_remove(job.woken_from, line_name), '{}');
+END IF;
+ELSIF (line_name = ANY (job.woken_from)) IS NOT TRUE THEN
+INSERT INTO "sample_namespace".leaders VALUES (line_name, job.seq, job.id);
+job.woken_from := job.woken_from || line_name;
+END IF;
+RETURN job;
+END $$;
+CREATE FUNCTION sample_namespace.join_lines(job sample_namespace.live, unlocked boolean) RETURNS sample_namespace.live
+LANGUAGE plpgsql
+AS $$
+DECLARE
+key_line text := "sample_namespace".key_line(job.lane, job.priority, job.keys);
+fair_line text := "sample_namespace".fair_line(job.lane, job.priority, job.keys);
+BEGIN
+IF key_line IS DISTINCT FROM fair_line AND (key_line = ANY (job.woken_from)) IS NOT TRUE THEN
+job := "sample_namespace".join_line(job, key_line, unlocked);
+END IF;
+IF fair_line IS NOT NULL AND job.parked_on IS NULL THEN
+job := "sample_namespace".join_line(job, fair_line, unlocked);
+END IF;
+RETURN job;
 END $$;
 CREATE FUNCTION sample_namespace.join_ordered_gates(job sample_namespace.live) RETURNS void
 LANGUAGE plpgsql
@@ -1641,38 +2103,62 @@ LANGUAGE sql IMMUTABLE
 AS $$
 SELECT finished_at + CASE WHEN keep < 60000000 THEN 60000000 ELSE keep END
 $$;
-CREATE FUNCTION sample_namespace.keys_of(manifest jsonb, given jsonb, dedupe jsonb, limits jsonb) RETURNS jsonb
+CREATE FUNCTION sample_namespace.key_for(keys jsonb, rule jsonb) RETURNS text
+LANGUAGE sql IMMUTABLE
+AS $_$
+SELECT jsonb_path_query_first(keys, 'strict $[*] ? (@[0] == $name)[1]', rule) #>> '{}'
+$_$;
+CREATE FUNCTION sample_namespace.key_line(lane bigint, priority integer, keys jsonb) RETURNS text
+LANGUAGE sql STABLE
+AS $_$
+SELECT "sample_namespace".line_name(lane, priority,
+jsonb_path_query_array(keys, 'strict $[*] ? (!(@[0] starts with "cost "))'))
+$_$;
+CREATE FUNCTION sample_namespace.keys_of(manifest jsonb, given jsonb, meta jsonb, dedupe jsonb, limits jsonb) RETURNS jsonb
 LANGUAGE plpgsql
 AS $$
 DECLARE
 rule jsonb;
-key text;
-gates jsonb := '{"keys": {}, "ordered_gates": {}}';
+why text;
+entry text;
+with_meta jsonb;
+gates jsonb;
 BEGIN
-given := "sample_namespace".with_defaults(manifest, given);
+IF limits = '[]' AND dedupe ->> 'kind' IS NULL THEN
+RETURN '{}';
+END IF;
+given := "sample_namespace".read_arguments(manifest, given);
+with_meta := "sample_namespace".with_meta(given, meta);
 FOR rule IN SELECT jsonb_array_elements(limits) LOOP
-key := "sample_namespace".gate_key(manifest, given, rule -> 'per');
-IF rule ->> 'kind' = 'Ordered' THEN
-CONTINUE WHEN key = '';
-gates := jsonb_set(gates, ARRAY['ordered_gates', concat_ws('#', rule ->> 'name', key)],
-rule -> 'skip_failed');
-ELSIF key IS NOT NULL THEN
-gates := jsonb_set(gates, ARRAY['keys', rule ->> 'name'], to_jsonb(key));
+CONTINUE WHEN NOT "sample_namespace".applies(manifest, rule -> 'per');
+PERFORM "sample_namespace".check_values(manifest, given, rule -> 'per');
+CONTINUE WHEN NOT "sample_namespace".has_cost(manifest, rule);
+PERFORM "sample_namespace".check_values(manifest, given, jsonb_build_array(rule -> 'cost'));
+why := "sample_namespace".why_unfit(rule, given, CASE split_part(rule ->> 'name', ':', 2)
+WHEN 'name' THEN 2147483647 ELSE (rule ->> 'max')::bigint END);
+IF why IS NOT NULL THEN
+PERFORM "sample_namespace".raise_invalid('This call of %s() could never start: %s.', manifest ->> 'task', why);
 END IF;
 END LOOP;
+gates := "sample_namespace".job_keys(manifest, with_meta, limits);
 IF dedupe ->> 'key' IS NOT NULL THEN
 given := dedupe -> 'key';
 ELSIF dedupe ->> 'per' IS NOT NULL THEN
-given := (SELECT coalesce(jsonb_object_agg(path, "sample_namespace".pick(given, path)), '{}')
+PERFORM "sample_namespace".check_values(manifest, given, dedupe -> 'per');
+FOR entry IN SELECT substr(path, 2) FROM jsonb_array_elements_text(dedupe -> 'per') AS path
+WHERE path ^@ '@' AND NOT with_meta ? path
+LOOP
+PERFORM "sample_namespace".raise_invalid('%s() is deduped per Meta(%L), but this call''s meta has no %L.',
+manifest ->> 'task', entry, entry);
+END LOOP;
+given := (SELECT coalesce(jsonb_object_agg(path, "sample_namespace".pick(with_meta, path)), '{}')
 FROM jsonb_array_elements_text(dedupe -> 'per') AS path);
 END IF;
 RETURN jsonb_build_object(
-'keys', (SELECT jsonb_agg(jsonb_build_array(name, value))
-FROM jsonb_each(gates -> 'keys') AS each (name, value)),
-'ordered_gates', (SELECT jsonb_agg(jsonb_build_array(name, value))
-FROM jsonb_each(gates -> 'ordered_gates') AS each (name, value)),
+'keys', "sample_namespace".as_pairs(gates -> 'keys'), 'ordered_gates', "sample_namespace".as_pairs(gates -> 'ordered_gates'),
 'dedupe', CASE WHEN dedupe ? 'kind' THEN jsonb_build_object(
-'key', "sample_namespace".digest("sample_namespace".canonical(jsonb_build_array(manifest -> 'task', dedupe -> 'kind', given))),
+'key', "sample_namespace".digest("sample_namespace".canonical(jsonb_build_array(
+coalesce(manifest -> 'aliases' -> 0, manifest -> 'task'), dedupe -> 'kind', given))),
 'frees', dedupe -> 'frees', 'replace', dedupe ->> 'pause' IS NOT NULL,
 'max_wait', dedupe -> 'max_wait') END);
 END $$;
@@ -1686,6 +2172,29 @@ LANGUAGE plpgsql STABLE
 AS $$
 BEGIN
 RETURN (SELECT args FROM "sample_namespace".payloads WHERE id = job_id);
+END $$;
+CREATE FUNCTION sample_namespace.later_reservations(listed jsonb, job_id text) RETURNS jsonb
+LANGUAGE sql IMMUTABLE
+AS $_$
+SELECT jsonb_path_query_array(listed, '$[1 to last] ? (@.id != $id)', jsonb_build_object('id', job_id))
+$_$;
+CREATE FUNCTION sample_namespace.leads_kept(job sample_namespace.live, rule jsonb, fair jsonb) RETURNS text[]
+LANGUAGE plpgsql
+AS $$
+DECLARE
+stopped text[] := ARRAY["sample_namespace".key_line(job.lane, job.priority, job.keys)];
+line text;
+kept text[];
+BEGIN
+IF rule -> 'per' = fair -> 'per' AND "sample_namespace".key_for(job.keys, rule) = "sample_namespace".key_for(job.keys, fair) THEN
+stopped := stopped || "sample_namespace".fair_line(job.lane, job.priority, job.keys);
+END IF;
+FOREACH line IN ARRAY job.woken_from LOOP
+IF line = ANY (stopped) THEN
+kept := kept || line;
+END IF;
+END LOOP;
+RETURN kept;
 END $$;
 CREATE FUNCTION sample_namespace.leave_ordered_gates(job_id text, gates jsonb, failed boolean) RETURNS void
 LANGUAGE plpgsql
@@ -1710,6 +2219,29 @@ job.holder := NULL;
 job.permits := NULL;
 RETURN "sample_namespace".unpark(job);
 END $$;
+CREATE FUNCTION sample_namespace.line_name(lane bigint, priority integer, keys jsonb) RETURNS text
+LANGUAGE sql STABLE
+AS $$
+SELECT ' line '
+|| left(encode(sha256(convert_to(lane::text || ' ' || priority::text || keys::text, 'UTF8')), 'base64'), 20)
+$$;
+CREATE FUNCTION sample_namespace.line_up(job sample_namespace.live) RETURNS sample_namespace.live
+LANGUAGE plpgsql
+AS $$
+BEGIN
+IF job.state <> 'ready' OR job.parked_on IS NOT NULL OR job.woken_from IS NOT NULL THEN
+RETURN job;
+END IF;
+IF job.ordered_gates IS NOT NULL THEN
+job.parked_on := "sample_namespace".shut_ordered_gate(job.id, job.ordered_gates);
+END IF;
+IF job.parked_on IS NOT NULL THEN
+INSERT INTO "sample_namespace".rechecks (gate) VALUES (job.parked_on);
+ELSIF job.keys IS NOT NULL THEN
+job := "sample_namespace".join_lines(job, false);
+END IF;
+RETURN job;
+END $$;
 CREATE FUNCTION sample_namespace.lock_contested(job_groups jsonb) RETURNS void
 LANGUAGE plpgsql
 AS $$
@@ -1726,6 +2258,34 @@ INSERT INTO "sample_namespace".dedupe_keys
 SELECT DISTINCT job_group -> 'dedupe' ->> 'key' FROM jsonb_array_elements(job_groups) AS job_group
 WHERE job_group ? 'dedupe' ORDER BY 1
 ON CONFLICT (key) DO UPDATE SET id = NULL WHERE false;
+END $$;
+CREATE FUNCTION sample_namespace.lock_first_parked(gate_name text, in_lane bigint, size integer, now bigint) RETURNS tid[]
+LANGUAGE plpgsql
+AS $$
+DECLARE
+first tid;
+locked tid[];
+passed record;
+BEGIN
+SELECT ctid, ARRAY(
+SELECT ctid FROM "sample_namespace".live WHERE parked_on = gate_name AND lane = in_lane
+ORDER BY priority, rank, seq LIMIT size FOR UPDATE SKIP LOCKED
+) INTO first, locked
+FROM "sample_namespace".live WHERE parked_on = gate_name AND lane = in_lane ORDER BY priority, rank, seq LIMIT 1;
+IF first IS DISTINCT FROM locked[1] THEN
+FOR passed IN
+SELECT ctid, woken_from FROM "sample_namespace".live WHERE parked_on = gate_name AND lane = in_lane
+ORDER BY priority, rank, seq
+LOOP
+EXIT WHEN passed.ctid = locked[1];
+CONTINUE WHEN passed.woken_from IS NULL;
+PERFORM "sample_namespace".pass_locked_leader(passed.woken_from, now);
+END LOOP;
+IF locked[1] IS NULL THEN
+PERFORM "sample_namespace".wake_at(gate_name, "sample_namespace".after_lock_wait(now));
+END IF;
+END IF;
+RETURN locked;
 END $$;
 CREATE FUNCTION sample_namespace.lock_gates() RETURNS void
 LANGUAGE sql
@@ -1767,24 +2327,55 @@ FROM (SELECT name FROM "sample_namespace".records WHERE scope = 'tasks' ORDER BY
 END IF;
 RETURN manifest;
 END $$;
+CREATE FUNCTION sample_namespace.max_of(gate_name text, rule jsonb) RETURNS bigint
+LANGUAGE sql STABLE
+AS $$
+SELECT coalesce("sample_namespace".record_number('overrides', gate_name),
+"sample_namespace".record_number('overrides', rule ->> 'name'), (rule ->> 'max')::bigint)
+$$;
+CREATE FUNCTION sample_namespace.may_replace(job sample_namespace.live, other jsonb) RETURNS boolean
+LANGUAGE plpgsql STABLE
+AS $$
+BEGIN
+RETURN NOT other ? 'waits_at' AND other ->> 'queue' = job.queue AND (
+SELECT state = 'ready' AND (priority, rank, seq) < (job.priority, job.rank, job.seq)
+FROM "sample_namespace".live WHERE id = other ->> 'id'
+) IS NOT TRUE;
+END $$;
 CREATE FUNCTION sample_namespace.merge_into(existing sample_namespace.live, job sample_namespace.live, dedupe jsonb, now bigint) RETURNS void
 LANGUAGE plpgsql
 AS $$
 DECLARE
+is_extended boolean := existing.expires_at IS NOT NULL AND coalesce(job.expires_at > existing.expires_at, true);
+replaces boolean := (dedupe ->> 'replace')::boolean;
 due_state text;
 BEGIN
-IF (dedupe ->> 'replace')::boolean THEN
-job.run_at := least(job.run_at, existing.enqueued_at + (dedupe ->> 'max_wait')::bigint);
-existing := "sample_namespace".with_args(existing, job.args);
-ELSIF job.run_at < existing.run_at THEN
-job.keys := existing.keys;
-ELSE
-RETURN;
-END IF;
-IF job.keys IS DISTINCT FROM existing.keys OR existing.parked_on = '' THEN
+IF is_extended THEN
+existing.expires_at := job.expires_at;
+IF existing.parked_on = '' THEN  -- the clock has gone back since it was parked as expired
 existing := "sample_namespace".unpark(existing);
 END IF;
-existing.expires_at := existing.expires_at + (job.run_at - existing.run_at);
+END IF;
+IF existing.dedupe_frees IS NULL OR (NOT replaces AND job.run_at >= existing.run_at) THEN
+IF is_extended THEN
+PERFORM "sample_namespace".save_job(existing);
+END IF;
+RETURN;
+ELSIF replaces THEN
+job.run_at := least(job.run_at, existing.enqueued_at + (dedupe ->> 'max_wait')::bigint);
+existing := "sample_namespace".with_args(existing, job.args);
+IF job.ordered_gates IS DISTINCT FROM existing.ordered_gates THEN
+existing := "sample_namespace".unpark(existing);
+PERFORM "sample_namespace".leave_ordered_gates(existing.id, existing.ordered_gates, false);
+existing.ordered_gates := job.ordered_gates;
+PERFORM "sample_namespace".join_ordered_gates(existing);
+END IF;
+ELSE
+job.keys := existing.keys;
+END IF;
+IF job.keys IS DISTINCT FROM existing.keys THEN
+existing := "sample_namespace".unpark(existing);
+END IF;
 existing.run_at := job.run_at;
 existing.keys := job.keys;
 due_state := CASE WHEN job.run_at <= now THEN 'ready' ELSE 'scheduled' END;
@@ -1824,40 +2415,45 @@ SELECT FROM "sample_namespace".running
 WHERE id = ANY (dependencies) AND CASE WHEN xmax <> '0' THEN NOT "sample_namespace".try_lock_job(id) END
 );
 END $$;
-CREATE FUNCTION sample_namespace.next_jobs(in_queue text, wanted jsonb, after bigint[], size integer, OUT seen tid[], OUT tasks text[], OUT last bigint[]) RETURNS record
+CREATE FUNCTION sample_namespace.next_jobs(in_queue text, wanted jsonb, after double precision[], size integer, OUT seen tid[], OUT tasks text[], OUT last double precision[]) RETURNS record
 LANGUAGE plpgsql STABLE
 AS $$
 DECLARE
 after_priority integer := after[1];
-after_seq bigint := after[2];
+after_rank float8 := after[2];
+after_seq bigint := after[3];
 reach integer := size + 20;  -- a few jobs of other tasks may be in the way
 reached integer;
-priorities bigint[];
+priorities integer[];
+ranks float8[];
 seqs bigint[];
 BEGIN
 SELECT count(*), (array_agg(ctid) FILTER (WHERE is_wanted))[:size], array_agg(task) FILTER (WHERE is_wanted),
-array_agg(priority) FILTER (WHERE is_wanted), array_agg(seq) FILTER (WHERE is_wanted)
-INTO reached, seen, tasks, priorities, seqs
+array_agg(priority) FILTER (WHERE is_wanted), array_agg(rank) FILTER (WHERE is_wanted),
+array_agg(seq) FILTER (WHERE is_wanted)
+INTO reached, seen, tasks, priorities, ranks, seqs
 FROM (
-SELECT ctid, task, priority, seq, wanted ? task AS is_wanted FROM "sample_namespace".live
+SELECT ctid, task, priority, rank, seq, wanted ? task AS is_wanted FROM "sample_namespace".live
 WHERE queue = in_queue AND state = 'ready' AND parked_on IS NULL
-AND (priority, seq) > (after_priority, after_seq)
-ORDER BY priority, seq LIMIT reach
+AND (priority, rank, seq) > (after_priority, after_rank, after_seq)
+ORDER BY priority, rank, seq LIMIT reach
 ) AS front;
 IF cardinality(seen) = size OR reached < reach THEN
 tasks := tasks[:size];
-last := ARRAY[priorities[cardinality(seen)], seqs[cardinality(seen)]];
+last := ARRAY[priorities[cardinality(seen)], ranks[cardinality(seen)], seqs[cardinality(seen)]];
 RETURN;
 END IF;
-SELECT array_agg(ctid), array_agg(task), ARRAY[max(priority), (array_agg(seq))[count(*)]] INTO seen, tasks, last
+SELECT array_agg(ctid), array_agg(task),
+ARRAY[max(priority), (array_agg(rank))[count(*)], (array_agg(seq))[count(*)]]
+INTO seen, tasks, last
 FROM (
 SELECT busy.task, job.* FROM "sample_namespace".wanted_lanes(ARRAY[in_queue], wanted) AS busy, LATERAL (
-SELECT ctid, priority, seq FROM "sample_namespace".live
+SELECT ctid, priority, rank, seq FROM "sample_namespace".live
 WHERE lane = busy.lane AND state = 'ready' AND parked_on IS NULL
-AND (priority, seq) > (after_priority, after_seq)
-ORDER BY priority, seq LIMIT size
+AND (priority, rank, seq) > (after_priority, after_rank, after_seq)
+ORDER BY priority, rank, seq LIMIT size
 ) AS job
-ORDER BY priority, seq LIMIT size
+ORDER BY priority, rank, seq LIMIT size
 ) AS next;
 END $$;
 CREATE FUNCTION sample_namespace.next_work_at(now bigint) RETURNS bigint
@@ -1871,6 +2467,18 @@ ORDER BY run_at LIMIT 1),
 WHERE state IN ('scheduled', 'retrying') AND run_at <= now LIMIT 1),
 (SELECT opens_at FROM "sample_namespace".gates WHERE opens_at IS NOT NULL ORDER BY opens_at LIMIT 1)
 );
+END $$;
+CREATE FUNCTION sample_namespace.note_fair_rule(record_name text, old text, new text) RETURNS void
+LANGUAGE plpgsql
+AS $$
+DECLARE
+old_rule jsonb := "sample_namespace".fair_rule("sample_namespace".jsonb_or_string(old));
+BEGIN
+IF old_rule IS NOT NULL AND old_rule -> 'name' IS DISTINCT FROM
+"sample_namespace".fair_rule("sample_namespace".jsonb_or_string(new)) -> 'name'
+THEN
+INSERT INTO "sample_namespace".wakeups (gate) VALUES (' stale ranks of ' || record_name);
+END IF;
 END $$;
 CREATE FUNCTION sample_namespace.notify_at_commit() RETURNS trigger
 LANGUAGE plpgsql
@@ -1912,23 +2520,42 @@ PERFORM "sample_namespace".wake_at(name, now) FROM "sample_namespace".gates_with
 ELSE
 PERFORM "sample_namespace".wake_gate(wakeup.gate, now);
 END IF;
+IF right(wakeup.gate, 1) = '#' THEN
+PERFORM "sample_namespace".wake_gates_of_rule(wakeup.gate, now);
+END IF;
 END LOOP;
 RETURN cardinality(numbers) = bound OR EXISTS (SELECT FROM "sample_namespace".gates WHERE opens_at <= now);
+END $$;
+CREATE FUNCTION sample_namespace.ordered_gate_for(job sample_namespace.live, rule jsonb) RETURNS text
+LANGUAGE plpgsql IMMUTABLE
+AS $$
+BEGIN
+RETURN (
+SELECT entry ->> 0 FROM jsonb_array_elements(job.ordered_gates) AS entry
+WHERE starts_with((entry ->> 0) || '#', (rule ->> 'name') || '#') LIMIT 1
+);
 END $$;
 CREATE FUNCTION sample_namespace.ordered_gate_front(gate_name text) RETURNS text
 LANGUAGE plpgsql STABLE
 AS $$
 BEGIN
-RETURN (SELECT id FROM "sample_namespace".ordered_gate_jobs WHERE gate = gate_name AND place >= 0 ORDER BY place LIMIT 1);
+RETURN (SELECT id FROM "sample_namespace".ordered_gate_jobs WHERE gate = gate_name ORDER BY place LIMIT 1);
 END $$;
 CREATE FUNCTION sample_namespace.pass_gate(gate_name text, rule jsonb, now bigint) RETURNS void
 LANGUAGE plpgsql
 AS $$
 DECLARE
 passed "sample_namespace".gates;
-most bigint := (rule ->> 'max')::bigint;
+most bigint;
 period bigint := (rule ->> 'period')::bigint;
+amount bigint := coalesce((rule ->> 'amount')::bigint, 1);
 BEGIN
+IF rule ? 'kind' OR amount = 0 THEN
+RETURN;
+ELSIF period IS NOT NULL THEN
+rule := "sample_namespace".effective_rule(gate_name, rule);
+most := (rule ->> 'max')::bigint;
+END IF;
 SELECT * INTO passed FROM "sample_namespace".gates WHERE name = gate_name;
 IF NOT FOUND THEN
 INSERT INTO "sample_namespace".gates (name) VALUES (gate_name) RETURNING * INTO passed;
@@ -1936,18 +2563,60 @@ END IF;
 IF period IS NULL THEN
 passed.held := passed.held + 1;
 ELSIF rule ->> 'burst' IS NULL THEN
-passed.starts := passed.starts + 1;
+passed.starts := passed.starts + amount;
 passed.idle_at := greatest(passed.idle_at, now + period);
-INSERT INTO "sample_namespace".rate_starts VALUES (gate_name, passed.starts, now);
+INSERT INTO "sample_namespace".rate_starts VALUES (gate_name, passed.starts, now, amount);
+IF rule ? 'cost' THEN  -- its max may be far more than its starts in a period
+most := passed.starts + 1 - (
+SELECT number FROM "sample_namespace".rate_starts WHERE gate = gate_name AND at > now - period
+ORDER BY number LIMIT 1
+);
+END IF;
 DELETE FROM "sample_namespace".rate_starts WHERE gate = gate_name AND number <= passed.starts - most;
 ELSE
-passed.drawn := greatest(passed.drawn - greatest(now - passed.drawn_at, 0) / (period::float8 / most), 0) + 1;
+passed.drawn := greatest(passed.drawn - greatest(now - passed.drawn_at, 0) / (period::float8 / most), 0)
++ amount;
 passed.drawn_at := greatest(now, passed.drawn_at);
 passed.idle_at := "sample_namespace".refilled_at(passed, 0, rule);
 END IF;
 UPDATE "sample_namespace".gates SET (held, starts, idle_at, drawn, drawn_at)
 = (passed.held, passed.starts, passed.idle_at, passed.drawn, passed.drawn_at)
 WHERE name = gate_name;
+END $$;
+CREATE FUNCTION sample_namespace.pass_leads(job sample_namespace.live, kept text[], size integer, now bigint, OUT woken integer, OUT first_woken double precision[]) RETURNS record
+LANGUAGE plpgsql
+AS $$
+DECLARE
+line_name text;
+passed text[];
+next record;
+BEGIN
+woken := 0;
+FOREACH line_name IN ARRAY job.woken_from LOOP
+IF "sample_namespace".is_line(line_name) AND (line_name = ANY (kept)) IS NOT TRUE THEN
+DELETE FROM "sample_namespace".leaders WHERE line = line_name AND seq = job.seq;
+passed := passed || line_name;
+END IF;
+END LOOP;
+FOREACH line_name IN ARRAY coalesce(passed, '{}') LOOP
+next := "sample_namespace".wake_line(line_name, size, job.rank, now);
+woken := woken + next.woken;
+first_woken := least(first_woken, next.first_woken);
+IF current_setting('transaction_isolation') <> 'read committed' THEN
+INSERT INTO "sample_namespace".rechecks (gate) VALUES (line_name);
+END IF;
+END LOOP;
+END $$;
+CREATE FUNCTION sample_namespace.pass_locked_leader(woken_from text[], now bigint) RETURNS void
+LANGUAGE plpgsql
+AS $$
+BEGIN
+PERFORM "sample_namespace".lock_gates();
+PERFORM "sample_namespace".wake_at(line, now) FROM unnest(woken_from) AS line, LATERAL (
+SELECT seq FROM "sample_namespace".live WHERE parked_on = line AND "sample_namespace".is_line(line)
+ORDER BY lane, priority, rank, seq LIMIT 1 FOR UPDATE SKIP LOCKED
+) AS next
+WHERE NOT "sample_namespace".is_led(line, next.seq, true);
 END $$;
 CREATE FUNCTION sample_namespace.patch_job(job sample_namespace.live, fields jsonb, now bigint) RETURNS void
 LANGUAGE plpgsql
@@ -1975,6 +2644,14 @@ job.keep_cancelled := (fields -> 'keep' ->> 1)::bigint;
 job.keep_failed := (fields -> 'keep' ->> 2)::bigint;
 job.prune_at := "sample_namespace".prune_time(job);
 END IF;
+IF job.dedupe = fields -> 'dedupe_key' ->> 0 THEN
+INSERT INTO "sample_namespace".dedupe_keys SELECT fields -> 'dedupe_key' ->> 1, id, until FROM "sample_namespace".dedupe_keys
+WHERE key = job.dedupe AND id = job.id ON CONFLICT DO NOTHING;
+IF FOUND THEN
+PERFORM "sample_namespace".drop_key(job);
+job.dedupe := fields -> 'dedupe_key' ->> 1;
+END IF;
+END IF;
 IF fields ? 'keys' THEN
 job.keys := nullif(fields -> 'keys', '[]');
 END IF;
@@ -1982,7 +2659,7 @@ IF fields ? 'keys' OR (job.parked_on = 'needs keys' AND fields ?| '{queue, state
 job := "sample_namespace".unpark(job);
 END IF;
 IF fields ? 'ordered_gates' THEN
-job := "sample_namespace".rename_ordered_gates("sample_namespace".unpark(job), fields -> 'ordered_gates');
+job := "sample_namespace".patch_ordered_gates("sample_namespace".unpark(job), fields -> 'ordered_gates');
 END IF;
 IF fields ->> 'queue' <> job.queue THEN
 job := "sample_namespace".unpark(job);
@@ -2031,13 +2708,57 @@ PERFORM "sample_namespace".patch_job(job, fields, now);
 END IF;
 END LOOP;
 END $$;
+CREATE FUNCTION sample_namespace.patch_ordered_gates(job sample_namespace.live, gates jsonb) RETURNS sample_namespace.live
+LANGUAGE plpgsql
+AS $$
+DECLARE
+wanted text[] := ARRAY(
+SELECT each ->> 0 FROM jsonb_array_elements(gates) AS each
+WHERE job.state NOT IN ('completed', 'cancelled') AND NOT (job.state = 'failed' AND (each -> 1)::boolean)
+);
+joined text[] := ARRAY(SELECT unnest(wanted) EXCEPT SELECT gate FROM "sample_namespace".ordered_gate_jobs WHERE id = job.id);
+own_place bigint := coalesce((SELECT max(place) FROM "sample_namespace".ordered_gate_jobs WHERE id = job.id), job.seq);
+gate_name text;
+front text;
+ahead bigint;
+BEGIN
+FOREACH gate_name IN ARRAY joined LOOP
+front := "sample_namespace".ordered_gate_front(gate_name);
+IF EXISTS (
+SELECT FROM "sample_namespace".stored, "sample_namespace".ordered_gate_jobs AS entry
+WHERE stored.id = front AND entry.id = front AND gate = gate_name AND started_at IS NOT NULL
+AND place >= (job.state <> 'running')::integer AND (state <> 'ready' OR place = seq)
+) THEN
+ahead := -4503599627370496 + nextval('"sample_namespace".seq');
+UPDATE "sample_namespace".ordered_gate_jobs SET place = ahead WHERE id = front;
+END IF;
+END LOOP;
+IF joined <> '{}' AND (job.state = 'running' OR own_place <= 0) THEN
+own_place := CASE job.state WHEN 'running' THEN -4503599627370496 + nextval('"sample_namespace".seq') ELSE job.seq END;
+joined := wanted;
+END IF;
+WITH gone AS (
+DELETE FROM "sample_namespace".ordered_gate_jobs WHERE id = job.id AND (gate <> ALL (wanted) OR gate = ANY (joined))
+RETURNING gate
+)
+INSERT INTO "sample_namespace".wakeups (gate) SELECT gate FROM gone;
+INSERT INTO "sample_namespace".ordered_gate_jobs SELECT job.id, unnest(joined), own_place ON CONFLICT DO NOTHING;
+job.ordered_gates := nullif(gates, '[]');
+RETURN job;
+END $$;
+CREATE FUNCTION sample_namespace.paused_until(gate_name text, rule jsonb) RETURNS bigint
+LANGUAGE sql STABLE
+AS $$
+SELECT greatest("sample_namespace".record_number('gate_pauses', gate_name),
+"sample_namespace".record_number('gate_pauses', rule ->> 'name'), 0)
+$$;
 CREATE FUNCTION sample_namespace.pick(given jsonb, path text) RETURNS jsonb
 LANGUAGE plpgsql IMMUTABLE
 AS $$
 DECLARE
 step text;
 BEGIN
-FOREACH step IN ARRAY string_to_array(path, '.') LOOP
+FOREACH step IN ARRAY CASE WHEN path ^@ '@' THEN ARRAY[path] ELSE string_to_array(path, '.') END LOOP
 given := given -> step;
 END LOOP;
 RETURN coalesce(given, 'null');
@@ -2058,11 +2779,23 @@ due tid[] := ARRAY(
 SELECT ctid FROM "sample_namespace".live WHERE state IN ('scheduled', 'retrying') AND run_at <= now
 ORDER BY run_at, seq LIMIT bound FOR UPDATE SKIP LOCKED
 );
+gates text[];
 BEGIN
 INSERT INTO "sample_namespace".moves
 SELECT now, count(*), queue, task, state, 'ready' FROM "sample_namespace".live WHERE ctid = ANY (due)
 GROUP BY queue, task, state;
-UPDATE "sample_namespace".live SET state = 'ready', version = version + 1 WHERE ctid = ANY (due);
+WITH promoted AS (
+UPDATE "sample_namespace".live SET state = 'ready', version = version + 1, parked_on = coalesce(
+CASE WHEN ordered_gates IS NOT NULL THEN "sample_namespace".shut_ordered_gate(id, ordered_gates) END,
+"sample_namespace".key_line(lane, priority, keys))
+WHERE ctid = ANY (due) RETURNING parked_on, seq
+)
+SELECT array_agg(parked_on ORDER BY first) INTO gates
+FROM (SELECT parked_on, min(seq) AS first FROM promoted WHERE parked_on IS NOT NULL GROUP BY parked_on) AS each;
+IF gates IS NOT NULL THEN
+PERFORM "sample_namespace".lock_gates();
+PERFORM "sample_namespace".wake_gate(gate, now) FROM unnest(gates) AS gate;
+END IF;
 RETURN cardinality(due) = bound;
 END $$;
 CREATE FUNCTION sample_namespace.prune(now bigint) RETURNS boolean
@@ -2093,6 +2826,7 @@ DELETE FROM "sample_namespace".metric_buckets WHERE ctid = ANY (batch);
 more := more OR cardinality(batch) = bound;
 END IF;
 more := "sample_namespace".prune_gates(now, bound) = bound OR more;
+more := "sample_namespace".prune_ranks(now, bound) = bound OR more;
 batch := ARRAY(
 SELECT ctid FROM "sample_namespace".lease_owners AS gone
 WHERE expires_at <= now - resend_keep
@@ -2124,6 +2858,7 @@ PERFORM "sample_namespace".open_gates(now);
 END IF;
 idle := ARRAY(
 SELECT name FROM "sample_namespace".gates WHERE held = 0 AND opens_at IS NULL AND idle_at <= now
+AND coalesce((reservations -> 0 ->> 'until')::bigint, 0) <= now
 ORDER BY idle_at LIMIT bound
 );
 DELETE FROM "sample_namespace".rate_starts WHERE gate = ANY (idle);
@@ -2158,6 +2893,32 @@ PERFORM "sample_namespace".delete_job_data(ids, seqs);
 END IF;
 RETURN cardinality(batch);
 END $$;
+CREATE FUNCTION sample_namespace.prune_ranks(now bigint, bound integer) RETURNS integer
+LANGUAGE plpgsql
+AS $$
+DECLARE
+idle jsonb;  -- {gate: rank}
+highest float8;
+total integer;
+BEGIN
+IF NOT pg_try_advisory_xact_lock("sample_namespace".lock_key('gates')) THEN
+RETURN 0;
+END IF;
+WITH gone AS (
+DELETE FROM "sample_namespace".ranks
+WHERE ctid = ANY (ARRAY(SELECT ctid FROM "sample_namespace".ranks WHERE forget_at <= now ORDER BY forget_at LIMIT bound))
+RETURNING name, rank
+)
+SELECT jsonb_object_agg(name, rank), max(rank), count(*) INTO idle, highest, total FROM gone;
+IF total > 0 THEN
+UPDATE "sample_namespace".live SET rank = 0 WHERE ctid = ANY (ARRAY(
+SELECT ctid FROM "sample_namespace".live WHERE rank > 0 AND rank <= highest AND EXISTS (
+SELECT FROM jsonb_array_elements(keys) AS pair WHERE idle ? ((pair ->> 0) || '#' || (pair ->> 1))
+) FOR UPDATE SKIP LOCKED
+));
+END IF;
+RETURN total;
+END $$;
 CREATE FUNCTION sample_namespace.prune_time(job sample_namespace.live) RETURNS bigint
 LANGUAGE plpgsql
 AS $$
@@ -2170,7 +2931,7 @@ RETURN due;
 END IF;
 RETURN greatest(due, (SELECT until FROM "sample_namespace".dedupe_keys WHERE key = job.dedupe AND id = job.id));
 END $$;
-CREATE FUNCTION sample_namespace.put_records(puts jsonb) RETURNS void
+CREATE FUNCTION sample_namespace.put_records(puts jsonb, now bigint) RETURNS void
 LANGUAGE plpgsql
 AS $$
 DECLARE
@@ -2181,6 +2942,7 @@ is_checked boolean;
 expected text;
 old text;
 limits_changed boolean := false;
+paces text[] := '{}';  -- [scope, name] of each changed record that may set a bucket's pace
 BEGIN
 FOR put_scope, put_name, new_value, is_checked, expected IN
 SELECT put ->> 0, put ->> 1, put ->> 2, jsonb_array_length(put) > 3, put ->> 3
@@ -2199,7 +2961,20 @@ DELETE FROM "sample_namespace".records WHERE scope = put_scope AND name = put_na
 ELSIF new_value <> old THEN
 UPDATE "sample_namespace".records SET value = new_value WHERE scope = put_scope AND name = put_name;
 END IF;
+IF put_scope = 'limits' THEN
+PERFORM "sample_namespace".note_fair_rule(put_name, old, new_value);
+END IF;
 limits_changed := limits_changed OR (put_scope = 'limits' AND new_value IS DISTINCT FROM old);
+CONTINUE WHEN new_value IS NOT DISTINCT FROM old;
+IF put_scope IN ('overrides', 'gate_pauses') THEN  -- the name is of a gate, or of a keyed rule
+INSERT INTO "sample_namespace".wakeups (gate) VALUES (put_name), (put_name || '#');
+END IF;
+IF put_scope IN ('limits', 'overrides') THEN
+paces := paces || ARRAY[[put_scope, put_name]];
+END IF;
+END LOOP;
+FOR n IN 1 .. cardinality(paces) / 2 LOOP  -- last, since the gate lock comes after every record's
+PERFORM "sample_namespace".retime_buckets(paces[n][1], paces[n][2], now);
 END LOOP;
 IF limits_changed THEN
 INSERT INTO "sample_namespace".wakeups (gate) VALUES (NULL);  -- any gate may have opened
@@ -2210,6 +2985,12 @@ LANGUAGE plpgsql
 AS $$
 BEGIN
 RAISE invalid_parameter_value USING MESSAGE = format(message, VARIADIC parts);
+END $$;
+CREATE FUNCTION sample_namespace.rank_of(rank_name text) RETURNS double precision
+LANGUAGE plpgsql STABLE
+AS $$
+BEGIN
+RETURN coalesce((SELECT rank FROM "sample_namespace".ranks WHERE name = rank_name), 0);
 END $$;
 CREATE FUNCTION sample_namespace.read_absorber(job_id text, now bigint) RETURNS sample_namespace.live
 LANGUAGE plpgsql
@@ -2224,6 +3005,20 @@ job := "sample_namespace".lock_job(job_id);
 END IF;
 RETURN job;
 END $$;
+CREATE FUNCTION sample_namespace.read_arguments(manifest jsonb, given jsonb) RETURNS jsonb
+LANGUAGE sql STABLE
+AS $$
+SELECT "sample_namespace".respelt("sample_namespace".with_defaults(manifest, given), manifest -> 'key_types', '0')
+$$;
+CREATE FUNCTION sample_namespace.read_cost(given jsonb, path text) RETURNS integer
+LANGUAGE plpgsql IMMUTABLE
+AS $$
+DECLARE
+value jsonb := "sample_namespace".pick(given, path);
+cost numeric := CASE jsonb_typeof(value) WHEN 'number' THEN value #>> '{}' END;
+BEGIN
+RETURN CASE WHEN cost = trunc(cost) AND cost BETWEEN 0 AND 2147483647 THEN cost END;
+END $$;
 CREATE FUNCTION sample_namespace.ready_since(in_lane bigint) RETURNS bigint
 LANGUAGE plpgsql STABLE
 AS $$
@@ -2231,15 +3026,43 @@ BEGIN
 RETURN (
 SELECT min(greatest(enqueued_at, run_at)) FROM (
 (SELECT seq, enqueued_at, run_at FROM "sample_namespace".live
-WHERE lane = in_lane AND state = 'ready' AND parked_on IS NULL AND priority = 0
+WHERE lane = in_lane AND state = 'ready' AND parked_on IS NULL AND priority = 0 AND rank = 0
 ORDER BY seq LIMIT 100)
 UNION ALL
 (SELECT seq, enqueued_at, run_at FROM "sample_namespace".live
-WHERE lane = in_lane AND state = 'ready' AND holder IS NULL AND (parked_on IS NOT NULL OR priority <> 0)
+WHERE lane = in_lane AND state = 'ready' AND holder IS NULL
+AND (parked_on IS NOT NULL OR priority <> 0 OR rank <> 0)
 ORDER BY seq LIMIT 100)
 ORDER BY seq LIMIT 100
 ) AS first
 );
+END $$;
+CREATE FUNCTION sample_namespace.real_gate(gate_name text) RETURNS text
+LANGUAGE plpgsql STABLE
+AS $$
+BEGIN
+WHILE "sample_namespace".is_line(gate_name) LOOP
+gate_name := (SELECT parked_on FROM "sample_namespace".live
+WHERE id = (SELECT id FROM "sample_namespace".leaders WHERE line = gate_name ORDER BY seq LIMIT 1));
+END LOOP;
+RETURN gate_name;
+END $$;
+CREATE FUNCTION sample_namespace.recheck_gates(now bigint) RETURNS boolean
+LANGUAGE plpgsql
+AS $$
+DECLARE
+recheck record;
+BEGIN
+PERFORM "sample_namespace".lock_gates();
+FOR recheck IN
+SELECT gate, array_agg(ctid) AS rows
+FROM (SELECT ctid, * FROM "sample_namespace".rechecks ORDER BY number LIMIT 10000) AS oldest
+GROUP BY gate ORDER BY min(number) LIMIT 250
+LOOP
+DELETE FROM "sample_namespace".rechecks WHERE ctid = ANY (recheck.rows);
+PERFORM "sample_namespace".wake_gate(recheck.gate, now);
+END LOOP;
+RETURN (SELECT number FROM "sample_namespace".rechecks ORDER BY number LIMIT 1) IS NOT NULL;
 END $$;
 CREATE FUNCTION sample_namespace.record_at(in_scope text, at_name text) RETURNS jsonb
 LANGUAGE sql STABLE
@@ -2265,16 +3088,14 @@ retry := retry AND job.attempt < coalesce("sample_namespace".spec_field(job.spec
 RETURN "sample_namespace".settle_job(jsonb_build_array(job.id, job.token, CASE WHEN retry THEN 'retrying' ELSE 'failed' END,
 NULL, "sample_namespace".with_error(job, type, message, now), delay, false), true, now) IS NULL;
 END $$;
-CREATE TABLE sample_namespace.gates (
-name text NOT NULL COLLATE pg_catalog."C",
-held integer DEFAULT 0 NOT NULL,
-opens_at bigint,
-idle_at bigint DEFAULT 0 NOT NULL,
-starts bigint DEFAULT 0 NOT NULL,
-drawn double precision DEFAULT 0 NOT NULL,
-drawn_at bigint DEFAULT 0 NOT NULL
-)
-WITH (autovacuum_vacuum_scale_factor='0', autovacuum_vacuum_threshold='2000', autovacuum_vacuum_cost_delay='0', vacuum_index_cleanup='on', vacuum_truncate='false');
+CREATE FUNCTION sample_namespace.record_number(in_scope text, record_name text) RETURNS bigint
+LANGUAGE plpgsql STABLE
+AS $_$
+DECLARE
+digits text := (SELECT value FROM "sample_namespace".records WHERE scope = in_scope AND name = record_name);
+BEGIN
+RETURN CASE WHEN digits ~ '^[1-9][0-9]{0,17}$' THEN digits::bigint END;
+END $_$;
 CREATE FUNCTION sample_namespace.refilled_at(bucket sample_namespace.gates, lacking double precision, rule jsonb) RETURNS bigint
 LANGUAGE sql IMMUTABLE
 AS $$
@@ -2292,19 +3113,6 @@ LANGUAGE sql
 AS $$
 SELECT "sample_namespace".refuse('The change was made from an old read.', '["stale"]')
 $$;
-CREATE FUNCTION sample_namespace.rename_ordered_gates(job sample_namespace.live, renamed jsonb) RETURNS sample_namespace.live
-LANGUAGE plpgsql
-AS $$
-BEGIN
-FOR n IN 0 .. jsonb_array_length(renamed) - 1 LOOP
-CONTINUE WHEN renamed -> n ->> 0 = job.ordered_gates -> n ->> 0;
-UPDATE "sample_namespace".ordered_gate_jobs SET gate = renamed -> n ->> 0
-WHERE id = job.id AND gate = job.ordered_gates -> n ->> 0;
-INSERT INTO "sample_namespace".wakeups (gate) VALUES (job.ordered_gates -> n ->> 0);
-END LOOP;
-job.ordered_gates := nullif(renamed, '[]');
-RETURN job;
-END $$;
 CREATE FUNCTION sample_namespace.repeat_claims(claimed sample_namespace.claim_result) RETURNS sample_namespace.claim_result
 LANGUAGE plpgsql
 AS $$
@@ -2316,13 +3124,43 @@ SELECT count(*), json_build_array(array_agg(id), array_agg(task), array_agg(queu
 array_agg(spec), array_agg(attempt), array_agg(errors), array_agg(enqueued_at), array_agg(run_at))
 INTO total, batch
 FROM (
-SELECT * FROM "sample_namespace".running WHERE holder = claimed.holder AND token = claimed.token ORDER BY priority, seq
+SELECT * FROM "sample_namespace".running WHERE holder = claimed.holder AND token = claimed.token
+ORDER BY priority, rank, seq
 ) AS held;
 IF total > 0 THEN
 claimed.jobs := total;
 claimed.batches := ARRAY[batch];
 END IF;
 RETURN claimed;
+END $$;
+CREATE FUNCTION sample_namespace.reservation(job sample_namespace.live, waits_at text, due bigint) RETURNS jsonb
+LANGUAGE sql STABLE
+AS $$
+SELECT jsonb_build_object(
+'id', job.id, 'queue', job.queue, 'until', due + 5000000, 'waits_at', waits_at)
+$$;
+CREATE FUNCTION sample_namespace.respelt(value jsonb, types jsonb, kind jsonb) RETURNS jsonb
+LANGUAGE plpgsql STABLE
+AS $$
+DECLARE
+entry jsonb := CASE jsonb_typeof(kind) WHEN 'number' THEN types -> kind::integer END;
+BEGIN
+IF jsonb_typeof(kind) = 'string' AND jsonb_typeof(value) IN ('string', 'number') THEN
+RETURN coalesce(to_jsonb(CASE kind WHEN '"datetime"' THEN "sample_namespace".datetime_key(value #>> '{}')
+ELSE "sample_namespace".decimal_key(value #>> '{}') END), value);
+ELSIF entry IS NOT NULL AND jsonb_typeof(value) = 'object' THEN
+RETURN (
+SELECT coalesce(jsonb_object_agg(name,
+"sample_namespace".respelt(part, types, coalesce(entry -> name, entry -> '*'))), '{}')
+FROM jsonb_each(value) AS parts (name, part));
+ELSIF entry IS NOT NULL AND jsonb_typeof(value) = 'array' THEN
+RETURN (
+SELECT coalesce(jsonb_agg(item
+ORDER BY CASE WHEN entry ? '*set' THEN "sample_namespace".canonical(item) END COLLATE "C", place), '[]')
+FROM jsonb_array_elements(value) WITH ORDINALITY AS parts (part, place),
+"sample_namespace".respelt(part, types, coalesce(entry -> (place - 1)::text, entry -> '*')) AS item);
+END IF;
+RETURN value;
 END $$;
 CREATE FUNCTION sample_namespace.restore_job(whole jsonb) RETURNS boolean
 LANGUAGE plpgsql
@@ -2334,6 +3172,7 @@ IF EXISTS (SELECT FROM "sample_namespace".stored WHERE id = job.id) THEN
 RETURN false;
 END IF;
 job.lane := "sample_namespace".lane_of(job.queue, job.task);
+job.rank := 0;
 job.followup_since := CASE WHEN (whole -> 'needs_followup')::boolean THEN job.enqueued_at END;
 job.claimed_version := CASE WHEN job.started_at IS NOT NULL OR whole ? 'progress' THEN job.version END;
 job.outcome := CASE WHEN job.token IS NOT NULL AND job.state <> 'running' THEN job.state END;
@@ -2352,12 +3191,12 @@ IF whole ? 'places' THEN
 INSERT INTO "sample_namespace".ordered_gate_jobs SELECT job.id, key, value::bigint FROM jsonb_each_text(whole -> 'places');
 END IF;
 IF whole ? 'records' THEN
-PERFORM "sample_namespace".put_records(whole -> 'records');
+PERFORM "sample_namespace".put_records(whole -> 'records', "sample_namespace".clock());
 END IF;
 IF "sample_namespace".is_finished(job.state) THEN
 job.prune_at := "sample_namespace".prune_time(job);
 END IF;
-PERFORM "sample_namespace".insert_row(job);
+PERFORM "sample_namespace".insert_row("sample_namespace".line_up(job));
 RETURN true;
 END $$;
 CREATE FUNCTION sample_namespace.restore_jobs(jobs jsonb, now bigint) RETURNS void
@@ -2380,16 +3219,50 @@ LANGUAGE plpgsql
 AS $$
 BEGIN
 PERFORM "sample_namespace".lock_gates();
-INSERT INTO "sample_namespace".gates (name, starts, drawn, drawn_at, idle_at)
-VALUES (rate ->> 'gate', jsonb_array_length(rate -> 'starts'), (rate ->> 'drawn')::float8,
-(rate ->> 'drawn_at')::bigint, (rate ->> 'idle_at')::bigint)
-ON CONFLICT (name) DO UPDATE
-SET (starts, drawn, drawn_at, idle_at) = (excluded.starts, excluded.drawn, excluded.drawn_at, excluded.idle_at);
 DELETE FROM "sample_namespace".rate_starts WHERE gate = rate ->> 'gate';
 INSERT INTO "sample_namespace".rate_starts
-SELECT rate ->> 'gate', number, at::bigint
-FROM jsonb_array_elements_text(rate -> 'starts') WITH ORDINALITY AS each (at, number);
+SELECT rate ->> 'gate', sum(coalesce(cost::bigint, 1)) OVER (ORDER BY n), at::bigint, coalesce(cost::bigint, 1)
+FROM ROWS FROM (jsonb_array_elements_text(rate -> 'starts'), jsonb_array_elements_text(rate -> 'costs'))
+WITH ORDINALITY AS each (at, cost, n);
+INSERT INTO "sample_namespace".gates (name, starts, drawn, drawn_at, idle_at)
+VALUES (rate ->> 'gate', (SELECT coalesce(max(number), 0) FROM "sample_namespace".rate_starts WHERE gate = rate ->> 'gate'),
+(rate ->> 'drawn')::float8, (rate ->> 'drawn_at')::bigint, (rate ->> 'idle_at')::bigint)
+ON CONFLICT (name) DO UPDATE
+SET (starts, drawn, drawn_at, idle_at) = (excluded.starts, excluded.drawn, excluded.drawn_at, excluded.idle_at);
 END $$;
+CREATE FUNCTION sample_namespace.retime_buckets(in_scope text, record_name text, now bigint) RETURNS void
+LANGUAGE plpgsql
+AS $_$
+DECLARE
+rule jsonb;
+governed text;  -- a gate, or a keyed rule for all its gates
+bucket "sample_namespace".gates;
+effective jsonb;
+BEGIN
+FOR rule, governed IN
+SELECT each, CASE in_scope WHEN 'limits' THEN each ->> 'name' ELSE record_name END
+FROM "sample_namespace".records, jsonb_array_elements("sample_namespace".checked_rules(name, value)) AS each
+WHERE scope = 'limits' AND each ->> 'period' IS NOT NULL AND each ->> 'burst' IS NOT NULL
+AND CASE in_scope WHEN 'limits' THEN name = record_name
+ELSE starts_with(record_name || '#', (each ->> 'name') || '#') END
+LOOP
+PERFORM "sample_namespace".lock_gates();
+FOR bucket IN
+SELECT * FROM "sample_namespace".gates WHERE name >= governed AND name < governed || '$'  -- which comes after '#'
+AND (name = governed OR name >= governed || '#') AND drawn > 0 AND idle_at > now
+LOOP
+effective := "sample_namespace".effective_rule(bucket.name, rule);
+CONTINUE WHEN bucket.idle_at = "sample_namespace".refilled_at(bucket, 0, effective);
+IF now > bucket.drawn_at THEN
+bucket.drawn := bucket.drawn * ((bucket.idle_at - now)::float8 / (bucket.idle_at - bucket.drawn_at));
+bucket.drawn_at := now;
+END IF;
+UPDATE "sample_namespace".gates
+SET (drawn, drawn_at, idle_at) = (bucket.drawn, bucket.drawn_at, "sample_namespace".refilled_at(bucket, 0, effective))
+WHERE name = bucket.name;
+END LOOP;
+END LOOP;
+END $_$;
 CREATE FUNCTION sample_namespace.rules_of(queue text, tasks text[]) RETURNS jsonb
 LANGUAGE plpgsql
 AS $$
@@ -2400,7 +3273,8 @@ END IF;
 RETURN (
 SELECT jsonb_object_agg(task, rules) FROM (SELECT DISTINCT unnest(tasks) AS task) AS wanted, LATERAL (
 SELECT jsonb_agg(rule ORDER BY rule -> 'keyed', name DESC, n) AS rules
-FROM "sample_namespace".records, jsonb_array_elements(value::jsonb) WITH ORDINALITY AS each (rule, n)
+FROM "sample_namespace".records,
+jsonb_array_elements("sample_namespace".checked_rules(name, value)) WITH ORDINALITY AS each (rule, n)
 WHERE scope = 'limits' AND name = ANY (ARRAY['task:' || task, 'queue:' || queue])
 ) AS found
 WHERE rules IS NOT NULL
@@ -2411,7 +3285,18 @@ LANGUAGE plpgsql
 AS $$
 BEGIN
 job.version := job.version + 1;
+IF job.state = 'ready' THEN
+job := "sample_namespace".line_up(job);
+END IF;
 PERFORM "sample_namespace".drop_row(job.id), "sample_namespace".insert_row(job);
+END $$;
+CREATE FUNCTION sample_namespace.save_reservations(gate_name text, listed jsonb) RETURNS void
+LANGUAGE plpgsql
+AS $$
+BEGIN
+INSERT INTO "sample_namespace".gates AS gate (name, reservations) VALUES (gate_name, nullif(listed, '[]'))
+ON CONFLICT (name) DO UPDATE SET reservations = excluded.reservations
+WHERE gate.reservations IS DISTINCT FROM excluded.reservations;
 END $$;
 CREATE FUNCTION sample_namespace.setting_of(name text, value jsonb) RETURNS jsonb
 LANGUAGE plpgsql
@@ -2542,6 +3427,54 @@ SET lock_timeout TO '2000'
 AS $$
 SELECT pg_advisory_xact_lock_shared("sample_namespace".lock_key('write')) IS NOT NULL
 $$;
+CREATE FUNCTION sample_namespace.shut_cost_gate(job sample_namespace.live, names text[], applied jsonb[], shut text, now bigint) RETURNS text
+LANGUAGE plpgsql
+AS $$
+DECLARE
+gate_name text;
+rule jsonb;
+due bigint;
+passed text[] := '{}';
+listed jsonb;
+is_first boolean;
+BEGIN
+FOR gate_name, rule IN
+SELECT each.* FROM unnest(names, applied) AS each (name, rule) WHERE each.rule ? 'cost' AND shut IS NULL
+ORDER BY each.rule -> 'keyed' DESC, each.name COLLATE "C"
+LOOP
+due := "sample_namespace".cost_refusal(job, gate_name, rule, now);
+IF due IS NOT NULL THEN
+shut := gate_name;
+PERFORM "sample_namespace".wake_at(gate_name, due);
+EXIT;
+END IF;
+passed := passed || gate_name;
+END LOOP;
+FOR gate_name, listed IN
+SELECT name, reservations FROM "sample_namespace".gates WHERE name = ANY (names) AND reservations IS NOT NULL
+LOOP
+CONTINUE WHEN due IS NOT NULL AND gate_name = shut;
+is_first := listed -> 0 ->> 'id' = job.id;
+listed := (listed -> 0) || "sample_namespace".later_reservations(listed, job.id);
+IF due IS NOT NULL AND is_first AND gate_name = ANY (passed) THEN
+PERFORM "sample_namespace".save_reservations(gate_name, "sample_namespace".reservation(job, shut, due) || (listed - 0));
+ELSIF is_first OR shut IS NULL THEN
+PERFORM "sample_namespace".end_reservation(gate_name, listed, now);
+ELSE
+PERFORM "sample_namespace".save_reservations(gate_name, listed);
+END IF;
+END LOOP;
+RETURN shut;
+END $$;
+CREATE FUNCTION sample_namespace.shut_ordered_gate(job_id text, ordered_gates jsonb) RETURNS text
+LANGUAGE plpgsql STABLE
+AS $$
+BEGIN
+RETURN (
+SELECT entry ->> 0 FROM jsonb_array_elements(ordered_gates) AS entry
+WHERE "sample_namespace".ordered_gate_front(entry ->> 0) <> job_id LIMIT 1
+);
+END $$;
 CREATE FUNCTION sample_namespace.spec_field(spec text, name text) RETURNS text
 LANGUAGE sql IMMUTABLE
 AS $$
@@ -2570,14 +3503,17 @@ BEGIN
 WITH started AS (
 INSERT INTO "sample_namespace".running (seq, lane, version, claimed_version, attempt, state, holder, token, started_at,
 enqueued_at, run_at, followup_since, keep_completed, keep_cancelled, keep_failed, priority, has_followup,
-id, queue, task, request, dedupe_frees, keys, ordered_gates, spec, args, errors, result, dedupe, permits)
-SELECT seq, lane, version + 1, version + 1, attempt + 1, 'running', claimed.holder, claimed.token, claimed.now,
+id, queue, task, request, dedupe_frees, keys, ordered_gates, spec, args, errors, result, rank, dedupe,
+permits)
+SELECT seq, lane, version + 1,
+coalesce(CASE WHEN outcome IN ('scheduled', 'waiting') THEN claimed_version END, version + 1),
+attempt + 1, 'running', claimed.holder, claimed.token, claimed.now,
 enqueued_at, run_at, followup_since, keep_completed, keep_cancelled, keep_failed, priority, has_followup,
-id, queue, task, request, dedupe_frees, keys, ordered_gates, spec, args, errors, result,
+id, queue, task, request, dedupe_frees, keys, ordered_gates, spec, args, errors, result, rank,
 CASE WHEN dedupe_frees = 'started' THEN NULL ELSE dedupe END,
 CASE WHEN permits_taken ? id THEN "sample_namespace".text_array(permits_taken -> id) END
 FROM "sample_namespace".live WHERE ctid = ANY (chosen)
-RETURNING priority, seq, id, task, queue, args, spec, attempt, errors, enqueued_at, run_at
+RETURNING priority, rank, seq, id, task, queue, args, spec, attempt, errors, enqueued_at, run_at
 ), counted AS (
 INSERT INTO "sample_namespace".moves
 SELECT claimed.now, count(*), queue, task, 'ready', 'running',
@@ -2586,13 +3522,13 @@ FROM started GROUP BY queue, task
 )
 SELECT json_build_array(array_agg(id), array_agg(task), array_agg(queue), array_agg(args),
 array_agg(spec), array_agg(attempt), array_agg(errors), array_agg(enqueued_at), array_agg(run_at))
-INTO batch FROM (SELECT * FROM started ORDER BY priority, seq) AS ordered;
+INTO batch FROM (SELECT * FROM started ORDER BY priority, rank, seq) AS ordered;
 DELETE FROM "sample_namespace".live WHERE ctid = ANY (chosen);
 claimed.jobs := claimed.jobs + cardinality(chosen);
 claimed.batches := claimed.batches || batch;
 RETURN claimed;
 END $$;
-CREATE FUNCTION sample_namespace.start_or_park(job sample_namespace.live, rules jsonb, now bigint, OUT shut_gate text, OUT permits_taken text[], OUT woken integer, OUT first_woken bigint[]) RETURNS record
+CREATE FUNCTION sample_namespace.start_or_park(job sample_namespace.live, rules jsonb, now bigint, OUT shut_gate text, OUT stops_lane boolean, OUT permits_taken text[], OUT woken integer, OUT first_woken double precision[]) RETURNS record
 LANGUAGE plpgsql
 AS $$
 DECLARE
@@ -2602,19 +3538,49 @@ rule jsonb;
 gate_name text;
 key text;
 lacks_key boolean := false;
-stays_woken boolean := false;
-place bigint[];
+has_costs boolean := false;
+paused_order text;  -- an ordered gate of the job that a pause has shut
+place float8[];
+fair jsonb := "sample_namespace".fair_rule(rules);
+fair_gate text;
+key_rank float8 := 0;
+kept text[];  -- the lines that the job goes on leading
+next record;
 BEGIN
 woken := 0;
+stops_lane := false;
+IF fair IS NOT NULL THEN
+fair_gate := fair ->> 'name' || '#' || "sample_namespace".key_for(job.keys, fair);
+key_rank := "sample_namespace".rank_of(fair_gate);
+IF job.rank < key_rank THEN
+shut_gate := '';
+first_woken := "sample_namespace".correct_rank(job, key_rank, now);
+RETURN;
+END IF;
+END IF;
 FOR n IN 0 .. coalesce(jsonb_array_length(rules), 0) - 1 LOOP
 rule := rules -> n;
 gate_name := rule ->> 'name';
+IF rule ->> 'kind' = 'ordered' THEN
+gate_name := "sample_namespace".ordered_gate_for(job, rule);
+IF gate_name IS NULL THEN
+lacks_key := lacks_key OR "sample_namespace".key_for(job.keys, rule) IS DISTINCT FROM '';
+ELSIF "sample_namespace".is_shut(gate_name, rule, now) THEN
+paused_order := gate_name;
+END IF;
+CONTINUE;
+END IF;
 IF (rule -> 'keyed')::boolean THEN
 key := (SELECT pair ->> 1 FROM jsonb_array_elements(job.keys) AS pair WHERE pair ->> 0 = gate_name LIMIT 1);
 lacks_key := lacks_key OR key IS NULL;
 gate_name := gate_name || '#' || nullif(key, '');
 END IF;
 IF gate_name IS NOT NULL AND gate_name <> ALL (names) THEN
+IF rule ? 'cost' THEN
+rule := "sample_namespace".with_amount(job.keys, gate_name, rule);
+lacks_key := lacks_key OR rule ->> 'amount' IS NULL;
+has_costs := true;
+END IF;
 names := names || gate_name;
 applied := array_append(applied, rule);
 END IF;
@@ -2624,43 +3590,60 @@ shut_gate := '';  -- a gate that never opens, where the job stays until the swee
 ELSIF lacks_key THEN
 shut_gate := 'needs keys';  -- which never opens either: follow-up gives the job its keys
 ELSIF job.ordered_gates IS NOT NULL THEN
-SELECT entry ->> 0 INTO shut_gate FROM jsonb_array_elements(job.ordered_gates) AS entry
-WHERE "sample_namespace".ordered_gate_front(entry ->> 0) <> job.id LIMIT 1;
+shut_gate := coalesce("sample_namespace".shut_ordered_gate(job.id, job.ordered_gates), paused_order);
 END IF;
 FOR n IN 1 .. cardinality(names) LOOP
 EXIT WHEN shut_gate IS NOT NULL;
 IF "sample_namespace".is_shut(names[n], applied[n], now) THEN
 shut_gate := names[n];
-stays_woken := NOT (applied[n] -> 'keyed')::boolean;
 END IF;
 END LOOP;
+IF has_costs THEN
+shut_gate := "sample_namespace".shut_cost_gate(job, names, applied, shut_gate, now);
+END IF;
+rule := applied[array_position(names, shut_gate)];
+IF rule IS NOT NULL AND rule ->> 'kind' IS DISTINCT FROM 'ordered' THEN
+stops_lane := NOT (rule -> 'keyed')::boolean;
+IF NOT stops_lane AND job.woken_from IS NOT NULL THEN
+kept := "sample_namespace".leads_kept(job, rule, fair);
+END IF;
+END IF;
 IF shut_gate = 'needs keys' THEN
 UPDATE "sample_namespace".live SET parked_on = shut_gate, woken_from = NULL, version = version + 1,
 followup_since = coalesce(followup_since, now)
 WHERE id = job.id;
 ELSIF shut_gate IS NOT NULL THEN
 UPDATE "sample_namespace".live SET parked_on = shut_gate,
-woken_from = CASE WHEN stays_woken THEN nullif(array_remove(woken_from, shut_gate), '{}') END
+woken_from = CASE WHEN stops_lane THEN nullif(array_remove(woken_from, shut_gate), '{}') ELSE kept END
 WHERE id = job.id;
 ELSE
 FOR n IN 1 .. cardinality(names) LOOP
 PERFORM "sample_namespace".pass_gate(names[n], applied[n], now);
-IF applied[n] ->> 'period' IS NULL THEN
+IF applied[n] ->> 'period' IS NULL AND NOT applied[n] ? 'kind' THEN
 permits_taken := permits_taken || names[n];
 END IF;
 END LOOP;
+IF fair_gate IS NOT NULL THEN
+key_rank := "sample_namespace".take_turn(fair, fair_gate, key_rank, now);
+END IF;
 IF job.ordered_gates IS NOT NULL THEN
-UPDATE "sample_namespace".ordered_gate_jobs AS entry SET place = 0 WHERE id = job.id;
+UPDATE "sample_namespace".ordered_gate_jobs AS entry SET place = 0 WHERE id = job.id AND entry.place > 0;
 END IF;
 IF job.dedupe IS NOT NULL AND job.dedupe_frees = 'started' THEN
 PERFORM "sample_namespace".drop_key(job);
 END IF;
 END IF;
-IF job.woken_from IS NULL OR stays_woken THEN
+IF job.woken_from IS NULL OR stops_lane THEN
 RETURN;
 END IF;
+IF job.woken_from IS DISTINCT FROM kept THEN
+job.rank := key_rank;
+next := "sample_namespace".pass_leads(job, kept, "sample_namespace".wake_size(rules), now);
+woken := next.woken;
+first_woken := next.first_woken;
+END IF;
 FOREACH gate_name IN ARRAY job.woken_from LOOP
-CONTINUE WHEN gate_name = shut_gate;
+CONTINUE WHEN gate_name = shut_gate OR "sample_namespace".is_line(gate_name);
 rule := applied[array_position(names, gate_name)];
 CONTINUE WHEN rule IS NOT NULL AND "sample_namespace".is_shut(gate_name, rule, now);
 place := "sample_namespace".wake_next_in_lane(gate_name, job.lane, now);
@@ -2678,6 +3661,10 @@ PERFORM "sample_namespace".store_needs(job.id, job_group -> 'needs', aliases);
 END IF;
 job := "sample_namespace".with_args(job, job.args);
 job.seq := nextval('"sample_namespace".seq');
+IF job.ordered_gates IS NOT NULL THEN
+PERFORM "sample_namespace".join_ordered_gates(job);
+END IF;
+job := "sample_namespace".line_up(job);
 INSERT INTO "sample_namespace".live SELECT job.*;
 IF job_group ? 'custom_id' THEN
 PERFORM "sample_namespace".check_unique(ARRAY[job.id]);
@@ -2687,9 +3674,6 @@ UPDATE "sample_namespace".dedupe_keys SET id = job.id,
 until = CASE WHEN job.dedupe_frees IS NULL
 THEN job.enqueued_at + (job_group -> 'dedupe' ->> 'frees')::bigint END
 WHERE key = job.dedupe;
-END IF;
-IF job.ordered_gates IS NOT NULL THEN
-PERFORM "sample_namespace".join_ordered_gates(job);
 END IF;
 END $$;
 CREATE FUNCTION sample_namespace.store_needs(job_id text, wanted jsonb, aliases jsonb) RETURNS void
@@ -2715,6 +3699,7 @@ ids text[];
 all_args text[];
 lowest text;
 highest text;
+line text;
 BEGIN
 IF job_group - '{args, at, custom_id, delay, expires, has_followup, ids, keep, keys, max_size, parent, priority, queue, spec, task}'::text[] <> '{}' THEN
 RETURN false;
@@ -2729,9 +3714,17 @@ IF EXISTS (SELECT FROM "sample_namespace".stored WHERE id = ANY (ids)) THEN
 RETURN false;
 END IF;
 END IF;
-INSERT INTO "sample_namespace".live (seq, id, args, lane, version, enqueued_at, run_at, expires_at, keep_completed,
-keep_cancelled, keep_failed, priority, attempt, has_followup, state, queue, task, keys, spec)
-SELECT nextval('"sample_namespace".seq'), each.id, CASE WHEN NOT "sample_namespace".is_large(each.args) THEN each.args END, job.lane,
+IF job.keys IS NOT NULL AND job.state = 'ready' THEN  -- the first job joins its lines, and the rest stand behind it
+job.id := ids[1];
+job.seq := nextval('"sample_namespace".seq');
+job := "sample_namespace".join_lines(job, false);
+line := "sample_namespace".key_line(job.lane, job.priority, job.keys);
+END IF;
+INSERT INTO "sample_namespace".live (seq, parked_on, woken_from, id, args, lane, version, enqueued_at, run_at, expires_at,
+keep_completed, keep_cancelled, keep_failed, priority, attempt, has_followup, state, queue, task, keys, spec)
+SELECT CASE WHEN each.id = job.id THEN job.seq ELSE nextval('"sample_namespace".seq') END,
+CASE WHEN each.id = job.id THEN job.parked_on ELSE line END, CASE WHEN each.id = job.id THEN job.woken_from END,
+each.id, CASE WHEN NOT "sample_namespace".is_large(each.args) THEN each.args END, job.lane,
 job.version, job.enqueued_at, job.run_at, job.expires_at, job.keep_completed, job.keep_cancelled,
 job.keep_failed, job.priority, job.attempt, job.has_followup, job.state, job.queue, job.task, job.keys, job.spec
 FROM (SELECT unnest(ids) AS id, unnest(all_args) AS args) AS each;
@@ -2751,6 +3744,23 @@ SELECT btrim(name, E' \t\n\x0b\f\r\x1c\x1d\x1e\x1f' || CASE getdatabaseencoding(
 decode('c285c2a0e19a80e28080e28081e28082e28083e28084e28085e28086e28087e28088e28089e2808ae280a8e280a9e280af'
 'e2819fe38080', 'hex'), 'UTF8') ELSE '' END)
 $$;
+CREATE FUNCTION sample_namespace.take_turn(fair jsonb, gate_name text, key_rank double precision, now bigint) RETURNS double precision
+LANGUAGE plpgsql
+AS $$
+DECLARE
+front float8 := "sample_namespace".rank_of(fair ->> 'name');
+weight float8 := "sample_namespace".effective_rule(gate_name, fair) ->> 'max';
+minute CONSTANT bigint := 60 * 1000000;
+BEGIN
+IF key_rank > front THEN
+front := key_rank;
+INSERT INTO "sample_namespace".ranks VALUES (fair ->> 'name', front) ON CONFLICT (name) DO UPDATE SET rank = front;
+END IF;
+key_rank := front + 1 / weight;
+INSERT INTO "sample_namespace".ranks VALUES (gate_name, key_rank, (now / minute + 1) * minute + 3600000000)
+ON CONFLICT (name) DO UPDATE SET rank = key_rank, forget_at = excluded.forget_at;
+RETURN key_rank;
+END $$;
 CREATE FUNCTION sample_namespace.text_array(list jsonb) RETURNS text[]
 LANGUAGE plpgsql IMMUTABLE
 AS $$
@@ -2772,7 +3782,7 @@ IF request ? 'patches' THEN
 PERFORM "sample_namespace".patch_jobs(request -> 'patches', now);
 END IF;
 IF request ? 'puts' THEN
-PERFORM "sample_namespace".put_records(request -> 'puts');
+PERFORM "sample_namespace".put_records(request -> 'puts', now);
 END IF;
 RETURN json_build_object('absorbed', "sample_namespace".add_jobs(request -> 'job_groups', now));
 EXCEPTION WHEN SQLSTATE 'TR001' THEN
@@ -2792,12 +3802,31 @@ CREATE FUNCTION sample_namespace.unpark(job sample_namespace.live) RETURNS sampl
 LANGUAGE plpgsql
 AS $$
 BEGIN
+IF job.keys IS NOT NULL AND num_nonnulls(job.parked_on, job.woken_from) > 0 THEN  -- it may have gates reserved
+INSERT INTO "sample_namespace".wakeups (gate) SELECT unnest(names) FROM "sample_namespace".cost_gates_of(job.keys) AS names
+WHERE job.woken_from IS NOT NULL OR job.parked_on = ANY (names);
+END IF;
 IF job.woken_from IS NOT NULL THEN
 INSERT INTO "sample_namespace".wakeups (gate) SELECT unnest(job.woken_from);
+DELETE FROM "sample_namespace".leaders WHERE line = ANY (job.woken_from) AND seq = job.seq;
 END IF;
+job.rank := 0;
 job.parked_on := NULL;
 job.woken_from := NULL;
 RETURN job;
+END $$;
+CREATE FUNCTION sample_namespace.wait_for_turn(job sample_namespace.live, listed jsonb) RETURNS jsonb
+LANGUAGE plpgsql STABLE
+AS $$
+DECLARE
+own jsonb := jsonb_build_object('id', job.id, 'queue', job.queue);
+BEGIN
+FOR n IN 0 .. jsonb_array_length(listed) - 1 LOOP
+CONTINUE WHEN listed -> n ? 'waits_at' OR listed -> n ->> 'queue' <> job.queue;
+RETURN CASE WHEN n > 0 AND "sample_namespace".may_replace(job, listed -> n)
+THEN jsonb_set(listed, ARRAY[n::text], own) ELSE listed END;
+END LOOP;
+RETURN listed || own;
 END $$;
 CREATE FUNCTION sample_namespace.wake_at(gate_name text, due bigint) RETURNS void
 LANGUAGE plpgsql
@@ -2810,10 +3839,19 @@ CREATE FUNCTION sample_namespace.wake_gate(gate_name text, now bigint) RETURNS v
 LANGUAGE plpgsql
 AS $$
 DECLARE
-front text := "sample_namespace".ordered_gate_front(gate_name);
+front text;
 next_lane bigint;
 BEGIN
+IF "sample_namespace".is_line(gate_name) THEN
+PERFORM "sample_namespace".wake_line(gate_name, 1, 0, now);
+RETURN;
+ELSIF starts_with(gate_name, ' stale ranks of ') THEN
+PERFORM "sample_namespace".clear_ranks(gate_name, now);
+RETURN;
+END IF;
+front := "sample_namespace".ordered_gate_front(gate_name);
 IF front IS NULL THEN
+PERFORM "sample_namespace".wake_reserving_job(gate_name, now);
 SELECT lane INTO next_lane FROM "sample_namespace".live WHERE parked_on = gate_name ORDER BY lane LIMIT 1;
 WHILE next_lane IS NOT NULL LOOP
 PERFORM "sample_namespace".wake_next_in_lane(gate_name, next_lane, now);
@@ -2828,21 +3866,91 @@ PERFORM "sample_namespace".wake_at(gate_name, "sample_namespace".after_lock_wait
 END IF;
 END IF;
 END $$;
-CREATE FUNCTION sample_namespace.wake_next_in_lane(gate_name text, in_lane bigint, now bigint) RETURNS bigint[]
+CREATE FUNCTION sample_namespace.wake_gates_of_rule(prefix text, now bigint) RETURNS void
 LANGUAGE plpgsql
 AS $$
 DECLARE
-first_parked tid;
-place bigint[];
+gate_name text := prefix;
 BEGIN
-SELECT ctid, ARRAY[priority, seq] INTO first_parked, place FROM "sample_namespace".live
-WHERE parked_on = gate_name AND lane = in_lane ORDER BY priority, seq LIMIT 1 FOR UPDATE SKIP LOCKED;
-IF FOUND THEN
-UPDATE "sample_namespace".live SET woken_from = woken_from || parked_on, parked_on = NULL WHERE ctid = first_parked;
-ELSIF EXISTS (SELECT FROM "sample_namespace".live WHERE parked_on = gate_name AND lane = in_lane) THEN
-PERFORM "sample_namespace".wake_at(gate_name, "sample_namespace".after_lock_wait(now));
+LOOP
+SELECT parked_on INTO gate_name FROM "sample_namespace".live WHERE parked_on > gate_name ORDER BY parked_on LIMIT 1;
+EXIT WHEN starts_with(gate_name, prefix) IS NOT TRUE;
+PERFORM "sample_namespace".wake_at(gate_name, now);
+END LOOP;
+END $$;
+CREATE FUNCTION sample_namespace.wake_line(line_name text, size integer, key_rank double precision, now bigint, OUT woken integer, OUT first_woken double precision[]) RETURNS record
+LANGUAGE plpgsql
+AS $$
+DECLARE
+job "sample_namespace".live;
+batch tid[];
+fair_line text;
+BEGIN
+woken := 0;
+SELECT * INTO job FROM "sample_namespace".live WHERE parked_on = line_name ORDER BY lane, priority, rank, seq LIMIT 1;
+IF NOT FOUND OR "sample_namespace".is_led(line_name, job.seq, true) THEN
+RETURN;
+END IF;
+batch := "sample_namespace".lock_first_parked(line_name, job.lane, size, now);
+IF batch[1] IS NULL THEN
+RETURN;
+END IF;
+woken := cardinality(batch);
+first_woken := ARRAY[job.priority, CASE WHEN woken = 1 THEN key_rank ELSE 0 END, job.seq];
+IF woken > 1 THEN
+UPDATE "sample_namespace".live SET parked_on = NULL WHERE ctid = ANY (batch[:woken - 1]);
+END IF;
+SELECT * INTO job FROM "sample_namespace".live WHERE ctid = batch[woken];
+INSERT INTO "sample_namespace".leaders VALUES (line_name, job.seq, job.id);
+job.parked_on := NULL;
+job.woken_from := job.woken_from || line_name;
+job.rank := key_rank;
+fair_line := "sample_namespace".fair_line(job.lane, job.priority, job.keys);
+IF fair_line <> line_name THEN
+job := "sample_namespace".join_line(job, fair_line, true);
+END IF;
+UPDATE "sample_namespace".live SET (parked_on, woken_from, rank) = (job.parked_on, job.woken_from, job.rank)
+WHERE ctid = batch[woken];
+END $$;
+CREATE FUNCTION sample_namespace.wake_next_in_lane(gate_name text, in_lane bigint, now bigint) RETURNS double precision[]
+LANGUAGE plpgsql
+AS $$
+DECLARE
+first_parked tid := ("sample_namespace".lock_first_parked(gate_name, in_lane, 1, now))[1];
+place float8[];
+BEGIN
+IF first_parked IS NOT NULL THEN
+UPDATE "sample_namespace".live SET woken_from = woken_from || parked_on, parked_on = NULL WHERE ctid = first_parked
+RETURNING ARRAY[priority, rank, seq] INTO place;
 END IF;
 RETURN place;
+END $$;
+CREATE FUNCTION sample_namespace.wake_reserving_job(gate_name text, now bigint) RETURNS void
+LANGUAGE plpgsql
+AS $$
+DECLARE
+job_id text := (SELECT reservations -> 0 ->> 'id' FROM "sample_namespace".gates WHERE name = gate_name);
+BEGIN
+IF job_id IS NULL OR (SELECT parked_on FROM "sample_namespace".live WHERE id = job_id) IS DISTINCT FROM gate_name THEN
+RETURN;
+END IF;
+UPDATE "sample_namespace".live SET woken_from = woken_from || parked_on, parked_on = NULL
+WHERE id = (SELECT id FROM "sample_namespace".live WHERE id = job_id FOR UPDATE SKIP LOCKED) AND parked_on = gate_name;
+IF NOT FOUND THEN
+PERFORM "sample_namespace".wake_at(gate_name, "sample_namespace".after_lock_wait(now));
+END IF;
+END $$;
+CREATE FUNCTION sample_namespace.wake_size(rules jsonb) RETURNS integer
+LANGUAGE plpgsql IMMUTABLE
+AS $$
+DECLARE
+size bigint := 32;
+BEGIN
+FOR n IN 0 .. coalesce(jsonb_array_length(rules), 0) - 1 LOOP
+size := least(size, CASE rules -> n ->> 'kind' WHEN 'fair' THEN 1 WHEN 'ordered' THEN NULL
+ELSE coalesce(rules -> n ->> 'burst', rules -> n ->> 'max')::bigint END);
+END LOOP;
+RETURN greatest(size, 1);
 END $$;
 CREATE VIEW sample_namespace.busy_lanes AS
 WITH RECURSIVE busy AS (
@@ -2884,10 +3992,36 @@ ELSE
 RETURN QUERY SELECT found.* FROM unnest(queues) AS in_queue, unnest(names) AS name, LATERAL (
 SELECT lane, queue, task FROM "sample_namespace".live
 WHERE lane = "sample_namespace".lane_of(in_queue, name) AND state = 'ready' AND parked_on IS NULL
-ORDER BY priority DESC, seq DESC LIMIT 1
+ORDER BY priority DESC, rank DESC, seq DESC LIMIT 1
 ) AS found;
 END IF;
 END $$;
+CREATE FUNCTION sample_namespace.why_unfit(rule jsonb, given jsonb, most bigint) RETURNS text
+LANGUAGE plpgsql
+AS $$
+DECLARE
+cost integer := "sample_namespace".read_cost(given, rule ->> 'cost');
+BEGIN
+most := coalesce((rule ->> 'burst')::bigint, most);
+RETURN CASE
+WHEN cost IS NULL THEN format('its cost, %L, must be a whole number from 0 to 2147483647, not %s',
+rule ->> 'cost', left("sample_namespace".canonical("sample_namespace".pick(given, rule ->> 'cost')), 80))
+WHEN cost > most THEN format('its cost, %L, is %s, and the limit %s never allows more than %s',
+rule ->> 'cost', cost, rule ->> 'name', most) END;
+END $$;
+CREATE FUNCTION sample_namespace.with_amount(keys jsonb, gate_name text, rule jsonb) RETURNS jsonb
+LANGUAGE plpgsql STABLE
+AS $_$
+DECLARE
+digits text := (
+SELECT pair ->> 1 FROM jsonb_array_elements(keys) AS pair
+WHERE pair ->> 0 = 'cost ' || (rule ->> 'name') LIMIT 1
+);
+amount bigint := CASE WHEN digits ~ '^[0-9]{1,18}$' THEN digits::bigint END;
+most bigint := coalesce(rule ->> 'burst', "sample_namespace".effective_rule(gate_name, rule) ->> 'max');
+BEGIN
+RETURN rule || jsonb_build_object('amount', CASE WHEN amount <= most THEN amount END);
+END $_$;
 CREATE FUNCTION sample_namespace.with_args(job sample_namespace.live, new_args text) RETURNS sample_namespace.live
 LANGUAGE plpgsql
 AS $$
@@ -2905,9 +4039,18 @@ END $$;
 CREATE FUNCTION sample_namespace.with_defaults(manifest jsonb, given jsonb) RETURNS jsonb
 LANGUAGE plpgsql IMMUTABLE
 AS $$
+DECLARE
+steps text[];
+plain text;
 BEGIN
-RETURN (SELECT coalesce(jsonb_object_agg(name, "sample_namespace".jsonb_or_string(value)), '{}')
-FROM jsonb_each_text(manifest -> 'defaults') AS defaults (name, value)) || given;
+FOR steps, plain IN  -- a value before its fields
+SELECT string_to_array(key, '.'), value FROM jsonb_each_text(manifest -> 'defaults') ORDER BY length(key)
+LOOP
+IF jsonb_typeof(given #> steps[:cardinality(steps) - 1]) = 'object' AND given #> steps IS NULL THEN
+given := jsonb_set(given, steps, "sample_namespace".jsonb_or_string(plain));
+END IF;
+END LOOP;
+RETURN given;
 END $$;
 CREATE FUNCTION sample_namespace.with_error(job sample_namespace.live, type text, message text, now bigint) RETURNS text
 LANGUAGE sql
@@ -2922,6 +4065,12 @@ SELECT json_build_object(
 ), 10 + 1
 ) AS errors (error, place) ORDER BY place DESC LIMIT 10
 ) AS latest
+$$;
+CREATE FUNCTION sample_namespace.with_meta(given jsonb, meta jsonb) RETURNS jsonb
+LANGUAGE sql IMMUTABLE
+AS $$
+SELECT given || coalesce(jsonb_object_agg('@' || key, value), '{}')
+FROM jsonb_each(CASE jsonb_typeof(meta) WHEN 'object' THEN meta END)
 $$;
 CREATE FUNCTION sample_namespace.write_refusal(release integer[], in_user_transaction boolean, obeys_seal boolean) RETURNS text
 LANGUAGE plpgsql
@@ -3044,7 +4193,7 @@ CREATE VIEW sample_namespace.gates_with_parked_jobs AS
 WITH RECURSIVE parked(name) AS (
 ( SELECT live.parked_on
 FROM sample_namespace.live
-WHERE (live.parked_on > ''::text)
+WHERE (live.parked_on > ' line!'::text)
 ORDER BY live.parked_on
 LIMIT 1)
 UNION ALL
@@ -3095,7 +4244,8 @@ ordered_gates jsonb,
 spec text NOT NULL,
 args text,
 errors text,
-result text
+result text,
+rank double precision DEFAULT 0 NOT NULL
 );
 ALTER TABLE ONLY sample_namespace.history ALTER COLUMN result SET STORAGE EXTERNAL;
 CREATE TABLE sample_namespace.running (
@@ -3134,7 +4284,8 @@ ordered_gates jsonb,
 spec text NOT NULL,
 args text,
 errors text,
-result text
+result text,
+rank double precision DEFAULT 0 NOT NULL
 )
 WITH (autovacuum_vacuum_scale_factor='0', autovacuum_vacuum_threshold='2000', autovacuum_vacuum_cost_delay='0', vacuum_index_cleanup='on', vacuum_truncate='false');
 CREATE VIEW sample_namespace.stored AS
@@ -3173,7 +4324,8 @@ live.ordered_gates,
 live.spec,
 live.args,
 live.errors,
-live.result
+live.result,
+live.rank
 FROM sample_namespace.live
 UNION ALL
 SELECT running.seq,
@@ -3211,7 +4363,8 @@ running.ordered_gates,
 running.spec,
 running.args,
 running.errors,
-running.result
+running.result,
+running.rank
 FROM sample_namespace.running
 UNION ALL
 SELECT history.seq,
@@ -3249,7 +4402,8 @@ history.ordered_gates,
 history.spec,
 history.args,
 history.errors,
-history.result
+history.result,
+history.rank
 FROM sample_namespace.history;
 CREATE VIEW sample_namespace.jobs AS
 SELECT stored.id,
@@ -3260,7 +4414,10 @@ stored.priority,
 stored.attempt,
 (LEAST((COALESCE("substring"(sample_namespace.spec_field(stored.spec, 'attempts'::text), '^[0-9]+$'::text), '10'::text))::numeric, (2147483647)::numeric))::integer AS attempts,
 sample_namespace.jsonb_or_string(COALESCE(stored.args, sample_namespace.large_args(stored.id))) AS args,
-sample_namespace.jsonb_or_string(stored.result) AS result,
+CASE
+WHEN (NOT starts_with(stored.result, 'unstored '::text)) THEN sample_namespace.jsonb_or_string(stored.result)
+ELSE NULL::jsonb
+END AS result,
 sample_namespace.jsonb_or_string(COALESCE(stored.errors, '[]'::text)) AS errors,
 sample_namespace.to_time(stored.enqueued_at) AS enqueued_at,
 sample_namespace.to_time(stored.run_at) AS run_at,
@@ -3271,6 +4428,12 @@ sample_namespace.spec_field(stored.spec, 'correlation_id'::text) AS correlation_
 sample_namespace.spec_field(stored.spec, 'trace_id'::text) AS trace_id,
 COALESCE(sample_namespace.spec_value(stored.spec, 'meta'::text), '{}'::jsonb) AS meta
 FROM sample_namespace.stored;
+CREATE TABLE sample_namespace.leaders (
+line text NOT NULL COLLATE pg_catalog."C",
+seq bigint NOT NULL,
+id text NOT NULL COLLATE pg_catalog."C"
+)
+WITH (autovacuum_vacuum_scale_factor='0', autovacuum_vacuum_threshold='2000', autovacuum_vacuum_cost_delay='0', vacuum_index_cleanup='on', vacuum_truncate='false');
 CREATE TABLE sample_namespace.lease_owners (
 id text NOT NULL COLLATE pg_catalog."C",
 number bigint NOT NULL,
@@ -3323,20 +4486,22 @@ claimed_version bigint NOT NULL,
 value text NOT NULL
 )
 WITH (autovacuum_vacuum_scale_factor='0', autovacuum_vacuum_threshold='2000', autovacuum_vacuum_cost_delay='0', vacuum_index_cleanup='on', vacuum_truncate='false');
+CREATE TABLE sample_namespace.ranks (
+name text NOT NULL COLLATE pg_catalog."C",
+rank double precision NOT NULL,
+forget_at bigint
+)
+WITH (autovacuum_vacuum_scale_factor='0', autovacuum_vacuum_threshold='2000', autovacuum_vacuum_cost_delay='0', vacuum_index_cleanup='on', vacuum_truncate='false');
 CREATE TABLE sample_namespace.rate_starts (
 gate text NOT NULL COLLATE pg_catalog."C",
 number bigint NOT NULL,
-at bigint NOT NULL
+at bigint NOT NULL,
+cost bigint DEFAULT 1 NOT NULL
 );
 CREATE TABLE sample_namespace.receipts (
 id uuid NOT NULL,
 at bigint NOT NULL,
 reply json NOT NULL
-);
-CREATE TABLE sample_namespace.records (
-scope text NOT NULL COLLATE pg_catalog."C",
-name text NOT NULL COLLATE pg_catalog."C",
-value text NOT NULL
 );
 CREATE SEQUENCE sample_namespace.seq
 START WITH 1
@@ -3344,6 +4509,16 @@ INCREMENT BY 1
 NO MINVALUE
 NO MAXVALUE
 CACHE 1;
+CREATE TABLE sample_namespace.rechecks (
+number bigint DEFAULT nextval('sample_namespace.seq'::regclass) NOT NULL,
+gate text NOT NULL COLLATE pg_catalog."C"
+)
+WITH (autovacuum_vacuum_scale_factor='0', autovacuum_vacuum_threshold='2000', autovacuum_vacuum_cost_delay='0', vacuum_index_cleanup='on', vacuum_truncate='false');
+CREATE TABLE sample_namespace.records (
+scope text NOT NULL COLLATE pg_catalog."C",
+name text NOT NULL COLLATE pg_catalog."C",
+value text NOT NULL
+);
 CREATE TABLE sample_namespace.wakeups (
 number bigint DEFAULT nextval('sample_namespace.seq'::regclass) NOT NULL,
 gate text COLLATE pg_catalog."C",
@@ -3351,16 +4526,13 @@ permits integer DEFAULT 0 NOT NULL
 )
 WITH (autovacuum_vacuum_scale_factor='0', autovacuum_vacuum_threshold='2000', autovacuum_vacuum_cost_delay='0', vacuum_index_cleanup='on', vacuum_truncate='false');
 INSERT INTO sample_namespace.counts VALUES ('default', 'ordered', 'scheduled', 1, 0, 0);
+INSERT INTO sample_namespace.counts VALUES ('default', 'steps', 'ready', 1, 0, 0);
 INSERT INTO sample_namespace.counts VALUES ('default', 'echo', 'waiting', 1, 0, 0);
 INSERT INTO sample_namespace.counts VALUES ('default', 'echo', 'scheduled', 1, 0, 0);
 INSERT INTO sample_namespace.counts VALUES ('default', 'ordered', 'ready', 1, 0, 0);
+INSERT INTO sample_namespace.counts VALUES ('default', 'early', 'ready', 2, 0, 0);
+INSERT INTO sample_namespace.counts VALUES ('default', 'echo', 'ready', 1, 0, 0);
 INSERT INTO sample_namespace.counts VALUES ('default', 'echo', 'cancelled', 1, 1, 0);
-INSERT INTO sample_namespace.counts VALUES ('default', 'early', 'running', 2, 2, 0);
-INSERT INTO sample_namespace.counts VALUES ('default', 'steps', 'running', 1, 1, 0);
-INSERT INTO sample_namespace.counts VALUES ('default', 'steps', 'ready', 0, 0, 0);
-INSERT INTO sample_namespace.counts VALUES ('default', 'echo', 'running', 1, 1, 0);
-INSERT INTO sample_namespace.counts VALUES ('default', 'early', 'ready', 0, 0, 0);
-INSERT INTO sample_namespace.counts VALUES ('default', 'echo', 'ready', 0, 0, 0);
 INSERT INTO sample_namespace.custom_ids VALUES ('completed');
 INSERT INTO sample_namespace.custom_ids VALUES ('failed');
 INSERT INTO sample_namespace.custom_ids VALUES ('retrying');
@@ -3375,27 +4547,30 @@ INSERT INTO sample_namespace.custom_ids VALUES ('parked');
 INSERT INTO sample_namespace.custom_ids VALUES ('ready');
 INSERT INTO sample_namespace.custom_ids VALUES ('keyed');
 INSERT INTO sample_namespace.dedupe_keys VALUES ('a51cc9e6678c025a7aeebaca875f7cfe', 'keyed', NULL);
-INSERT INTO sample_namespace.definitions VALUES ('350bade3d860ff8b28b25be7f4c78235', '0.2.0', '{"type": ["claim_result"], "view": ["busy_lanes", "busy_queues", "current_counts", "gates_with_parked_jobs", "oldest_followup", "stored", "unfolded"], "trigger": ["notify_workers ON moves", "notify_workers ON wakeups"], "function": ["absorb(live,jsonb,bigint)", "add_jobs(jsonb,bigint)", "add_missing_keys(text)", "add_plain_job(text,text,text,bigint,text,text,integer,text,bigint,bigint,bigint,bigint,bigint)", "after_lock_wait(bigint)", "args_cost(text)", "cancel(text)", "canonical(jsonb)", "check_unique(text[])", "check_writable()", "checked_args(jsonb,text)", "claim(text,integer,interval)", "claim_from_queue(claim_result,text,jsonb,integer)", "claim_slow(claim_result,text,jsonb,integer)", "clock()", "complete(text,text,jsonb)", "complete_plain(jsonb,jsonb,bigint)", "count_new(live,integer,bigint)", "delete_job(live,bigint)", "delete_job_data(text[],bigint[])", "digest(text)", "drop_key(live)", "drop_key_later(live,bigint)", "drop_row(text)", "end_attempt(live,text,text,boolean,bigint)", "enqueue(text,json,jsonb)", "enqueue(text,jsonb,jsonb)", "enqueue(text,text,jsonb)", "enter_state(live,text,bigint)", "entry_args(jsonb,bigint)", "entry_change(jsonb,bigint)", "entry_claims(jsonb,bigint)", "entry_dump_jobs(jsonb,bigint)", "entry_dump_rates(jsonb,bigint)", "entry_dump_records(jsonb,bigint)", "entry_enqueue_in(jsonb,bigint)", "entry_exchange(jsonb,bigint)", "entry_fold()", "entry_gates(jsonb,bigint)", "entry_get(jsonb,bigint)", "entry_heartbeat(jsonb,bigint)", "entry_lookup(jsonb,bigint)", "entry_now(jsonb,bigint)", "entry_page(jsonb,bigint)", "entry_records(jsonb,bigint)", "entry_restore(jsonb,bigint)", "entry_seal(jsonb,bigint)", "entry_sealed(jsonb,bigint)", "entry_settle_in(jsonb,bigint)", "entry_stats(jsonb,bigint)", "entry_sweep(jsonb,bigint)", "entry_workers(jsonb,bigint)", "fail(text,text,text,boolean)", "fill_request(claim_result,jsonb)", "fold_moves()", "gate_key(jsonb,jsonb,jsonb)", "has_totals(text)", "ids_between(bigint,bigint,bigint)", "insert_row(live)", "is_finished(text)", "is_large(text)", "is_oversized(jsonb,text)", "is_shut(text,jsonb,bigint)", "job_from_template(jsonb,bigint)", "job_group_of(text,text,jsonb)", "jobs_as_json(text[],boolean)", "join_ordered_gates(live)", "jsonb_or_string(text)", "kept_until(bigint,bigint)", "keys_of(jsonb,jsonb,jsonb,jsonb)", "lane_of(text,text)", "large_args(text)", "leave_ordered_gates(text,jsonb,boolean)", "leave_state(live)", "lock_contested(jsonb)", "lock_gates()", "lock_job(text)", "lock_key(text)", "manifest_of(text)", "merge_into(live,live,jsonb,bigint)", "meta_is_stale()", "move_job(live,text,bigint)", "needs_locked_job(text)", "next_jobs(text,jsonb,bigint[],integer)", "next_work_at(bigint)", "notify_at_commit()", "notify_workers()", "open_gates(bigint)", "ordered_gate_front(text)", "pass_gate(text,jsonb,bigint)", "patch_job(live,jsonb,bigint)", "patch_jobs(jsonb,bigint)", "pick(jsonb,text)", "pin_plans(regproc)", "promote_due(bigint)", "prune(bigint)", "prune_freed_keys(text[])", "prune_gates(bigint,integer)", "prune_jobs(bigint,integer)", "prune_time(live)", "put_records(jsonb)", "raise_invalid(text,text[])", "read_absorber(text,bigint)", "ready_since(bigint)", "record_at(text,text)", "record_failure(live,text,text,boolean,bigint)", "refilled_at(gates,double precision,jsonb)", "refuse(text,json)", "refuse_stale()", "rename_ordered_gates(live,jsonb)", "repeat_claims(claim_result)", "restore_job(jsonb)", "restore_jobs(jsonb,bigint)", "restore_rate(jsonb)", "rules_of(text,text[])", "save_job(live)", "setting_of(text,jsonb)", "settle(jsonb,jsonb,jsonb,boolean,bigint)", "settle_job(jsonb,boolean,bigint)", "share_write_lock()", "spec_field(text,text)", "spec_value(text,text)", "start_jobs(claim_result,tid[],jsonb)", "start_or_park(live,jsonb,bigint)", "store_job(live,jsonb,jsonb)", "store_needs(text,jsonb,jsonb)", "store_set(live,jsonb)", "stripped(text)", "text_array(jsonb)", "to_time(bigint)", "try_change(jsonb,bigint)", "try_lock_job(text)", "unpark(live)", "wake_at(text,bigint)", "wake_gate(text,bigint)", "wake_next_in_lane(text,bigint,bigint)", "wanted_lanes(text[],jsonb)", "with_args(live,text)", "with_defaults(jsonb,jsonb)", "with_error(live,text,text,bigint)", "write_refusal(integer[],boolean,boolean)"]}');
-INSERT INTO sample_namespace.gates VALUES ('Concurrency:task:limited:', 1, NULL, 0, 0, 0, 0);
-INSERT INTO sample_namespace.history VALUES (6, -7405519966032058566, 2, 1800000000000000, 1800000000000000, NULL, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'cancelled', 'cancelled', 'default', 'echo', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"cancelled"}', NULL, NULL);
-INSERT INTO sample_namespace.history VALUES (1, -7405519966032058566, 3, 1800000000000000, 1800000000000000, 1800000000000000, 1800000000000000, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 1, false, 'completed', 'completed', 'default', 'echo', NULL, '01a2cb3eb87606ade4e7acaf6f90:1', 'completed', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"meta":{"kept":"yes"}}', '{"word":"é \"雪\" \u0000"}', NULL, '"é \"雪\" \u0000"');
-INSERT INTO sample_namespace.history VALUES (2, 7813855322414933651, 4, 1800000000000000, 1800000000000000, 1800000000000000, 1800000000000000, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 1, false, 'failed', 'failed', 'default', 'early', NULL, '01a2cb3eb87606ade4e7acaf6f90:1', 'failed', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"attempts":1}', '{"word":"failed"}', '[{"attempt":1,"at":1800000000000000,"type":"ValueError","message":"too early","traceback":"Traceback"}]', NULL);
-INSERT INTO sample_namespace.lease_owners VALUES ('01a2cb3eb87606ade4e7acaf6f90', 1, 1800000000000000, 1800000000000000, '{"host": "vm", "pid": 3384, "queues": null, "tasks": ["echo", "unique", "limited", "ordered", "early", "steps"], "since": 1800000000000000, "lease": 15000000}');
+INSERT INTO sample_namespace.definitions VALUES ('625cab13bbad66778ed641cbc9fadf74', '0.2.0', '{"type": ["claim_result"], "view": ["busy_lanes", "busy_queues", "current_counts", "gates_with_parked_jobs", "oldest_followup", "stored", "unfolded"], "trigger": ["notify_workers ON moves", "notify_workers ON wakeups"], "function": ["absorb(live,jsonb,bigint)", "add_jobs(jsonb,bigint)", "add_missing_keys(text)", "add_plain_job(text,text,text,bigint,text,text,integer,text,bigint,bigint,bigint,bigint,bigint)", "after_lock_wait(bigint)", "applies(jsonb,jsonb)", "args_cost(text)", "as_pairs(jsonb)", "cancel(text)", "canonical(jsonb)", "check_unique(text[])", "check_values(jsonb,jsonb,jsonb)", "check_writable()", "checked_args(jsonb,text)", "checked_rules(text,text)", "claim(text,integer,interval)", "claim_from_queue(claim_result,text,jsonb,integer)", "claim_slow(claim_result,text,jsonb,integer)", "clear_ranks(text,bigint)", "clock()", "complete(text,text,jsonb)", "complete_plain(jsonb,jsonb,bigint)", "correct_rank(live,double precision,bigint)", "cost_gates_of(jsonb)", "cost_refusal(live,text,jsonb,bigint)", "count_new(live,integer,bigint)", "count_parked(text)", "datetime_key(text)", "decimal_key(text)", "delete_job(live,bigint)", "delete_job_data(text[],bigint[])", "digest(text)", "drop_key(live)", "drop_key_later(live,bigint)", "drop_row(text)", "effective_rule(text,jsonb)", "end_attempt(live,text,text,boolean,bigint)", "end_reservation(text,jsonb,bigint)", "enqueue(text,json,jsonb)", "enqueue(text,jsonb,jsonb)", "enqueue(text,text,jsonb)", "enter_state(live,text,bigint)", "entry_args(jsonb,bigint)", "entry_change(jsonb,bigint)", "entry_claims(jsonb,bigint)", "entry_dump_jobs(jsonb,bigint)", "entry_dump_rates(jsonb,bigint)", "entry_dump_records(jsonb,bigint)", "entry_enqueue_in(jsonb,bigint)", "entry_exchange(jsonb,bigint)", "entry_fold()", "entry_gates(jsonb,bigint)", "entry_get(jsonb,bigint)", "entry_heartbeat(jsonb,bigint)", "entry_lookup(jsonb,bigint)", "entry_now(jsonb,bigint)", "entry_page(jsonb,bigint)", "entry_records(jsonb,bigint)", "entry_restore(jsonb,bigint)", "entry_seal(jsonb,bigint)", "entry_sealed(jsonb,bigint)", "entry_settle_in(jsonb,bigint)", "entry_stats(jsonb,bigint)", "entry_sweep(jsonb,bigint)", "entry_workers(jsonb,bigint)", "fail(text,text,text,boolean)", "fair_line(bigint,integer,jsonb)", "fair_rule(jsonb)", "fill_request(claim_result,jsonb)", "fits_at(gates,jsonb,bigint)", "fold_moves()", "gate_key(jsonb,jsonb)", "has_cost(jsonb,jsonb)", "has_totals(text)", "ids_between(bigint,bigint,bigint)", "insert_row(live)", "is_finished(text)", "is_large(text)", "is_led(text,bigint,boolean)", "is_line(text)", "is_oversized(jsonb,text)", "is_shut(text,jsonb,bigint)", "job_from_template(jsonb,bigint)", "job_group_of(text,text,jsonb)", "job_keys(jsonb,jsonb,jsonb)", "jobs_as_json(text[],boolean)", "join_line(live,text,boolean)", "join_lines(live,boolean)", "join_ordered_gates(live)", "jsonb_or_string(text)", "kept_until(bigint,bigint)", "key_for(jsonb,jsonb)", "key_line(bigint,integer,jsonb)", "keys_of(jsonb,jsonb,jsonb,jsonb,jsonb)", "lane_of(text,text)", "large_args(text)", "later_reservations(jsonb,text)", "leads_kept(live,jsonb,jsonb)", "leave_ordered_gates(text,jsonb,boolean)", "leave_state(live)", "line_name(bigint,integer,jsonb)", "line_up(live)", "lock_contested(jsonb)", "lock_first_parked(text,bigint,integer,bigint)", "lock_gates()", "lock_job(text)", "lock_key(text)", "manifest_of(text)", "max_of(text,jsonb)", "may_replace(live,jsonb)", "merge_into(live,live,jsonb,bigint)", "meta_is_stale()", "move_job(live,text,bigint)", "needs_locked_job(text)", "next_jobs(text,jsonb,double precision[],integer)", "next_work_at(bigint)", "note_fair_rule(text,text,text)", "notify_at_commit()", "notify_workers()", "open_gates(bigint)", "ordered_gate_for(live,jsonb)", "ordered_gate_front(text)", "pass_gate(text,jsonb,bigint)", "pass_leads(live,text[],integer,bigint)", "pass_locked_leader(text[],bigint)", "patch_job(live,jsonb,bigint)", "patch_jobs(jsonb,bigint)", "patch_ordered_gates(live,jsonb)", "paused_until(text,jsonb)", "pick(jsonb,text)", "pin_plans(regproc)", "promote_due(bigint)", "prune(bigint)", "prune_freed_keys(text[])", "prune_gates(bigint,integer)", "prune_jobs(bigint,integer)", "prune_ranks(bigint,integer)", "prune_time(live)", "put_records(jsonb,bigint)", "raise_invalid(text,text[])", "rank_of(text)", "read_absorber(text,bigint)", "read_arguments(jsonb,jsonb)", "read_cost(jsonb,text)", "ready_since(bigint)", "real_gate(text)", "recheck_gates(bigint)", "record_at(text,text)", "record_failure(live,text,text,boolean,bigint)", "record_number(text,text)", "refilled_at(gates,double precision,jsonb)", "refuse(text,json)", "refuse_stale()", "repeat_claims(claim_result)", "reservation(live,text,bigint)", "respelt(jsonb,jsonb,jsonb)", "restore_job(jsonb)", "restore_jobs(jsonb,bigint)", "restore_rate(jsonb)", "retime_buckets(text,text,bigint)", "rules_of(text,text[])", "save_job(live)", "save_reservations(text,jsonb)", "setting_of(text,jsonb)", "settle(jsonb,jsonb,jsonb,boolean,bigint)", "settle_job(jsonb,boolean,bigint)", "share_write_lock()", "shut_cost_gate(live,text[],jsonb[],text,bigint)", "shut_ordered_gate(text,jsonb)", "spec_field(text,text)", "spec_value(text,text)", "start_jobs(claim_result,tid[],jsonb)", "start_or_park(live,jsonb,bigint)", "store_job(live,jsonb,jsonb)", "store_needs(text,jsonb,jsonb)", "store_set(live,jsonb)", "stripped(text)", "take_turn(jsonb,text,double precision,bigint)", "text_array(jsonb)", "to_time(bigint)", "try_change(jsonb,bigint)", "try_lock_job(text)", "unpark(live)", "wait_for_turn(live,jsonb)", "wake_at(text,bigint)", "wake_gate(text,bigint)", "wake_gates_of_rule(text,bigint)", "wake_line(text,integer,double precision,bigint)", "wake_next_in_lane(text,bigint,bigint)", "wake_reserving_job(text,bigint)", "wake_size(jsonb)", "wanted_lanes(text[],jsonb)", "why_unfit(jsonb,jsonb,bigint)", "with_amount(jsonb,text,jsonb)", "with_args(live,text)", "with_defaults(jsonb,jsonb)", "with_error(live,text,text,bigint)", "with_meta(jsonb,jsonb)", "write_refusal(integer[],boolean,boolean)"]}');
+INSERT INTO sample_namespace.gates VALUES ('Ordered:task:ordered:', 0, NULL, 0, 0, 0, 0, NULL);
+INSERT INTO sample_namespace.gates VALUES ('Concurrency:task:limited:', 1, NULL, 0, 0, 0, 0, NULL);
+INSERT INTO sample_namespace.history VALUES (6, -7405519966032058566, 2, 1800000000000000, 1800000000000000, NULL, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'cancelled', 'cancelled', 'default', 'echo', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"cancelled"}', NULL, NULL, 0);
+INSERT INTO sample_namespace.history VALUES (1, -7405519966032058566, 3, 1800000000000000, 1800000000000000, 1800000000000000, 1800000000000000, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 1, false, 'completed', 'completed', 'default', 'echo', NULL, '01a2cbd1fc21eaf401ef3f24b365:1', 'completed', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"meta":{"kept":"yes"}}', '{"word":"é \"雪\" \u0000"}', NULL, '"é \"雪\" \u0000"', 0);
+INSERT INTO sample_namespace.history VALUES (2, 7813855322414933651, 4, 1800000000000000, 1800000000000000, 1800000000000000, 1800000000000000, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 1, false, 'failed', 'failed', 'default', 'early', NULL, '01a2cbd1fc21eaf401ef3f24b365:1', 'failed', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"attempts":1}', '{"word":"failed"}', '[{"attempt":1,"at":1800000000000000,"type":"ValueError","message":"too early","traceback":"Traceback"}]', NULL, 0);
+INSERT INTO sample_namespace.lease_owners VALUES ('01a2cbd1fc21eaf401ef3f24b365', 1, 1800000000000000, 1800000000000000, '{"host": "vm", "pid": 22744, "queues": null, "tasks": ["echo", "unique", "limited", "ordered", "early", "steps"], "cursors": [], "since": 1800000000000000, "lease": 15000000, "limits": "d0e21bb41565d768859ee1cb5b412efc"}');
 INSERT INTO sample_namespace.lease_owners VALUES ('fetch-gone', 1, 1800000000000000, 1800000060000000, NULL);
-INSERT INTO sample_namespace.live VALUES (5, -7405519966032058566, 1, 1800000000000000, 1800000600000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'scheduled', 'scheduled', 'default', 'echo', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"scheduled"}', NULL, NULL);
-INSERT INTO sample_namespace.live VALUES (8, -2262180476507121169, 1, 1800000000000000, 1800000600000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'front', 'scheduled', 'default', 'ordered', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '[["Ordered:task:ordered:", false]]', '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"front"}', NULL, NULL);
-INSERT INTO sample_namespace.live VALUES (4, -7405519966032058566, 2, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'waiting', 'waiting', 'default', 'echo', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"awaits":true,"tied":null,"holes":"b474aa3d2c0f"}', '{"word":"future_result:b474aa3d2c0f:0"}', NULL, NULL);
-INSERT INTO sample_namespace.live VALUES (10, -2262180476507121169, 1, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, -1, 0, false, 'behind', 'ready', 'default', 'ordered', NULL, NULL, NULL, NULL, 'Ordered:task:ordered:', NULL, NULL, NULL, NULL, NULL, '[["Ordered:task:ordered:", false]]', '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"behind"}', NULL, NULL);
-INSERT INTO sample_namespace.live VALUES (7, 821316758099547392, 3, 1800000000000000, 1800000600000000, 1800000000000000, NULL, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 0, false, 'sleeping', 'scheduled', 'default', 'steps', NULL, '01a2cb3eb87606ade4e7acaf6f90:1', 'scheduled', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"sleeping"}', NULL, NULL);
-INSERT INTO sample_namespace.live VALUES (3, 7813855322414933651, 5, 1800000000000000, 1800000600000000, 1800000000000000, NULL, NULL, NULL, NULL, 3, NULL, NULL, NULL, 0, 1, true, 'retrying', 'retrying', 'default', 'early', NULL, '01a2cb3eb87606ade4e7acaf6f90:1', 'retrying', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"retrying"}', '[{"attempt":1,"at":1800000000000000,"type":"ValueError","message":"too early","traceback":"Traceback"}]', NULL);
-INSERT INTO sample_namespace.live VALUES (14, -8805055736111364552, 1, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'parked', 'ready', 'default', 'limited', NULL, NULL, NULL, NULL, 'Concurrency:task:limited:', NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"parked"}', NULL, NULL);
-INSERT INTO sample_namespace.live VALUES (15, 5432467961150424718, 1, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 5, 0, false, 'ready', 'ready', 'other', 'echo', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"ready"}', NULL, NULL);
-INSERT INTO sample_namespace.live VALUES (16, 8223053024865652138, 1, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'keyed', 'ready', 'default', 'unique', NULL, NULL, NULL, NULL, NULL, NULL, NULL, 'a51cc9e6678c025a7aeebaca875f7cfe', 'started', NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"keyed"}', NULL, NULL);
+INSERT INTO sample_namespace.live VALUES (5, -7405519966032058566, 1, 1800000000000000, 1800000600000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'scheduled', 'scheduled', 'default', 'echo', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"scheduled"}', NULL, NULL, 0);
+INSERT INTO sample_namespace.live VALUES (8, -2262180476507121169, 1, 1800000000000000, 1800000600000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'front', 'scheduled', 'default', 'ordered', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '[["Ordered:task:ordered:", false]]', '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"front"}', NULL, NULL, 0);
+INSERT INTO sample_namespace.live VALUES (10, -2262180476507121169, 1, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, -1, 0, false, 'behind', 'ready', 'default', 'ordered', NULL, NULL, NULL, NULL, 'Ordered:task:ordered:', NULL, NULL, NULL, NULL, NULL, '[["Ordered:task:ordered:", false]]', '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"behind"}', NULL, NULL, 0);
+INSERT INTO sample_namespace.live VALUES (4, -7405519966032058566, 2, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'waiting', 'waiting', 'default', 'echo', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"awaits":true,"tied":null,"holes":"1504590aa1a0"}', '{"word":"future_result:1504590aa1a0:0"}', NULL, NULL, 0);
+INSERT INTO sample_namespace.live VALUES (7, 821316758099547392, 3, 1800000000000000, 1800000600000000, 1800000000000000, NULL, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 0, false, 'sleeping', 'scheduled', 'default', 'steps', NULL, '01a2cbd1fc21eaf401ef3f24b365:1', 'scheduled', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"sleeping"}', NULL, NULL, 0);
+INSERT INTO sample_namespace.live VALUES (3, 7813855322414933651, 5, 1800000000000000, 1800000600000000, 1800000000000000, NULL, NULL, NULL, NULL, 3, NULL, NULL, NULL, 0, 1, true, 'retrying', 'retrying', 'default', 'early', NULL, '01a2cbd1fc21eaf401ef3f24b365:1', 'retrying', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"retrying"}', '[{"attempt":1,"at":1800000000000000,"type":"ValueError","message":"too early","traceback":"Traceback"}]', NULL, 0);
+INSERT INTO sample_namespace.live VALUES (15, -8805055736111364552, 1, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'parked', 'ready', 'default', 'limited', NULL, NULL, NULL, NULL, 'Concurrency:task:limited:', NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"parked"}', NULL, NULL, 0);
+INSERT INTO sample_namespace.live VALUES (16, 5432467961150424718, 1, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 5, 0, false, 'ready', 'ready', 'other', 'echo', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"ready"}', NULL, NULL, 0);
+INSERT INTO sample_namespace.live VALUES (17, 8223053024865652138, 1, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'keyed', 'ready', 'default', 'unique', NULL, NULL, NULL, NULL, NULL, NULL, NULL, 'a51cc9e6678c025a7aeebaca875f7cfe', 'started', NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"keyed"}', NULL, NULL, 0);
 INSERT INTO sample_namespace.meta VALUES (2, '0.2.0', NULL);
-INSERT INTO sample_namespace.metric_buckets VALUES (1800000000, 'default', 'running', 4, 0);
+INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'default', 'steps', 'ready', 'running', 0);
+INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'default', 'echo', 'ready', 'running', 0);
+INSERT INTO sample_namespace.moves VALUES (1800000000000000, 2, 'default', 'early', 'ready', 'running', 0);
 INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'default', 'echo', 'running', 'completed', 0);
-INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'default', 'early', 'running', 'failed', 0);
 INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'default', 'early', 'running', 'retrying', 0);
+INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'default', 'early', 'running', 'failed', 0);
 INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'default', 'steps', 'running', 'scheduled', 0);
 INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'default', 'limited', NULL, 'ready', 0);
 INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'default', 'limited', NULL, 'ready', 0);
@@ -3405,43 +4580,47 @@ INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'default', 'uniq
 INSERT INTO sample_namespace.ordered_gate_jobs VALUES ('front', 'Ordered:task:ordered:', 9);
 INSERT INTO sample_namespace.ordered_gate_jobs VALUES ('behind', 'Ordered:task:ordered:', 11);
 INSERT INTO sample_namespace.payloads VALUES ('waiting', NULL, '["retrying"]');
-INSERT INTO sample_namespace.progress VALUES (13, 2, '[40,"under way"]');
-INSERT INTO sample_namespace.receipts VALUES ('b9c9d9b5-eacd-3664-852c-337b0f5ce4be', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('be335fc5-038d-15f9-80e1-02bfb0cd4fa3', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('80512c99-a95f-91aa-1d5e-b8fe333b3133', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('99812af7-1671-baca-d385-87aff0bb7538', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('7230d23c-65fa-0105-7ac8-5122427e5515', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('9733013d-9825-31f4-1d0e-1b5af8b4fb4b', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('91ab5244-a2b8-7e8f-8fc4-d2fb619b3c2d', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('3c363b1a-f02a-ddc7-bd39-c6a7c19d9627', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('87e4f027-f501-bd3a-0e2e-fd36846bfbf7', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('fa537c01-08f8-3348-b543-ae42115f5dac', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('df637d2c-84f8-33f2-124c-97aa1cde8a1d', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('52b0ce93-ff86-f1cb-c093-89bb106b02d9', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('062e8fd6-18f1-1282-46d0-53194f0b55ac', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('1147510b-b58a-8eb0-6e5f-9b0df2f96810', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('a3937808-bc3c-f7bc-0567-7aa2894eb9ba', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('54a7c369-e57b-1f99-f00f-f52cb111815b', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('71e0d3f0-6e60-5acb-4d70-edd886051cde', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('81573a3e-de60-e502-4ca6-37eed9c4677f', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('49276f41-c016-0841-593d-2a2a99d58798', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('0be834d8-9911-b37e-f526-74ad7659a12f', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('46f27e59-5480-8f38-1a05-4bc3f1a65b03', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.progress VALUES (14, 2, '[40,"under way"]');
+INSERT INTO sample_namespace.receipts VALUES ('5fac46c8-64aa-a396-d215-1e0ba9d26465', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('7673a298-6f2e-f731-5f2d-6164cedb3e68', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('bbb41a2e-303a-3eb4-590c-6038fe7e5150', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('31936ef5-3172-ffcf-bc6c-254fda8ad6ee', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('baa10ca4-f1ba-abf6-3ce9-0722153aefa0', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('9aa9d880-11e1-cf2f-073c-382992505d94', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('2a0789c5-367f-78c0-b7c4-ee8a3ec23698', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('33626d1d-60e6-df26-42d4-8b9cc7a05b18', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('e40b19d0-5daf-b396-de94-618251fe6ed2', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('60a601df-8b0d-1fc8-e1e5-f79dc37ebca7', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('4b7cbfd9-4bb8-ece3-2ae4-64948d5dc279', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('57819ce9-4875-4b03-d9a9-52dd8f084305', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('f0f66db9-bfdc-0c56-bfd1-f977f26f9c63', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('7e03cd64-c44a-7e72-c6a3-176ad6ed8335', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('9cb41154-7503-c51c-ab8f-477d4ecd9237', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('a5668974-cad9-d70b-e20c-6c06140da118', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('dacbacae-6f3b-2560-9103-cc4a10da43f7', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('a2b7e7c9-6a5b-d0b9-bbf7-59d3ae7d10d9', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('1f5c7583-6684-71e4-1f1d-5c5498b213e1', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('cd507195-4819-4856-2823-35877f462380', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('47dffad6-4203-a192-3fcb-a9c32711dd91', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('ceb4787b-8d0f-9235-0959-19545ee585ba', 1800000000000000, '{"absorbed" : []}');
 INSERT INTO sample_namespace.records VALUES ('agenda', '00001800003600000000 hourly', 'hourly');
-INSERT INTO sample_namespace.records VALUES ('schedules', 'hourly', '[{"cron":null,"tz":"UTC","every":3600000000,"start":null,"times":null,"missed":"run","overlap":"allow","settings":{}},{"task":"echo","settings":{"backoff":["fixed",600000000,null,0.0],"keep":null},"parameters":["word"],"required":["word"],"defaults":{},"max_payload":8388608,"limits":[],"schedules":{}},"{\"word\":\"tick\"}","{\"timing\":\"[null,\\\"UTC\\\",3600000000,null]\",\"began\":1800000000000000,\"passed\":1800000000000000,\"ticks\":0,\"last_job\":null}"]');
+INSERT INTO sample_namespace.records VALUES ('schedules', 'hourly', '[{"cron":null,"tz":"UTC","every":3600000000,"start":null,"times":null,"missed":"run","overlap":"allow","settings":{}},{"task":"echo","settings":{"backoff":["fixed",600000000,null,0.0],"keep":null},"parameters":["word"],"required":["word"],"defaults":{},"max_payload":8388608,"limits":[],"schedules":{}},"{\"word\":\"tick\"}","{\"timing\":\"[null,\\\"UTC\\\",3600000000,null]\",\"began\":1800000000000000,\"passed\":1800000000000000,\"ticks\":0,\"last_job\":null,\"spent\":{\"616d268d9c226b44e803\":0},\"ended_by\":null,\"name\":\"\",\"withdrawn\":null,\"grace\":0}"]');
+INSERT INTO sample_namespace.records VALUES ('declared', 'd0e21bb41565d768859ee1cb5b412efc', '{"task:limited":{"max_size":null,"limits":[{"kind":"Concurrency","name":"Concurrency:task:limited:","per":[],"max":1,"period":null,"burst":null,"skip_failed":false}]},"task:ordered":{"max_size":null,"limits":[{"kind":"Ordered","name":"Ordered:task:ordered:","per":[],"max":1,"period":null,"burst":null,"skip_failed":false}]}}');
 INSERT INTO sample_namespace.records VALUES ('limits', 'task:limited', '[{"name":"Concurrency:task:limited:","keyed":false,"per":[],"max":1,"period":null,"burst":null}]');
+INSERT INTO sample_namespace.records VALUES ('limits', 'task:ordered', '[{"name":"Ordered:task:ordered:","keyed":false,"per":[],"max":1,"period":null,"burst":null,"kind":"ordered","skip_failed":false}]');
 INSERT INTO sample_namespace.records VALUES ('tasks', 'early', '{"task":"early","settings":{"backoff":["fixed",600000000,null,0.0],"keep":null},"parameters":["word"],"required":["word"],"defaults":{},"max_payload":8388608,"limits":[],"schedules":{}}');
 INSERT INTO sample_namespace.records VALUES ('tasks', 'echo', '{"task":"echo","settings":{"backoff":["fixed",600000000,null,0.0],"keep":null},"parameters":["word"],"required":["word"],"defaults":{},"max_payload":8388608,"limits":[],"schedules":{}}');
 INSERT INTO sample_namespace.records VALUES ('tasks', 'limited', '{"task":"limited","settings":{"backoff":["fixed",600000000,null,0.0],"keep":null},"parameters":["word"],"required":["word"],"defaults":{},"max_payload":8388608,"limits":[{"kind":"Concurrency","name":"Concurrency:task:limited:","per":[],"max":1,"period":null,"burst":null,"skip_failed":false}],"schedules":{}}');
 INSERT INTO sample_namespace.records VALUES ('tasks', 'ordered', '{"task":"ordered","settings":{"backoff":["fixed",600000000,null,0.0],"keep":null},"parameters":["word"],"required":["word"],"defaults":{},"max_payload":8388608,"limits":[{"kind":"Ordered","name":"Ordered:task:ordered:","per":[],"max":1,"period":null,"burst":null,"skip_failed":false}],"schedules":{}}');
 INSERT INTO sample_namespace.records VALUES ('tasks', 'steps', '{"task":"steps","settings":{"backoff":["fixed",600000000,null,0.0],"keep":null},"parameters":["word"],"required":["word"],"defaults":{},"max_payload":8388608,"limits":[],"schedules":{}}');
 INSERT INTO sample_namespace.records VALUES ('tasks', 'unique', '{"task":"unique","settings":{"backoff":["fixed",600000000,null,0.0],"keep":null,"dedupe":{"kind":"Unique","per":null,"key":null,"frees":"started","pause":null,"max_wait":null}},"parameters":["word"],"required":["word"],"defaults":{},"max_payload":8388608,"limits":[],"schedules":{}}');
+INSERT INTO sample_namespace.records VALUES ('declared', 'edition', '01a2cbd1fc2c0c9a430fb2eb167d 01a2cbd1fc41ec6d75526038d376');
 INSERT INTO sample_namespace.records VALUES ('job:retrying', 'dependant:waiting', 'result');
 INSERT INTO sample_namespace.records VALUES ('job:waiting', 'need:retrying', 'result');
 INSERT INTO sample_namespace.records VALUES ('job:sleeping', 'step:0:first', 'step "step"');
 INSERT INTO sample_namespace.records VALUES ('job:sleeping', 'step:0:nap', 'sleep [1800000600000000,0]');
-INSERT INTO sample_namespace.running VALUES (13, -8805055736111364552, 2, 1800000000000000, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 1, false, 'running', 'running', 'default', 'limited', 'fetch-gone', 'fetch-gone:1', NULL, NULL, NULL, NULL, '{Concurrency:task:limited:}', NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"running"}', NULL, NULL);
-SELECT pg_catalog.setval('sample_namespace.seq', 16, true);
+INSERT INTO sample_namespace.running VALUES (14, -8805055736111364552, 2, 1800000000000000, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 1, false, 'running', 'running', 'default', 'limited', 'fetch-gone', 'fetch-gone:1', NULL, NULL, NULL, NULL, '{Concurrency:task:limited:}', NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"running"}', NULL, NULL, 0);
+SELECT pg_catalog.setval('sample_namespace.seq', 17, true);
 ALTER TABLE ONLY sample_namespace.bounded_queues
 ADD CONSTRAINT bounded_queues_pkey PRIMARY KEY (queue);
 ALTER TABLE ONLY sample_namespace.counts
@@ -3456,6 +4635,8 @@ ALTER TABLE ONLY sample_namespace.gates
 ADD CONSTRAINT gates_pkey PRIMARY KEY (name);
 ALTER TABLE ONLY sample_namespace.history
 ADD CONSTRAINT history_pkey PRIMARY KEY (id);
+ALTER TABLE ONLY sample_namespace.leaders
+ADD CONSTRAINT leaders_pkey PRIMARY KEY (line, seq);
 ALTER TABLE ONLY sample_namespace.lease_owners
 ADD CONSTRAINT lease_owners_pkey PRIMARY KEY (id);
 ALTER TABLE ONLY sample_namespace.live
@@ -3470,10 +4651,14 @@ ALTER TABLE ONLY sample_namespace.payloads
 ADD CONSTRAINT payloads_pkey PRIMARY KEY (id);
 ALTER TABLE ONLY sample_namespace.progress
 ADD CONSTRAINT progress_pkey PRIMARY KEY (seq);
+ALTER TABLE ONLY sample_namespace.ranks
+ADD CONSTRAINT ranks_pkey PRIMARY KEY (name);
 ALTER TABLE ONLY sample_namespace.rate_starts
 ADD CONSTRAINT rate_starts_pkey PRIMARY KEY (gate, number);
 ALTER TABLE ONLY sample_namespace.receipts
 ADD CONSTRAINT receipts_pkey PRIMARY KEY (id);
+ALTER TABLE ONLY sample_namespace.rechecks
+ADD CONSTRAINT rechecks_pkey PRIMARY KEY (number);
 ALTER TABLE ONLY sample_namespace.records
 ADD CONSTRAINT records_pkey PRIMARY KEY (scope, name);
 ALTER TABLE ONLY sample_namespace.running
@@ -3489,11 +4674,13 @@ CREATE INDEX history_prunable ON sample_namespace.history USING btree (prune_at)
 CREATE INDEX live_due ON sample_namespace.live USING btree (run_at, seq) WHERE (state = ANY (ARRAY['scheduled'::text, 'retrying'::text]));
 CREATE INDEX live_expiring ON sample_namespace.live USING btree (expires_at, seq) WHERE (expires_at IS NOT NULL);
 CREATE INDEX live_followups ON sample_namespace.live USING btree (followup_since, seq) WHERE (followup_since IS NOT NULL);
-CREATE INDEX live_listed ON sample_namespace.live USING btree (lane, state, seq) WHERE ((holder IS NULL) AND ((state <> 'ready'::text) OR (parked_on IS NOT NULL) OR (priority <> 0)));
-CREATE INDEX live_parked ON sample_namespace.live USING btree (parked_on, lane, priority, seq) WHERE (parked_on IS NOT NULL);
-CREATE INDEX live_queued ON sample_namespace.live USING btree (queue, priority, seq) WHERE ((state = 'ready'::text) AND (parked_on IS NULL) AND (queue IS NOT NULL));
-CREATE INDEX live_ready ON sample_namespace.live USING btree (lane, priority, seq) WHERE ((state = 'ready'::text) AND (parked_on IS NULL) AND (lane IS NOT NULL));
-CREATE INDEX ordered_gate_jobs_order ON sample_namespace.ordered_gate_jobs USING btree (gate, place) WHERE (place >= 0);
+CREATE INDEX live_listed ON sample_namespace.live USING btree (lane, state, seq) WHERE ((holder IS NULL) AND ((state <> 'ready'::text) OR (parked_on IS NOT NULL) OR (priority <> 0) OR (rank <> (0)::double precision)));
+CREATE INDEX live_parked ON sample_namespace.live USING btree (parked_on, lane, priority, rank, seq) WHERE (parked_on IS NOT NULL);
+CREATE INDEX live_queued ON sample_namespace.live USING btree (queue, priority, rank, seq) WHERE ((state = 'ready'::text) AND (parked_on IS NULL) AND (queue IS NOT NULL));
+CREATE INDEX live_ranked ON sample_namespace.live USING btree (rank) WHERE (rank > (0)::double precision);
+CREATE INDEX live_ready ON sample_namespace.live USING btree (lane, priority, rank, seq) WHERE ((state = 'ready'::text) AND (parked_on IS NULL) AND (lane IS NOT NULL));
+CREATE INDEX ordered_gate_jobs_order ON sample_namespace.ordered_gate_jobs USING btree (gate, place);
+CREATE INDEX ranks_idle ON sample_namespace.ranks USING btree (forget_at) WHERE (forget_at IS NOT NULL);
 CREATE INDEX receipts_age ON sample_namespace.receipts USING btree (at);
 CREATE INDEX running_followups ON sample_namespace.running USING btree (followup_since, seq) WHERE (followup_since IS NOT NULL);
 CREATE INDEX running_held ON sample_namespace.running USING btree (holder);

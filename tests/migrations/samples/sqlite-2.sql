@@ -18,10 +18,11 @@ CREATE TABLE sample_namespace_gates (
     idle_at INTEGER NOT NULL,  
     starts INTEGER NOT NULL,  
     drawn REAL NOT NULL,  
-    drawn_at INTEGER NOT NULL
+    drawn_at INTEGER NOT NULL,
+    reservations TEXT  
 ) WITHOUT ROWID;
-INSERT INTO "sample_namespace_gates" VALUES('Concurrency:task:limited:',1,1,NULL,0,0,0.0,0);
-INSERT INTO "sample_namespace_gates" VALUES('Ordered:task:ordered:',0,1,NULL,0,0,0.0,0);
+INSERT INTO "sample_namespace_gates" VALUES('Concurrency:task:limited:',1,1,NULL,0,0,0.0,0,NULL);
+INSERT INTO "sample_namespace_gates" VALUES('Ordered:task:ordered:',0,1,NULL,0,0,0.0,0,NULL);
 CREATE TABLE sample_namespace_jobs (
     seq INTEGER PRIMARY KEY,
     id TEXT NOT NULL UNIQUE,
@@ -55,21 +56,24 @@ CREATE TABLE sample_namespace_jobs (
     args TEXT,  
     errors TEXT,
     progress TEXT,
-    result TEXT
+    result TEXT,
+    rank INTEGER NOT NULL DEFAULT 0,  
+    line TEXT,  
+    fair_line TEXT  
 );
-INSERT INTO "sample_namespace_jobs" VALUES(1,'completed',1,'completed',0,3,1,1800000000000000,1800000000000000,1800000000000000,1800000000000000,NULL,NULL,NULL,NULL,'01a2cb2caf8185de30fa4c7ef2dd:1','completed',NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null,"meta":{"kept":"yes"}}','{"word":"é \"雪\" \u0000"}',NULL,NULL,'"é \"雪\" \u0000"');
-INSERT INTO "sample_namespace_jobs" VALUES(2,'failed',2,'failed',0,4,1,1800000000000000,1800000000000000,1800000000000000,1800000000000000,NULL,NULL,NULL,NULL,'01a2cb2caf8185de30fa4c7ef2dd:1','failed',NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null,"attempts":1}','{"word":"failed"}','[{"attempt":1,"at":1800000000000000,"type":"ValueError","message":"too early","traceback":"Traceback"}]',NULL,NULL);
-INSERT INTO "sample_namespace_jobs" VALUES(3,'retrying',2,'retrying',0,5,1,1800000000000000,1800000600000000,1800000000000000,NULL,NULL,NULL,NULL,NULL,'01a2cb2caf8185de30fa4c7ef2dd:1','retrying',NULL,1,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null}','{"word":"retrying"}','[{"attempt":1,"at":1800000000000000,"type":"ValueError","message":"too early","traceback":"Traceback"}]',NULL,NULL);
-INSERT INTO "sample_namespace_jobs" VALUES(4,'waiting',1,'waiting',0,2,0,1800000000000000,1800000000000000,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null,"awaits":true,"tied":null,"holes":"f48fafb81d88"}','{"word":"future_result:f48fafb81d88:0"}',NULL,NULL,NULL);
-INSERT INTO "sample_namespace_jobs" VALUES(5,'scheduled',1,'scheduled',0,1,0,1800000000000000,1800000600000000,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null}','{"word":"scheduled"}',NULL,NULL,NULL);
-INSERT INTO "sample_namespace_jobs" VALUES(6,'cancelled',1,'cancelled',0,2,0,1800000000000000,1800000000000000,NULL,1800000000000000,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null}','{"word":"cancelled"}',NULL,NULL,NULL);
-INSERT INTO "sample_namespace_jobs" VALUES(7,'sleeping',3,'scheduled',0,3,0,1800000000000000,1800000600000000,1800000000000000,NULL,NULL,NULL,NULL,NULL,'01a2cb2caf8185de30fa4c7ef2dd:1','scheduled',NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null}','{"word":"sleeping"}',NULL,NULL,NULL);
-INSERT INTO "sample_namespace_jobs" VALUES(8,'front',4,'scheduled',0,1,0,1800000000000000,1800000600000000,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'[["Ordered:task:ordered:",false]]','{"backoff":["fixed",600000000,null,0.0],"keep":null}','{"word":"front"}',NULL,NULL,NULL);
-INSERT INTO "sample_namespace_jobs" VALUES(9,'behind',4,'ready',-1,1,0,1800000000000000,1800000000000000,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0,NULL,NULL,NULL,'Ordered:task:ordered:',NULL,NULL,NULL,NULL,'[["Ordered:task:ordered:",false]]','{"backoff":["fixed",600000000,null,0.0],"keep":null}','{"word":"behind"}',NULL,NULL,NULL);
-INSERT INTO "sample_namespace_jobs" VALUES(10,'running',5,'running',0,2,1,1800000000000000,1800000000000000,1800000000000000,NULL,NULL,NULL,NULL,'fetch-gone','fetch-gone:1',NULL,NULL,0,NULL,NULL,NULL,NULL,NULL,'Concurrency:task:limited:',NULL,NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null}','{"word":"running"}',NULL,'[40,"under way"]',NULL);
-INSERT INTO "sample_namespace_jobs" VALUES(11,'parked',5,'ready',0,1,0,1800000000000000,1800000000000000,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0,NULL,NULL,NULL,'Concurrency:task:limited:',NULL,NULL,NULL,NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null}','{"word":"parked"}',NULL,NULL,NULL);
-INSERT INTO "sample_namespace_jobs" VALUES(12,'ready',6,'ready',5,1,0,1800000000000000,1800000000000000,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null}','{"word":"ready"}',NULL,NULL,NULL);
-INSERT INTO "sample_namespace_jobs" VALUES(13,'keyed',7,'ready',0,1,0,1800000000000000,1800000000000000,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,'a51cc9e6678c025a7aeebaca875f7cfe',NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null}','{"word":"keyed"}',NULL,NULL,NULL);
+INSERT INTO "sample_namespace_jobs" VALUES(1,'completed',1,'completed',0,3,1,1800000000000000,1800000000000000,1800000000000000,1800000000000000,NULL,NULL,NULL,NULL,'01a2cbd1f683a51bc9222dd217bd:1','completed',NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null,"meta":{"kept":"yes"}}','{"word":"é \"雪\" \u0000"}',NULL,NULL,'"é \"雪\" \u0000"',0,NULL,NULL);
+INSERT INTO "sample_namespace_jobs" VALUES(2,'failed',2,'failed',0,4,1,1800000000000000,1800000000000000,1800000000000000,1800000000000000,NULL,NULL,NULL,NULL,'01a2cbd1f683a51bc9222dd217bd:1','failed',NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null,"attempts":1}','{"word":"failed"}','[{"attempt":1,"at":1800000000000000,"type":"ValueError","message":"too early","traceback":"Traceback"}]',NULL,NULL,0,NULL,NULL);
+INSERT INTO "sample_namespace_jobs" VALUES(3,'retrying',2,'retrying',0,5,1,1800000000000000,1800000600000000,1800000000000000,NULL,NULL,NULL,NULL,NULL,'01a2cbd1f683a51bc9222dd217bd:1','retrying',NULL,1,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null}','{"word":"retrying"}','[{"attempt":1,"at":1800000000000000,"type":"ValueError","message":"too early","traceback":"Traceback"}]',NULL,NULL,0,NULL,NULL);
+INSERT INTO "sample_namespace_jobs" VALUES(4,'waiting',1,'waiting',0,2,0,1800000000000000,1800000000000000,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null,"awaits":true,"tied":null,"holes":"3a5b4315f386"}','{"word":"future_result:3a5b4315f386:0"}',NULL,NULL,NULL,0,NULL,NULL);
+INSERT INTO "sample_namespace_jobs" VALUES(5,'scheduled',1,'scheduled',0,1,0,1800000000000000,1800000600000000,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null}','{"word":"scheduled"}',NULL,NULL,NULL,0,NULL,NULL);
+INSERT INTO "sample_namespace_jobs" VALUES(6,'cancelled',1,'cancelled',0,2,0,1800000000000000,1800000000000000,NULL,1800000000000000,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null}','{"word":"cancelled"}',NULL,NULL,NULL,0,NULL,NULL);
+INSERT INTO "sample_namespace_jobs" VALUES(7,'sleeping',3,'scheduled',0,3,0,1800000000000000,1800000600000000,1800000000000000,NULL,NULL,NULL,NULL,NULL,'01a2cbd1f683a51bc9222dd217bd:1','scheduled',NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null}','{"word":"sleeping"}',NULL,NULL,NULL,0,NULL,NULL);
+INSERT INTO "sample_namespace_jobs" VALUES(8,'front',4,'scheduled',0,1,0,1800000000000000,1800000600000000,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'[["Ordered:task:ordered:",false]]','{"backoff":["fixed",600000000,null,0.0],"keep":null}','{"word":"front"}',NULL,NULL,NULL,0,NULL,NULL);
+INSERT INTO "sample_namespace_jobs" VALUES(9,'behind',4,'ready',-1,1,0,1800000000000000,1800000000000000,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0,NULL,NULL,NULL,'Ordered:task:ordered:',NULL,NULL,NULL,NULL,'[["Ordered:task:ordered:",false]]','{"backoff":["fixed",600000000,null,0.0],"keep":null}','{"word":"behind"}',NULL,NULL,NULL,0,NULL,NULL);
+INSERT INTO "sample_namespace_jobs" VALUES(10,'running',5,'running',0,2,1,1800000000000000,1800000000000000,1800000000000000,NULL,NULL,NULL,NULL,'fetch-gone','fetch-gone:1',NULL,NULL,0,NULL,NULL,NULL,NULL,NULL,'Concurrency:task:limited:',NULL,NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null}','{"word":"running"}',NULL,'[40,"under way"]',NULL,0,NULL,NULL);
+INSERT INTO "sample_namespace_jobs" VALUES(11,'parked',5,'ready',0,1,0,1800000000000000,1800000000000000,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0,NULL,NULL,NULL,'Concurrency:task:limited:',NULL,NULL,NULL,NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null}','{"word":"parked"}',NULL,NULL,NULL,0,NULL,NULL);
+INSERT INTO "sample_namespace_jobs" VALUES(12,'ready',6,'ready',5,1,0,1800000000000000,1800000000000000,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null}','{"word":"ready"}',NULL,NULL,NULL,0,NULL,NULL);
+INSERT INTO "sample_namespace_jobs" VALUES(13,'keyed',7,'ready',0,1,0,1800000000000000,1800000000000000,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,'a51cc9e6678c025a7aeebaca875f7cfe',NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null}','{"word":"keyed"}',NULL,NULL,NULL,0,NULL,NULL);
 CREATE TABLE sample_namespace_keys (key TEXT PRIMARY KEY, seq INTEGER NOT NULL, frees TEXT, until INTEGER) WITHOUT ROWID;
 INSERT INTO "sample_namespace_keys" VALUES('a51cc9e6678c025a7aeebaca875f7cfe',13,'started',NULL);
 CREATE TABLE sample_namespace_lanes (
@@ -103,9 +107,11 @@ CREATE TABLE sample_namespace_meta (
     seq INTEGER NOT NULL DEFAULT 0,  
     wakeups INTEGER NOT NULL DEFAULT 0,  
     oldest_release TEXT,  
-    seal TEXT  
+    seal TEXT,  
+    seen_run_at INTEGER NOT NULL DEFAULT 0,  
+    seen_seq INTEGER NOT NULL DEFAULT 0
 );
-INSERT INTO "sample_namespace_meta" VALUES(2,13,20,'0.2.0',NULL);
+INSERT INTO "sample_namespace_meta" VALUES(2,13,22,'0.2.0',NULL,0,0);
 CREATE TABLE sample_namespace_ordered (
     gate TEXT,
     place INTEGER,
@@ -122,36 +128,49 @@ CREATE TABLE sample_namespace_owners (
     expires_at INTEGER NOT NULL,
     about TEXT
 ) WITHOUT ROWID;
-INSERT INTO "sample_namespace_owners" VALUES('01a2cb2caf8185de30fa4c7ef2dd',1,1800000000000000,1800000000000000,'{"host": "vm", "pid": 1333, "queues": null, "tasks": ["echo", "unique", "limited", "ordered", "early", "steps"], "since": 1800000000000000, "lease": 15000000}');
+INSERT INTO "sample_namespace_owners" VALUES('01a2cbd1f683a51bc9222dd217bd',1,1800000000000000,1800000000000000,'{"host": "vm", "pid": 22744, "queues": null, "tasks": ["echo", "unique", "limited", "ordered", "early", "steps"], "cursors": [], "since": 1800000000000000, "lease": 15000000, "limits": "d0e21bb41565d768859ee1cb5b412efc"}');
 INSERT INTO "sample_namespace_owners" VALUES('fetch-gone',1,1800000000000000,1800000060000000,NULL);
 CREATE TABLE sample_namespace_payloads (seq INTEGER PRIMARY KEY, needs TEXT, args TEXT);
 INSERT INTO "sample_namespace_payloads" VALUES(4,'["retrying"]',NULL);
+CREATE TABLE sample_namespace_ranks (name TEXT PRIMARY KEY, rank INTEGER NOT NULL, forget_at INTEGER) WITHOUT ROWID;
 CREATE TABLE sample_namespace_records (scope TEXT NOT NULL, name TEXT NOT NULL, value TEXT NOT NULL, PRIMARY KEY (scope, name));
-INSERT INTO "sample_namespace_records" VALUES('schedules','hourly','[{"cron":null,"tz":"UTC","every":3600000000,"start":null,"times":null,"missed":"run","overlap":"allow","settings":{}},{"task":"echo","settings":{"backoff":["fixed",600000000,null,0.0],"keep":null},"parameters":["word"],"required":["word"],"defaults":{},"max_payload":8388608,"limits":[],"schedules":{}},"{\"word\":\"tick\"}","{\"timing\":\"[null,\\\"UTC\\\",3600000000,null]\",\"began\":1800000000000000,\"passed\":1800000000000000,\"ticks\":0,\"last_job\":null}"]');
+INSERT INTO "sample_namespace_records" VALUES('schedules','hourly','[{"cron":null,"tz":"UTC","every":3600000000,"start":null,"times":null,"missed":"run","overlap":"allow","settings":{}},{"task":"echo","settings":{"backoff":["fixed",600000000,null,0.0],"keep":null},"parameters":["word"],"required":["word"],"defaults":{},"max_payload":8388608,"limits":[],"schedules":{}},"{\"word\":\"tick\"}","{\"timing\":\"[null,\\\"UTC\\\",3600000000,null]\",\"began\":1800000000000000,\"passed\":1800000000000000,\"ticks\":0,\"last_job\":null,\"spent\":{\"616d268d9c226b44e803\":0},\"ended_by\":null,\"name\":\"\",\"withdrawn\":null,\"grace\":0}"]');
 INSERT INTO "sample_namespace_records" VALUES('agenda','00001800003600000000 hourly','hourly');
+INSERT INTO "sample_namespace_records" VALUES('limits','task:limited','[{"name":"Concurrency:task:limited:","keyed":false,"per":[],"max":1,"period":null,"burst":null}]');
+INSERT INTO "sample_namespace_records" VALUES('limits','task:ordered','[{"name":"Ordered:task:ordered:","keyed":false,"per":[],"max":1,"period":null,"burst":null,"kind":"ordered","skip_failed":false}]');
 INSERT INTO "sample_namespace_records" VALUES('tasks','echo','{"task":"echo","settings":{"backoff":["fixed",600000000,null,0.0],"keep":null},"parameters":["word"],"required":["word"],"defaults":{},"max_payload":8388608,"limits":[],"schedules":{}}');
 INSERT INTO "sample_namespace_records" VALUES('tasks','unique','{"task":"unique","settings":{"backoff":["fixed",600000000,null,0.0],"keep":null,"dedupe":{"kind":"Unique","per":null,"key":null,"frees":"started","pause":null,"max_wait":null}},"parameters":["word"],"required":["word"],"defaults":{},"max_payload":8388608,"limits":[],"schedules":{}}');
 INSERT INTO "sample_namespace_records" VALUES('tasks','limited','{"task":"limited","settings":{"backoff":["fixed",600000000,null,0.0],"keep":null},"parameters":["word"],"required":["word"],"defaults":{},"max_payload":8388608,"limits":[{"kind":"Concurrency","name":"Concurrency:task:limited:","per":[],"max":1,"period":null,"burst":null,"skip_failed":false}],"schedules":{}}');
-INSERT INTO "sample_namespace_records" VALUES('limits','task:limited','[{"name":"Concurrency:task:limited:","keyed":false,"per":[],"max":1,"period":null,"burst":null}]');
 INSERT INTO "sample_namespace_records" VALUES('tasks','ordered','{"task":"ordered","settings":{"backoff":["fixed",600000000,null,0.0],"keep":null},"parameters":["word"],"required":["word"],"defaults":{},"max_payload":8388608,"limits":[{"kind":"Ordered","name":"Ordered:task:ordered:","per":[],"max":1,"period":null,"burst":null,"skip_failed":false}],"schedules":{}}');
 INSERT INTO "sample_namespace_records" VALUES('tasks','early','{"task":"early","settings":{"backoff":["fixed",600000000,null,0.0],"keep":null},"parameters":["word"],"required":["word"],"defaults":{},"max_payload":8388608,"limits":[],"schedules":{}}');
 INSERT INTO "sample_namespace_records" VALUES('tasks','steps','{"task":"steps","settings":{"backoff":["fixed",600000000,null,0.0],"keep":null},"parameters":["word"],"required":["word"],"defaults":{},"max_payload":8388608,"limits":[],"schedules":{}}');
+INSERT INTO "sample_namespace_records" VALUES('declared','d0e21bb41565d768859ee1cb5b412efc','{"task:limited":{"max_size":null,"limits":[{"kind":"Concurrency","name":"Concurrency:task:limited:","per":[],"max":1,"period":null,"burst":null,"skip_failed":false}]},"task:ordered":{"max_size":null,"limits":[{"kind":"Ordered","name":"Ordered:task:ordered:","per":[],"max":1,"period":null,"burst":null,"skip_failed":false}]}}');
+INSERT INTO "sample_namespace_records" VALUES('declared','edition','01a2cbd1f68ee498042ea4aca4d2 01a2cbd1f6941d44f1f275397888');
 INSERT INTO "sample_namespace_records" VALUES('job:retrying','dependant:waiting','result');
 INSERT INTO "sample_namespace_records" VALUES('job:waiting','need:retrying','result');
 INSERT INTO "sample_namespace_records" VALUES('job:sleeping','step:0:first','step "step"');
 INSERT INTO "sample_namespace_records" VALUES('job:sleeping','step:0:nap','sleep [1800000600000000,0]');
-CREATE TABLE sample_namespace_starts (gate TEXT, number INTEGER, at INTEGER NOT NULL, PRIMARY KEY (gate, number)) WITHOUT ROWID;
+CREATE TABLE sample_namespace_starts (
+    gate TEXT,
+    number INTEGER,
+    at INTEGER NOT NULL,
+    cost INTEGER NOT NULL DEFAULT 1,
+    PRIMARY KEY (gate, number)
+) WITHOUT ROWID;
 CREATE INDEX sample_namespace_tasks ON sample_namespace_lanes (task);
-CREATE INDEX sample_namespace_ready ON sample_namespace_jobs (lane, priority, seq) WHERE state = 'ready' AND parked_on IS NULL;
-CREATE INDEX sample_namespace_parked ON sample_namespace_jobs (parked_on, lane, priority, seq) WHERE parked_on IS NOT NULL;
+CREATE INDEX sample_namespace_ready ON sample_namespace_jobs (lane, priority, rank, seq) WHERE state = 'ready' AND parked_on IS NULL;
+CREATE INDEX sample_namespace_parked ON sample_namespace_jobs (parked_on, lane, priority, rank, seq) WHERE parked_on IS NOT NULL;
+CREATE INDEX sample_namespace_lined ON sample_namespace_jobs (line, lane, priority, seq) WHERE line IS NOT NULL;
+CREATE INDEX sample_namespace_fair ON sample_namespace_jobs (fair_line, lane, priority, seq) WHERE fair_line IS NOT NULL;
 CREATE INDEX sample_namespace_due ON sample_namespace_jobs (run_at) WHERE state = 'scheduled' OR state = 'retrying';
 CREATE INDEX sample_namespace_held ON sample_namespace_jobs (holder) WHERE holder IS NOT NULL;
 CREATE INDEX sample_namespace_listed ON sample_namespace_jobs (lane, state, seq)
-WHERE state != 'running' AND (state != 'ready' OR priority != 0 OR parked_on IS NOT NULL);
+WHERE state != 'running' AND (state != 'ready' OR priority != 0 OR parked_on IS NOT NULL OR rank != 0);
 CREATE INDEX sample_namespace_expiring ON sample_namespace_jobs (expires_at) WHERE expires_at IS NOT NULL;
 CREATE INDEX sample_namespace_followups ON sample_namespace_jobs (followup_since) WHERE followup_since IS NOT NULL;
 CREATE INDEX sample_namespace_prunable ON sample_namespace_jobs (prune_at) WHERE prune_at IS NOT NULL AND followup_since IS NULL;
 CREATE INDEX sample_namespace_spent ON sample_namespace_keys (until) WHERE until IS NOT NULL;
 CREATE INDEX sample_namespace_opening ON sample_namespace_gates (opens_at) WHERE opens_at IS NOT NULL;
 CREATE INDEX sample_namespace_idle ON sample_namespace_gates (idle_at) WHERE held = 0 AND parked = 0;
+CREATE INDEX sample_namespace_forgettable ON sample_namespace_ranks (forget_at) WHERE forget_at IS NOT NULL;
 COMMIT;

@@ -53,9 +53,7 @@ class Traffic:
         keys = (("each", pick("ab")), ("bucket", pick("ab")), *self.fair_keys())
         ordered_gates = tuple(OrderedGate(gate, True) for gate in ("x", "y") if self.random.random() < 0.15)
         template = JobTemplate(pick(TASKS), pick(QUEUES), pick([0, 1]), keys=keys, ordered_gates=ordered_gates)
-        self.store.enqueue(
-            [NewJob(f"job{next(self.numbers)}", "{}", template) for _ in range(pick([1, 4] * 8 + [20]))]
-        )
+        self.store.enqueue([NewJob(f"job{next(self.numbers)}", "{}", template) for _ in range(pick([1, 4] * 8 + [20]))])
 
     def change_limits(self):
         name = self.random.choice(["task:t", "task:u", "queue:p"])
