@@ -3,7 +3,7 @@
 -- A backlog that falls due together takes many exchanges. So that it does not delay the jobs behind it, those exchanges
 -- also look ahead, and take the first due job of each tag: see `due_tag` in indexes.lua.
 --
--- import base: SEP, call, digits, now, scored_up_to
+-- import base: call, digits, now, scored_up_to
 -- import keys: DUE, DUE_SEEN
 -- export: due_ids, end_look_ahead
 
@@ -38,9 +38,6 @@ local function due_ids(limit)
   local members = scored_up_to(DUE, now, limit)
   local total = #members == limit and call('ZCOUNT', DUE, '-inf', now) or 0
   if total > limit then look_ahead(members, total) else end_look_ahead() end
-  for at, member in ipairs(members) do
-    local has_tag = #member > 17 and string.sub(member, -9, -9) == SEP -- a job that format 1 scheduled has none
-    members[at] = string.sub(member, 9, has_tag and -10 or -1)
-  end
+  for at, member in ipairs(members) do members[at] = string.sub(member, 9, -10) end -- between the seq and the tag
   return members
 end

@@ -62,7 +62,7 @@ local function unindex_job(job)
     if job.priority == 0 and not job.rank then return defer('ZREM', PREFIX .. source, id) end
     defer('ZREM', PREFIX .. source, ranked_ref(job))
   elseif state == ${SCHEDULED} or state == ${RETRYING} then
-    defer('ZREM', DUE, ref(job) .. (job.due_tag or ''))
+    defer('ZREM', DUE, ref(job) .. (job.due_tag or '')) -- a patch may unindex a job twice
     job.due_tag = nil
   end
   defer('ZREM', state_key(job.lane, state), id)

@@ -26,7 +26,7 @@ local RANKED = 'ranked:' -- ranked refs of the others, by priority
 local BUSY_SOURCES = PREFIX .. 'busy' -- sorted set: each source that has jobs, by the score of its first
 
 -- Jobs by time.
-local DUE = PREFIX .. 'due' -- sorted set: refs of scheduled and retrying jobs, each with any tag, by run_at
+local DUE = PREFIX .. 'due' -- sorted set: refs of scheduled and retrying jobs, each with its tag, by run_at
 local DUE_SEEN = PREFIX .. 'due_seen' -- hash: the `count` of DUE's first members that were looked at, and their tags
 local EXPIRING = PREFIX .. 'expiring' -- sorted set: refs by expires_at
 local FOLLOWUPS = PREFIX .. 'followups' -- sorted set: refs of the jobs that need follow-up, by since when

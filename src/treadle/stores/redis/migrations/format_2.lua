@@ -2,15 +2,16 @@
 -- The migration from format 1 to 2. format_2.py runs its actions, which are at the end, and base.lua describes KEYS and
 -- ARGV. It names its keys and layouts itself, so that it stays right when later formats change those.
 --
--- It runs on a full server too, where it needs a few more bytes for each job that has limits, a dedupe key or
--- follow-up. Its cursor counts ranks in sorted sets, which nothing else changes meanwhile. A cursor of HSCAN would
+-- It runs on a full server too, where it needs a few more bytes for each job that has limits, a dedupe key, a delay
+-- or follow-up. Its cursor counts ranks in sorted sets, which nothing else changes meanwhile. A cursor of HSCAN would
 -- not do, since that means something else after a restart or a failover.
 
 local PREFIX = string.sub(KEYS[1], 1, -#'format' - 1)
 local OLD_FORMAT, MIGRATING, NEW_FORMAT = 'treadle 1', 'treadle 2 0.2.0 migrating', 'treadle 2 0.2.0'
 local SEP = '\31'
 local JOB_LAYOUT, GATE_LAYOUT = '<BBI4i4i4ddddddssssss', '<dddddd'
-local LANE_FIELD = 13 -- of JOB_LAYOUT
+local STATE_FIELD, SEQ_FIELD, LANE_FIELD = 1, 6, 13 -- of JOB_LAYOUT
+local DUE_STATES = {[2] = true, [5] = true} -- scheduled and retrying
 local BATCH = 100 -- things in one read
 local STEP_WORK = 2000 -- that ends a step; one small job is 1
 
@@ -100,12 +101,22 @@ local function new_extras(packed, lane)
   return cmsgpack.pack(extras)
 end
 
+-- Gives a scheduled or retrying job its tag in the index of due jobs. Returns its packed extras with that tag.
+local function add_due_tag(id, fields, packed)
+  local extras, ref = packed ~= '' and cmsgpack.unpack(packed) or {}, struct.pack('>d', fields[SEQ_FIELD]) .. id
+  local text = fields[LANE_FIELD] .. (extras.keys or '') .. (extras.ordered_gates or '')
+  extras.due_tag = SEP .. string.sub(redis.sha1hex(text), 1, 8)
+  rename_member('due', ref, ref .. extras.due_tag)
+  return cmsgpack.pack(extras)
+end
+
 -- Rewrites a job, if it needs that.
 local function migrate_job(id)
   local packed = call('HGET', PREFIX .. 'jobs', id)
   local fields = {struct.unpack(JOB_LAYOUT, packed)}
   local extras_at = fields[#fields]
   local extras = extras_at <= #packed and new_extras(string.sub(packed, extras_at), fields[LANE_FIELD])
+  if DUE_STATES[fields[STATE_FIELD]] then extras = add_due_tag(id, fields, extras or string.sub(packed, extras_at)) end
   if extras then call('HSET', PREFIX .. 'jobs', id, string.sub(packed, 1, extras_at - 1) .. extras) end
   work = work + (extras and 4 or 1) + #packed / 2048
 end
