@@ -11,9 +11,11 @@ import redis
 from click.testing import CliRunner
 from support.backends import fresh_backend
 
+from treadle.app import context_of
 from treadle.cli import main
 from treadle.stores.formats import FORMAT
 from treadle.stores.types import DECLARED, STATES
+from treadle.tasks.declarations import declare
 
 from . import raw
 from .samples.make import HERE, NAMESPACE, fill
@@ -60,7 +62,9 @@ def test_an_export_imports_and_runs_to_its_end(backend, store, path):
 @pytest.mark.parametrize("backend, path", SAMPLES, indirect=["backend"])
 def test_a_migrated_sample_is_laid_out_as_a_fresh_store_is(backend, store, path):
     load(backend, path)
-    sample_app(store)[0].migrate()
+    app = sample_app(store)[0]
+    app.migrate()
+    declare(store, context_of(app).declarations(app.tasks))
     with fresh_backend(backend.name) as fresh:
         fill(fresh.url, fresh.namespace)
         assert layout(backend) == layout(fresh)
