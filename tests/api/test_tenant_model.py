@@ -137,10 +137,12 @@ class TenantMachine(RuleBasedStateMachine):
             self.front = max(self.front, self.ranks[job.tenant])
             self.ranks[job.tenant] = self.front + Fraction(1, self.value("plans", job.tenant, 1))
 
-    @initialize(release=among(list(RELEASES)), queue=among(QUEUES))
-    def begin(self, release: str, queue: str) -> None:
+    @initialize(release=among(list(RELEASES)), queue=among(QUEUES), pick=picks)
+    def begin(self, release: str, queue: str, pick: int) -> None:
         self.start_or_stop_a_worker(release)
         self.enqueue([(tenant, "east", 4) for tenant in "xxxyy"], TASKS, queue, None, 0)
+        self.enqueue([(tenant, "west", 0) for tenant in "xxxxyyyy"], ["plain"], "shared", None, 0)
+        self.set_or_reset("plans", "y", pick + 2)
 
     @rule(release=among(list(RELEASES)))
     def start_or_stop_a_worker(self, release: str) -> None:
