@@ -1,12 +1,14 @@
 """Whether an enqueue makes a job."""
 
+import json
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import wraps
 
+import psycopg
 import pytest
 
-from treadle import App, Debounce, Fail, InvalidOption, JobIdTaken, Throttle, Unique
+from treadle import App, Concurrency, Debounce, Fail, InvalidOption, JobIdTaken, Meta, Throttle, Unique
 
 in_memory = pytest.mark.parametrize("backend", ["memory", "memory_general"], indirect=True)
 
@@ -189,3 +191,22 @@ def test_a_running_job_does_not_absorb_its_own_enqueue(local, dedupe):
 def test_a_bad_policy_is_refused(local, declare, message):
     with pytest.raises(InvalidOption, match=message):
         declare(local)
+
+
+def test_debounce_keeps_apart_calls_whose_limits_differ_by_meta(app, backend):
+    def declared(app):
+        return app.task(
+            lambda doc: None, name="index", dedupe=Debounce(60, per="doc"), limits=Concurrency(1, per=Meta("region"))
+        )
+
+    index, undeclaring = declared(app), declared(App(app.store))
+    app.queue("default", limits=[Concurrency(1, per=Meta("tenant"))])
+    app.worker().run_once()
+    metas = [{"tenant": "a", "region": "eu"}, {"tenant": "b", "region": "eu"}, {"tenant": "a", "region": "us"}]
+    ids = [index.using(meta=meta).enqueue(1).id for meta in metas]
+    assert len(set(ids)) == 3
+    assert [undeclaring.using(meta=meta | {"other": "x"}).enqueue(1).id for meta in metas] == ids
+    if backend.name == "postgres":
+        with psycopg.connect(backend.url) as connection:
+            call = f"""SELECT {backend.namespace}.enqueue('index', '{{"doc": 1}}', %s)"""
+            assert [connection.execute(call, [json.dumps({"meta": meta})]).fetchone()[0] for meta in metas] == ids

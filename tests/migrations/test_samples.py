@@ -82,8 +82,8 @@ def layout(backend):
     return {
         key: sorted(map(comparable, set(value) - {DECLARED.encode()})) if type(value) in (dict, set) else None
         for key, value in raw.contents(backend).items()
-        # Receipts are random and last a minute, and only a worker stores its declared limits.
-        if "receipt" not in key and not key.endswith(f":{DECLARED}")
+        # Receipts are random and last a minute. The other two show only whether a worker has run.
+        if "receipt" not in key and not key.endswith((f":{DECLARED}", ":limits_changed"))
     }
 
 

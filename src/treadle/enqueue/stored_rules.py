@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 
 from treadle.jobs.spec import read_spec
+from treadle.limits.dedupe import apart_by_meta
 from treadle.model.constants import QUEUES
 from treadle.stores.protocol import Reader, Store
 from treadle.stores.types import JobTemplate, NewJob
@@ -80,6 +81,11 @@ class _Additions:
                     {each.gate: each for each in added.ordered_gates + template.ordered_gates}.values()
                 ),
             )
+            if template.dedupe:
+                paths = [path for limit in self._rules.limits for path in limit["per"]]
+                template = template._replace(
+                    dedupe=apart_by_meta(template.dedupe, paths, read_spec(template.spec).meta)
+                )
         return job._replace(template=template)
 
     def _maker(self, definition: TaskDefinition, template: JobTemplate) -> TemplateMaker:

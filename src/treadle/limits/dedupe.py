@@ -1,6 +1,6 @@
 """Whether an enqueue makes a job. One that makes none returns the job that absorbed it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NotRequired, TypedDict
 
 from treadle.limits.keys import Per, canonical, check_per, pick, with_meta
@@ -94,6 +94,19 @@ def dedupe_of(task: str, setting: DedupeSetting, values: Mapping[str, Any], meta
     topic = [setting["topic"]] if "topic" in setting else []
     key = digest(canonical([task, setting["kind"], subject, *topic]))
     return Dedupe(key, setting["frees"], setting["pause"] is not None, setting["max_wait"])
+
+
+def apart_by_meta(dedupe: Dedupe, paths: Iterable[str], meta: Mapping[str, str]) -> Dedupe:
+    """Keeps debounced calls apart if they differ in a meta entry that one of these limits' paths names.
+
+    A debounced job takes the latest call's limit keys but keeps its own meta, so the two must agree.
+    """
+    if not dedupe.replace:
+        return dedupe
+    entries = with_meta({}, meta)
+    key, *parts = dedupe.key.split()
+    parts += [digest(canonical([path, entries[path]])) for path in paths if path in entries]
+    return dedupe._replace(key=" ".join([key, *sorted(set(parts))]))
 
 
 def first_wait(setting: DedupeSetting, delay: Micros) -> Micros:

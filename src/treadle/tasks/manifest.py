@@ -7,7 +7,7 @@ from typing import Any, Self, TypedDict
 
 from treadle.jobs.spec import read_spec, write_spec
 from treadle.limits.costs import largest_max, why_unfit
-from treadle.limits.dedupe import DedupeSetting, dedupe_of, first_wait
+from treadle.limits.dedupe import DedupeSetting, apart_by_meta, dedupe_of, first_wait
 from treadle.limits.equal_values import KeyTypes, respelt
 from treadle.limits.keys import (
     argument_paths,
@@ -241,10 +241,12 @@ class TaskManifest:
         if dedupe and any(dead_end(values, path, self.factory_defaults) for path in dedupe["per"] or ()):
             dedupe = None
         keys, ordered_gates = job_keys(rules, values, self.parameters)
+        template = template._replace(keys=keys, ordered_gates=ordered_gates)
+        if not dedupe:
+            return template
+        paths = [path for rule in rules for path in rule["per"]]
         return template._replace(
-            keys=keys,
-            ordered_gates=ordered_gates,
-            dedupe=dedupe_of(self.oldest_name, dedupe, arguments, meta) if dedupe else None,
+            dedupe=apart_by_meta(dedupe_of(self.oldest_name, dedupe, arguments, meta), paths, meta)
         )
 
 

@@ -304,6 +304,18 @@ CREATE FUNCTION treadle.as_pairs(object jsonb) RETURNS jsonb LANGUAGE sql IMMUTA
     SELECT jsonb_agg(jsonb_build_array(name, value)) FROM jsonb_each(object) AS each (name, value)
 $$;
 
+-- Returns what `apart_by_meta` in limits/dedupe.py adds to a debounced call's key.
+CREATE FUNCTION treadle.meta_parts(limits jsonb, with_meta jsonb) RETURNS text LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN (
+        SELECT coalesce(string_agg(' ' || part, '' ORDER BY part COLLATE "C"), '') FROM (
+            SELECT DISTINCT treadle.digest(treadle.canonical(jsonb_build_array(path, with_meta -> path))) AS part
+            FROM jsonb_array_elements(limits) AS each, jsonb_array_elements_text(each -> 'per') AS path
+            WHERE path ^@ '@' AND with_meta ? path
+        ) AS parts
+    );
+END $$;
+
 -- Returns the "dedupe", "keys" and "ordered_gates" of a group, made from the arguments in `given` and from `meta`.
 CREATE FUNCTION treadle.keys_of(manifest jsonb, given jsonb, meta jsonb, dedupe jsonb, limits jsonb)
 RETURNS jsonb LANGUAGE plpgsql AS $$
@@ -349,7 +361,8 @@ BEGIN
         'keys', treadle.as_pairs(gates -> 'keys'), 'ordered_gates', treadle.as_pairs(gates -> 'ordered_gates'),
         'dedupe', CASE WHEN dedupe ? 'kind' THEN jsonb_build_object(
             'key', treadle.digest(treadle.canonical(jsonb_build_array(
-                coalesce(manifest -> 'aliases' -> 0, manifest -> 'task'), dedupe -> 'kind', given))),
+                coalesce(manifest -> 'aliases' -> 0, manifest -> 'task'), dedupe -> 'kind', given)))
+                || CASE WHEN dedupe ->> 'pause' IS NULL THEN '' ELSE treadle.meta_parts(limits, with_meta) END,
             'frees', dedupe -> 'frees', 'replace', dedupe ->> 'pause' IS NOT NULL,
             'max_wait', dedupe -> 'max_wait') END);
 END $$;
