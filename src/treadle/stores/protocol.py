@@ -277,6 +277,12 @@ class TransactionalStore(Protocol):
     def enqueue_in(self, tx: UserTransaction, jobs: Sequence[NewJob]) -> list[Enqueued]:
         """Stores jobs as `enqueue` does. A job that absorbs one of them does not start before the transaction ends."""
 
+    def apply_in(self, tx: UserTransaction, change: Change) -> list[Enqueued] | None:
+        """Writes a change as `apply` does, or nothing if it is stale. Subscriptions are woken at the commit.
+
+        Until the transaction ends, no other write changes a job or a record that the change names.
+        """
+
     def settle_in(self, tx: UserTransaction, outcome: Outcome, progress: str | None = None) -> bool:
         """Settles as `exchange` does. If the outcome would be overruled, it writes nothing and returns False.
 

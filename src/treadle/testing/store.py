@@ -21,7 +21,7 @@ from treadle.stores.sqlite.changes import StaleChange
 from treadle.stores.sqlite.database import MemoryDatabase
 from treadle.stores.sqlite.enqueue import enqueue
 from treadle.stores.sqlite.statements import Sql
-from treadle.stores.types import SECOND, Enqueued, ExchangeReply, LeaseOwner, Micros, NewJob, Outcome
+from treadle.stores.types import SECOND, Change, Enqueued, ExchangeReply, LeaseOwner, Micros, NewJob, Outcome
 from treadle.testing.watches import DjangoWatch, JointWatch, Watch, start_watch
 
 T = TypeVar("T")
@@ -149,6 +149,10 @@ class KitStore(SqliteStore):
     def enqueue_in(self, tx: UserTransaction, jobs: Sequence[NewJob]) -> list[Enqueued]:
         with self._writing_in(tx):
             return self.enqueue(jobs)
+
+    def apply_in(self, tx: UserTransaction, change: Change) -> list[Enqueued] | None:
+        with self._writing_in(tx):
+            return self.apply(change)
 
     def settle_in(self, tx: UserTransaction, outcome: Outcome, progress: str | None = None) -> bool:
         with self._writing_in(tx):

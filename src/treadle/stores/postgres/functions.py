@@ -32,7 +32,7 @@ _ONE_SESSION = "It has one session, so a call inside an open transaction must ha
 
 # The entry points that write, and those of them that a seal does not stop.
 _PAST_THE_SEAL = {"seal", "restore"}
-_WRITES = {"change", "enqueue_in", "exchange", "heartbeat", "settle_in", "sweep", *_PAST_THE_SEAL}
+_WRITES = {"change", "change_in", "enqueue_in", "exchange", "heartbeat", "settle_in", "sweep", *_PAST_THE_SEAL}
 
 _PAUSES = (0.0, 0.1, 0.4)  # before each new try at a server that failed; in an outage, the last repeats
 _LAST_CONNECT = 1.5  # seconds before the deadline; a try at connecting may take two

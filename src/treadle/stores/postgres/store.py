@@ -112,6 +112,10 @@ class PostgresStore:
         reply = self.functions.call_in(tx, "enqueue_in", {"job_groups": to_sql.job_groups(jobs)}, self._clock_time())
         return replies.enqueued(reply, jobs)
 
+    def apply_in(self, tx: UserTransaction, change: Change) -> list[Enqueued] | None:
+        reply = self.functions.call_in(tx, "change_in", to_sql.change(change), self._clock_time())
+        return None if reply.get("refused") == ["stale"] else replies.enqueued(reply, change.jobs)
+
     def reader_in(self, tx: UserTransaction) -> Reader:
         return PostgresReader(lambda name, request: self.functions.call_in(tx, name, request, self._clock_time()))
 

@@ -93,6 +93,12 @@ class SqliteStore:
     def enqueue_in(self, tx: UserTransaction, jobs: Sequence[NewJob]) -> list[Enqueued]:
         return write_in(self._database, tx, self.now, lambda write: enqueue.enqueue(write, jobs))
 
+    def apply_in(self, tx: UserTransaction, change: Change) -> list[Enqueued] | None:
+        try:
+            return write_in(self._database, tx, self.now, lambda write: changes.apply(write, change))
+        except changes.StaleChange:
+            return None
+
     def reader_in(self, tx: UserTransaction) -> Reader:
         return SqliteReader(self._database, tx)
 

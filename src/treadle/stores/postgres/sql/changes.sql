@@ -203,6 +203,18 @@ BEGIN
     RETURN treadle.try_change(request, coalesce(now, treadle.clock()));
 END $$;
 
+-- Applies a change in a user's transaction. It takes and returns what `try_change` does. Opening gates and folding
+-- moves are left to other calls, and `notify_workers` is passed by, since each would keep a shared resource locked.
+CREATE FUNCTION treadle.entry_change_in(request jsonb, now bigint DEFAULT NULL) RETURNS json LANGUAGE plpgsql AS $$
+DECLARE
+    answer json := treadle.try_change(request, coalesce(now, treadle.clock()));
+BEGIN
+    IF request ?| '{patches, puts}' AND answer -> 'refused' IS NULL THEN
+        PERFORM pg_notify('treadle.wake', '');
+    END IF;
+    RETURN answer;
+END $$;
+
 -- Records one outcome in a user's transaction. Returns false, with nothing written, if it would be overruled.
 CREATE FUNCTION treadle.entry_settle_in(request jsonb, now bigint DEFAULT NULL) RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
