@@ -47,7 +47,7 @@ from treadle.tasks.registry import TaskDecorator, TaskOptions, task
 from treadle.tasks.task import AsyncTask, EnqueueOptions, JobOptions, SyncTask, Task
 from treadle.worker.worker import Worker
 from treadle.workflows.graph import Graph
-from treadle.workflows.steps import StepError
+from treadle.workflows.steps import StepError, StepTimeout
 
 __all__ = [
     "Activity",
@@ -100,6 +100,7 @@ __all__ = [
     "State",
     "Stats",
     "StepError",
+    "StepTimeout",
     "Store",
     "StoreSealed",
     "StoreUnavailable",

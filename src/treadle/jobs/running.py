@@ -1,23 +1,26 @@
 """RunningJob: a job as its handler sees it."""
 
 import asyncio
+import copy
 import inspect
 import threading
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
 from datetime import datetime
-from typing import Any, Literal, ParamSpec, TypeVar, cast, overload
+from typing import Any, Literal, ParamSpec, Self, TypeVar, cast, overload
 
 from treadle.enqueue.call import Call
 from treadle.jobs.attempt import CURRENT, Attempt
 from treadle.jobs.spec import read_spec
 from treadle.model.asynchronous import async_version
+from treadle.model.backoff import Backoff
 from treadle.model.call_threads import in_thread
 from treadle.model.errors import InvalidOption, TreadleError
 from treadle.model.stored import to_text
 from treadle.model.times import Duration, to_datetime, to_micros, to_seconds
 from treadle.workflows.gather import gather
+from treadle.workflows.step_options import StepOptions
 from treadle.workflows.steps import StepError, StepLog
 
 P = ParamSpec("P")
@@ -38,6 +41,7 @@ class RunningJob:
     """The job that a handler is running, or that `fetch` claimed: its details, its progress and its durable steps."""
 
     resources: Any = None  # what the app's lifespan yielded
+    _step_options = StepOptions()
 
     def __init__(self, attempt: Attempt) -> None:
         self.resources = attempt.resources
@@ -140,9 +144,18 @@ class RunningJob:
         else:
             await self._attempt.acomplete_in(result, tx)
 
+    def using(self, *, attempts: int | None = None, backoff: Backoff | None = None, tx: object = None) -> Self:
+        """This job, with options for the steps that are called on it.
+
+        A step's own attempts spend none of the job's. With `tx`, its result commits with its effects.
+        """
+        job = copy.copy(self)
+        job._step_options = self._step_options.updated(attempts, backoff, tx)
+        return job
+
     def step(self, name: str, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Calls `fn` and stores what it returns, unless an earlier attempt did. Returns the stored value."""
-        step = self._steps.begin(name, fn)
+        step = self._steps.begin(name, fn, self._step_options)
         if not step.is_stored:
             with step:
                 value = fn(*args, **kwargs)
@@ -160,7 +173,7 @@ class RunningJob:
         """The async form of `step`, whose function may be async too."""
         if not self._steps.is_loaded:
             await in_thread(self._steps.load)
-        step = self._steps.begin(name, fn)
+        step = self._steps.begin(name, fn, self._step_options)
         if not step.is_stored:
             with step:
                 if inspect.isawaitable(value := fn(*args, **kwargs)):

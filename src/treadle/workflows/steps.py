@@ -1,11 +1,11 @@
 """Durable steps. A handler runs again from its top after a retry or a wait, and skips the steps that it has stored.
 
-Each step is a record in its job's scope, named `step:RUN:NAME`, whose value is the step's kind, a space and some JSON.
+`step_records.py` says how a step is stored.
 """
 
 import json
 from collections.abc import Callable
-from typing import Any, Literal, NoReturn
+from typing import Any, NoReturn
 
 from treadle.jobs.attempt import Attempt
 from treadle.jobs.outcomes import Fail
@@ -14,11 +14,10 @@ from treadle.jobs.unstored import UnstoredResult, why_unstored
 from treadle.model.errors import InvalidArguments, TreadleError
 from treadle.model.names import check_name
 from treadle.model.stored import to_text
-from treadle.stores.records import all_records
-from treadle.stores.types import Change, Enqueued, Fields, Micros, Outcome, Patch, Put, State, StoredJob, job_scope
+from treadle.stores.types import Change, Enqueued, Fields, Micros, Outcome, Patch, Put, State, StoredJob
 from treadle.tasks.functions import return_type
-
-StepKind = Literal["step", "sleep", "gather"]
+from treadle.workflows.step_options import StepOptions
+from treadle.workflows.step_records import StepKind, StepRecord, StepState, put_step, read_steps
 
 
 class Suspended(BaseException):
@@ -29,12 +28,18 @@ class StepError(TreadleError, Fail, ValueError):
     """A step was misused. Another attempt would do the same, so the job fails for good."""
 
 
+class StepTimeout(TimeoutError, Fail):
+    """A `wait` or a `gather` ran out of time. A replay raises it again, so a handler that lets it out fails."""
+
+
 class StepLog:
     """The steps of one attempt: those that earlier attempts stored, and the names that this one has used."""
 
     def __init__(self, attempt: Attempt) -> None:
         self.attempt = attempt
-        self._stored: dict[str, str] | None = None  # by record name
+        self._stored: dict[str, StepRecord] | None = None  # by name, as they were when this attempt read them
+        self._begun: dict[str, StepRecord] = {}  # the order and start of each step that this attempt has begun
+        self._last_order = 0
         self._used: set[str] = set()
 
     @property
@@ -42,19 +47,19 @@ class StepLog:
         """Whether the stored steps have been read, so that `begin` will not block."""
         return self._stored is not None
 
-    def load(self) -> dict[str, str]:
+    def load(self) -> dict[str, StepRecord]:
         """Reads the stored steps, the first time."""
         if self.attempt.batch:
             raise StepError("A batch handler serves many jobs, so it cannot have steps.")
         if self._stored is None:
-            self._stored = all_records(
-                self.attempt.context.store, job_scope(self.attempt.claim.id), self._record_name("")
-            )
+            stored = read_steps(self.attempt.context.store, self.attempt.claim.id, self._run)
+            self._last_order = max([self._last_order, *(step.order for step in stored.values())])
+            self._stored = stored
         return self._stored
 
-    def begin(self, name: str, fn: Callable[..., Any]) -> "Step":
+    def begin(self, name: str, fn: Callable[..., Any], options: StepOptions) -> "Step":
         """Starts a step whose result has the type that `fn` is declared to return."""
-        return Step(self, name, fn)
+        return Step(self, name, fn, options)
 
     def sleep(self, name: str, duration: Micros) -> None:
         """Suspends the attempt until the sleep's stored end, unless that has passed or a person has woken the job."""
@@ -62,10 +67,12 @@ class StepLog:
         wakes = read_spec(self.attempt.claim.spec).workflow.wakes
         if stored is None:
             stored = to_text([now + duration, wakes])
-            self.write(Change(puts=[self.record("sleep", name, stored)]))
+            self.write(Change(puts=[self.record("sleep", name, stored, state="waiting")]))
         until, wakes_at_start = json.loads(stored)
         if now < until and wakes == wakes_at_start:
             self.suspend("scheduled", until - now)
+        if self.state_of(name) != "completed":
+            self.write(Change(puts=[self.record("sleep", name, stored)]))
 
     def recall(self, kind: StepKind, name: str) -> str | None:
         """Takes a name for this attempt, and returns the JSON that an earlier attempt stored under it, if any."""
@@ -78,20 +85,30 @@ class StepLog:
             why = "a job with attempts=1 never starts twice" if self.attempt.can_wait else "no worker runs this job"
             raise StepError(f"{kind}() starts the handler again, and {why}.")
         self._used.add(name)
-        if (value := stored.get(self._record_name(name))) is None:
+        if (step := stored.get(name)) is None:
+            if name not in self._begun:
+                self._last_order += 1
+                self._begun[name] = StepRecord(kind, "", "running", self._last_order, self.attempt.context.local_now())
             return None
-        was, _, text = value.partition(" ")
-        if was != kind:
+        if (was := step.kind) != kind:
             raise StepError(f"The name {name!r} was stored by {was}(), and is now used by {kind}(). Give it a new one.")
-        return text
+        self._begun.setdefault(name, step)
+        return step.text
+
+    def state_of(self, name: str) -> StepState:
+        """The state in which `recall` found a step. One that was not stored is "running"."""
+        return self._begun[name.strip()].state
 
     def release(self, name: str) -> None:
         """Frees a name for another try, after its function raised."""
         self._used.discard(name.strip())
 
-    def record(self, kind: StepKind, name: str, text: str) -> Put:
-        """The write that stores a step."""
-        return Put(job_scope(self.attempt.claim.id), self._record_name(name.strip()), f"{kind} {text}")
+    def record(self, kind: StepKind, name: str, text: str, *, state: StepState = "completed") -> Put:
+        """The write that stores a step which `recall` has begun, with its order, its times and this state."""
+        name = name.strip()
+        finished_at = self.attempt.context.local_now() if state in ("completed", "failed") else None
+        step = self._begun[name]._replace(kind=kind, text=text, state=state, finished_at=finished_at)
+        return put_step(self.attempt.claim.id, self._run, name, step)
 
     def write(self, change: Change, fields: Callable[[StoredJob], Fields] = lambda job: {}) -> list[Enqueued]:
         """Applies a change, and these fields to the job, only while this attempt holds the job. Raises LeaseLost."""
@@ -117,18 +134,20 @@ class StepLog:
         self.attempt.suspension = Outcome(claim.id, claim.token, state, delay=delay, refund=True)
         raise Suspended
 
-    def _record_name(self, name: str) -> str:
-        return f"step:{read_spec(self.attempt.claim.spec).workflow.run}:{name}"
+    @property
+    def _run(self) -> int:
+        return read_spec(self.attempt.claim.spec).workflow.run
 
 
 class Step:
     """One call of `step`, in parts, so that the blocking and the async form can share them."""
 
-    def __init__(self, log: StepLog, name: str, fn: Callable[..., Any]) -> None:
+    def __init__(self, log: StepLog, name: str, fn: Callable[..., Any], options: StepOptions) -> None:
         from treadle.tasks.values.plain import codec_for
 
         self._log = log
         self._name = name
+        self.options = options
         self._codec = codec_for(return_type(fn), f"The result of step {name!r}")
         self._text = log.recall("step", name)
         self._returned: list[Any] = []  # holds the function's value, if that ran in this attempt
