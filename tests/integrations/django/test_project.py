@@ -87,7 +87,10 @@ def lab(project: Project, request: pytest.FixtureRequest) -> Iterator[Project]:
     with psycopg.connect(url, autocommit=True) as admin:
         admin.execute(f"CREATE DATABASE {name}")
         yield project
-        admin.execute(f"DROP DATABASE {name} WITH (FORCE)")
+        # WITH (FORCE) would fail on meeting an autovacuum worker, which this role may not end.
+        ours = "FROM pg_stat_activity WHERE datname = %s AND usename = current_user"
+        admin.execute(f"SELECT pg_terminate_backend(pid) {ours}", [name])
+        admin.execute(f"DROP DATABASE {name}")
 
 
 def test_the_guides_test_passes_and_leaves_the_real_database_alone(project: Project) -> None:
