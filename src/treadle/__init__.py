@@ -22,6 +22,7 @@ from treadle.limits.rules import Concurrency, Fair, Ordered, Rate
 from treadle.model.asynchronous import Stream
 from treadle.model.backoff import Backoff
 from treadle.model.errors import (
+    InboxFull,
     IncompatibleStore,
     InvalidArguments,
     InvalidOption,
@@ -47,6 +48,7 @@ from treadle.tasks.registry import TaskDecorator, TaskOptions, task
 from treadle.tasks.task import AsyncTask, EnqueueOptions, JobOptions, SyncTask, Task
 from treadle.worker.worker import Worker
 from treadle.workflows.graph import Graph
+from treadle.workflows.signals import Signal
 from treadle.workflows.steps import StepError, StepTimeout
 
 __all__ = [
@@ -67,6 +69,7 @@ __all__ = [
     "Fail",
     "Fair",
     "Graph",
+    "InboxFull",
     "IncompatibleStore",
     "InvalidArguments",
     "InvalidOption",
@@ -97,6 +100,7 @@ __all__ = [
     "ScheduleInfo",
     "ScheduleOptions",
     "Schedules",
+    "Signal",
     "State",
     "Stats",
     "StepError",

@@ -6,6 +6,7 @@ from treadle.limits.stored_limits import JobGates, read_pauses
 from treadle.stores.protocol import Store
 from treadle.stores.types import PAUSED, UNTIL_RESUMED, Lane, Selection, State, StoredJob
 from treadle.workflows import links
+from treadle.workflows.inbox import signal_wait
 
 _PAGE = 200
 _QUEUED: tuple[State, ...] = ("ready", "retrying")
@@ -54,8 +55,8 @@ def is_empty(
 ) -> bool:
     """Whether no job of these tasks and queues is running, or will run with no help.
 
-    A job that is scheduled for later, paused, or stuck behind a failed job does not count, and nor does a job that
-    waits for such a job, or for a job of the `unserved` tasks.
+    A job that is scheduled for later, paused, waiting for a signal, or stuck behind a failed job does not count. Nor
+    does a job that waits for such a job, or for a job of the `unserved` tasks.
     """
 
     def lanes_of(lanes: list[Lane]) -> list[Lane]:
@@ -106,7 +107,7 @@ class _ProgressCheck:
 
     def _may_block(self, front: StoredJob) -> bool:
         """Whether the front job of an ordered gate may never move. Following that job finds out whether it will."""
-        if front.task in self._unserved:
+        if front.task in self._unserved or signal_wait(front):
             return True
         if front.state == "running":
             return False

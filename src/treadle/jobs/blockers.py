@@ -9,6 +9,7 @@ from treadle.limits.rules import describe_gate
 from treadle.stores.protocol import PortableStore, Store
 from treadle.stores.types import StoredJob
 from treadle.workflows import links
+from treadle.workflows.inbox import signal_wait
 
 
 def explain_seal(store: Store) -> str | None:
@@ -20,7 +21,9 @@ def explain_seal(store: Store) -> str | None:
 def explain_blockers(store: Store, jobs: Sequence[StoredJob]) -> dict[str, str]:
     """Says what holds each job back, by job id. A job that nothing holds back is left out."""
     ready = [job for job in jobs if job.state == "ready"]
-    reasons = {job.id: _describe_dependencies(store, job) for job in jobs if job.state == "waiting"}
+    reasons = {job.id: wait.describe() for job in jobs if (wait := signal_wait(job))}
+    dependants = [job for job in jobs if job.state == "waiting" and job.id not in reasons]
+    reasons |= {job.id: _describe_dependencies(store, job) for job in dependants}
     if not ready:
         return reasons
     if sealed := explain_seal(store):

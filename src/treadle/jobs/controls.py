@@ -3,6 +3,7 @@
 from treadle.jobs.outcomes import add_error
 from treadle.jobs.spec import read_spec, with_options, with_workflow
 from treadle.stores.types import FINISHED, Fields, Micros, Patch, StopRequest, StoredJob
+from treadle.workflows.inbox import signal_wait
 
 
 def cancel(job: StoredJob) -> Patch | None:
@@ -30,7 +31,7 @@ def remove(job: StoredJob) -> Patch | None:
 
 def retry(job: StoredJob, now: Micros, queue: str | None = None) -> Patch | None:
     """Runs a job now, on another queue if one is given. A finished job starts afresh."""
-    if job.state in ("running", "waiting") or job.request:
+    if job.state == "running" or (job.state == "waiting" and not signal_wait(job)) or job.request:
         return None
     fields: Fields = {"state": "ready", "run_at": now}
     if queue is not None:
@@ -40,6 +41,8 @@ def retry(job: StoredJob, now: Micros, queue: str | None = None) -> Patch | None
         # A job that its `archive` option filed must stay archived too, however the new run ends.
         text = with_options(job.spec, archived=is_archived(job))
         text = with_workflow(text, ended_by=None, run=spec.workflow.run + (job.state == "completed"))
+        if job.state == "completed":
+            text = with_workflow(text, inbox=spec.workflow.inbox + 1)
         fields |= {"attempt": 0, "result": None, "progress": None, "spec": text, "keep": read_spec(text).retention}
         # The job's follow-up revives the dependants that it ended, and checks its own dependencies again.
         fields |= {

@@ -23,8 +23,10 @@ from treadle.tasks.definition import TaskDefinition
 from treadle.tasks.settings import Dependency
 from treadle.workflows.graph import Graph, read_graph
 from treadle.workflows.placeholder import Placeholder
+from treadle.workflows.signals import Sending, Signal, codec_of
 
 R = TypeVar("R", covariant=True)
+S = TypeVar("S")
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.001, 0.1
 
@@ -102,6 +104,18 @@ class Job(Dependency, Generic[R]):
         queue = None if queue is None else check_name(queue, "The queue")
         return self._control(partial(controls.retry, now=self._context.store.now(), queue=queue), queue)
 
+    def send(self, signal: Signal[S], value: S, *, id: str | None = None, tx: object = None) -> bool:
+        """Gives the job a value for a `wait`, now or with `tx` if and when that commits. It never restarts a job.
+
+        It returns False if `id` was sent to this job before, or if the job is completed or cancelled. A failed job
+        keeps the value for its retry. Raises InvalidArguments or InboxFull.
+        """
+        return self._sending(signal, value, id).send(tx)
+
+    async def asend(self, signal: Signal[S], value: S, *, id: str | None = None, tx: object = None) -> bool:
+        """The async form of `send`, which also takes an async transaction."""
+        return await self._sending(signal, value, id).asend(tx)
+
     def move(self, queue: str) -> bool:
         """Puts the job in another queue, and under that queue's limits. It keeps its state, due time and attempts.
 
@@ -137,6 +151,10 @@ class Job(Dependency, Generic[R]):
         except JobNotFound:
             return False
         return bool(apply_move(self._context, [job], rule, queue))
+
+    def _sending(self, signal: Signal[S], value: S, id: str | None) -> Sending:
+        text = codec_of(signal).encode(value, self._context.max_payload)
+        return Sending(self._context, self.id, self._checked, signal.name, text, id)
 
     def _read(self, *, payloads: bool) -> StoredJob:
         return self._checked(self._context.store.get([self.id], payloads=payloads).get(self.id))

@@ -20,8 +20,10 @@ from treadle.model.errors import InvalidOption, TreadleError
 from treadle.model.stored import to_text
 from treadle.model.times import Duration, to_datetime, to_micros, to_seconds
 from treadle.workflows.gather import gather
+from treadle.workflows.signals import Signal
 from treadle.workflows.step_options import StepOptions
 from treadle.workflows.steps import StepError, StepLog
+from treadle.workflows.wait import wait
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -184,6 +186,18 @@ class RunningJob:
     def sleep(self, name: str, duration: Duration) -> None:
         """Ends this attempt and frees its slot. After `duration` the handler runs again, and passes this point."""
         self._steps.sleep(name, to_micros(duration, "A sleep"))
+
+    def wait(self, name: str, signal: Signal[T], *, timeout: Duration | None = None) -> T:
+        """Takes the oldest value of the signal that no wait has taken. While there is none, it waits as `sleep` does.
+
+        After `timeout` it raises StepTimeout, which is a TimeoutError, and so does every replay.
+        """
+        micros = None if timeout is None else to_micros(timeout, "The timeout")
+        return cast(T, wait(self._steps, name, signal, micros))
+
+    async def await_(self, name: str, signal: Signal[T], *, timeout: Duration | None = None) -> T:
+        """The async form of `wait`."""
+        return await in_thread(lambda: self.wait(name, signal, timeout=timeout))
 
     @overload
     def gather(self, name: str, calls: Iterable[Call[T]], *, return_exceptions: Literal[False] = False) -> list[T]: ...

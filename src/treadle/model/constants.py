@@ -9,6 +9,9 @@ DEFAULT_ATTEMPTS = 10
 LARGEST_META = 16_384  # characters, in all its keys and values
 MAX_DEPTH = 100  # levels of nesting in arguments and results
 
+INBOX_VALUES = 1000  # that were sent to one job, and that no wait has taken
+INBOX_BYTES = 16 * 2**20  # of those values together
+
 ERRORS_KEPT = 10  # a job remembers its latest errors
 LONGEST_ERROR_MESSAGE = 2000  # characters
 WORKER_LOST = "WorkerLost"  # the error type of an attempt whose process died or whose lease ran out

@@ -39,6 +39,10 @@ class NoSubscribers(TreadleError):
     """Nobody subscribes to the topic, so the message was not stored."""
 
 
+class InboxFull(TreadleError):
+    """A job has no room for another value until a wait takes one. Nothing was sent."""
+
+
 class QueueFull(TreadleError):
     """The enqueue would take a queue past its `max_size`. Nothing was stored."""
 

@@ -3,21 +3,26 @@
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from treadle.app import App, context_of
 from treadle.context import STORE_GUARDS, AppContext
 from treadle.enqueue.call import Call
 from treadle.jobs.attempt import CURRENT, Attempt
+from treadle.jobs.job import Job
 from treadle.jobs.running import HANDLE, RunningJob
 from treadle.jobs.spec import write_spec
-from treadle.model.errors import InvalidArguments
+from treadle.model.errors import InvalidArguments, TreadleError
 from treadle.model.names import check_count, check_flag, check_name, new_id
 from treadle.model.times import Duration, to_micros, to_moment
 from treadle.stores.types import ClaimRequest
 from treadle.tasks.options import Check, as_given, check_arguments, check_meta, check_options, optional
 from treadle.testing.gather import run_children
 from treadle.testing.store import OWNER, KitStore, substitute_store
+from treadle.workflows.signals import Signal
+from treadle.workflows.steps import StepTimeout
+
+T = TypeVar("T")
 
 _FIELDS: dict[str, Check] = {
     **dict.fromkeys(("id", "task", "queue"), check_name),
@@ -115,6 +120,22 @@ class FakeRunningJob(RunningJob):
     async def asleep(self, name: str, duration: Duration) -> None:
         """The async form of `sleep`."""
         self.sleep(name, duration)
+
+    def send(self, signal: Signal[T], value: T, *, id: str | None = None) -> bool:
+        """Gives the job a value for a later `wait`, as `Job.send` does."""
+        return Job[Any](self._attempt.context, self.id).send(signal, value, id=id)
+
+    def wait(self, name: str, signal: Signal[T], *, timeout: Duration | None = None) -> T:
+        """Takes a value that `send` gave. With none, it times out at once, or raises if it would wait for ever."""
+        if timeout is not None:
+            to_micros(timeout, "The timeout")
+            return super().wait(name, signal, timeout=0)
+        try:
+            return super().wait(name, signal, timeout=0)
+        except StepTimeout:
+            raise TreadleError(
+                f"The wait {name!r} would never end. First give the job a value of {signal.name!r} with job.send(…)."
+            ) from None
 
     def gather(self, name: str, calls: Iterable[Call[Any]], *, return_exceptions: bool = False) -> list[Any]:
         """Runs the children to their end in place, with their retries and with no waits."""

@@ -12,7 +12,7 @@ _ENDINGS = {
     "retrying": (logging.WARNING, "will be retried"),
     "failed": (logging.ERROR, "failed for good"),
     "scheduled": (logging.DEBUG, "is sleeping"),
-    "waiting": (logging.DEBUG, "is waiting for the jobs that it gathered"),
+    "waiting": (logging.DEBUG, "is waiting for a signal, or for the jobs that it gathered"),
     "cancelled": (logging.INFO, "was stopped"),
 }
 

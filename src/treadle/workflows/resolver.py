@@ -19,6 +19,7 @@ sweeps up the flagged jobs and passes them to `run_followups`. One round of *fol
    b. read its dependencies: meet the links of those that completed, and set `has_followup` on the others;
    c. end it if a dependency failed, was cancelled or is gone; otherwise release it if no link is unmet; otherwise
       leave it waiting. That same write clears its flag.
+   A job that waits for a signal has no links to check. `inbox.py` reviews it.
 5. Cancel the jobs that a cancelled job enqueued with `gather`.
 6. Clear the flags of the jobs that are not waiting. The same write enqueues a failed job's `on_failure` handler, and
    deletes a job that a person asked to remove.
@@ -55,7 +56,7 @@ from treadle.stores.types import FINISHED, NEEDS_KEYS, Change, Fields, NewJob, P
 from treadle.tasks.declarations import own_job, stored_rules
 from treadle.tasks.manifest import TaskManifest
 from treadle.tasks.settings import Settings, inherited, layered
-from treadle.workflows import dependant, links
+from treadle.workflows import dependant, inbox, links
 from treadle.workflows.dependant import BrokenDependency
 from treadle.workflows.links import Link
 
@@ -211,6 +212,9 @@ class DependencyResolver:
 
     def _review(self, flagged: StoredJob) -> None:
         """Decides whether a waiting job ends, goes on waiting, or is released."""
+        if wait := inbox.signal_wait(flagged):
+            self._apply(Change([inbox.review(self._store, flagged, wait, self._now)]))
+            return
         if not (job := self._with_links(flagged)):
             return
         # The list makes it check every page, so that a job which ends has first taken all the inputs that it can.

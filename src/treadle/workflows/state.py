@@ -17,6 +17,10 @@ class WorkflowState:
     ended_by: str | None = None  # the job whose failure or cancelling ended it, or that its `gather` last raised for
     run: int = 0  # rises when the job is retried after completing, which forgets its steps
     wakes: int = 0  # rises when a person cuts the job's sleep short
+    inbox: int = 0  # rises when the job is retried after completing, which forgets the values that it left untaken
+    wait_token: str | None = None  # of the claim that last began to wait for a signal
+    wait_signal: str | None = None  # the name of that signal
+    wait_until: int | None = None  # the time of that wait's timeout
 
 
 class WorkflowChanges(TypedDict, total=False):
@@ -28,6 +32,10 @@ class WorkflowChanges(TypedDict, total=False):
     ended_by: str | None
     run: int
     wakes: int
+    inbox: int
+    wait_token: str | None
+    wait_signal: str | None
+    wait_until: int | None
 
 
 _STORED_NAMES = {"unresolved": "awaits", "linked": "tied", "placeholder_tag": "holes"}

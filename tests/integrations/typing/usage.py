@@ -1,9 +1,9 @@
 """Read by mypy and pyright, and never run. Each must flag the lines marked `# wrong`, and no others."""
 
 from collections.abc import Coroutine, Iterator
-from typing import Any, assert_type
+from typing import Any, Literal, assert_type
 
-from treadle import App, Backoff, Call, Cron, Depends, Every, Job, JobInfo, Rate, Unique, current_job, task
+from treadle import App, Backoff, Call, Cron, Depends, Every, Job, JobInfo, Rate, Signal, Unique, current_job, task
 
 app = App("memory://")
 
@@ -190,3 +190,20 @@ async def steps() -> None:
     sum(job.gather("measure", [measure.prepare("a")], return_exceptions=True))  # wrong
     sum(await job.agather("measure", [measure.prepare("a")], return_exceptions=True))  # wrong
     job.sleep("rest", "1s")  # wrong
+
+
+async def signals(handle: Job[int]) -> None:
+    job = current_job()
+    count = Signal("count", int)
+    limit = Signal[int | None]("limit", int | None)
+    verdict: Signal[Literal["yes", "no"]] = Signal("verdict", Literal["yes", "no"])
+    assert_type(job.wait("count", count, timeout=60), int)
+    assert_type(job.wait("names", Signal("names", list[str])), list[str])
+    assert_type(job.wait("limit", limit), int | None)
+    assert_type(await job.await_("verdict", verdict), Literal["yes", "no"])
+    assert_type(handle.send(limit, None, id="a"), bool)
+    assert_type(await handle.asend(verdict, "yes"), bool)
+    handle.send(count, "1")  # wrong
+    handle.send(limit, "1")  # wrong
+    await handle.asend(verdict, "maybe")  # wrong
+    job.wait("count", "count")  # wrong
