@@ -1,0 +1,105 @@
+"""Following a job's output from any process."""
+
+import time
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+
+from treadle.context import AppContext
+from treadle.jobs.waiting import Wait
+from treadle.model.asynchronous import Stream
+from treadle.model.call_threads import in_thread
+from treadle.model.errors import JobNotFound
+from treadle.stores.types import FINISHED, SECOND, StoredJob
+from treadle.workflows.output_records import Emitted, head_key, read_head, read_page
+
+_POLL_SECONDS = 0.02
+_LONGEST_POLL_SECONDS = 0.5
+
+
+class OutputStream(Stream[Emitted]):
+    """A job's values past a cursor. Each loop over it starts at that cursor, and ends when the job has finished."""
+
+    def __init__(
+        self, context: AppContext, id: str, after: int, checked: Callable[[StoredJob | None], StoredJob]
+    ) -> None:
+        self._context = context
+        self._id = id
+        self._after = after
+        self._checked = checked
+
+    def __iter__(self) -> Iterator[Emitted]:
+        place = self._start()
+        while not place.is_at_end:
+            with Wait() as wait:
+                while not (page := self._poll(place)) and not place.is_at_end:
+                    wait.pause(place.job, place.pause())
+            yield from page
+
+    async def __aiter__(self) -> AsyncIterator[Emitted]:
+        place = self._start()
+        while not place.is_at_end:
+            async with Wait() as wait:
+                while not (page := await self._apoll(place)) and not place.is_at_end:
+                    await wait.apause(place.job, place.pause())
+            for each in page:
+                yield each
+
+    def _chunks(self) -> Iterator[Sequence[Emitted] | float]:
+        return ([each] for each in self)
+
+    def _start(self) -> "_Place":
+        return _Place(self._context, self._after)
+
+    def _poll(self, place: "_Place") -> list[Emitted]:
+        store = self._context.store
+        [head] = store.lookup([head_key(self._id)])
+        job = self._checked(store.get([self._id], payloads=False).get(self._id))
+        return self._read(place) if place.is_behind(job, head) else []
+
+    async def _apoll(self, place: "_Place") -> list[Emitted]:
+        """Takes a thread only when there are values. Until then, all of an app's readers share two reads."""
+        head = await self._context.record_reads.submit(head_key(self._id))
+        job = self._checked(await self._context.status_reads.submit(self._id))
+        return await in_thread(self._read, place) if place.is_behind(job, head) else []
+
+    def _read(self, place: "_Place") -> list[Emitted]:
+        if page := read_page(self._context.store, self._id, place.cursor):
+            place.cursor = page[-1].cursor
+        return page
+
+
+class _Place:
+    """How far one reader has come, and what it last saw of the job."""
+
+    job: StoredJob
+
+    def __init__(self, context: AppContext, cursor: int) -> None:
+        self.cursor = cursor
+        self.is_at_end = False
+        self._context = context
+        self._changed_at: float | None = None
+
+    def is_behind(self, job: StoredJob, head: str | None) -> bool:
+        """Takes the job and its head, which was read first, and returns whether there are values to read."""
+        before = None if self._changed_at is None else self.job
+        if before and before.seq != job.seq:  # it was removed, and another job has its id
+            raise JobNotFound.of(job.id)
+        is_unchanged = before is not None and before.version == job.version
+        if not is_unchanged:
+            self._changed_at = time.monotonic()
+        self.job = job
+        is_behind = read_head(head).cursor > self.cursor
+        # The head is final only if the job had finished before it was read, and had not been pruned after.
+        self.is_at_end = job.state in FINISHED and is_unchanged and not is_behind
+        return is_behind
+
+    def pause(self) -> float:
+        """The seconds until the next poll. They grow while the job waits, but not past the time when it is due."""
+        job, now, seconds = self.job, time.monotonic(), _POLL_SECONDS
+        if job.state in FINISHED:
+            return 0
+        if job.state != "running":
+            seconds = min((now - (self._changed_at or now)) / 100, _LONGEST_POLL_SECONDS)
+        if job.state in ("scheduled", "retrying") and (due := job.run_at - self._context.local_now()) > -SECOND:
+            seconds = min(seconds, due / SECOND)
+        seconds = max(seconds // _POLL_SECONDS, 1) * _POLL_SECONDS
+        return seconds - now % seconds  # readers that wake together share their reads
