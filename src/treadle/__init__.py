@@ -48,6 +48,7 @@ from treadle.tasks.registry import TaskDecorator, TaskOptions, task
 from treadle.tasks.task import AsyncTask, EnqueueOptions, JobOptions, SyncTask, Task
 from treadle.worker.worker import Worker
 from treadle.workflows.graph import Graph
+from treadle.workflows.output_records import Emitted
 from treadle.workflows.signals import Signal
 from treadle.workflows.steps import StepError, StepTimeout
 
@@ -62,6 +63,7 @@ __all__ = [
     "Debounce",
     "Depends",
     "Duration",
+    "Emitted",
     "EnqueueOptions",
     "ErrorInfo",
     "EventKind",

@@ -71,6 +71,7 @@ class AppContext:
         self.other_apps_seen: set[tuple[str, str]] = set()  # each task and named app whose job this unnamed one ran
         self.enqueues = RequestBatcher(self._enqueue_together)
         self.status_reads = RequestBatcher(self._read_together)
+        self.record_reads = RequestBatcher(self._look_up_together)
         # `treadle.extensions` sets these, for frameworks and for the test kit.
         self.find_store: Callable[[], Store] = lambda: store
         self.transactions: TransactionProvider | None = None
@@ -148,6 +149,11 @@ class AppContext:
         store, jobs = self.store, [job for batch in batches for job in batch]
         answers = iter(store.enqueue(self.stored_rules.apply(store, jobs)))
         return [[next(answers) for _ in batch] for batch in batches]
+
+    def _look_up_together(self, keys: list[tuple[str, str]]) -> list[str | None]:
+        distinct = list(set(keys))
+        found = dict(zip(distinct, self.store.lookup(distinct), strict=True))
+        return [found[key] for key in keys]
 
     def _read_together(self, ids: list[str]) -> list[StoredJob | None]:
         found = self.store.get(list(set(ids)), payloads=False)

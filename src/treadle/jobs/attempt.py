@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, Protocol
 
 from treadle.context import AppContext
 from treadle.enqueue.transactions.within import Work, arun_in_transaction, run_in_transaction
@@ -14,10 +14,24 @@ from treadle.jobs.outcomes import Fail, StopReason
 from treadle.model.errors import LeaseLost, TreadleError
 from treadle.model.names import new_id
 from treadle.model.times import Duration
+from treadle.stores.protocol import TransactionalStore, UserTransaction
 from treadle.stores.types import SECOND, Claim, LeaseOwner, Outcome, Progress, StoredJob
 from treadle.tasks.definition import TaskDefinition
 
 CURRENT: ContextVar["Attempt | None"] = ContextVar("treadle.current_attempt", default=None)
+
+
+class PendingOutput(Protocol):
+    """The values that an attempt has emitted, which must be stored before its next step or its outcome."""
+
+    def flush(self) -> None:
+        """Stores them. Raises LeaseLost, or the store's error."""
+
+    def flush_in(self, store: TransactionalStore, tx: UserTransaction) -> None:
+        """Stores them, in the user's open transaction if need be."""
+
+    def close(self) -> None:
+        """Stores them unless the attempt has lost its job, and waits out an outage."""
 
 
 class Attempt(ABC):
@@ -31,6 +45,8 @@ class Attempt(ABC):
     deadline: float | None = None  # of its timeout, on time.monotonic()
     suspension: Outcome | None = None  # the outcome, once a sleep or a gather has begun to wait
     gather_error: Exception | None = None  # what `gather` last raised for a child
+    output: PendingOutput | None = None  # set by the first `emit`
+    has_ended = False  # its handler has returned or raised
     is_in_fork = False  # this is the copy in a process that the handler forked
     _args: dict[str, Any] | None = None
     _stop_callbacks: tuple[Callable[[], object], ...] = ()
@@ -59,6 +75,11 @@ class Attempt(ABC):
     def is_cut_short(self) -> bool:
         """Whether it is stopping, and its handler did not complete the job before that."""
         return self.is_stopping and not (self._is_settled or self.completed_in_tx)
+
+    @property
+    def is_over(self) -> bool:
+        """Whether its outcome is decided, so that nothing may be added to the job."""
+        return self.has_ended or self._is_settled or self.completed_in_tx
 
     def check_app(self, app: str | None) -> None:
         """Takes the app that the job's spec names, and raises Fail if this is another named app."""
@@ -146,7 +167,12 @@ class Attempt(ABC):
         return Outcome(self.claim.id, self.claim.token, "completed", text)
 
     def _settle_in(self, outcome: Outcome) -> Work[bool]:
-        return lambda store, user: store.settle_in(user, outcome, self._latest_progress)
+        def settle(store: TransactionalStore, user: UserTransaction) -> bool:
+            if self.output:
+                self.output.flush_in(store, user)
+            return store.settle_in(user, outcome, self._latest_progress)
+
+        return settle
 
     def _note_in_tx(self, landed: bool) -> None:
         if not landed:
@@ -155,6 +181,8 @@ class Attempt(ABC):
 
     def _settle(self, outcome: Outcome) -> None:
         """Writes an outcome at once, in an exchange of its own."""
+        if self.output:
+            self.output.flush()
         owner = LeaseOwner(new_id(), SECOND)  # any owner will do, since the token is what the store checks
         if self.claim.id in self.context.store.exchange(owner, 1, [outcome], []).overruled:
             raise self.lease_lost()

@@ -22,6 +22,8 @@ from treadle.stores.types import FINISHED, StoredJob
 from treadle.tasks.definition import TaskDefinition
 from treadle.tasks.settings import Dependency
 from treadle.workflows.graph import Graph, read_graph
+from treadle.workflows.output_reader import OutputStream
+from treadle.workflows.output_records import Emitted
 from treadle.workflows.placeholder import Placeholder
 from treadle.workflows.signals import Sending, Signal, codec_of
 
@@ -90,6 +92,10 @@ class Job(Dependency, Generic[R]):
     def watch(self) -> Stream[JobInfo[R]]:
         """Snapshots as the state and progress change, to the end. It may skip a change that another soon replaces."""
         return _Watch(self)
+
+    def output(self, after: int = 0) -> Stream[Emitted]:
+        """All that the job has emitted past this cursor, and then each new value, until the job has finished."""
+        return OutputStream(self._context, self.id, check_count(after, "The cursor", 0, 2**53), self._checked)
 
     def graph(self, limit: int = 40) -> Graph:
         """Up to `limit` related jobs, nearest first: dependencies, dependants, parents and children."""

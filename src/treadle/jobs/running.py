@@ -132,6 +132,13 @@ class RunningJob:
         message = None if message is None else str(message)[:_LONGEST_MESSAGE]
         self._attempt.report_progress(to_text([float(percent), message]))
 
+    def emit(self, value: Any) -> None:
+        """Adds a JSON value to the job's output, which `Job.output` reads. It never blocks.
+
+        A replay repeats none from before its last stored step. Past the cap on output it raises PayloadTooLarge.
+        """
+        self._steps.output.emit(value)
+
     def complete(self, result: Any = None, *, tx: object = None) -> None:
         """Records the result now, or with `tx` if and when that commits. Raises LeaseLost.
 

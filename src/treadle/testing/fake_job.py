@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from copy import deepcopy
 from typing import Any, TypeVar
 
 from treadle.app import App, context_of
@@ -89,6 +90,7 @@ class FakeRunningJob(RunningJob):
     def __init__(self, attempt: _FakeAttempt) -> None:
         super().__init__(attempt)
         self.reports: list[tuple[float, str | None]] = []  # of progress
+        self.emitted: list[Any] = []
         self._store = attempt.store
         self._result: Any = None
 
@@ -101,6 +103,11 @@ class FakeRunningJob(RunningJob):
         """Adds the report to `reports`."""
         super().progress(percent, message)
         self.reports.append((percent, message))
+
+    def emit(self, value: Any) -> None:
+        """Adds a copy of the value to `emitted`."""
+        super().emit(value)
+        self.emitted.append(deepcopy(value))
 
     def complete(self, result: Any = None, *, tx: object = None) -> None:
         """Sets `result`."""

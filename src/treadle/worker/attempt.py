@@ -16,6 +16,7 @@ from treadle.jobs.attempt import CURRENT, Attempt
 from treadle.jobs.outcomes import StopReason
 from treadle.jobs.running import HANDLE, current_job
 from treadle.jobs.spec import read_spec
+from treadle.model.call_threads import in_own_thread
 from treadle.model.errors import InvalidArguments, JobCancelled, TreadleError
 from treadle.model.exception_trees import leaves
 from treadle.stores.types import SECOND, Claim, Micros, Outcome, Progress, StoredJob, to_outcome
@@ -138,6 +139,8 @@ class WorkerAttempt(Attempt):
         try:
             if self.subprocesses or self._offloaded:
                 await self._outlast_own_work()
+            if self.output:
+                error = await in_own_thread(self._close_output, error)
         finally:
             self.end(value, error)
             del error  # its traceback holds this frame
@@ -163,6 +166,9 @@ class WorkerAttempt(Attempt):
         self.asyncio_task = None
         if self.deadline is not None or self.subprocesses:
             self._wait_for_subprocesses()
+        self.has_ended = True
+        if self.output:
+            error = self._close_output(error)
         try:
             outcome = self._outcome(value, error)
         except BaseException as unreadable:
@@ -323,6 +329,17 @@ class WorkerAttempt(Attempt):
             self.subprocesses.terminate()
             while not self.subprocesses.have_ended:
                 await asyncio.sleep(0.01)
+
+    def _close_output(self, error: BaseException | None) -> BaseException | None:
+        """Stores the last of the output. Returns the handler's error, or else any that kept the output unstored."""
+        self.has_ended = True
+        output, self.output = self.output, None
+        try:
+            if output:
+                output.close()
+        except Exception as unstored:
+            return unstored if error is None else error
+        return error
 
     def _wait_for_subprocesses(self) -> None:
         """If the attempt was asked to stop or has timed out, ends those too that it has started since then."""

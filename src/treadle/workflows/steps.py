@@ -16,6 +16,7 @@ from treadle.model.names import check_name
 from treadle.model.stored import to_text
 from treadle.stores.types import Change, Enqueued, Fields, Micros, Outcome, Patch, Put, State, StoredJob
 from treadle.tasks.functions import return_type
+from treadle.workflows.output import OutputWriter
 from treadle.workflows.step_options import StepOptions
 from treadle.workflows.step_records import StepKind, StepRecord, StepState, put_step, read_steps
 
@@ -37,6 +38,7 @@ class StepLog:
 
     def __init__(self, attempt: Attempt) -> None:
         self.attempt = attempt
+        self.output = OutputWriter(attempt)
         self._stored: dict[str, StepRecord] | None = None  # by name, as they were when this attempt read them
         self._begun: dict[str, StepRecord] = {}  # the order and start of each step that this attempt has begun
         self._last_order = 0
@@ -85,6 +87,7 @@ class StepLog:
             why = "a job with attempts=1 never starts twice" if self.attempt.can_wait else "no worker runs this job"
             raise StepError(f"{kind}() starts the handler again, and {why}.")
         self._used.add(name)
+        self.output.reach_step(kind, name, stored)
         if (step := stored.get(name)) is None:
             if name not in self._begun:
                 self._last_order += 1
@@ -112,6 +115,7 @@ class StepLog:
 
     def write(self, change: Change, fields: Callable[[StoredJob], Fields] = lambda job: {}) -> list[Enqueued]:
         """Applies a change, and these fields to the job, only while this attempt holds the job. Raises LeaseLost."""
+        self.output.flush()
         store, claim = self.attempt.context.store, self.attempt.claim
         while True:
             job = store.get([claim.id], payloads=False).get(claim.id)

@@ -25,6 +25,7 @@ _SAFE_MODULES = (
     "treadle.jobs.running.",
     "treadle.jobs.waiting.",
     "treadle.worker.providers.",
+    "treadle.workflows.output_reader.",
     "treadle.model.asynchronous.",
 )
 _UNSAFE_MODULES = "treadle.", "importlib."
