@@ -40,13 +40,15 @@ def retry(job: StoredJob, now: Micros, queue: str | None = None) -> Patch | None
     if job.state in FINISHED:
         # A job that its `archive` option filed must stay archived too, however the new run ends.
         text = with_options(job.spec, archived=is_archived(job))
-        text = with_workflow(text, ended_by=None, run=spec.workflow.run + (job.state == "completed"))
-        if job.state == "completed":
-            text = with_workflow(text, inbox=spec.workflow.inbox + 1)
+        text = with_workflow(text, ended_by=None)
+        if job.state == "completed" or spec.workflow.has_undo:
+            text = with_workflow(
+                text, run=spec.workflow.run + 1, inbox=spec.workflow.inbox + 1, has_undo=False, wait_token=None
+            )
         fields |= {"attempt": 0, "result": None, "progress": None, "spec": text, "keep": read_spec(text).retention}
         # The job's follow-up revives the dependants that it ended, and checks its own dependencies again.
         fields |= {
-            "state": "waiting" if spec.workflow.unresolved else "ready",
+            "state": "waiting" if spec.workflow.unresolved or spec.workflow.undoing is not None else "ready",
             "needs_followup": job.has_followup or spec.workflow.unresolved,
         }
     elif job.state == "scheduled" and job.started_at is not None:

@@ -23,6 +23,7 @@ from treadle.workflows.gather import gather
 from treadle.workflows.signals import Signal
 from treadle.workflows.step_options import StepOptions
 from treadle.workflows.steps import StepError, StepLog
+from treadle.workflows.undo import undo
 from treadle.workflows.wait import wait
 
 P = ParamSpec("P")
@@ -223,6 +224,17 @@ class RunningJob:
     async def agather(self, name: str, calls: Iterable[Call[T]], *, return_exceptions: bool = False) -> list[Any]:
         """The async form of `gather`."""
         return await in_thread(lambda: self.gather(name, calls, return_exceptions=return_exceptions))
+
+    def undo(self, name: str, call: Call[Any]) -> None:
+        """Stores a call that is enqueued if this job fails for good or is cancelled.
+
+        Such calls run once each, one after another, the last first.
+        """
+        undo(self._steps, name, call)
+
+    async def aundo(self, name: str, call: Call[Any]) -> None:
+        """The async form of `undo`. The call is stored even if the handler is cancelled meanwhile."""
+        await asyncio.shield(in_thread(self.undo, name, call))
 
     def fail(self, error: BaseException) -> None:
         """Ends a fetched job's attempt as if its handler had raised this error."""

@@ -50,7 +50,7 @@ class JobSpec:
     @property
     def retention(self) -> Retention:
         """How long the job is kept in each finished state."""
-        if self.archived:
+        if self.archived or self.workflow.undoing is not None:  # its remaining undo calls would be pruned with it
             return Retention(None, None, None)
         return Retention(None if self.archive else self.keep, self.keep, self.keep_failed)
 

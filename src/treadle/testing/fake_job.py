@@ -22,6 +22,7 @@ from treadle.testing.gather import run_children
 from treadle.testing.store import OWNER, KitStore, substitute_store
 from treadle.workflows.signals import Signal
 from treadle.workflows.steps import StepTimeout
+from treadle.workflows.undo import checked_call
 
 T = TypeVar("T")
 
@@ -91,6 +92,7 @@ class FakeRunningJob(RunningJob):
         super().__init__(attempt)
         self.reports: list[tuple[float, str | None]] = []  # of progress
         self.emitted: list[Any] = []
+        self.undos: dict[str, Call[Any]] = {}  # by name, in the order given
         self._store = attempt.store
         self._result: Any = None
 
@@ -143,6 +145,12 @@ class FakeRunningJob(RunningJob):
             raise TreadleError(
                 f"The wait {name!r} would never end. First give the job a value of {signal.name!r} with job.send(…)."
             ) from None
+
+    def undo(self, name: str, call: Call[Any]) -> None:
+        """Checks the name and the call, and adds the call to `undos`. It never runs."""
+        checked_call(call)
+        self._steps.recall("undo", name)
+        self.undos[name] = call
 
     def gather(self, name: str, calls: Iterable[Call[Any]], *, return_exceptions: bool = False) -> list[Any]:
         """Runs the children to their end in place, with their retries and with no waits."""

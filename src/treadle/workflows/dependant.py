@@ -283,7 +283,7 @@ def revive(job: StoredJob) -> Patch:
 def ended_by(job: StoredJob) -> str | None:
     """The id of the dependency that ended this job, and whose retry therefore revives it. None if there is none."""
     workflow = read_spec(job.spec).workflow
-    if job.state not in ("failed", "cancelled") or not workflow.ended_by:
+    if job.state not in ("failed", "cancelled") or not workflow.ended_by or workflow.has_undo:
         return None
     if workflow.unresolved:
         return workflow.ended_by

@@ -6,7 +6,7 @@ Each record lives in one job's scope, and is deleted with that job.
 |-----------------|--------------|----------------|------------------------------------------------------------------|
 | the dependency  | dependant:ID | the LinkKind   | until the dependency has completed and its follow-up is done     |
 | the dependant   | need:ID      | the LinkKind   | until the link is met                                            |
-| the dependant   | input:ID     | "STATE RESULT" | once the link is met, unless its kind is "after"                 |
+| the dependant   | input:ID     | "STATE RESULT" | once the link is met, unless its kind is "after" or "undo"       |
 
 Each pair of jobs has its own records, with no shared list or counter, so the cost of a wide fan-in is linear.
 """
@@ -22,6 +22,7 @@ LinkKind = Literal[
     "after",  # met when the dependency completes
     "result",  # the same, and the dependant gets the result, for a placeholder in its arguments
     "gather",  # met however the dependency ends, since the dependant's handler deals with a failure itself
+    "undo",  # met however the dependency ends. It is an undo job, which the dependant's next undo call waits for
 ]
 
 PAGE = 500  # links that are read or written at once
@@ -56,7 +57,7 @@ class Link(NamedTuple):
 
     def is_met_by(self, dependency: StoredJob | None) -> bool:
         """Whether the dependency, as it was read, meets this link. None is a dependency that has been deleted."""
-        if self.kind == "gather":
+        if self.kind in ("gather", "undo"):
             return dependency is None or dependency.state in FINISHED
         return dependency is not None and dependency.state == "completed"
 
@@ -78,7 +79,7 @@ class Link(NamedTuple):
         The write expects the `need:` record, so it lands once, and never for a dependant that has been deleted.
         """
         met = Put(*self.need_key, None, expect=self.kind)
-        if self.kind == "after":
+        if self.kind in ("after", "undo"):
             return [met]
         text = f"{dependency.state} {dependency.result or 'null'}" if dependency else "cancelled null"
         return [met, Put(*input_key(self.dependant, self.dependency), text)]

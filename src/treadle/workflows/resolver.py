@@ -20,7 +20,8 @@ sweeps up the flagged jobs and passes them to `run_followups`. One round of *fol
    c. end it if a dependency failed, was cancelled or is gone; otherwise release it if no link is unmet; otherwise
       leave it waiting. That same write clears its flag.
    A job that waits for a signal has no links to check. `inbox.py` reviews it.
-5. Cancel the jobs that a cancelled job enqueued with `gather`.
+5. Cancel the jobs that a cancelled job enqueued with `gather`. If a failed or cancelled job has undo calls, do the
+   same, and then begin its undo. `undo_calls.py` has the writes. Step 3 goes on with it as each undo job finishes.
 6. Clear the flags of the jobs that are not waiting. The same write enqueues a failed job's `on_failure` handler, and
    deletes a job that a person asked to remove.
 
@@ -48,17 +49,15 @@ from treadle.jobs.outcomes import add_error
 from treadle.jobs.spec import read_spec, with_workflow
 from treadle.jobs.updates import UpdateRule, apply_and_announce, expect_unchanged, reread, update_with_retry
 from treadle.limits.missing_keys import add_missing_keys
-from treadle.model.constants import TASKS
 from treadle.model.errors import TreadleError
 from treadle.model.names import new_id
 from treadle.model.stored import to_text
 from treadle.stores.types import FINISHED, NEEDS_KEYS, Change, Fields, NewJob, Patch, Put, StoredJob
-from treadle.tasks.declarations import own_job, stored_rules
 from treadle.tasks.manifest import TaskManifest
-from treadle.tasks.settings import Settings, inherited, layered
-from treadle.workflows import dependant, inbox, links
+from treadle.workflows import dependant, inbox, links, undo_calls
 from treadle.workflows.dependant import BrokenDependency
 from treadle.workflows.links import Link
+from treadle.workflows.own_jobs import child_of
 
 
 def run_followups(context: AppContext, jobs: Sequence[StoredJob]) -> set[str]:
@@ -100,12 +99,15 @@ class DependencyResolver:
         resolved = dependant.resolve_new_in_bulk(self._context, jobs)  # step 2
         jobs = [job for job in jobs if job.id not in resolved]
         self._notify_dependants([job for job in jobs if job.has_followup])  # step 3
+        undone = [job for job in jobs if undo_calls.is_to_be_undone(job)]
+        jobs = [job for job in jobs if not undo_calls.is_to_be_undone(job)]
         for job in jobs:
             if job.state == "waiting":
                 self._review(job)  # step 4
             elif job.state == "cancelled" and job.has_followup:
                 self._cancel_gathered(job)  # step 5
-        self._clear_flags([job for job in jobs if job.state != "waiting"])  # step 6
+        undone = [job for job in undone if not self._follow_up_undo(job)]  # step 5
+        self._clear_flags([*undone, *(job for job in jobs if job.state != "waiting")])  # step 6
 
     # Step 1
 
@@ -151,12 +153,14 @@ class DependencyResolver:
             if not job:
                 continue
             if dependency.state in ("failed", "cancelled"):
-                if link.kind != "gather":
+                if not link.is_met_by(dependency):
                     self._end(job, link, dependency)
             elif dependant.ended_by(job) == dependency.id:
                 self._revive(job, dependency)
         candidates = [dependants[id] for id in dict.fromkeys(link.dependant for link in met) if id in dependants]
         self._update(candidates, self._release_if_all_met)
+        for job in filter(undo_calls.is_undoing, candidates):
+            self._continue_undo(job)
 
     def _meet(self, batch: list[Link], dependencies: dict[str, StoredJob]) -> None:
         """Meets links from the dependency's side. If another resolver meets one first, it tries again with the rest."""
@@ -173,7 +177,7 @@ class DependencyResolver:
                 return
 
     def _release_if_all_met(self, job: StoredJob) -> Patch | None:
-        if job.state != "waiting" or links.first_unmet(self._store, job.id):
+        if job.state != "waiting" or undo_calls.is_undoing(job) or links.first_unmet(self._store, job.id):
             return None
         return _restart_review(job) if job.needs_followup else dependant.release(self._context, job, self._now)
 
@@ -249,6 +253,19 @@ class DependencyResolver:
             if ids := [link.dependency for link in page if link.kind == "gather"]:
                 self._update(list(self._store.get(ids, payloads=False).values()), cancel)
 
+    def _follow_up_undo(self, job: StoredJob) -> bool:
+        """Takes a flagged job's undo further. Returns whether it tried a write, after which the flag must stay."""
+        self._cancel_gathered(job)  # also for a failed job, whose next run will not use their results
+        list(dependant.check_dependencies(self._context, job))
+        if change := undo_calls.next_change(self._store, job):
+            self._apply(change)
+        return change is not None
+
+    def _continue_undo(self, job: StoredJob | None) -> None:
+        """Takes a job's undo further, now that a job which it waited for has finished."""
+        while job and (change := undo_calls.next_change(self._store, job)) and not self._apply(change):
+            job = reread(self._context, job.id)
+
     # Step 6
 
     def _clear_flags(self, jobs: list[StoredJob]) -> None:
@@ -286,19 +303,10 @@ class DependencyResolver:
         return input is not None
 
     def _on_failure_jobs(self, job: StoredJob) -> list[NewJob]:
-        spec = read_spec(job.spec)
-        if not (handler := spec.on_failure):
+        if not (handler := read_spec(job.spec).on_failure):
             return []
-        manifest = TaskManifest(**handler["recipe"])
-        if newer := TaskManifest.load(*self._store.lookup([(TASKS, manifest.task)])):
-            manifest = manifest.with_limits_of(newer)  # the job outlives the code that enqueued it
-        # The manifests say what is inherited, since this process may have none of the app's code.
-        passed_on = inherited(job.id, spec, (newer or manifest).settings.get("inherit", ()))
-        manifest = manifest.using(
-            layered(passed_on, Settings(meta=own)) if (own := manifest.settings.get("meta")) else passed_on
-        )
         args = handler.get("args") or to_text({handler["parameter"]: job.id})
-        return [own_job(manifest, stored_rules(self._store, manifest.queue), new_id(), args)]
+        return [child_of(self._store, job, TaskManifest(**handler["recipe"]), new_id(), args)]
 
     # Writes that add to `changed`
 

@@ -15,9 +15,11 @@ class WorkflowState:
     linked: int | None = None  # how many of its `needs` have their links written; None once all have
     placeholder_tag: str | None = None  # the random tag of the placeholders in its arguments, until they are filled
     ended_by: str | None = None  # the job whose failure or cancelling ended it, or that its `gather` last raised for
-    run: int = 0  # rises when the job is retried after completing, which forgets its steps
+    run: int = 0  # rises when the job is retried after completing or an undo, which forgets its steps
+    has_undo: bool = False  # this run has stored an undo call, so a retry starts afresh and no child revives the job
+    undoing: int | None = None  # the run whose undo has begun and has yet to end
     wakes: int = 0  # rises when a person cuts the job's sleep short
-    inbox: int = 0  # rises when the job is retried after completing, which forgets the values that it left untaken
+    inbox: int = 0  # rises when the job is retried afresh, which forgets the values that it left untaken
     wait_token: str | None = None  # of the claim that last began to wait for a signal
     wait_signal: str | None = None  # the name of that signal
     wait_until: int | None = None  # the time of that wait's timeout
@@ -31,6 +33,8 @@ class WorkflowChanges(TypedDict, total=False):
     placeholder_tag: str | None
     ended_by: str | None
     run: int
+    has_undo: bool
+    undoing: int | None
     wakes: int
     inbox: int
     wait_token: str | None

@@ -79,11 +79,14 @@ class StepLog:
     def recall(self, kind: StepKind, name: str) -> str | None:
         """Takes a name for this attempt, and returns the JSON that an earlier attempt stored under it, if any."""
         stored = self.load()
-        self.check_going_on()
+        if kind != "undo" or self.attempt.suspension:  # work that was done just before a stop still needs its undo
+            self.check_going_on()
         name = check_name(name, "A step's name")
         if name in self._used:
             raise StepError(f"The step name {name!r} is used twice. In a loop, put the item's index or id in it.")
-        if kind != "step" and (read_spec(self.attempt.claim.spec).attempts == 1 or not self.attempt.can_wait):
+        if kind not in ("step", "undo") and (
+            read_spec(self.attempt.claim.spec).attempts == 1 or not self.attempt.can_wait
+        ):
             why = "a job with attempts=1 never starts twice" if self.attempt.can_wait else "no worker runs this job"
             raise StepError(f"{kind}() starts the handler again, and {why}.")
         self._used.add(name)
@@ -101,6 +104,10 @@ class StepLog:
     def state_of(self, name: str) -> StepState:
         """The state in which `recall` found a step. One that was not stored is "running"."""
         return self._begun[name.strip()].state
+
+    def order_of(self, name: str) -> int:
+        """The place among the job's steps of one that `recall` has begun."""
+        return self._begun[name.strip()].order
 
     def release(self, name: str) -> None:
         """Frees a name for another try, after its function raised."""
