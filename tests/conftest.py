@@ -26,6 +26,7 @@ TIDY = tuple(
         "api",
         "integrations/transactions/test_graphs_in_tx.py",
         "integrations/transactions/test_on_commit.py",
+        "integrations/transactions/test_send.py",
         "integrations/transactions/test_tx.py",
         "stores/postgres/test_lines.py",
         "stores/postgres/test_locks.py",

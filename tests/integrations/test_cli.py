@@ -12,7 +12,7 @@ import pytest
 from click.testing import CliRunner
 from support.waiting import until
 
-from treadle import App, Concurrency, Every, Ordered
+from treadle import App, Concurrency, Every, Ordered, Signal, current_job
 from treadle.cli import main
 
 on_one_store = pytest.mark.parametrize("backend", ["sqlite"], indirect=True)
@@ -255,3 +255,20 @@ def test_limits_are_listed_set_paused_resumed_and_reset(app, treadle):
     treadle("limits", "reset", "api", "--key", 42)
     treadle("limits", "reset", "loose", "--all-keys")
     assert changed() == []
+
+
+@on_one_store
+def test_a_value_is_sent_to_a_job_that_waits(app, treadle):
+    @app.task
+    def refund() -> int:
+        return current_job().wait("amount", Signal("amount", int))
+
+    job = refund.enqueue()
+    app.worker().drain(30)
+    assert "signal 'amount'" in treadle("jobs", "show", job.id)
+    assert "double quotes" in treadle("jobs", "send", job.id, "amount", "five", code=2)
+    assert "missing" in treadle("jobs", "send", "missing", "amount", 5, code=1)
+    assert treadle("jobs", "send", job.id, "amount", -5, "--id", "a", "--json") == [{"sent": True}]
+    assert "'a' before" in treadle("jobs", "send", job.id, "amount", 6, "--id", "a", code=1)
+    app.worker().drain(30)
+    assert job.result(0) == -5

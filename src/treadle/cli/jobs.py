@@ -8,12 +8,13 @@ from typing import Any
 
 import click
 
-from treadle import App, JobInfo, Jobs
+from treadle import App, InvalidArguments, JobInfo, Jobs
 from treadle.cli import parsing
 from treadle.cli.connect import with_app
-from treadle.cli.exact_json import float_if_equal, with_numbers
+from treadle.cli.exact_json import float_if_equal, loads, with_numbers
 from treadle.cli.logs import printable
 from treadle.cli.output import console, json_option, print_json, print_table, progress_bar, shortened
+from treadle.jobs.job import send_json
 from treadle.jobs.query import bulk_action
 from treadle.model.errors import suggest
 
@@ -119,6 +120,32 @@ def show(app: App, id: str, as_json: bool) -> None:
         screen.print(Text(f"\nAttempt {error.attempt}, {error.at:%Y-%m-%d %H:%M:%S} UTC", "bold red"))
         screen.print(Text(printable(error.traceback.rstrip() or f"{error.type}: {error.message}")), soft_wrap=True)
     return None
+
+
+@jobs.command(context_settings={"ignore_unknown_options": True})  # so that VALUE can be a negative number
+@click.argument("job_id")
+@click.argument("signal")
+@click.argument("value")
+@click.option("--id", help="A second send with this id does nothing.")
+@json_option
+@with_app
+def send(app: App, job_id: str, signal: str, value: str, id: str | None, as_json: bool) -> None:
+    """Give a job a value, in JSON, for a wait. The worker checks its type."""
+    try:
+        loads(value)
+    except (ValueError, RecursionError) as error:
+        advice = "" if isinstance(error, InvalidArguments) else """. Write text in double quotes: '"yes"'."""
+        raise click.BadParameter(f"{error}{advice}", param_hint="VALUE") from None
+    job = app.job(job_id)
+    job.info()  # raises for a mistyped id
+    sent = send_json(job, signal, value, id)
+    if as_json:
+        print_json({"sent": sent})
+    elif sent:
+        click.echo("Sent.")
+    if not sent:
+        repeat = "" if id is None else f", or was sent the id {id!r} before"
+        raise click.ClickException(f"Nothing was sent: the job is completed or cancelled{repeat}.")
 
 
 def _add_action(name: str, done: str, summary: str, *options: Callable[[Any], Any]) -> None:

@@ -1,5 +1,6 @@
 """A handle on one stored job."""
 
+import json
 import time
 from collections.abc import AsyncIterator, Iterator, Sequence
 from functools import partial
@@ -197,6 +198,13 @@ class Job(Dependency, Generic[R]):
 
     def __repr__(self) -> str:
         return f"<Job {self.id}{f' of {self._definition.name}' if self._definition else ''}>"
+
+
+def send_json(job: Job[Any], signal: str, text: str, id: str | None) -> bool:
+    """Sends JSON as it is written, for a caller that has no Signal to check it by."""
+    context = job._context
+    codec_of(Signal(signal, Any)).encode(json.loads(text), context.max_payload)  # checks its size and depth
+    return Sending(context, job.id, job._checked, signal, text, id).send()
 
 
 _CANCELLED_BY = ("Expired", DEPENDENCY_CANCELLED)

@@ -25,6 +25,7 @@ LONGEST_READABLE_PER = 32  # and so is a longer `per`
 TASKS = "tasks"  # the record scope of task manifests, by task name
 QUEUES = "queues"  # the record scope of queue rules, by queue name
 NEED_PREFIX = "need:"  # starts the name of a job's record of a dependency that it still waits for
+DEPENDANT_PREFIX = "dependant:"  # starts the name of a job's record of a dependant
 FETCHER_PREFIX = "fetch-"  # starts the id of a lease owner that is a fetcher, whose lease nothing renews
 UNSTORED = "unstored "  # begins the text that a job has in place of a result that could not be stored
 LARGEST_PAYLOAD = 64 * 2**20  # every store moves a value of this size within a call's deadline

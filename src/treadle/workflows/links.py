@@ -14,7 +14,7 @@ Each pair of jobs has its own records, with no shared list or counter, so the co
 from collections.abc import Collection, Iterable, Iterator
 from typing import Literal, NamedTuple, cast
 
-from treadle.model.constants import NEED_PREFIX
+from treadle.model.constants import DEPENDANT_PREFIX, NEED_PREFIX
 from treadle.stores.protocol import Store
 from treadle.stores.types import FINISHED, MAX_WRITE_CHARS, Put, StoredJob, job_scope
 
@@ -28,7 +28,7 @@ LinkKind = Literal[
 PAGE = 500  # links that are read or written at once
 _PAYLOAD_PAGE = 20  # a whole PAGE of large payloads would not arrive within one call's deadline
 
-_DEPENDANT, _NEED, _INPUT = "dependant:", NEED_PREFIX, "input:"
+_DEPENDANT, _NEED, _INPUT = DEPENDANT_PREFIX, NEED_PREFIX, "input:"
 
 
 class Input(NamedTuple):

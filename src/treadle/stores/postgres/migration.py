@@ -22,12 +22,14 @@ from treadle.stores.types import EXEMPT, FINISHED, JOB_SCOPE_PREFIX, NEEDS_KEYS,
 _FILES = (
     *("basics", "seal", "transitions", "counts", "enqueue", "gates", "ready", "claim", "settle", "exchange"),
     *("changes", "reads", "sweep", "portable", "entry_points", "equal_values", "manifests", "missing_keys"),
-    *("interface", "overrides", "costs", "lines", "ranks"),
+    *("interface", "signals", "overrides", "costs", "lines", "ranks"),
 )
 
 # The functions that clients and users' objects refer to, as a pattern. They are replaced in place, so their arguments
 # and results are of built-in types, and change only with the oldest release.
-_REPLACED_IN_PLACE = "entry_[a-z_]+|add_plain_job|write_refusal|share_write_lock|enqueue|claim|complete|fail|cancel"
+_REPLACED_IN_PLACE = (
+    "entry_[a-z_]+|add_plain_job|write_refusal|share_write_lock|enqueue|claim|complete|fail|cancel|send"
+)
 
 # What `${NAME}` stands for in the SQL, besides the constants that all stores share.
 _CONSTANTS: dict[str, object] = {

@@ -101,23 +101,37 @@ BEGIN
     RETURN more OR cardinality(batch) = bound;
 END $$;
 
--- Returns whether a job waits for a running one that another transaction has locked, as `complete(tx=)` does.
-CREATE FUNCTION treadle.needs_locked_job(job_id text) RETURNS boolean LANGUAGE plpgsql AS $$
-DECLARE
-    dependencies text[] := ARRAY(SELECT json_array_elements_text(needs) FROM treadle.payloads WHERE id = job_id)
-        || ARRAY(
-            SELECT substr(name, length('${NEED_PREFIX}') + 1) FROM treadle.records
-            WHERE scope = '${JOB_SCOPE_PREFIX}' || job_id AND starts_with(name, '${NEED_PREFIX}')
-        );
+-- Returns whether another transaction has locked one of these jobs, as `complete(tx=)` and `send(tx=)` do.
+CREATE FUNCTION treadle.any_locked(ids text[]) RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
     RETURN EXISTS (
-        SELECT FROM treadle.running
-        WHERE id = ANY (dependencies) AND CASE WHEN xmax <> '0' THEN NOT treadle.try_lock_job(id) END
+        SELECT FROM (
+            SELECT id FROM treadle.live WHERE id = ANY (ids) AND xmax <> '0'
+            UNION ALL SELECT id FROM treadle.running WHERE id = ANY (ids) AND xmax <> '0'
+            UNION ALL SELECT id FROM treadle.history WHERE id = ANY (ids) AND xmax <> '0' AND state <> 'completed'
+            OFFSET 0
+        ) AS touched WHERE NOT treadle.try_lock_job(id)
     );
 END $$;
 
+-- Returns the ids that follow a prefix in the names of a job's records.
+CREATE FUNCTION treadle.linked_ids(job_id text, prefix text) RETURNS text[] LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN ARRAY(
+        SELECT substr(name, length(prefix) + 1) FROM treadle.records
+        WHERE scope = '${JOB_SCOPE_PREFIX}' || job_id AND starts_with(name, prefix)
+    );
+END $$;
+
+-- Returns whether a job waits for one that another transaction has locked.
+CREATE FUNCTION treadle.needs_locked_job(job_id text) RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN treadle.any_locked(ARRAY(SELECT json_array_elements_text(needs) FROM treadle.payloads WHERE id = job_id)
+        || treadle.linked_ids(job_id, '${NEED_PREFIX}'));
+END $$;
+
 -- Prunes, and lists the jobs that need maintenance. Returns [now, needs_followup, expired, lost, more]. It leaves out
--- locked jobs and their dependants, as the caller's patch would wait for them.
+-- locked jobs, their dependants and their finished dependencies, as the caller's patch would wait for them.
 CREATE FUNCTION treadle.entry_sweep(request jsonb, now bigint DEFAULT NULL) RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
     most bigint := (request ->> 'limit')::bigint;
@@ -142,6 +156,7 @@ BEGIN
         ), finished AS MATERIALIZED (
             SELECT followup_since, seq, id FROM treadle.history WHERE followup_since IS NOT NULL
                 AND (state = 'completed' OR NOT treadle.needs_locked_job(id))
+                AND NOT treadle.any_locked(treadle.linked_ids(id, '${DEPENDANT_PREFIX}'))
             ORDER BY followup_since, seq LIMIT most FOR KEY SHARE SKIP LOCKED
         )
         SELECT id FROM (TABLE unstarted UNION ALL TABLE started UNION ALL TABLE finished) AS each
