@@ -9,9 +9,9 @@ from typing import Any
 from treadle.jobs.outcomes import add_error
 from treadle.jobs.spec import with_workflow
 from treadle.jobs.updates import reread
-from treadle.model.errors import InvalidArguments
+from treadle.model.errors import InvalidArguments, StoreUnavailable
 from treadle.model.stored import to_text
-from treadle.stores.types import Change, Fields, Micros, Patch, Put, StoredJob
+from treadle.stores.types import SECOND, Change, Fields, Micros, Patch, Put, StoredJob
 from treadle.workflows import inbox
 from treadle.workflows.inbox import SentValue, SignalWait
 from treadle.workflows.signals import Signal, codec_of
@@ -92,7 +92,10 @@ class _OpenWait:
         return self._log.record("wait", self._name, text, state=state)
 
     def _write(self, job: StoredJob, puts: list[Put], fields: Fields) -> bool:
-        return self._store.apply(Change([Patch(job.id, job.version, fields)], puts)) is not None
+        try:
+            return self._store.apply(Change([Patch(job.id, job.version, fields)], puts)) is not None
+        except StoreUnavailable:  # a sender's long transaction has the job locked, say, which must cost it no attempt
+            self._log.suspend("scheduled", SECOND)
 
 
 def _timeout(name: str, signal: Signal[Any]) -> StepTimeout:
