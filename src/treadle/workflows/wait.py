@@ -53,6 +53,7 @@ class _OpenWait:
     def run(self) -> Any:
         """Looks in the inbox and stores what follows. If a send comes in between, it looks again."""
         attempt, signal, until = self._log.attempt, self._signal, self._until
+        self._log.output.flush()  # a replay repeats no output from before a stored step
         while True:
             job = reread(attempt.context, attempt.claim.id)
             if job is None or job.state != "running" or job.token != attempt.claim.token:
