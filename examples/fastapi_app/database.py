@@ -24,3 +24,4 @@ class Document(Base):
     id: Mapped[int] = mapped_column(primary_key=True)
     text: Mapped[str]
     words: Mapped[int | None]
+    summary: Mapped[str | None]

@@ -7,12 +7,12 @@ from contextlib import asynccontextmanager
 from typing import Annotated
 
 from database import Base, Document, Session, engine
-from fastapi import Body, Depends, FastAPI, HTTPException, Path, Request
+from fastapi import Body, Depends, FastAPI, Header, HTTPException, Path, Request
 from fastapi.security import HTTPBasic
-from fastapi.sse import EventSourceResponse
+from fastapi.sse import EventSourceResponse, ServerSentEvent
 from pydantic import BaseModel
 from sqlalchemy.ext.asyncio import AsyncSession
-from tasks import count_words, queue
+from tasks import approval, count_words, queue, summarize
 
 from treadle import InvalidOption, Job, JobNotFound
 from treadle.web import dashboard
@@ -52,7 +52,7 @@ async def add_document(text: Annotated[str, Body(embed=True, max_length=10_000)]
 async def read_document(id: Annotated[int, Path(ge=1, lt=2**31)], tx: Transaction) -> dict[str, str | int | None]:
     if (document := await tx.get(Document, id)) is None:
         raise HTTPException(404, "No such document")
-    return {"text": document.text, "words": document.words}
+    return {"text": document.text, "words": document.words, "summary": document.summary}
 
 
 class Progress(BaseModel):
@@ -76,6 +76,40 @@ async def follow(job: Annotated[Job[int], Depends(find_job)]) -> AsyncIterator[P
     async for info in job.watch():
         percent = 100 if info.state == "completed" else info.progress or 0
         yield Progress(state=info.state, percent=percent, words=info.result)
+
+
+@app.post("/documents/{id}/summary", status_code=202)
+async def start_summary(id: Annotated[int, Path(ge=1, lt=2**31)], tx: Transaction) -> dict[str, str]:
+    await read_document(id, tx)  # for its 404
+    job = await summarize.using(tx=tx).aenqueue(id)
+    return {"output": f"/summaries/{job.id}/output", "approval": f"/summaries/{job.id}/approval"}
+
+
+async def find_summary(id: str) -> Job[None]:
+    try:
+        job = summarize.job(id)
+        await job.ainfo()
+    except (InvalidOption, JobNotFound):
+        raise HTTPException(404, "No such job") from None
+    return job
+
+
+Summary = Annotated[Job[None], Depends(find_summary)]
+
+
+@app.get("/summaries/{id}/output", response_class=EventSourceResponse)
+async def stream_summary(
+    job: Summary, last_event_id: Annotated[int, Header(ge=0, lt=2**53)] = 0
+) -> AsyncIterator[ServerSentEvent]:
+    async for each in job.output(after=last_event_id):
+        yield ServerSentEvent(id=str(each.cursor), data={"attempt": each.attempt, **each.value})
+    yield ServerSentEvent(event="end", data=(await job.ainfo()).state)
+
+
+@app.post("/summaries/{id}/approval", status_code=204)
+async def review(job: Summary, approved: Annotated[bool, Body(embed=True)]) -> None:
+    if not await job.asend(approval, approved, id="review"):  # the id makes a second click do nothing
+        raise HTTPException(409, "This summary can no longer be reviewed")
 
 
 async def is_admin(request: Request) -> bool:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 
@@ -79,6 +80,38 @@ async def test_an_error_is_retried(client: AsyncClient, sandbox: Sandbox) -> Non
     await sandbox.adrain()
 
     assert await job.aresult(timeout=0) == 1
+
+
+async def test_a_summary_is_streamed_and_waits_for_approval(client: AsyncClient, sandbox: Sandbox) -> None:
+    await client.post("/documents", json={"text": "one two"})
+    links = (await client.post("/documents/1/summary")).json()
+    await sandbox.adrain()
+    assert (await client.get("/documents/1")).json()["summary"] is None
+
+    assert (await client.post(links["approval"], json={"approved": True})).status_code == 204
+    assert (await client.post(links["approval"], json={"approved": False})).status_code == 409
+    stream, _ = await asyncio.gather(client.get(links["output"], headers={"Last-Event-ID": "1"}), sandbox.adrain())
+
+    assert re.findall("^id: (.*)", stream.text, re.MULTILINE) == ["2", "3", "4"]
+    assert [json.loads(data) for data in re.findall("^data: (.*)", stream.text, re.MULTILINE)] == [
+        {"attempt": 1, "word": "two"},
+        {"attempt": 1, "status": "awaiting approval"},
+        {"attempt": 1, "status": "published"},
+        "completed",
+    ]
+    assert (await client.get("/documents/1")).json()["summary"] == "one two"
+
+
+async def test_a_summary_that_nobody_reviews_is_rejected(client: AsyncClient, sandbox: Sandbox) -> None:
+    await client.post("/documents", json={"text": "one"})
+    links = (await client.post("/documents/1/summary")).json()
+    await sandbox.adrain()
+
+    sandbox.advance(7 * 86_400)
+    await sandbox.adrain()
+
+    assert "rejected" in (await client.get(links["output"])).text
+    assert (await client.get(links["output"], headers={"Last-Event-ID": "x"})).status_code == 422
 
 
 async def test_the_dashboard_is_for_the_admin(client: AsyncClient, monkeypatch: pytest.MonkeyPatch) -> None:

@@ -53,7 +53,7 @@ def test_the_guide_holds_every_file_as_it_is() -> None:
 
 
 def test_its_own_tests_pass_and_leave_its_database_alone(tmp_path: Path) -> None:
-    assert "5 passed" in run(tmp_path, "-m", "pytest", "-q")
+    assert "7 passed" in run(tmp_path, "-m", "pytest", "-q")
     assert not (tmp_path / "app.db").exists()
 
 
