@@ -1,5 +1,6 @@
 """Following a job's output from any process."""
 
+import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 
@@ -9,10 +10,11 @@ from treadle.model.asynchronous import Stream
 from treadle.model.call_threads import in_thread
 from treadle.model.errors import JobNotFound
 from treadle.stores.types import FINISHED, SECOND, StoredJob
-from treadle.workflows.output_records import Emitted, head_key, read_head, read_page
+from treadle.workflows.output_records import Emitted, batch_key, head_key, read_batch, read_head, read_page
 
 _POLL_SECONDS = 0.02
 _LONGEST_POLL_SECONDS = 0.5
+_MOST_TO_LOOK_UP = 32  # values by which an async reader is behind; for more, it reads a page
 
 
 class OutputStream(Stream[Emitted]):
@@ -56,10 +58,21 @@ class OutputStream(Stream[Emitted]):
         return self._read(place) if place.is_behind(job, head) else []
 
     async def _apoll(self, place: "_Place") -> list[Emitted]:
-        """Takes a thread only when there are values. Until then, all of an app's readers share two reads."""
+        """Shares its reads with the app's other readers, and takes a thread only to catch up."""
         head = await self._context.record_reads.submit(head_key(self._id))
         job = self._checked(await self._context.status_reads.submit(self._id))
-        return await in_thread(self._read, place) if place.is_behind(job, head) else []
+        if not place.is_behind(job, head):
+            return []
+        if (last := read_head(head).cursor) - place.cursor <= _MOST_TO_LOOK_UP:
+            # A batch is named for its last cursor, so one of these names ends each batch that is missing.
+            ends, reads = range(place.cursor + 1, last + 1), self._context.record_reads
+            texts = await asyncio.gather(*[reads.submit(batch_key(self._id, end)) for end in ends])
+            batches = [read_batch(text, end, place.cursor) for end, text in zip(ends, texts, strict=True) if text]
+            page = [each for batch in batches for each in batch]
+            if len(page) == len(ends):  # or else the job was deleted between two of the reads
+                place.cursor = last
+                return page
+        return await in_thread(self._read, place)
 
     def _read(self, place: "_Place") -> list[Emitted]:
         if page := read_page(self._context.store, self._id, place.cursor):

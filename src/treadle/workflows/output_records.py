@@ -48,19 +48,26 @@ def append(id: str, old_head: str | None, head: Head, values: Sequence[tuple[Mic
     puts = [Put(*head_key(id), to_text(head), expect=old_head)]
     if values:
         items = ",".join(f"[{at},{text}]" for at, text in values)
-        puts.append(Put(job_scope(id), _batch_name(head.cursor), f"[{head.attempt},[{items}]]"))
+        puts.append(Put(*batch_key(id, head.cursor), f"[{head.attempt},[{items}]]"))
     return puts
 
 
 def read_page(store: Reader, id: str, after: int) -> list[Emitted]:
     """The first values past a cursor. Only an empty page is the end."""
-    page = []
-    for name, text in store.records(job_scope(id), _BATCH, _batch_name(after), _BATCHES_IN_A_PAGE).items():
-        attempt, values = json.loads(text)
-        for cursor, (at, value) in enumerate(values, int(name.removeprefix(_BATCH)) - len(values) + 1):
-            if cursor > after:
-                page.append(Emitted(cursor, attempt, to_datetime(at), value))
-    return page
+    batches = store.records(job_scope(id), _BATCH, _batch_name(after), _BATCHES_IN_A_PAGE)
+    return [each for name, text in batches.items() for each in read_batch(text, int(name.removeprefix(_BATCH)), after)]
+
+
+def batch_key(id: str, last: int) -> tuple[str, str]:
+    """The scope and name of the batch that ends at a cursor."""
+    return job_scope(id), _batch_name(last)
+
+
+def read_batch(text: str, last: int, after: int) -> list[Emitted]:
+    """The values past `after`, of the batch that ends at `last`."""
+    attempt, values = json.loads(text)
+    numbered = enumerate(values, last - len(values) + 1)
+    return [Emitted(cursor, attempt, to_datetime(at), value) for cursor, (at, value) in numbered if cursor > after]
 
 
 def _batch_name(cursor: int) -> str:
