@@ -50,6 +50,8 @@ from treadle.worker.worker import Worker
 from treadle.workflows.graph import Graph
 from treadle.workflows.output_records import Emitted
 from treadle.workflows.signals import Signal
+from treadle.workflows.step_attempts import StepInterrupted
+from treadle.workflows.step_info import StepInfo
 from treadle.workflows.steps import StepError, StepTimeout
 
 __all__ = [
@@ -106,6 +108,8 @@ __all__ = [
     "State",
     "Stats",
     "StepError",
+    "StepInfo",
+    "StepInterrupted",
     "StepTimeout",
     "Store",
     "StoreSealed",

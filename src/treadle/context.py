@@ -134,7 +134,7 @@ class AppContext:
                 return
             for id in ids:
                 if id in found:
-                    self.events.emit(kind, JobInfo(found[id]))
+                    self.events.emit(kind, JobInfo(found[id], store=self.store))
 
     def report(self, error: BaseException) -> None:
         """Logs a fault of the store or of maintenance, and tells the listeners for "error"."""

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from treadle import App, InvalidArguments, JobInfo, Jobs
+from treadle import App, InvalidArguments, JobInfo, Jobs, StepInfo
 from treadle.cli import parsing
 from treadle.cli.connect import with_app
 from treadle.cli.exact_json import float_if_equal, loads, with_numbers
@@ -19,6 +19,7 @@ from treadle.jobs.query import bulk_action
 from treadle.model.errors import suggest
 
 _FIELDS = [name for name in JobInfo.__annotations__ if not name.startswith("_")] + [
+    "first_started_at",
     "args",
     "result",
     "result_error",
@@ -103,12 +104,13 @@ def _note(info: JobInfo[Any]) -> str:
 @json_option
 @with_app
 def show(app: App, id: str, as_json: bool) -> None:
-    """Show all of one job, with its errors."""
+    """Show all of one job, with its steps and errors."""
     from rich.text import Text
 
-    record = _record(app.job(id).info())
+    info = app.job(id).info()
+    record = _record(info)
     if as_json:
-        return print_json(record)
+        return print_json(record | {"steps": info.steps})
     errors, screen = record.pop("errors"), console()
     for name, value in record.items():
         if name == "args" or (name == "result" and record["state"] == "completed" and not record["result_error"]):
@@ -116,10 +118,23 @@ def show(app: App, id: str, as_json: bool) -> None:
         if value not in (None, [], {}):
             text = ", ".join(value) if name == "needs" else str(value)
             screen.print(Text.assemble((f"{name.replace('_', ' '):17}", "bold"), printable(text)), soft_wrap=True)
+    if info.steps:
+        rows = [
+            (each.name, each.kind, each.state, each.started_at, each.finished_at, _step_note(each))
+            for each in info.steps
+        ]
+        click.echo()
+        print_table(("Step", "Kind", "State", "Started", "Finished", "Note"), rows, "")
     for error in errors:
         screen.print(Text(f"\nAttempt {error.attempt}, {error.at:%Y-%m-%d %H:%M:%S} UTC", "bold red"))
         screen.print(Text(printable(error.traceback.rstrip() or f"{error.type}: {error.message}")), soft_wrap=True)
     return None
+
+
+def _step_note(step: StepInfo) -> str:
+    if step.error:
+        return shortened(f"{step.error.type}: {step.error.message}", 100)
+    return "" if step.result is None else shortened(json.dumps(step.result, ensure_ascii=False), 60)
 
 
 @jobs.command(context_settings={"ignore_unknown_options": True})  # so that VALUE can be a negative number
@@ -157,6 +172,10 @@ def _add_action(name: str, done: str, summary: str, *options: Callable[[Any], An
     @with_app
     def act(app: App, ids: tuple[str, ...], everything: bool, yes: bool, as_json: bool, **given: Any) -> None:
         arguments = {"reason": given.pop("reason")} if "reason" in given else {}
+        if (from_step := given.pop("from_step", None)) is not None:
+            if not ids:
+                raise click.UsageError("--from-step takes job ids, and no filters.")
+            arguments["from_step"] = from_step
         moving = _given({"queue": given.pop("to_queue", None)})
         filters = _given(given)
         if bool(ids) + bool(filters) + everything != 1:
@@ -217,7 +236,13 @@ def _jobs(count: int) -> str:
     return f"{count:,} job{'' if count == 1 else 's'}"
 
 
-_add_action("retry", "Retried", "Run jobs now, finished ones afresh.", click.option("--to-queue", help="Move them."))
+_add_action(
+    "retry",
+    "Retried",
+    "Run jobs now, finished ones afresh.",
+    click.option("--to-queue", help="Move them."),
+    click.option("--from-step", metavar="NAME", help="Forget this step and the later ones."),
+)
 _add_action("move", "Moved", "Put jobs in another queue, as they are.", click.option("--to-queue", required=True))
 _add_action("cancel", "Cancelled", "Cancel jobs, running ones too.")
 _add_action(

@@ -1,5 +1,6 @@
 """One claim of one job, from the claim to its outcome. A RunningJob is the user's handle on this."""
 
+import asyncio
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
@@ -15,8 +16,9 @@ from treadle.model.errors import LeaseLost, TreadleError
 from treadle.model.names import new_id
 from treadle.model.times import Duration
 from treadle.stores.protocol import TransactionalStore, UserTransaction
-from treadle.stores.types import SECOND, Claim, LeaseOwner, Outcome, Progress, StoredJob
+from treadle.stores.types import SECOND, Claim, LeaseOwner, Micros, Outcome, Progress, StoredJob
 from treadle.tasks.definition import TaskDefinition
+from treadle.workflows.failed_steps import FailedStep
 
 CURRENT: ContextVar["Attempt | None"] = ContextVar("treadle.current_attempt", default=None)
 
@@ -47,6 +49,10 @@ class Attempt(ABC):
     gather_error: Exception | None = None  # what `gather` last raised for a child
     output: PendingOutput | None = None  # set by the first `emit`
     has_ended = False  # its handler has returned or raised
+    failed_steps: dict[str, FailedStep] | None = None  # by name
+    replay_error: str | None = None  # why a step could not be replayed, which fails the job whatever its handler does
+    started_at: Micros | None = None  # on this process's clock
+    asyncio_task: "asyncio.Task[Any] | None" = None  # the handler's; the loop keeps only a weak reference to it
     is_in_fork = False  # this is the copy in a process that the handler forked
     _args: dict[str, Any] | None = None
     _stop_callbacks: tuple[Callable[[], object], ...] = ()

@@ -1,5 +1,6 @@
 """What a person can do to a job. Each function gives the patch for one job, or None if it does not apply."""
 
+from treadle.jobs.first_start import with_first_start
 from treadle.jobs.outcomes import add_error
 from treadle.jobs.spec import read_spec, with_options, with_workflow
 from treadle.stores.types import FINISHED, Fields, Micros, Patch, StopRequest, StoredJob
@@ -40,7 +41,7 @@ def retry(job: StoredJob, now: Micros, queue: str | None = None) -> Patch | None
     if job.state in FINISHED:
         # A job that its `archive` option filed must stay archived too, however the new run ends.
         text = with_options(job.spec, archived=is_archived(job))
-        text = with_workflow(text, ended_by=None)
+        text = with_workflow(text, ended_by=None, retried=spec.workflow.retried + 1)
         if job.state == "completed" or spec.workflow.has_undo:
             text = with_workflow(
                 text, run=spec.workflow.run + 1, inbox=spec.workflow.inbox + 1, has_undo=False, wait_token=None
@@ -53,7 +54,7 @@ def retry(job: StoredJob, now: Micros, queue: str | None = None) -> Patch | None
         }
     elif job.state == "scheduled" and job.started_at is not None:
         fields["spec"] = with_workflow(job.spec, wakes=spec.workflow.wakes + 1)
-    return Patch(job.id, job.version, fields)
+    return Patch(job.id, job.version, with_first_start(job, fields))
 
 
 def move(job: StoredJob, queue: str) -> Patch | None:

@@ -19,6 +19,7 @@ from treadle.schedules.scheduler import Scheduler
 from treadle.stores.types import NEEDS_KEYS, Claim, ClaimRequest, LeaseOwner, Outcome, Patch, StoredJob
 from treadle.tasks.declarations import declare
 from treadle.tasks.definition import TaskDefinition
+from treadle.workflows.failed_steps import final_outcome
 
 
 def fetch(context: AppContext, definition: TaskDefinition, limit: int, lease: Duration) -> list[RunningJob]:
@@ -54,6 +55,7 @@ class FetchedAttempt(Attempt):
 
     def __init__(self, context: AppContext, definition: TaskDefinition, claim: Claim) -> None:
         super().__init__(context, definition, claim)
+        self.started_at = context.local_now()
         self._unwritten: str | None = None
         self._lock = threading.Lock()
         self._writer: threading.Thread | None = None
@@ -64,6 +66,7 @@ class FetchedAttempt(Attempt):
             raise InvalidOption(f"fail() takes an exception, such as Fail('reason'), not {error!r:.80}.")
         now = self.context.local_now()
         outcome = outcomes.raised(self.claim, now, error, retry=self.definition.retries)
+        outcome = final_outcome(self.claim, now, error, self.failed_steps or {}) or outcome
         self._settle(write_pauses(self.context, [outcome])[0])
 
     def extend(self, lease: Duration) -> None:
@@ -98,7 +101,7 @@ class FetchedAttempt(Attempt):
 
     def _settle(self, outcome: Outcome) -> None:
         self._flush()
-        super()._settle(outcome)
+        super()._settle(outcomes.with_start(outcome, self.started_at))
         if outcome.state in ("completed", "retrying", "failed"):
             self.context.announce(outcome.state, [self.claim.id])
 

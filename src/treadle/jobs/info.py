@@ -7,14 +7,17 @@ from functools import cached_property
 from typing import Any, Generic, TypeVar
 
 from treadle.jobs.controls import is_archived
+from treadle.jobs.first_start import first_start
 from treadle.jobs.outcomes import ErrorInfo, read_errors
 from treadle.jobs.spec import read_spec
 from treadle.jobs.unstored import ResultNotStored, why_unstored
 from treadle.model.errors import InvalidArguments, TreadleError
 from treadle.model.stored import parsed
 from treadle.model.times import to_datetime
+from treadle.stores.protocol import Reader
 from treadle.stores.types import Micros, NewJob, State, StoredJob
 from treadle.tasks.signature import Signature
+from treadle.workflows.step_info import StepInfo, read_step_infos
 
 R = TypeVar("R", covariant=True)
 
@@ -34,7 +37,7 @@ class JobInfo(Generic[R]):
     blocked_by: str | None  # why it is not running, in words
     enqueued_at: datetime
     run_at: datetime
-    started_at: datetime | None
+    started_at: datetime | None  # of its latest attempt
     finished_at: datetime | None
     archived_on: date | None
     parent: str | None  # the job that enqueued it
@@ -44,14 +47,23 @@ class JobInfo(Generic[R]):
     meta: Mapping[str, str]
     _job: StoredJob
     _signature: Signature | None
+    _store: Reader | None
 
-    def __init__(self, job: StoredJob, signature: Signature | None = None, blocked_by: str | None = None) -> None:
+    def __init__(
+        self,
+        job: StoredJob,
+        signature: Signature | None = None,
+        blocked_by: str | None = None,
+        *,
+        store: Reader | None = None,
+    ) -> None:
         spec = read_spec(job.spec)
         progress, message = parsed(job.progress, _progress) or (None, None)
         finished_at = None if job.finished_at is None else to_datetime(job.finished_at)
         vars(self).update(
             _job=job,
             _signature=signature,
+            _store=store,
             id=job.id,
             task=job.task,
             queue=job.queue,
@@ -107,6 +119,16 @@ class JobInfo(Generic[R]):
         """The last ten errors, oldest first."""
         return read_errors(self._job.errors)
 
+    @property
+    def first_started_at(self) -> datetime | None:
+        """When its first attempt began. One that was given back with no step stored and no error does not count."""
+        return None if (started := first_start(self._job)) is None else to_datetime(started)
+
+    @cached_property
+    def steps(self) -> Sequence[StepInfo]:
+        """Its stored steps, in the order that they began. Unless `Job.info` has read them, the first use does."""
+        return read_step_infos(self._store, self._job) if self._store and self.started_at else []
+
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError("A JobInfo is a read-only snapshot. Change the job through app.job(id).")
 
@@ -117,7 +139,7 @@ class JobInfo(Generic[R]):
         return hash(self.id)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return JobInfo, (self._job, None, self.blocked_by)
+        return JobInfo, (self._job, None, self.blocked_by), {"steps": self.steps}
 
     def __repr__(self) -> str:
         return f"<JobInfo {self.id} of {self.task}: {self.state}, attempt {self.attempt} of {self.attempts}>"

@@ -12,6 +12,7 @@ from treadle.jobs.blockers import explain_blockers
 from treadle.jobs.info import JobFailed, JobInfo, stored_job_of
 from treadle.jobs.moves import apply_move
 from treadle.jobs.outcomes import DEPENDENCY_CANCELLED
+from treadle.jobs.spec import read_spec
 from treadle.jobs.updates import UpdateRule
 from treadle.jobs.waiting import Wait
 from treadle.model.asynchronous import Stream, async_version
@@ -22,6 +23,7 @@ from treadle.model.times import Duration, to_seconds
 from treadle.stores.types import FINISHED, StoredJob
 from treadle.tasks.definition import TaskDefinition
 from treadle.tasks.settings import Dependency
+from treadle.workflows.from_step import retry_from_step
 from treadle.workflows.graph import Graph, read_graph
 from treadle.workflows.output_reader import OutputStream
 from treadle.workflows.output_records import Emitted
@@ -66,7 +68,7 @@ class Job(Dependency, Generic[R]):
             while True:
                 status = self._read(payloads=False)
                 # The second read has the payloads. It can find the job unfinished again, after a retry.
-                if status.state in FINISHED and (info := self.info()).state in FINISHED:
+                if status.state in FINISHED and (info := self._snapshot()).state in FINISHED:
                     return _result_of(info)
                 if (pause := next(pauses, None)) is None:
                     raise self._overdue(timeout)
@@ -78,7 +80,7 @@ class Job(Dependency, Generic[R]):
         async with Wait(has_timeout=timeout is not None) as wait:
             while True:
                 status = self._checked(await self._context.status_reads.submit(self.id))
-                if status.state in FINISHED and (info := await self.ainfo()).state in FINISHED:
+                if status.state in FINISHED and (info := await in_thread(self._snapshot)).state in FINISHED:
                     return await in_thread(_result_of, info)
                 if (pause := next(pauses, None)) is None:
                     raise await in_thread(self._overdue, timeout)
@@ -86,9 +88,17 @@ class Job(Dependency, Generic[R]):
 
     def info(self) -> JobInfo[R]:
         """A snapshot of the job as it is now."""
+        info = self._snapshot()
+        if read_spec(stored_job_of(info).spec).workflow.first_started_at:  # which storing any step sets
+            _ = info.steps
+        return info
+
+    def _snapshot(self) -> JobInfo[R]:
         job = self._read(payloads=True)
         signature = self._definition.signature if self._definition else None
-        return JobInfo(job, signature, explain_blockers(self._context.store, [job]).get(job.id))
+        return JobInfo(
+            job, signature, explain_blockers(self._context.store, [job]).get(job.id), store=self._context.store
+        )
 
     def watch(self) -> Stream[JobInfo[R]]:
         """Snapshots as the state and progress change, to the end. It may skip a change that another soon replaces."""
@@ -106,9 +116,19 @@ class Job(Dependency, Generic[R]):
         """Cancels the job, and stops it if it is running."""
         return self._control(controls.cancel)
 
-    def retry(self, *, queue: str | None = None) -> bool:
-        """Runs the job now, a finished one with fresh attempts. With `queue`, it moves there."""
+    def retry(self, *, queue: str | None = None, from_step: str | None = None) -> bool:
+        """Runs the job now, a finished one with fresh attempts. With `queue`, it moves there.
+
+        `from_step` forgets that stored step and those that began after it, and keeps the earlier ones.
+        """
         queue = None if queue is None else check_name(queue, "The queue")
+        if from_step is not None:
+            name = check_name(from_step, "from_step")
+            try:
+                self._read(payloads=False)
+            except JobNotFound:
+                return False
+            return retry_from_step(self._context, self.id, name, queue)
         return self._control(partial(controls.retry, now=self._context.store.now(), queue=queue), queue)
 
     def send(self, signal: Signal[S], value: S, *, id: str | None = None, tx: object = None) -> bool:

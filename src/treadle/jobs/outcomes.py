@@ -58,6 +58,7 @@ class ErrorInfo:
 
 
 _ERROR = {"attempt": int, "at": int, "type": str, "message": str, "traceback": str}
+_STARTED = "started"  # in the oldest entry: when the first attempt that failed began
 _UNREADABLE = {"attempt": 0, "at": 0, "type": "Corrupt", "message": "Earlier errors cannot be read.", "traceback": ""}
 
 
@@ -67,12 +68,33 @@ def _entries(text: str | None) -> list[dict[str, Any]]:
 
 
 def _entry(fields: Any) -> dict[str, Any]:
-    return shaped({name: fields[name] for name in _ERROR}, _ERROR)
+    return shaped({name: fields[name] for name in _ERROR}, _ERROR) | shaped(fields, {_STARTED: int})
 
 
 def read_errors(text: str | None) -> list[ErrorInfo]:
     """Parses a job's stored errors, oldest first. Corrupt text gives one error that says so."""
-    return [ErrorInfo(**{**each, "at": to_datetime(each["at"])}) for each in _entries(text)]
+    return [
+        ErrorInfo(each["attempt"], to_datetime(each["at"]), each["type"], each["message"], each["traceback"])
+        for each in _entries(text)
+    ]
+
+
+def start_in_errors(text: str | None) -> Micros | None:
+    """When the first attempt that failed began. Where nothing noted that, it is when the attempt failed."""
+    return _start(_entries(text))
+
+
+def _start(entries: list[dict[str, Any]]) -> Micros | None:
+    return next((each.get(_STARTED, each["at"]) for each in entries if each["attempt"] or _STARTED in each), None)
+
+
+def with_start(outcome: Outcome, started_at: Micros | None) -> Outcome:
+    """The outcome, with its attempt's start in its errors if it is the first attempt to fail."""
+    if not outcome.errors or started_at is None:
+        return outcome
+    entries = _entries(outcome.errors)
+    entries[0].setdefault(_STARTED, _start(entries[:-1]) or started_at)
+    return outcome._replace(errors=to_text(entries))
 
 
 def add_error(text: str | None, attempt: int, now: Micros, type: str, message: str, trace: str = "") -> str:
@@ -84,7 +106,10 @@ def add_error(text: str | None, attempt: int, now: Micros, type: str, message: s
         "message": _printable(message[:LONGEST_ERROR_MESSAGE]),
         "traceback": _printable(_without_middle(trace)),
     }
-    return to_text([*_entries(text), entry][-ERRORS_KEPT:])
+    entries = [*_entries(text), entry]
+    if len(entries) > ERRORS_KEPT and (started := _start(entries)):
+        entries[-ERRORS_KEPT] = entries[-ERRORS_KEPT] | {_STARTED: started}
+    return to_text(entries[-ERRORS_KEPT:])
 
 
 def _printable(text: str) -> str:
@@ -98,10 +123,18 @@ def _without_middle(trace: str) -> str:
 
 def _with_exception(claim: Claim, now: Micros, error: BaseException, cause: BaseException) -> str:
     """Adds an error that has the type and message of `cause`, and the traceback of `error`, which may be its group."""
-    message = "<exception str() failed>"
+    return add_error(claim.errors, claim.attempt, now, type(cause).__name__, _message(cause), _trace(error))
+
+
+def error_text(attempt: int, now: Micros, error: BaseException) -> str:
+    """One error, in the form that `read_errors` parses."""
+    return add_error(None, attempt, now, type(error).__name__, _message(error), _trace(error))
+
+
+def _message(error: BaseException) -> str:
     with suppress(BaseException):
-        message = str(cause)
-    return add_error(claim.errors, claim.attempt, now, type(cause).__name__, message, _trace(error))
+        return str(error)
+    return "<exception str() failed>"
 
 
 def _trace(error: BaseException) -> str:
@@ -156,6 +189,18 @@ def _after_errors(
     return _retry_or_fail(claim, spec, _with_exception(claim, now, error, (faults or errors)[0]), delay)
 
 
+def failed(claim: Claim, now: Micros, type: str, message: str, trace: str = "") -> Outcome:
+    """The outcome that fails a job for good with this error."""
+    return Outcome(
+        claim.id, claim.token, "failed", errors=add_error(claim.errors, claim.attempt, now, type, message, trace)
+    )
+
+
+def failed_by_step(claim: Claim, now: Micros, error: BaseException, cause: BaseException, advice: str) -> Outcome:
+    """The outcome of a handler that let out a step's final error, which another attempt would only replay."""
+    return failed(claim, now, type(cause).__name__, _message(cause), f"{_trace(error)}{advice}\n")
+
+
 def stopped(claim: Claim, now: Micros, reason: StopReason, error: BaseException | None = None) -> Outcome:
     """The outcome of a handler that was asked to stop. Whatever it returned may be partial, and is ignored."""
     if reason == "cancel":
@@ -193,4 +238,5 @@ def crashed(claim: Claim | StoredJob, now: Micros, message: str) -> Outcome:
     The job runs again at once, since it is seldom the cause, and `worker/suspects.py` deals with a job that is.
     """
     errors = add_error(claim.errors, claim.attempt, now, WORKER_LOST, message)
-    return _retry_or_fail(claim, read_spec(claim.spec), errors, delay=0)
+    outcome = _retry_or_fail(claim, read_spec(claim.spec), errors, delay=0)
+    return with_start(outcome, claim.started_at if isinstance(claim, StoredJob) else None)

@@ -142,7 +142,7 @@ class Jobs(Stream[JobInfo[R]]):
 
     def _described(self, jobs: list[StoredJob]) -> list[JobInfo[R]]:
         reasons = explain_blockers(self._context.store, jobs)
-        return [JobInfo(job, self._signature, reasons.get(job.id)) for job in jobs]
+        return [JobInfo(job, self._signature, reasons.get(job.id), store=self._context.store) for job in jobs]
 
     def _pages(
         self, before: int | None = None, *, payloads: bool = False, size: int = PAGE

@@ -21,6 +21,7 @@ from treadle.model.stored import to_text
 from treadle.model.times import Duration, to_datetime, to_micros, to_seconds
 from treadle.workflows.gather import gather
 from treadle.workflows.signals import Signal
+from treadle.workflows.step_attempts import StepAttempts
 from treadle.workflows.step_options import StepOptions
 from treadle.workflows.steps import StepError, StepLog
 from treadle.workflows.undo import undo
@@ -167,12 +168,13 @@ class RunningJob:
         """Calls `fn` and stores what it returns, unless an earlier attempt did. Returns the stored value."""
         step = self._steps.begin(name, fn, self._step_options)
         if not step.is_stored:
-            with step:
-                value = fn(*args, **kwargs)
-                if inspect.iscoroutine(value):
-                    value.close()
-                    raise StepError(f"The function of step {name!r} is async. Use `await job.astep(…)`.")
-            step.store(value)
+            with StepAttempts(self._steps, name, self._step_options):
+                with step:
+                    value = fn(*args, **kwargs)
+                    if inspect.iscoroutine(value):
+                        value.close()
+                        raise StepError(f"The function of step {name!r} is async. Use `await job.astep(…)`.")
+                step.store(value)
         return cast(T, step.value)
 
     @overload
@@ -181,14 +183,14 @@ class RunningJob:
     async def astep(self, name: str, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
     async def astep(self, name: str, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """The async form of `step`, whose function may be async too."""
-        if not self._steps.is_loaded:
-            await in_thread(self._steps.load)
+        await self._steps.aprepare(name)
         step = self._steps.begin(name, fn, self._step_options)
         if not step.is_stored:
-            with step:
-                if inspect.isawaitable(value := fn(*args, **kwargs)):
-                    value = await value
-            await in_thread(step.store, value)
+            async with StepAttempts(self._steps, name, self._step_options):
+                with step:
+                    if inspect.isawaitable(value := fn(*args, **kwargs)):
+                        value = await value
+                await in_thread(step.store, value)
         return step.value
 
     def sleep(self, name: str, duration: Duration) -> None:

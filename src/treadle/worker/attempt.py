@@ -28,6 +28,7 @@ from treadle.worker.loans import Loans
 from treadle.worker.providers import call_handler
 from treadle.worker.subprocesses import Subprocesses
 from treadle.worker.threads import DaemonThreadPool
+from treadle.workflows.failed_steps import final_outcome
 
 TIME_TO_RETURN = 0.5  # seconds that an async handler in `await_for_stop` gets, before it is cancelled
 
@@ -86,7 +87,6 @@ class WorkerAttempt(Attempt):
     """Runs a handler through the middleware, in a thread or on the loop, and gives its host exactly one outcome."""
 
     can_wait = True
-    asyncio_task: "asyncio.Task[Any] | None" = None  # held here, since the loop keeps only a weak reference
     _offloaded: set[Future[Any]] | None = None  # the unfinished calls that an async handler has sent to threads
     subprocesses: Subprocesses | None = None  # set when the handler starts its first
     has_begun = False
@@ -175,6 +175,10 @@ class WorkerAttempt(Attempt):
             # The stored job is corrupt, or its result or error broke when read. It must fail, and not stop the worker.
             claim = self.claim._replace(errors=None)
             outcome = outcomes.raised(claim, self.context.local_now(), unreadable, retry=False)
+        if outcome.errors:
+            outcome = outcomes.with_start(outcome, self.started_at)
+        if self.failed_steps:
+            self.failed_steps = None  # their tracebacks hold this attempt
         self._args = None  # a timer or a pooled connection that the handler made keeps its context, and so this attempt
         if self.gather_error is not None:
             self.gather_error = None  # its traceback holds this attempt
@@ -230,6 +234,7 @@ class WorkerAttempt(Attempt):
         if self.stop_reason:
             return False
         self.has_begun = True
+        self.started_at = self.context.local_now()
         CURRENT.set(self)
         HANDLE.set([])
         if timeout := self.timeout():
@@ -362,6 +367,8 @@ class WorkerAttempt(Attempt):
             return Outcome(claim.id, claim.token, "completed")  # the store has it already, and this changes nothing
         if not self.has_begun:
             return outcomes.unstarted(claim)
+        if self.replay_error and not self.stop_reason:
+            return outcomes.failed(claim, context.local_now(), "StepError", self.replay_error)
         if self.suspension:  # even if the handler caught the exception that unwinds it
             return self.suspension
         if self.stop_reason:
@@ -372,6 +379,8 @@ class WorkerAttempt(Attempt):
             outcome = outcomes.raised(claim, context.local_now(), gather_error, retry=False)
             return outcome._replace(state="cancelled") if isinstance(gather_error, JobCancelled) else outcome
         if error is not None:
+            if self.failed_steps and (final := final_outcome(claim, context.local_now(), error, self.failed_steps)):
+                return final
             # Arguments that this worker rejects may suit a newer one.
             retry = self._args is None or self.definition.retries
             return outcomes.raised(claim, context.local_now(), error, retry=retry)

@@ -56,6 +56,9 @@ class EventPublisher:
         """The job may have moved on by now, so the fields in `as_it_was` override those that are read."""
         try:
             if job := self._context.store.get([claim.id]).get(claim.id):
-                self._context.events.emit(kind, JobInfo(job._replace(attempt=claim.attempt, **as_it_was)), self._loop)
+                info: JobInfo[Any] = JobInfo(
+                    job._replace(attempt=claim.attempt, **as_it_was), store=self._context.store
+                )
+                self._context.events.emit(kind, info, self._loop)
         except BaseException as error:
             self._context.report(error)

@@ -44,7 +44,7 @@ def gather(log: StepLog, name: str, calls: Iterable[Call[Any]], *, return_except
             continue
         error: Exception = JobCancelled(f"Job {id} of {task} was cancelled or removed.")
         if state == "failed" and id in unsuccessful:
-            error = JobFailed(JobInfo(unsuccessful[id]))
+            error = JobFailed(JobInfo(unsuccessful[id], store=log.attempt.context.store))
         if not return_exceptions:
             _raise_for_child(log, error, id)
         results.append(error)

@@ -44,7 +44,7 @@ def read_graph(context: AppContext, root: StoredJob, limit: int) -> Graph:
         found |= {job.id: job for job in frontier}
     jobs = sorted(found.values(), key=lambda job: job.seq)
     edges = [(id, job.id) for job in jobs for id in _predecessors(job) if id in found]
-    return Graph([JobInfo(job) for job in jobs], edges, is_whole)
+    return Graph([JobInfo(job, store=context.store) for job in jobs], edges, is_whole)
 
 
 def _predecessors(job: StoredJob) -> list[str]:

@@ -19,6 +19,8 @@ class WorkflowState:
     has_undo: bool = False  # this run has stored an undo call, so a retry starts afresh and no child revives the job
     undoing: int | None = None  # the run whose undo has begun and has yet to end
     wakes: int = 0  # rises when a person cuts the job's sleep short
+    retried: int = 0  # rises when a person retries the finished job, which renews its steps' own attempts
+    first_started_at: int | None = None  # noted by the first write of a step, or by a person's retry
     inbox: int = 0  # rises when the job is retried afresh, which forgets the values that it left untaken
     wait_token: str | None = None  # of the claim that last began to wait for a signal
     wait_signal: str | None = None  # the name of that signal
@@ -36,6 +38,8 @@ class WorkflowChanges(TypedDict, total=False):
     has_undo: bool
     undoing: int | None
     wakes: int
+    retried: int
+    first_started_at: int | None
     inbox: int
     wait_token: str | None
     wait_signal: str | None

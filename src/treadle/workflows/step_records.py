@@ -5,7 +5,7 @@ step's kind, which stands for a step that has stored no state or times.
 """
 
 import json
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from treadle.stores.protocol import Reader
 from treadle.stores.records import all_records
@@ -24,9 +24,10 @@ class StepRecord(NamedTuple):
     order: int = 0  # rises as the job's steps begin
     started_at: Micros | None = None
     finished_at: Micros | None = None
-    tries: int = 0  # how many of its own attempts a step has begun
+    tries: int = 0  # how many of its own attempts a step has begun; 0 once its error is stored for good
     retried: int = 0  # the job's `retried` when `tries` was counted
     due_at: Micros | None = None  # the end of a step's own backoff
+    wakes: int = 0  # the job's `wakes` when that backoff began
 
     def encode(self) -> str:
         """The record's value."""
@@ -37,7 +38,7 @@ class StepRecord(NamedTuple):
 def decode_step(value: str) -> StepRecord:
     """Parses a record's value."""
     header, _, text = value.partition(" ")
-    fields = json.loads(header) if header.startswith("{") else {"kind": header}
+    fields: dict[str, Any] = json.loads(header) if header.startswith("{") else {"kind": header}
     return StepRecord(text=text, **{name: fields[name] for name in StepRecord._fields if name in fields})
 
 

@@ -3,22 +3,38 @@
 `step_records.py` says how a step is stored.
 """
 
+import asyncio
 import json
+import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NoReturn
 
 from treadle.jobs.attempt import Attempt
+from treadle.jobs.first_start import with_first_start
 from treadle.jobs.outcomes import Fail
 from treadle.jobs.spec import read_spec
 from treadle.jobs.unstored import UnstoredResult, why_unstored
+from treadle.model.call_threads import in_thread
 from treadle.model.errors import InvalidArguments, TreadleError
 from treadle.model.names import check_name
 from treadle.model.stored import to_text
+from treadle.model.times import SECOND
 from treadle.stores.types import Change, Enqueued, Fields, Micros, Outcome, Patch, Put, State, StoredJob
 from treadle.tasks.functions import return_type
+from treadle.workflows.failed_steps import (
+    FailedStep,
+    cancelled_after,
+    current_task,
+    failure_text,
+    read_failure,
+    rebuild_error,
+)
 from treadle.workflows.output import OutputWriter
 from treadle.workflows.step_options import StepOptions
 from treadle.workflows.step_records import StepKind, StepRecord, StepState, put_step, read_steps
+
+_CANCEL_GRACE = 5  # seconds that a replay waits for a cancel, beyond twice as long as the step first ran
 
 
 class Suspended(BaseException):
@@ -43,6 +59,15 @@ class StepLog:
         self._begun: dict[str, StepRecord] = {}  # the order and start of each step that this attempt has begun
         self._last_order = 0
         self._used: set[str] = set()
+        self._storing_errors = threading.Lock()
+        self.running: set[str] = set()  # the names of the async steps that are under way
+
+    @property
+    def failed(self) -> dict[str, FailedStep]:
+        """The steps that have raised in this attempt, by name. The attempt holds them, and lets go when it ends."""
+        if self.attempt.failed_steps is None:
+            self.attempt.failed_steps = {}
+        return self.attempt.failed_steps
 
     @property
     def is_loaded(self) -> bool:
@@ -58,6 +83,19 @@ class StepLog:
             self._last_order = max([self._last_order, *(step.order for step in stored.values())])
             self._stored = stored
         return self._stored
+
+    async def aprepare(self, name: str) -> None:
+        """Does in a thread all that `begin` would block for.
+
+        A step that the handler cancelled is replayed by waiting here for the handler to cancel it again.
+        """
+        name = check_name(name, "A step's name")
+        if not self.is_loaded:
+            await in_thread(self.load)
+        while names := self._errors_to_store(name):
+            await in_thread(self._store_errors, names)
+        if (text := self._final_error(name)) and (ran := cancelled_after(text)) is not None:
+            await asyncio.sleep(2 * ran / SECOND + _CANCEL_GRACE)
 
     def begin(self, name: str, fn: Callable[..., Any], options: StepOptions) -> "Step":
         """Starts a step whose result has the type that `fn` is declared to return."""
@@ -84,11 +122,10 @@ class StepLog:
         name = check_name(name, "A step's name")
         if name in self._used:
             raise StepError(f"The step name {name!r} is used twice. In a loop, put the item's index or id in it.")
-        if kind not in ("step", "undo") and (
-            read_spec(self.attempt.claim.spec).attempts == 1 or not self.attempt.can_wait
-        ):
-            why = "a job with attempts=1 never starts twice" if self.attempt.can_wait else "no worker runs this job"
-            raise StepError(f"{kind}() starts the handler again, and {why}.")
+        if kind not in ("step", "undo"):
+            self.check_can_wait(f"{kind}()")
+        if names := self._errors_to_store(name):
+            self._store_errors(names)
         self._used.add(name)
         self.output.reach_step(kind, name, stored)
         if (step := stored.get(name)) is None:
@@ -100,6 +137,51 @@ class StepLog:
             raise StepError(f"The name {name!r} was stored by {was}(), and is now used by {kind}(). Give it a new one.")
         self._begun.setdefault(name, step)
         return step.text
+
+    def begun(self, name: str) -> StepRecord:
+        """What is known of a step that `recall` has begun."""
+        return self._begun[name.strip()]
+
+    def amend(self, name: str, **fields: Any) -> None:
+        """Changes fields of a step that `recall` has begun, for `record` to store."""
+        self._begun[name] = self._begun[name]._replace(**fields)
+
+    def note_error(self, name: str, error: BaseException) -> None:
+        """Keeps what a step raised as its pending error, and frees its name for another try."""
+        self.release(name)
+        if not isinstance(error, Exception | asyncio.CancelledError):
+            return
+        for inner in [
+            each for each, failed in list(self.failed.items()) if failed.error is error and not failed.is_final
+        ]:
+            del self.failed[inner]  # a step inside this one raised it, and another try of this step tries that too
+        context, now = self.attempt.context, self.attempt.context.local_now()
+        ran = max(now - (self.begun(name).started_at or now), 0)
+        failed = FailedStep(error, failure_text(error, self.attempt.claim.attempt, now, ran, context.max_payload))
+        if (task := current_task()) and (handler := self.attempt.asyncio_task):
+            failed.bystanders = asyncio.all_tasks() - {task, handler}
+        self.failed[name.strip()] = failed
+
+    def raise_if_failed(self, name: str) -> None:
+        """Raises a step's error again if it is final. Otherwise forgets the error, since the step is tried again."""
+        name = name.strip()
+        if failed := self.failed.get(name):
+            with self._storing_errors:
+                if not failed.is_final:
+                    del self.failed[name]
+        if not (text := self._final_error(name)):
+            return
+        self.release(name)
+        if name not in self.failed or cancelled_after(text) is not None:
+            error = rebuild_error(text, partial(self._refuse_replay, name, text))
+            self.failed[name] = FailedStep(error, text, is_stored=not self.begun(name).tries, is_final=True)
+        raise self.failed[name].error
+
+    def check_can_wait(self, what: str) -> None:
+        """Raises if nothing would start the handler again after a wait."""
+        if read_spec(self.attempt.claim.spec).attempts == 1 or not self.attempt.can_wait:
+            why = "a job with attempts=1 never starts twice" if self.attempt.can_wait else "no worker runs this job"
+            raise StepError(f"{what} starts the handler again, and {why}.")
 
     def state_of(self, name: str) -> StepState:
         """The state in which `recall` found a step. One that was not stored is "running"."""
@@ -128,22 +210,60 @@ class StepLog:
             job = store.get([claim.id], payloads=False).get(claim.id)
             if job is None or job.state != "running" or job.token != claim.token:
                 raise self.attempt.lease_lost()
-            change.patches = [Patch(job.id, job.version, fields(job))]
+            change.patches = [Patch(job.id, job.version, with_first_start(job, fields(job)))]
             if (made := store.apply(change)) is not None:
                 return made
 
     def check_going_on(self) -> None:
         """Raises if the attempt has begun to wait, or was asked to stop."""
+        if self.attempt.replay_error:
+            raise StepError(self.attempt.replay_error)
         if self.attempt.suspension:
             raise Suspended
         if self.attempt.is_stopping:
             raise self.attempt.lease_lost()
 
-    def suspend(self, state: State, delay: Micros = 0) -> NoReturn:
+    def suspend(self, state: State, delay: Micros = 0, pauses: tuple[tuple[str, Micros], ...] = ()) -> NoReturn:
         """Ends the attempt, with the job in this state and the attempt given back."""
         claim = self.attempt.claim
-        self.attempt.suspension = Outcome(claim.id, claim.token, state, delay=delay, refund=True)
+        self.attempt.suspension = Outcome(claim.id, claim.token, state, delay=delay, refund=True, pauses=pauses)
         raise Suspended
+
+    def _errors_to_store(self, beginning: str) -> list[str]:
+        """The steps whose pending errors may be why the step named `beginning` begins."""
+        failed = list(self.failed.items())
+        return [name for name, step in failed if name != beginning and not step.is_stored and step.may_be_known()]
+
+    def _store_errors(self, names: list[str]) -> None:
+        self.check_going_on()
+        with self._storing_errors:
+            pending = {name: step for name in names if (step := self.failed.get(name)) and not step.is_stored}
+            for name in pending:
+                self.amend(name, tries=0, due_at=None)
+            self.write(
+                Change(puts=[self.record("step", name, step.text, state="failed") for name, step in pending.items()])
+            )
+            for step in pending.values():
+                step.is_stored = step.is_final = True
+
+    def _final_error(self, name: str) -> str | None:
+        """The text of the error that a step raises in place of running, if it has one."""
+        if (failed := self.failed.get(name)) and failed.is_final:
+            return failed.text
+        step = self._begun.get(name) or self.load().get(name)
+        if not step or step.kind != "step" or step.state != "failed":
+            return None
+        is_renewed = step.tries and step.retried != read_spec(self.attempt.claim.spec).workflow.retried
+        return None if is_renewed else step.text
+
+    def _refuse_replay(self, name: str, text: str, why: str) -> StepError:
+        """Fails the job even if the handler catches the error, since it would then be on another branch."""
+        stored = read_failure(text)
+        self.attempt.replay_error = self.attempt.replay_error or (
+            f"Step {name!r} raised {stored.type}, which cannot be replayed faithfully: {why}. Catch the error inside "
+            f"the step's function, or retry the job with from_step={name!r}. Its message was: {stored.message}"
+        )
+        return StepError(self.attempt.replay_error)
 
     @property
     def _run(self) -> int:
@@ -160,7 +280,9 @@ class Step:
         self._name = name
         self.options = options
         self._codec = codec_for(return_type(fn), f"The result of step {name!r}")
-        self._text = log.recall("step", name)
+        text = log.recall("step", name)
+        log.raise_if_failed(name)
+        self._text = text if log.state_of(name) == "completed" else None
         self._returned: list[Any] = []  # holds the function's value, if that ran in this attempt
 
     @property
@@ -183,7 +305,7 @@ class Step:
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if error is not None:
-            self._log.release(self._name)  # the handler may try the step again
+            self._log.note_error(self._name, error)
 
     def store(self, value: Any) -> None:
         """Stores what the function returned."""

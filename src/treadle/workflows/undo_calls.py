@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from treadle.jobs.spec import read_spec, with_workflow
 from treadle.model.stored import to_text
 from treadle.stores.protocol import Store
+from treadle.stores.records import all_records
 from treadle.stores.types import Change, Fields, Patch, Put, StoredJob, job_scope
 from treadle.tasks.manifest import TaskManifest
 from treadle.workflows import links
@@ -61,6 +62,14 @@ def next_change(store: Store, job: StoredJob) -> Change | None:
         [Put(job_scope(job.id), name, None), *links.Link(new.id, job.id, "undo").create()],
         [new._replace(template=new.template._replace(has_followup=True, dedupe=None))],
     )
+
+
+def forget_calls(store: Store, job: StoredJob, first_order: int) -> list[Put]:
+    """The writes that delete the calls of the steps from this order on."""
+    prefix = _prefix(read_spec(job.spec).workflow.run)
+    names = all_records(store, job_scope(job.id), prefix)
+    orders = {name: _LAST_PLACE - int(name.removeprefix(prefix).partition(":")[0]) for name in names}
+    return [Put(job_scope(job.id), name, None) for name, order in orders.items() if order >= first_order]
 
 
 def _first_call(store: Store, job: StoredJob, run: int) -> tuple[str, UndoCall] | None:

@@ -6,6 +6,7 @@ The step stores a JSON object: its `signal`, the time that it waits `until`, and
 import json
 from typing import Any
 
+from treadle.jobs.first_start import with_first_start
 from treadle.jobs.outcomes import add_error
 from treadle.jobs.spec import with_workflow
 from treadle.jobs.updates import reread
@@ -93,6 +94,7 @@ class _OpenWait:
         return self._log.record("wait", self._name, text, state=state)
 
     def _write(self, job: StoredJob, puts: list[Put], fields: Fields) -> bool:
+        fields = with_first_start(job, fields)
         try:
             return self._store.apply(Change([Patch(job.id, job.version, fields)], puts)) is not None
         except StoreUnavailable:  # a sender's long transaction has the job locked, say, which must cost it no attempt

@@ -1,0 +1,47 @@
+"""A job's steps as users see them."""
+
+import json
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from treadle.jobs.outcomes import ErrorInfo
+from treadle.jobs.spec import read_spec
+from treadle.model.stored import parsed
+from treadle.model.times import to_datetime
+from treadle.stores.protocol import Reader
+from treadle.stores.types import StoredJob
+from treadle.workflows.failed_steps import read_failure
+from treadle.workflows.step_records import StepKind, StepRecord, StepState, read_steps
+
+
+@dataclass(frozen=True)
+class StepInfo:
+    """One stored step of a job. A step that was stored with no times has the job's `enqueued_at` as its start."""
+
+    name: str
+    kind: StepKind
+    state: StepState
+    started_at: datetime
+    finished_at: datetime | None
+    result: Any  # what a completed `step` or `wait` returned, as a JSON value
+    error: ErrorInfo | None  # of a `step` that has failed, or is to be tried again
+
+
+def read_step_infos(store: Reader, job: StoredJob) -> list[StepInfo]:
+    """The steps of a job's present run, in the order that they began."""
+    steps = read_steps(store, job.id, read_spec(job.spec).workflow.run)
+    return [_info(job, name, step) for name, step in steps.items()]
+
+
+def _info(job: StoredJob, name: str, step: StepRecord) -> StepInfo:
+    result = error = None
+    if step.kind == "step" and step.state == "completed":
+        result = parsed(step.text, lambda value: value)
+    elif step.kind == "wait" and step.state == "completed":
+        result = parsed(step.text, lambda stored: json.loads(stored["value"]))
+    elif step.kind == "step" and step.text:
+        error = read_failure(step.text)
+    finished_at = None if step.finished_at is None else to_datetime(step.finished_at)
+    started_at = to_datetime(step.started_at or job.enqueued_at)
+    return StepInfo(name, step.kind, step.state, started_at, finished_at, result, error)
