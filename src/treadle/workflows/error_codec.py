@@ -15,7 +15,7 @@ from enum import Enum
 from functools import reduce
 from pathlib import Path
 from types import MemberDescriptorType
-from typing import Any, get_args
+from typing import Any, cast, get_args
 from uuid import UUID
 
 from treadle.model.stand_in import StandIn
@@ -84,8 +84,8 @@ def encode_error(error: BaseException, within: tuple[int, ...] = ()) -> dict[str
 
 def decode_error(stored: dict[str, Any], refuse: Refuse) -> BaseException:
     """Rebuilds what `encode_error` was given. Raises if the result would have another class or message."""
-    kind = _find_class(*stored["class"], BaseException)
-    error: BaseException
+    module, class_name = stored["class"]
+    kind = _find_class(module, class_name, BaseException)
     if stored["class"] == _VALIDATION_ERROR:
         error = kind.from_exception_data(stored["title"], [*map(_validation_line, _decode(stored["lines"], refuse))])
     else:
@@ -107,7 +107,7 @@ def decode_error(stored: dict[str, Any], refuse: Refuse) -> BaseException:
                 slots[name].__set__(error, value)
     if str(error) != stored["message"]:
         raise ValueError("its message would differ")
-    return error
+    return cast(BaseException, error)
 
 
 def _slots(kind: type) -> Iterator[tuple[str, MemberDescriptorType]]:

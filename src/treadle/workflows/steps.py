@@ -92,6 +92,7 @@ class StepLog:
         name = check_name(name, "A step's name")
         if not self.is_loaded:
             await in_thread(self.load)
+        self.check_going_on()
         while names := self._errors_to_store(name):
             await in_thread(self._store_errors, names)
         if (text := self._final_error(name)) and (ran := cancelled_after(text)) is not None:
@@ -231,11 +232,12 @@ class StepLog:
 
     def _errors_to_store(self, beginning: str) -> list[str]:
         """The steps whose pending errors may be why the step named `beginning` begins."""
+        if self.attempt.is_stopping:  # the stop may be what caused them, and only `undo` can still begin
+            return []
         failed = list(self.failed.items())
         return [name for name, step in failed if name != beginning and not step.is_stored and step.may_be_known()]
 
     def _store_errors(self, names: list[str]) -> None:
-        self.check_going_on()
         with self._storing_errors:
             pending = {name: step for name in names if (step := self.failed.get(name)) and not step.is_stored}
             for name in pending:
