@@ -8,7 +8,7 @@ from contextlib import closing
 import psycopg
 import pytest
 
-from treadle import App, Backoff, InvalidArguments, JobNotFound, LeaseLost, PayloadTooLarge, current_job
+from treadle import App, Backoff, InvalidArguments, JobNotFound, LeaseLost, PayloadTooLarge, Signal, current_job
 from treadle.testing import isolate, running_job
 from treadle.workflows import output
 
@@ -69,6 +69,21 @@ def test_a_replay_repeats_nothing_and_each_retry_has_a_higher_number(local):
             *[(1, "start"), (1, "inside"), (1, "tired"), (1, "awake"), (2, "awake"), (3, "awake")],
             *[(4, "start"), (4, "inside"), (4, "tired")],
         ]
+
+
+def test_a_refused_signal_is_no_retry(local):
+    @local.task
+    def flow() -> None:
+        current_job().emit("asked")
+        current_job().emit(current_job().wait("answer", Signal("answer", int)))
+
+    with isolate(local) as sandbox:
+        job = flow.enqueue()
+        for value in "no number", 42:
+            sandbox.drain()
+            job.send(Signal("answer", type(value)), value)
+        sandbox.drain()
+        assert [(each.attempt, each.value) for each in job.output()] == [(1, "asked"), (1, 42)]
 
 
 def test_a_deploy_that_drops_a_step_loses_nothing(local):

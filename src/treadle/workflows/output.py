@@ -2,12 +2,12 @@
 
 import threading
 import time
-import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 
 from treadle.enqueue.transactions.reading import reader_in
 from treadle.jobs.attempt import Attempt
+from treadle.jobs.outcomes import read_errors
 from treadle.jobs.spec import read_spec
 from treadle.model.errors import LeaseLost, PayloadTooLarge, StoreSealed, StoreUnavailable, TreadleError
 from treadle.model.stored import to_text
@@ -118,7 +118,8 @@ class OutputWriter:
     def _history(self) -> str:
         """Text that a wait leaves as it is, and that a failure or a rerun changes."""
         claim = self._attempt.claim
-        return f"{read_spec(claim.spec).workflow.run}:{claim.attempt}:{zlib.crc32(to_text(claim.errors).encode())}"
+        failures = [error.at for error in read_errors(claim.errors) if error.type != "SignalRefused"]
+        return f"{read_spec(claim.spec).workflow.run}:{claim.attempt}:{len(failures)}:{max(failures, default='')}"
 
     def _start_thread(self) -> None:
         if self._thread is None and self._has_work:

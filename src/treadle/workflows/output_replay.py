@@ -19,6 +19,8 @@ _AT_NEW_STEP: ContextVar[object] = ContextVar("treadle.at_new_step", default=Non
 
 
 class _Value(NamedTuple):
+    """An emitted value that has yet to be taken."""
+
     at: Micros
     text: str
     emitter: int
