@@ -176,6 +176,10 @@ def _add_action(name: str, done: str, summary: str, *options: Callable[[Any], An
             if not ids:
                 raise click.UsageError("--from-step takes job ids, and no filters.")
             arguments["from_step"] = from_step
+        if given.pop("upstream", False):
+            if not ids:
+                raise click.UsageError("--upstream takes job ids, and no filters.")
+            arguments["upstream"] = True
         moving = _given({"queue": given.pop("to_queue", None)})
         filters = _given(given)
         if bool(ids) + bool(filters) + everything != 1:
@@ -244,7 +248,12 @@ _add_action(
     click.option("--from-step", metavar="NAME", help="Forget this step and the later ones."),
 )
 _add_action("move", "Moved", "Put jobs in another queue, as they are.", click.option("--to-queue", required=True))
-_add_action("cancel", "Cancelled", "Cancel jobs, running ones too.")
+_add_action(
+    "cancel",
+    "Cancelled",
+    "Cancel jobs, running ones too.",
+    click.option("--upstream", is_flag=True, help="Also cancel the jobs that only these need."),
+)
 _add_action(
     "fail", "Failed", "Move jobs to the dead-letter queue.", click.option("--reason", default="Failed by hand.")
 )

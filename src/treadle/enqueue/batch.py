@@ -30,7 +30,7 @@ class EnqueueBatch:
 
     def __init__(self, context: AppContext, calls: Iterable[PreparedCall], tx: object = None) -> None:
         self._context = context
-        self._calls = calls = _checked(calls)  # each gets a handle
+        self._calls = calls = checked_calls(calls)  # each gets a handle
         self._tx = tx
         self._on_commit: object = None
         self._other_commits: tuple[object, ...] = ()
@@ -210,7 +210,8 @@ class EnqueueBatch:
         return [Job(context, id, call.target.definition, created) for call, (id, created) in own]
 
 
-def _checked(calls: Iterable[PreparedCall]) -> list[PreparedCall]:
+def checked_calls(calls: Iterable[PreparedCall]) -> list[PreparedCall]:
+    """Lists the calls, and raises InvalidArguments for anything that is not one."""
     calls = list(calls)
     for call in calls:
         if not isinstance(call, PreparedCall):

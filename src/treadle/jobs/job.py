@@ -29,6 +29,7 @@ from treadle.workflows.output_reader import OutputStream
 from treadle.workflows.output_records import Emitted
 from treadle.workflows.placeholder import Placeholder
 from treadle.workflows.signals import Sending, Signal, codec_of
+from treadle.workflows.upstream import cancel_with_upstream
 
 R = TypeVar("R", covariant=True)
 S = TypeVar("S")
@@ -112,9 +113,15 @@ class Job(Dependency, Generic[R]):
         """Up to `limit` related jobs, nearest first: dependencies, dependants, parents and children."""
         return read_graph(self._context, self._read(payloads=True), check_count(limit, "The limit"))
 
-    def cancel(self) -> bool:
-        """Cancels the job, and stops it if it is running."""
-        return self._control(controls.cancel)
+    def cancel(self, *, upstream: bool = False) -> bool:
+        """Cancels the job, and stops it if it is running. `upstream` also cancels the jobs that only it needs."""
+        if not upstream:
+            return self._control(controls.cancel)
+        try:
+            job = self._read(payloads=False)
+        except JobNotFound:
+            return False
+        return cancel_with_upstream(self._context, job)
 
     def retry(self, *, queue: str | None = None, from_step: str | None = None) -> bool:
         """Runs the job now, a finished one with fresh attempts. With `queue`, it moves there.

@@ -210,22 +210,47 @@ class RunningJob:
         return await in_thread(lambda: self.wait(name, signal, timeout=timeout))
 
     @overload
-    def gather(self, name: str, calls: Iterable[Call[T]], *, return_exceptions: Literal[False] = False) -> list[T]: ...
+    def gather(
+        self,
+        name: str,
+        calls: Iterable[Call[T]],
+        *,
+        return_exceptions: Literal[False] = False,
+        timeout: Duration | None = None,
+    ) -> list[T]: ...
     @overload
-    def gather(self, name: str, calls: Iterable[Call[T]], *, return_exceptions: bool) -> list[T | Exception]: ...
-    def gather(self, name: str, calls: Iterable[Call[T]], *, return_exceptions: bool = False) -> list[Any]:
-        """Enqueues the calls and waits as `sleep` does, until all have finished. Returns their results in order."""
-        return gather(self._steps, name, calls, return_exceptions=return_exceptions)
+    def gather(
+        self, name: str, calls: Iterable[Call[T]], *, return_exceptions: bool, timeout: Duration | None = None
+    ) -> list[T | Exception]: ...
+    def gather(
+        self, name: str, calls: Iterable[Call[T]], *, return_exceptions: bool = False, timeout: Duration | None = None
+    ) -> list[Any]:
+        """Enqueues the calls and waits as `sleep` does, until all have finished. Returns their results in order.
+
+        At the timeout it cancels the unfinished children, and raises TimeoutError. With `return_exceptions`, it
+        returns that error in the place of each instead.
+        """
+        limit = None if timeout is None else to_micros(timeout, "The timeout")
+        return gather(self._steps, name, calls, return_exceptions=return_exceptions, timeout=limit)
 
     @overload
     async def agather(
-        self, name: str, calls: Iterable[Call[T]], *, return_exceptions: Literal[False] = False
+        self,
+        name: str,
+        calls: Iterable[Call[T]],
+        *,
+        return_exceptions: Literal[False] = False,
+        timeout: Duration | None = None,
     ) -> list[T]: ...
     @overload
-    async def agather(self, name: str, calls: Iterable[Call[T]], *, return_exceptions: bool) -> list[T | Exception]: ...
-    async def agather(self, name: str, calls: Iterable[Call[T]], *, return_exceptions: bool = False) -> list[Any]:
+    async def agather(
+        self, name: str, calls: Iterable[Call[T]], *, return_exceptions: bool, timeout: Duration | None = None
+    ) -> list[T | Exception]: ...
+    async def agather(
+        self, name: str, calls: Iterable[Call[T]], *, return_exceptions: bool = False, timeout: Duration | None = None
+    ) -> list[Any]:
         """The async form of `gather`."""
-        return await in_thread(lambda: self.gather(name, calls, return_exceptions=return_exceptions))
+        return await in_thread(lambda: self.gather(name, calls, return_exceptions=return_exceptions, timeout=timeout))
 
     def undo(self, name: str, call: Call[Any]) -> None:
         """Stores a call that is enqueued if this job fails for good or is cancelled.

@@ -152,13 +152,16 @@ class FakeRunningJob(RunningJob):
         self._steps.recall("undo", name)
         self.undos[name] = call
 
-    def gather(self, name: str, calls: Iterable[Call[Any]], *, return_exceptions: bool = False) -> list[Any]:
+    def gather(
+        self, name: str, calls: Iterable[Call[Any]], *, return_exceptions: bool = False, timeout: Duration | None = None
+    ) -> list[Any]:
         """Runs the children to their end in place, with their retries and with no waits."""
+        limit = None if timeout is None else to_micros(timeout, "The timeout")
         self._steps.recall("gather", name)
         calls = list(calls)
         if strays := [each for each in calls if not isinstance(each, Call)]:
             raise InvalidArguments(f"Expected a call made by task.prepare(), not {type(strays[0]).__name__}.")
-        endings = run_children(calls, self.resources) if calls else []
+        endings = run_children(name, calls, self.resources, limit) if calls else []
         if not return_exceptions and (errors := [error for _, error in endings if error]):
-            raise errors[0]
+            raise next((error for error in errors if isinstance(error, TimeoutError)), errors[0])
         return [error or result for result, error in endings]

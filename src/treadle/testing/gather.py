@@ -13,10 +13,11 @@ from treadle.jobs.unstored import UnstoredResult
 from treadle.model.errors import JobCancelled, TreadleError
 from treadle.schedules.scheduler import Scheduler
 from treadle.stores.protocol import Store, TransactionalStore, UserTransaction
-from treadle.stores.types import FINISHED, ClaimRequest, Enqueued, NewJob, StoredJob
+from treadle.stores.types import FINISHED, ClaimRequest, Enqueued, Micros, NewJob, StoredJob
 from treadle.testing.drain import run_due_jobs
 from treadle.testing.kept_loop import run_on_kept_loop
 from treadle.testing.store import OWNER, KitStore, substitute_store
+from treadle.workflows.gather import timeout_error
 from treadle.workflows.steps import StepError
 
 _MOST_WAITS = 200
@@ -37,17 +38,17 @@ class _ChildrenStore(KitStore):
         return super().enqueue([job._replace(template=job.template._replace(max_size=None)) for job in jobs])
 
     def enqueue(self, jobs: Sequence[NewJob]) -> list[Enqueued]:
-        # A child's own gather stores its deduped children with this method, and the others with `apply`.
-        is_gathered = all(job.template.dedupe and job.template.has_followup for job in jobs)
-        outer: Store = self._outer
-        return self.add_children(jobs) if is_gathered else outer.enqueue(jobs)
+        outer: Store = self._outer  # a child's own gather stores its children with `apply`
+        return outer.enqueue(jobs)
 
     def enqueue_in(self, tx: UserTransaction, jobs: Sequence[NewJob]) -> list[Enqueued]:
         outer: TransactionalStore = self._outer
         return outer.enqueue_in(tx, jobs)
 
 
-def run_children(calls: Sequence[Call[Any]], resources: Any) -> list[tuple[Any, Exception | None]]:
+def run_children(
+    name: str, calls: Sequence[Call[Any]], resources: Any, timeout: Micros | None
+) -> list[tuple[Any, Exception | None]]:
     """Runs the calls to their end. Returns each one's result, or the error that a worker's `gather` has for it."""
     context = calls[0].target.context
     batch = EnqueueBatch(context, calls)
@@ -61,11 +62,20 @@ def run_children(calls: Sequence[Call[Any]], resources: Any) -> list[tuple[Any, 
         with batch.outgoing() as jobs:
             stored_as = {job.id: answer.id for job, answer in zip(jobs, store.add_children(jobs), strict=True)}
         ids = [stored_as.get(id, id) for id in batch.ids()]
-        ended = _run_until_finished(context, store, ids)
-    return [_ending(call, id, ended.get(id)) for call, id in zip(calls, ids, strict=True)]
+        ended = _run_until_finished(context, store, ids, None if timeout is None else store.time + timeout)
+    late = {id for id, job in ended.items() if job.state not in FINISHED}
+    error = timeout_error(name, sum(id in late for id in ids), len(ids))
+    return [
+        (None, error) if id in late else _ending(call, id, ended.get(id)) for call, id in zip(calls, ids, strict=True)
+    ]
 
 
-def _run_until_finished(context: AppContext, store: _ChildrenStore, ids: list[str]) -> dict[str, StoredJob]:
+def _run_until_finished(
+    context: AppContext, store: _ChildrenStore, ids: list[str], deadline: Micros | None
+) -> dict[str, StoredJob]:
+    """Returns the jobs as they finished, or as they were at the deadline."""
+    if deadline == store.time:
+        return store.get(ids)
     finished: dict[str, StoredJob] = {}
     for _ in range(_MOST_WAITS * len(ids)):
         run_on_kept_loop(run_due_jobs(context, Scheduler(context, []), lambda outcome, error: None))
@@ -74,6 +84,8 @@ def _run_until_finished(context: AppContext, store: _ChildrenStore, ids: list[st
         if not (ids := [id for id in found if id not in finished]):
             return finished
         next_at = store.exchange(OWNER, 0, [], [ClaimRequest(list(context.definitions), None, 1)]).next_at
+        if deadline is not None and (next_at is None or next_at >= deadline):
+            return found | finished
         if next_at is None:
             break
         store.time = max(store.time, next_at)

@@ -4,7 +4,7 @@
 wherever the job still has `needs_followup`, since the next sweep returns that job.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from treadle.context import AppContext
@@ -137,7 +137,12 @@ def check_dependencies(context: AppContext, job: StoredJob) -> Iterator[BrokenDe
     It works through a page of links at a time, as it is iterated, and yields the first broken dependency of each page
     that has one. It stops early if the job has changed, in which case the caller's own write will be stale too.
     """
-    for page in links.unmet(context.store, job.id):
+    return check_links(context, job, links.unmet(context.store, job.id))
+
+
+def check_links(context: AppContext, job: StoredJob, pages: Iterable[list[Link]]) -> Iterator[BrokenDependency]:
+    """Does what `check_dependencies` does, for only these unmet links of the job."""
+    for page in pages:
         while page:
             dependencies = context.store.get([link.dependency for link in page], payloads=False)
             # Race: a dependency finishes just before it is subscribed to, and notifies nobody. So read it again.
@@ -272,6 +277,14 @@ def _first_cause(failed: StoredJob) -> str:
         _, label, cause = last.message.partition(" Cause: ")
         return label + cause
     return f" Cause: {last.type}: {last.message}"
+
+
+def keep_waiting(job: StoredJob) -> Patch:
+    """The patch that ends the review of a job with an unmet link. A gather's deadline becomes the job's due time."""
+    if (deadline := read_spec(job.spec).workflow.gather_deadline) is None:
+        return Patch(job.id, job.version, {"needs_followup": False})
+    spec = with_workflow(job.spec, gather_deadline=None)
+    return Patch(job.id, job.version, {"needs_followup": False, "state": "scheduled", "run_at": deadline, "spec": spec})
 
 
 def revive(job: StoredJob) -> Patch:

@@ -1,121 +1,182 @@
 """`gather`: a step that enqueues children, waits for them all, and on its replay returns their results.
 
-The step stores the children's ids and tasks. Each child is a dependency of the gathering job, with a link of the kind
-"gather", so the resolver delivers its end as an input whether it completed or not.
+Each child is a dependency of the gathering job, with a link of the kind "gather", so the resolver delivers its end as
+an input whether it completed or not. With a timeout, the resolver leaves the job "scheduled" for the deadline, so the
+store itself wakes it. Each input says when its child finished, so the answer does not depend on when a worker looks.
 """
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+from functools import partial
 from typing import Any, NoReturn
 
-from treadle.enqueue.batch import EnqueueBatch
+from treadle.enqueue.batch import checked_calls
 from treadle.enqueue.call import Call
 from treadle.jobs import controls
 from treadle.jobs.info import JobFailed, JobInfo
 from treadle.jobs.spec import read_spec, with_workflow
 from treadle.jobs.unstored import UnstoredResult, why_unstored
-from treadle.jobs.updates import reread
 from treadle.model.errors import JobCancelled
-from treadle.model.stored import to_text
-from treadle.stores.protocol import Store
-from treadle.stores.types import Change, NewJob, Put, StoredJob
+from treadle.stores.types import Change, Micros, StoredJob
 from treadle.workflows import links
-from treadle.workflows.resolver import apply_control
-from treadle.workflows.steps import StepError, StepLog
+from treadle.workflows.gather_children import Children
+from treadle.workflows.gather_plan import GatherPlan, GatherRecords
+from treadle.workflows.resolver import apply_control, cancel_child
+from treadle.workflows.step_records import StepState
+from treadle.workflows.steps import StepError, StepLog, StepTimeout
 
 
-def gather(log: StepLog, name: str, calls: Iterable[Call[Any]], *, return_exceptions: bool) -> list[Any]:
-    """Returns the children's results in order, or suspends the attempt until all have finished."""
-    if (stored := log.recall("gather", name)) is None:
-        if _start_children(log, name, list(calls)):
-            log.suspend("waiting")
-        return []
-    ids, tasks = json.loads(stored)
-    inputs, unsuccessful = _read_inputs(log, ids)
-    results: list[Any] = []
-    for id, task in zip(ids, tasks, strict=True):
-        state, text = inputs[id]
-        if reason := why_unstored(text, f"Job {id}"):
-            results.append(UnstoredResult(reason))
-            continue
-        if state == "completed":
-            definition = log.attempt.context.find_definition(task)
-            results.append(definition.signature.result.decode(text) if definition else json.loads(text))
-            continue
-        error: Exception = JobCancelled(f"Job {id} of {task} was cancelled or removed.")
-        if state == "failed" and id in unsuccessful:
-            error = JobFailed(JobInfo(unsuccessful[id], store=log.attempt.context.store))
-        if not return_exceptions:
-            _raise_for_child(log, error, id)
-        results.append(error)
-    return results
-
-
-def _start_children(log: StepLog, name: str, calls: list[Call[Any]]) -> list[str]:
-    """Stores the step, the children and their links in one write. Returns the children's ids."""
-    context, own_id = log.attempt.context, log.attempt.claim.id
-    batch = EnqueueBatch(context, calls)
-    if batch.has_transaction:
-        raise StepError("A gathered call cannot have tx or on_commit.")
-    with batch.outgoing() as jobs:
-        jobs = list(context.stored_rules.apply(context.store, jobs))
-        if own := reread(context, own_id):  # if the job is gone, the write below raises
-            _refuse_own_gates(own, jobs)
-            jobs = batch.with_default_priority(jobs, own.priority)
-        # No full queue refuses a child, and each must report its end.
-        jobs = [job._replace(template=job.template._replace(has_followup=True, max_size=None)) for job in jobs]
-        stored_as, rest = _store_deduped(context.store, jobs)
-        ids = [stored_as.get(id, id) for id in batch.ids()]
-        if own_id in ids:
-            raise StepError("A job cannot gather itself.")
-        record = log.record("gather", name, to_text([ids, [call.target.manifest.task for call in calls]]))
-        _link(log, list(dict.fromkeys(ids)), Change(puts=[record], jobs=rest))
-    return ids
-
-
-def _refuse_own_gates(job: StoredJob, children: Sequence[NewJob]) -> None:
-    own = {each.gate for each in job.ordered_gates}
-    if any(each.gate in own for child in children for each in child.template.ordered_gates):
-        raise StepError("A gathered call has this job's own Ordered key, so each would wait for the other for ever.")
-
-
-def _store_deduped(store: Store, jobs: list[NewJob]) -> tuple[dict[str, str], list[NewJob]]:
-    """Stores the jobs that have a dedupe key. Returns the id that each took, and the other jobs.
-
-    Which job absorbs one is known only once it is stored. If the attempt then crashes, dedupe makes a repeat harmless.
-    """
-    if not (deduped := [job for job in jobs if job.template.dedupe]):
-        return {}, jobs
-    stored_as = {job.id: answer.id for job, answer in zip(deduped, store.enqueue(deduped), strict=True)}
-    return stored_as, [
-        job._replace(template=job.template._replace(needs=tuple(stored_as.get(id, id) for id in job.template.needs)))
-        for job in jobs
-        if not job.template.dedupe
-    ]
-
-
-def _link(log: StepLog, children: list[str], change: Change) -> None:
-    """Applies the change along with a link to each child."""
-    change.puts += [put for id in children for put in links.Link(id, log.attempt.claim.id, "gather").create()]
-    # The follow-up of a cancelled job cancels its children.
-    made = log.write(change, lambda job: {"has_followup": True} if children else {})
-    log.attempt.context.announce("enqueued", [each.id for each in made if each.created])
-
-
-def _read_inputs(log: StepLog, ids: list[str]) -> tuple[dict[str, links.Input], dict[str, StoredJob]]:
-    """What each child delivered, and the children that did not complete. It waits again for any that has moved on."""
-    context, own_id = log.attempt.context, log.attempt.claim.id
-    found = zip(ids, links.read_inputs(context.store, own_id, ids), strict=True)
-    inputs = {id: delivered for id, delivered in found if delivered}
-    unsuccessful = links.read_with_payloads(context.store, [id for id in inputs if inputs[id].state != "completed"])
-    # Children that were cancelled along with this job are revived along with it.
-    revived = {id: job for id, job in unsuccessful.items() if read_spec(job.spec).workflow.ended_by == own_id}
-    apply_control(context, list(revived.values()), lambda child: controls.retry(child, context.store.now()))
-    moved_on = {id for id, job in unsuccessful.items() if id in revived or job.state != inputs[id].state}
-    if unmet := [id for id in dict.fromkeys(ids) if id not in inputs or id in moved_on]:
-        _link(log, unmet, Change(puts=[Put(*links.input_key(own_id, id), None) for id in unmet]))
+def gather(
+    log: StepLog, name: str, calls: Iterable[Call[Any]], *, return_exceptions: bool, timeout: Micros | None
+) -> list[Any]:
+    """Returns the children's results in order, or suspends the attempt until all have finished or time is up."""
+    stored = log.recall("gather", name)
+    checked_calls(calls := list(calls))
+    if stored is not None:
+        return _Replay(log, name, GatherPlan.read(stored), timeout).run(calls, return_exceptions=return_exceptions)
+    if calls:
+        Children(log, name, GatherPlan(deadline=_deadline(log, timeout))).start(calls)
         log.suspend("waiting")
-    return inputs, unsuccessful
+    log.write(Change(puts=[log.record("gather", name, GatherPlan().text)]))
+    return []
+
+
+def timeout_error(name: str, late: int, total: int) -> StepTimeout:
+    """The error for a gather of which `late` children did not finish in time."""
+    return StepTimeout(f"The gather {name!r} timed out, with {late:,} of its {total:,} calls unfinished.")
+
+
+def _deadline(log: StepLog, timeout: Micros | None) -> Micros | None:
+    return None if timeout is None else log.attempt.context.store.now() + timeout
+
+
+class _Replay:
+    """One visit to a gather that an earlier attempt began."""
+
+    def __init__(self, log: StepLog, name: str, plan: GatherPlan, timeout: Micros | None) -> None:
+        self._log = log
+        self._name = name
+        self._plan = plan
+        self._timeout = timeout
+        self._context = log.attempt.context
+        self._own_id = log.attempt.claim.id
+        self._children = Children(log, name, plan)
+        self._had_ended = log.state_of(name) in ("completed", "failed")
+
+    def run(self, calls: list[Call[Any]], *, return_exceptions: bool) -> list[Any]:
+        """Goes on from where the gather was left."""
+        records, tasks = GatherRecords(self._log, self._plan), [call.target.manifest.task for call in calls]
+        stored = records.calls()
+        self._check_same_tasks([task for _, task in stored], tasks)
+        if self._plan.stored < self._plan.chunks:
+            self._children.resume()
+        absorbed = records.absorbed()
+        ids = [absorbed.get(id, id) for id, _ in stored]
+        inputs, unsuccessful = self._await_inputs(list(dict.fromkeys(ids)))
+        late = sum(id not in inputs for id in ids)
+        if late and not return_exceptions:
+            self._end("failed")
+            raise timeout_error(self._name, late, len(ids))
+        results: list[Any] = []
+        for id, task in zip(ids, tasks, strict=True):
+            if not (input := inputs.get(id)):
+                results.append(timeout_error(self._name, late, len(ids)))
+            elif reason := why_unstored(input.result, f"Job {id}"):
+                results.append(UnstoredResult(reason))
+            elif input.state == "completed":
+                found = self._context.find_definition(task)
+                results.append(found.signature.result.decode(input.result) if found else json.loads(input.result))
+            else:
+                error: Exception = JobCancelled(f"Job {id} of {task} was cancelled or removed.")
+                if input.state == "failed" and id in unsuccessful:
+                    error = JobFailed(JobInfo(unsuccessful[id], store=self._context.store))
+                if not return_exceptions:
+                    self._end("failed")
+                    _raise_for_child(self._log, error, id)
+                results.append(error)
+        self._end("completed")
+        return results
+
+    def _check_same_tasks(self, before: list[str], now: list[str]) -> None:
+        began, remedy = f"The gather {self._name!r} was stored with", "Give the changed gather a new name."
+        if len(before) != len(now):
+            raise StepError(f"{began} {len(before):,} calls, and now has {len(now):,}. {remedy}")
+        for old, new in dict.fromkeys(zip(before, now, strict=True)):
+            if new not in map(self._context.aliases.current, self._plan.aliases.get(old, [old])):
+                raise StepError(f"{began} a call of {old!r} where it now has one of {new!r}. {remedy}")
+
+    def _await_inputs(self, ids: list[str]) -> tuple[dict[str, links.Input], dict[str, StoredJob]]:
+        """What each child that finished in time delivered, and those of them that did not complete.
+
+        It suspends the attempt while there is time and a child is unfinished, as one that was retried is again.
+        """
+        plan = self._plan
+        if not plan.timed_out:
+            inputs = self._read_inputs(ids)
+            unsuccessful = self._read_unsuccessful(inputs)
+            for id in self._wait_again(inputs, unsuccessful):
+                del inputs[id]
+            if self._had_ended and len(inputs) == len(ids):
+                return inputs, unsuccessful
+            if plan.deadline is None or self._context.store.now() < plan.deadline:
+                if len(inputs) == len(ids) and not self._has_unmet(ids):
+                    return inputs, unsuccessful
+                self._children.link([id for id in ids if id not in inputs])
+                self._children.write([self._children.put_plan()])
+                self._log.suspend("waiting")
+            self._children.take_inputs(ids)  # no follow-up may have run since they finished
+            inputs = self._read_inputs(ids)
+            if len(self._in_time(inputs)) == len(ids) and not self._has_unmet(ids):
+                return inputs, self._read_unsuccessful(inputs)
+            plan.timed_out, self._had_ended = True, False
+            self._children.write([self._children.put_plan()])
+        if not self._had_ended:
+            self._cancel_unfinished(ids)
+        inputs = self._in_time(self._read_inputs(ids))
+        return inputs, self._read_unsuccessful(inputs)
+
+    def _wait_again(self, inputs: dict[str, links.Input], unsuccessful: dict[str, StoredJob]) -> list[str]:
+        """Links anew the children that were retried, and retries those that were cancelled along with this job."""
+        context = self._context
+        revived = {id: job for id, job in unsuccessful.items() if read_spec(job.spec).workflow.ended_by == self._own_id}
+        again = [id for id, job in unsuccessful.items() if id in revived or job.state != inputs[id].state]
+        if again and (revived or self._had_ended):  # a person has asked for another try, which gets its own time
+            self._plan.deadline, self._had_ended = _deadline(self._log, self._timeout), False
+            self._children.write([self._children.put_plan()])
+        for page in links.pages(list(revived.values())):
+            apply_control(context, page, lambda child: controls.retry(child, context.store.now()))
+        self._children.link(again)
+        return again
+
+    def _cancel_unfinished(self, ids: list[str]) -> None:
+        """Cancels this job's own unfinished children, and deletes the unmet links, so that no input comes later."""
+        for page in links.pages(ids):
+            if unmet := self._children.unmet(page):
+                found = self._context.store.get([link.dependency for link in unmet], payloads=False)
+                apply_control(self._context, list(found.values()), partial(cancel_child, self._own_id))
+                self._children.write([put for link in unmet for put in link.delete()])
+
+    def _end(self, state: StepState) -> None:
+        if not self._had_ended or self._log.state_of(self._name) != state:
+            self._log.write(
+                Change(puts=[self._log.record("gather", self._name, self._plan.text, state=state)]),
+                lambda job: {"spec": with_workflow(job.spec, gather_deadline=None)},
+            )
+
+    def _has_unmet(self, ids: list[str]) -> bool:
+        """Whether a link is unmet. Its child may still have an input, from an earlier gather of the same job."""
+        return any(self._children.unmet(page) for page in links.pages(ids))
+
+    def _in_time(self, inputs: dict[str, links.Input]) -> dict[str, links.Input]:
+        deadline = self._plan.deadline or 0
+        return {id: each for id, each in inputs.items() if (each.finished_at or 0) < deadline}
+
+    def _read_inputs(self, ids: list[str]) -> dict[str, links.Input]:
+        found = zip(ids, links.read_inputs(self._context.store, self._own_id, ids), strict=True)
+        return {id: input for id, input in found if input}
+
+    def _read_unsuccessful(self, inputs: dict[str, links.Input]) -> dict[str, StoredJob]:
+        return links.read_with_payloads(self._context.store, [id for id in inputs if inputs[id].state != "completed"])
 
 
 def _raise_for_child(log: StepLog, error: Exception, child: str) -> NoReturn:

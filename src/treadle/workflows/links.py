@@ -8,15 +8,19 @@ Each record lives in one job's scope, and is deleted with that job.
 | the dependant   | need:ID      | the LinkKind   | until the link is met                                            |
 | the dependant   | input:ID     | "STATE RESULT" | once the link is met, unless its kind is "after" or "undo"       |
 
+For a gather, STATE is followed by "@" and the time that the dependency finished.
+
 Each pair of jobs has its own records, with no shared list or counter, so the cost of a wide fan-in is linear.
 """
 
 from collections.abc import Collection, Iterable, Iterator
-from typing import Literal, NamedTuple, cast
+from typing import Literal, NamedTuple, TypeVar, cast
 
 from treadle.model.constants import DEPENDANT_PREFIX, NEED_PREFIX
 from treadle.stores.protocol import Store
-from treadle.stores.types import FINISHED, MAX_WRITE_CHARS, Put, StoredJob, job_scope
+from treadle.stores.types import FINISHED, MAX_WRITE_CHARS, Micros, Put, StoredJob, job_scope
+
+T = TypeVar("T")
 
 LinkKind = Literal[
     "after",  # met when the dependency completes
@@ -36,6 +40,7 @@ class Input(NamedTuple):
 
     state: str
     result: str  # JSON
+    finished_at: Micros | None = None  # known only for a gathered job
 
 
 class Link(NamedTuple):
@@ -65,6 +70,10 @@ class Link(NamedTuple):
         """Writes the `dependant:` and `need:` records."""
         return [Put(*self.dependant_key, self.kind), Put(*self.need_key, self.kind)]
 
+    def delete(self) -> list[Put]:
+        """Deletes what `create` wrote."""
+        return [self.delete_dependant_record(), Put(*self.need_key, None)]
+
     def expect_unmet(self) -> Put:
         """Changes nothing, but makes its Change stale if the link has been met."""
         return Put(*self.need_key, self.kind, expect=self.kind)
@@ -81,12 +90,18 @@ class Link(NamedTuple):
         met = Put(*self.need_key, None, expect=self.kind)
         if self.kind in ("after", "undo"):
             return [met]
-        text = f"{dependency.state} {dependency.result or 'null'}" if dependency else "cancelled null"
+        when = f"@{dependency.finished_at}" if self.kind == "gather" and dependency and dependency.finished_at else ""
+        text = f"{dependency.state}{when} {dependency.result or 'null'}" if dependency else "cancelled null"
         return [met, Put(*input_key(self.dependant, self.dependency), text)]
 
     def delete_dependant_record(self) -> Put:
         """Deletes the `dependant:` record, so that the dependency's later changes no longer reach the dependant."""
         return Put(*self.dependant_key, None)
+
+
+def pages(items: list[T], size: int = PAGE) -> Iterator[list[T]]:
+    """Divides a list into the parts that are read or written at once."""
+    return (items[start : start + size] for start in range(0, len(items), size))
 
 
 def input_key(dependant: str, dependency: str) -> tuple[str, str]:
@@ -130,8 +145,9 @@ def read_inputs(store: Store, dependant: str, dependencies: list[str]) -> Iterat
             if text is None:
                 yield None
             else:
-                state, _, result = text.partition(" ")
-                yield Input(state, result)
+                ending, _, result = text.partition(" ")
+                state, _, when = ending.partition("@")
+                yield Input(state, result, int(when) if when else None)
 
 
 def read_with_payloads(store: Store, ids: Collection[str]) -> dict[str, StoredJob]:

@@ -18,7 +18,7 @@ sweeps up the flagged jobs and passes them to `run_followups`. One round of *fol
    a. write its links;
    b. read its dependencies: meet the links of those that completed, and set `has_followup` on the others;
    c. end it if a dependency failed, was cancelled or is gone; otherwise release it if no link is unmet; otherwise
-      leave it waiting. That same write clears its flag.
+      leave it waiting, or scheduled for the deadline of its `gather`. That same write clears its flag.
    A job that waits for a signal has no links to check. `inbox.py` reviews it.
 5. Cancel the jobs that a cancelled job enqueued with `gather`. If a failed or cancelled job has undo calls, do the
    same, and then begin its undo. `undo_calls.py` has the writes. Step 3 goes on with it as each undo job finishes.
@@ -158,7 +158,9 @@ class DependencyResolver:
             elif dependant.ended_by(job) == dependency.id:
                 self._revive(job, dependency)
         candidates = [dependants[id] for id in dict.fromkeys(link.dependant for link in met) if id in dependants]
-        self._update(candidates, self._release_if_all_met)
+        gatherers = {link.dependant for link in met if link.kind == "gather"}
+        self._update([job for job in candidates if job.id not in gatherers], self._release_if_all_met)
+        self._update([job for job in candidates if job.id in gatherers], self._wake_if_all_met)
         for job in filter(undo_calls.is_undoing, candidates):
             self._continue_undo(job)
 
@@ -180,6 +182,14 @@ class DependencyResolver:
         if job.state != "waiting" or undo_calls.is_undoing(job) or links.first_unmet(self._store, job.id):
             return None
         return _restart_review(job) if job.needs_followup else dependant.release(self._context, job, self._now)
+
+    def _wake_if_all_met(self, job: StoredJob) -> Patch | None:
+        """Releases a gatherer, which may be scheduled for its deadline instead of waiting."""
+        if job.state != "scheduled":
+            return self._release_if_all_met(job)
+        if job.started_at is None or links.first_unmet(self._store, job.id):
+            return None
+        return Patch(job.id, job.version, {"state": "ready", "run_at": self._now})
 
     def _end(self, job: StoredJob | None, link: Link, dependency: StoredJob) -> None:
         """Ends a waiting job because its dependency failed or was cancelled."""
@@ -228,7 +238,7 @@ class DependencyResolver:
             self._apply(Change([dependant.end(job, broken, self._now), *expect_unchanged(broken.job)]))
         elif link := links.first_unmet(self._store, job.id):
             # Race: another resolver meets this link just now. The flag must then stay, as the link may be the last.
-            self._store.apply(Change([Patch(job.id, job.version, {"needs_followup": False})], [link.expect_unmet()]))
+            self._store.apply(Change([dependant.keep_waiting(job)], [link.expect_unmet()]))
         else:
             self._apply(Change([dependant.release(self._context, job, self._now)]))
 
@@ -241,17 +251,9 @@ class DependencyResolver:
 
     def _cancel_gathered(self, job: StoredJob) -> None:
         """Cancels the unfinished jobs that this job's `gather` enqueued. A job that existed already is left alone."""
-
-        def cancel(child: StoredJob) -> Patch | None:
-            is_own = child.state not in FINISHED and read_spec(child.spec).parent == job.id
-            if not is_own or not (patch := controls.cancel(child)):
-                return None
-            # By `ended_by`, the next `gather` of the retried job knows which children to retry with it.
-            return patch._replace(fields=(patch.fields or {}) | {"spec": with_workflow(child.spec, ended_by=job.id)})
-
         for page in links.unmet(self._store, job.id):
             if ids := [link.dependency for link in page if link.kind == "gather"]:
-                self._update(list(self._store.get(ids, payloads=False).values()), cancel)
+                self._update(list(self._store.get(ids, payloads=False).values()), partial(cancel_child, job.id))
 
     def _follow_up_undo(self, job: StoredJob) -> bool:
         """Takes a flagged job's undo further. Returns whether it tried a write, after which the flag must stay."""
@@ -317,6 +319,15 @@ class DependencyResolver:
 
     def _update(self, jobs: list[StoredJob], rule: UpdateRule) -> None:
         self.changed.update(patch.id for patch in update_with_retry(self._context, jobs, rule))
+
+
+def cancel_child(gatherer: str, child: StoredJob) -> Patch | None:
+    """The patch that cancels a gathered job, if it is unfinished and the gatherer enqueued it."""
+    is_own = child.state not in FINISHED and read_spec(child.spec).parent == gatherer
+    if not is_own or not (patch := controls.cancel(child)):
+        return None
+    # By `ended_by`, the next `gather` of the retried job knows which children to retry with it.
+    return patch._replace(fields=(patch.fields or {}) | {"spec": with_workflow(child.spec, ended_by=gatherer)})
 
 
 def _restart_review(job: StoredJob) -> Patch:

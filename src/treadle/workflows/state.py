@@ -25,6 +25,7 @@ class WorkflowState:
     wait_token: str | None = None  # of the claim that last began to wait for a signal
     wait_signal: str | None = None  # the name of that signal
     wait_until: int | None = None  # the time of that wait's timeout
+    gather_deadline: int | None = None  # when its `gather` times out, until a review has scheduled the job for then
 
 
 class WorkflowChanges(TypedDict, total=False):
@@ -44,6 +45,7 @@ class WorkflowChanges(TypedDict, total=False):
     wait_token: str | None
     wait_signal: str | None
     wait_until: int | None
+    gather_deadline: int | None
 
 
 _STORED_NAMES = {"unresolved": "awaits", "linked": "tied", "placeholder_tag": "holes"}

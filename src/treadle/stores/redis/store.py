@@ -12,6 +12,7 @@ from treadle.stores.formats import not_migrated
 from treadle.stores.protocol import WorkSubscription
 from treadle.stores.redis import wire
 from treadle.stores.redis.addresses import read_client, read_url
+from treadle.stores.redis.batch_size import check_size
 from treadle.stores.redis.client import ScriptClient
 from treadle.stores.redis.constants import ARGS_KEY, SEALED, STATE_NUMBERS, WRONG_FORMAT
 from treadle.stores.redis.dump import JobDump
@@ -97,6 +98,7 @@ class RedisStore:
     def enqueue(self, jobs: Sequence[NewJob]) -> list[Enqueued]:
         if not jobs:
             return []
+        check_size(jobs)
         origin = wire.new_origin()
         plain = wire.plain_jobs(jobs, origin)
         reply = self._run("append", *plain) if plain else None

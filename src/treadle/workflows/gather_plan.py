@@ -1,0 +1,123 @@
+"""What a gather stores about itself, in records of its job's scope. None of them grows with the number of children.
+
+| Name                   | Value                                                                                  |
+|------------------------|----------------------------------------------------------------------------------------|
+| the step's own         | the GatherPlan                                                                         |
+| gather:KEY:calls:PAGE  | the id and the task of each call in one page                                           |
+| gather:KEY:chunk:INDEX | a Chunk that is yet to be stored; afterwards, the job that absorbed each absorbed child |
+"""
+
+import json
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from typing import Any, NamedTuple, Self
+
+from treadle.model.stored import to_text
+from treadle.stores.protocol import Store
+from treadle.stores.types import Dedupe, JobTemplate, Micros, NewJob, OrderedGate, Put, Retention, job_scope
+from treadle.workflows import links
+from treadle.workflows.steps import StepLog
+
+_RECORDS_PER_READ = 20
+
+
+@dataclass
+class GatherPlan:
+    """How far a gather has come. It is the text of the gather's step."""
+
+    key: str = ""  # tells its records from those of the job's other gathers
+    pages: int = 0  # of calls
+    chunks: int = 0
+    stored: int = 0  # how many chunks are done with
+    is_unconfirmed: bool = False  # the next chunk's jobs are stored, and what follows from that is still to do
+    aliases: dict[str, list[str]] = field(default_factory=dict)  # the names of each task, for code that has older ones
+    deadline: Micros | None = None
+    timed_out: bool = False
+    calls: list[list[str]] = field(default_factory=list)  # ids and tasks, in a step of format 1, which has no pages
+
+    @classmethod
+    def read(cls, text: str) -> Self:
+        """Reads a step's text."""
+        value = json.loads(text)
+        if isinstance(value, dict):
+            return cls(**value)
+        return cls(calls=[list(call) for call in zip(*value, strict=True)])
+
+    @property
+    def text(self) -> str:
+        """The text to store in the step."""
+        return to_text(asdict(self))
+
+
+class Chunk(NamedTuple):
+    """The new jobs of one write."""
+
+    jobs: list[NewJob]
+    gathered: list[str]  # the ids to link; any other job is only a child's dependency
+    needed_later: list[str]  # its jobs that a later chunk depends on
+    last_needed: list[str]  # jobs of earlier chunks that no later chunk depends on
+
+    @classmethod
+    def read(cls, text: str) -> Self:
+        """Reads what `text` gave."""
+        templates, jobs, *ids = json.loads(text)
+        templates = list(map(_read_template, templates))
+        return cls([NewJob(id, args, templates[at], custom) for id, args, at, custom in jobs], *ids)
+
+    @property
+    def text(self) -> str:
+        """The chunk as JSON, with each distinct template once."""
+        templates: dict[JobTemplate, int] = {}
+        jobs = [(j.id, j.args, templates.setdefault(j.template, len(templates)), j.custom_id) for j in self.jobs]
+        return to_text([[each._asdict() for each in templates], jobs, *self[1:]])
+
+
+def _read_template(fields: dict[str, Any]) -> JobTemplate:
+    return JobTemplate(**fields)._replace(
+        keep=Retention(*fields["keep"]),
+        dedupe=fields["dedupe"] and Dedupe(*fields["dedupe"]),
+        keys=tuple(map(tuple, fields["keys"])),
+        ordered_gates=tuple(OrderedGate(*each) for each in fields["ordered_gates"]),
+        needs=tuple(fields["needs"]),
+    )
+
+
+class GatherRecords:
+    """Reads one gather's pages and chunks, and builds the writes for them."""
+
+    def __init__(self, log: StepLog, plan: GatherPlan) -> None:
+        self._store: Store = log.attempt.context.store
+        self._scope = job_scope(log.attempt.claim.id)
+        self._plan = plan
+
+    def put_calls(self, calls: list[tuple[str, str]]) -> list[Put]:
+        """One write for each page of ids and tasks."""
+        return [Put(*self._key("calls", at), to_text(page)) for at, page in enumerate(links.pages(calls))]
+
+    def put_chunk(self, index: int, chunk: Chunk) -> Put:
+        """Keeps a chunk for a later attempt to store."""
+        return Put(*self._key("chunk", index), chunk.text)
+
+    def put_absorbed(self, index: int, absorbed: dict[str, str]) -> Put:
+        """Replaces a chunk that is done with."""
+        return Put(*self._key("chunk", index), to_text(absorbed))
+
+    def chunk(self, index: int) -> Chunk:
+        """Reads a chunk that is not done with."""
+        [text] = self._store.lookup([self._key("chunk", index)])
+        return Chunk.read(str(text))
+
+    def calls(self) -> list[list[str]]:
+        """Reads each call's id and task, as they were before any child was absorbed."""
+        return self._plan.calls + [call for page in self._read("calls", self._plan.pages) for call in page]
+
+    def absorbed(self) -> dict[str, str]:
+        """Reads the id of the job that absorbed each absorbed child, by the child's id."""
+        return {id: other for found in self._read("chunk", self._plan.stored) for id, other in found.items()}
+
+    def _read(self, kind: str, count: int) -> Iterator[Any]:
+        for keys in links.pages([self._key(kind, at) for at in range(count)], _RECORDS_PER_READ):
+            yield from (json.loads(str(text)) for text in self._store.lookup(keys))
+
+    def _key(self, kind: str, index: int) -> tuple[str, str]:
+        return self._scope, f"gather:{self._plan.key}:{kind}:{index}"

@@ -1,0 +1,226 @@
+"""A gather's replay, chunks and timeout, and cancelling upstream."""
+
+from itertools import count
+
+import pytest
+
+from treadle import App, Backoff, PayloadTooLarge, Unique, current_job, testing
+from treadle.app import context_of
+from treadle.jobs.maintenance import run_maintenance
+from treadle.schedules.scheduler import Scheduler
+from treadle.stores.types import SECOND, ClaimRequest, Outcome
+from treadle.testing.drain import run_due_jobs
+from treadle.testing.kept_loop import run_on_kept_loop
+from treadle.testing.store import OWNER
+from treadle.workflows import links
+
+
+@pytest.fixture
+def kit():
+    app = App("memory://")
+    with testing.isolate(app) as sandbox:
+        yield app, sandbox
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
+    monkeypatch.setattr(links, "PAGE", 2)
+
+
+def echo_task(app, ran, **options):
+    @app.task(**options)
+    def echo(n: int) -> int:
+        ran.append(n)
+        return n
+
+    return echo
+
+
+def after_write(monkeypatch, store, number, action):
+    """Calls `action` once, after the store's given write among those that have a gather's records."""
+    apply, numbers = store.apply, count(1)
+
+    def counted(change):
+        made = apply(change)
+        if any(put.name.startswith("gather:") for put in change.puts) and next(numbers) == number:
+            action()
+        return made
+
+    monkeypatch.setattr(store, "apply", counted)
+
+
+def crash():
+    raise ConnectionError
+
+
+@pytest.mark.parametrize("finished", [False, True])
+@pytest.mark.parametrize("change", ["count", "task", "alias"])
+def test_a_replay_must_have_the_same_tasks(kit, change, finished):
+    app, sandbox = kit
+    echo = echo_task(app, [], name="echo", aliases=["old"])
+    other = echo_task(app, [], name="other")
+    calls = [app.prepare("old", {"n": 1}) if change == "alias" else echo.prepare(1)]
+
+    @app.task
+    def flow() -> list[int]:
+        results = current_job().gather("all", calls)
+        current_job().sleep("rest", 10)
+        return results
+
+    if not finished:
+        calls = [echo.using(delay=5).prepare(1)]
+    job = flow.enqueue()
+    sandbox.drain()
+    calls = {"count": [echo.prepare(1), echo.prepare(2)], "task": [other.prepare(1)], "alias": [echo.prepare(1)]}[
+        change
+    ]
+    for _ in range(2):
+        sandbox.advance(10)
+        sandbox.drain(raises=False)
+    if change == "alias":
+        assert job.result(0) == [1]
+    else:
+        assert (job.info().state, [error.type for error in job.info().errors]) == ("failed", ["StepError"])
+
+
+@pytest.mark.parametrize("write", range(1, 9))
+def test_chunks_resume_after_a_crash_though_children_are_pruned(kit, small_chunks, monkeypatch, write):
+    app, sandbox = kit
+    ran = []
+    echo = echo_task(app, ran, name="echo", keep=0)
+    once = echo_task(app, ran, name="once", keep=0, dedupe=Unique())
+
+    @app.task(backoff=Backoff.fixed(600))
+    def flow() -> list[int]:
+        base = 10 * current_job().attempt  # so the second attempt's calls differ
+        first, named = echo.prepare(base), echo.using(id=f"named{base}")
+        calls = [first, once.prepare(base + 1), named.prepare(base + 2), once.prepare(7), once.prepare(base + 1)]
+        return current_job().gather("all", [*calls, named.prepare(0), echo.prepare(first.future_result)])
+
+    once.using(delay=5000).enqueue(7)
+    job = flow.enqueue()
+    after_write(monkeypatch, context_of(app).store, write, crash)
+    for _ in range(8):
+        sandbox.drain(raises=False)
+        sandbox.advance(200)
+        run_maintenance(context_of(app), lambda: True)
+    base = 20 if write <= 2 else 10  # the first two writes only record chunks
+    assert [error.type for error in job.info().errors] == ["ConnectionError"]
+    assert job.result(0) == [base, base + 1, base + 2, 7, base + 1, base + 2, base]
+    assert sorted(set(ran) - {7}) == [base, base + 1, base + 2]
+    assert len([n for n in ran if n != 7]) == 4
+    assert [each.id for each in app.jobs] == [job.id]  # the dependency has its own retention again
+
+
+@pytest.mark.parametrize("action", ["cancel", "remove"])
+def test_a_stop_between_chunks_stores_no_more_and_cancels_the_rest(kit, small_chunks, monkeypatch, action):
+    app, sandbox = kit
+    ran = []
+    echo = echo_task(app, ran)
+
+    @app.task
+    def flow() -> list[int]:
+        return current_job().gather("all", [echo.using(delay=5).prepare(n) for n in range(4)])
+
+    job = flow.enqueue()
+    after_write(monkeypatch, context_of(app).store, 2, getattr(job, action))
+    sandbox.drain(raises=False)
+    assert [each.state for each in app.jobs.filter(parent=job.id)] == ["cancelled"] * 2
+    if job.retry():
+        sandbox.drain()
+        sandbox.advance(5)
+        sandbox.drain()
+        assert job.result(0) == sorted(ran) == [0, 1, 2, 3]
+    assert bool(ran) == (action == "cancel")
+
+
+@pytest.mark.parametrize("handling", ["uncaught", "caught", "returned"])
+def test_a_timeout_cancels_only_its_own_children_and_is_replayed(kit, handling):
+    app, sandbox = kit
+    echo, seen = echo_task(app, []), []
+    slow = echo.using(delay=100)
+    older = slow.using(id="older").enqueue(3)
+
+    @app.task
+    def flow() -> None:
+        calls = [echo.prepare(1), slow.using(id="own").prepare(2), slow.using(id="older").prepare(3)]
+        try:
+            results = current_job().gather("all", calls, timeout=10, return_exceptions=handling == "returned")
+            seen.append([(isinstance(each, TimeoutError) and "late") or each for each in results])
+        except TimeoutError:
+            seen.append("late")
+            if handling == "uncaught":
+                raise
+        current_job().sleep("rest", 200)
+
+    job = flow.enqueue()
+    sandbox.drain()
+    sandbox.advance(9)
+    assert sandbox.drain() == 0
+    for seconds in 1, 100, 100:
+        sandbox.advance(seconds)
+        sandbox.drain(raises=False)
+    assert (app.job("own").info().state, older.result(0)) == ("cancelled", 3)
+    assert seen == {"uncaught": ["late"], "caught": ["late"] * 2, "returned": [[1, "late", "late"]] * 2}[handling]
+    assert job.info().state == ("failed" if handling == "uncaught" else "completed")
+
+
+@pytest.mark.parametrize(("finish", "look", "state"), [(1, 0, "completed"), (1, 99, "completed"), (11, 0, "failed")])
+def test_when_the_children_finished_decides_a_timeout(app, clock, finish, look, state):
+    echo = echo_task(app, [])
+
+    @app.task
+    def flow() -> list[int]:
+        return current_job().gather("all", [echo.using(delay=1).prepare(1)], timeout=10)
+
+    job, context = flow.enqueue(), context_of(app)
+    drain(context)
+    clock.advance(finish * SECOND)
+    [child] = context.store.exchange(OWNER, 0, [], [ClaimRequest([echo.name], None, 1)]).claims
+    context.store.exchange(OWNER, 0, [Outcome(child.id, child.token, "completed", "1")], [])  # with no follow-up
+    clock.advance(look * SECOND)
+    drain(context)
+    assert job.info().state == state
+
+
+def drain(context):
+    run_on_kept_loop(run_due_jobs(context, Scheduler(context, []), lambda outcome, error: None))
+
+
+def test_a_stand_in_times_out(kit):
+    echo = echo_task(kit[0], [])
+    calls = [echo.using(delay=5).prepare(1), echo.using(delay=50).prepare(2)]
+    with testing.running_job() as job:
+        first, second = job.gather("some", calls, timeout=10, return_exceptions=True)
+        assert (first, isinstance(second, TimeoutError)) == (1, True)
+        with pytest.raises(TimeoutError, match="1 of its 1 calls"):
+            job.gather("all", [echo.using(delay=50).prepare(2)], timeout=10)
+
+
+@pytest.mark.parametrize("linked", [False, True])
+def test_cancelling_upstream_spares_what_another_job_needs(app, linked):
+    echo = echo_task(app, [])
+
+    def after(*jobs):
+        return echo.using(after=jobs).enqueue(0) if jobs else echo.enqueue(0)
+
+    top, above_shared = after(), after()
+    shared, middle = after(above_shared), after(top)
+    last, other = after(top, middle, shared), after(shared)
+    if linked:
+        run_maintenance(context_of(app), lambda: True)
+    assert last.cancel(upstream=True)
+    assert {job.info().state for job in (top, middle, last)} == {"cancelled"}
+    assert [job.info().state for job in (above_shared, shared, other)] == ["ready", "waiting", "waiting"]
+    assert not last.cancel(upstream=True)
+    assert other.cancel()
+    assert other.cancel(upstream=True)
+    assert above_shared.info().state == "cancelled"
+
+
+@pytest.mark.parametrize("backend", ["redis"], indirect=True)
+def test_redis_refuses_a_write_that_would_hold_it_up(app):
+    call = echo_task(app, []).using(delay=5).prepare(1)
+    with pytest.raises(PayloadTooLarge, match="fewer at a time"):
+        app.enqueue_many([call] * 50_001)
+    assert app.jobs.count() == 0
