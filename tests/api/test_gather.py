@@ -176,8 +176,9 @@ def test_when_the_children_finished_decides_a_timeout(app, clock, finish, look, 
     job, context = flow.enqueue(), context_of(app)
     drain(context)
     clock.advance(finish * SECOND)
-    [child] = context.store.exchange(OWNER, 0, [], [ClaimRequest([echo.name], None, 1)]).claims
-    context.store.exchange(OWNER, 0, [Outcome(child.id, child.token, "completed", "1")], [])  # with no follow-up
+    owner = OWNER._replace(id="other")
+    [child] = context.store.exchange(owner, 1, [], [ClaimRequest([echo.name], None, 1)]).claims
+    context.store.exchange(owner, 2, [Outcome(child.id, child.token, "completed", "1")], [])  # with no follow-up
     clock.advance(look * SECOND)
     drain(context)
     assert job.info().state == state
@@ -185,6 +186,21 @@ def test_when_the_children_finished_decides_a_timeout(app, clock, finish, look, 
 
 def drain(context):
     run_on_kept_loop(run_due_jobs(context, Scheduler(context, []), lambda outcome, error: None))
+
+
+def test_every_store_takes_chunks_with_absorbed_and_dependent_children(app, small_chunks):
+    echo, once = echo_task(app, [], name="echo"), echo_task(app, [], name="once", dedupe=Unique())
+    older = once.using(delay=1000).enqueue(7)
+
+    @app.task
+    def flow() -> list[int]:
+        first, absorbed = echo.prepare(1), once.prepare(7)
+        later = [echo.prepare(each.future_result) for each in (first, absorbed)]
+        return current_job().gather("all", [first, absorbed, *later])
+
+    job = flow.enqueue()
+    drain(context_of(app))
+    assert (job.result(0), older.result(0), app.jobs.count()) == ([1, 7, 1, 7], 7, 5)
 
 
 def test_a_stand_in_times_out(kit):
