@@ -123,6 +123,13 @@ def test_a_file_is_enqueued_all_or_none(send, treadle, tmp_path):
 
 
 @on_one_store
+def test_cancel_reaches_upstream(send, treadle):
+    first = send.enqueue("a")
+    treadle("jobs", "cancel", send.using(after=[first]).enqueue("b").id, "--upstream")
+    assert first.info().state == "cancelled"
+
+
+@on_one_store
 @pytest.mark.parametrize(
     ("arguments", "code", "message"),
     [
@@ -130,6 +137,7 @@ def test_a_file_is_enqueued_all_or_none(send, treadle, tmp_path):
         (["jobs", "list", "--since", "2030-01-01"], 2, "no time zone"),
         (["jobs", "show", "nope"], 1, "no job 'nope'"),
         (["jobs", "cancel"], 2, "either job ids"),
+        (["jobs", "cancel", "--all", "--upstream"], 2, "takes job ids"),
         (["enqueue", "sned"], 1, "Did you mean 'send'"),
         (["enqueue", "send", "{to: 1}"], 1, "not JSON"),
         (["queues", "pause", "nope"], 1, "no queue 'nope'"),
