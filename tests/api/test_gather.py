@@ -8,7 +8,7 @@ from treadle import App, Backoff, PayloadTooLarge, Unique, current_job, testing
 from treadle.app import context_of
 from treadle.jobs.maintenance import run_maintenance
 from treadle.schedules.scheduler import Scheduler
-from treadle.stores.types import SECOND, ClaimRequest, Outcome
+from treadle.stores.types import ClaimRequest, Outcome
 from treadle.testing.drain import run_due_jobs
 from treadle.testing.kept_loop import run_on_kept_loop
 from treadle.testing.store import OWNER
@@ -175,11 +175,11 @@ def test_when_the_children_finished_decides_a_timeout(app, clock, finish, look, 
 
     job, context = flow.enqueue(), context_of(app)
     drain(context)
-    clock.advance(finish * SECOND)
+    clock.advance(finish)
     owner = OWNER._replace(id="other")
     [child] = context.store.exchange(owner, 1, [], [ClaimRequest([echo.name], None, 1)]).claims
     context.store.exchange(owner, 2, [Outcome(child.id, child.token, "completed", "1")], [])  # with no follow-up
-    clock.advance(look * SECOND)
+    clock.advance(look)
     drain(context)
     assert job.info().state == state
 

@@ -124,8 +124,8 @@ def test_a_file_is_enqueued_all_or_none(send, treadle, tmp_path):
 
 @on_one_store
 def test_cancel_reaches_upstream(send, treadle):
-    first = send.enqueue("a")
-    treadle("jobs", "cancel", send.using(after=[first]).enqueue("b").id, "--upstream")
+    first = send.enqueue("a", "hi")
+    treadle("jobs", "cancel", send.using(after=[first]).enqueue("b", "hi").id, "--upstream")
     assert first.info().state == "cancelled"
 
 
