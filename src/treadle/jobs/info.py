@@ -139,7 +139,9 @@ class JobInfo(Generic[R]):
         return hash(self.id)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return JobInfo, (self._job, None, self.blocked_by), {"steps": self.steps}
+        # The copy has no store. Storing any step notes the first start, so a plain job needs no read.
+        has_steps = "steps" in vars(self) or read_spec(self._job.spec).workflow.first_started_at
+        return JobInfo, (self._job, None, self.blocked_by), {"steps": self.steps if has_steps else []}
 
     def __repr__(self) -> str:
         return f"<JobInfo {self.id} of {self.task}: {self.state}, attempt {self.attempt} of {self.attempts}>"
