@@ -86,6 +86,35 @@ def test_a_refused_signal_is_no_retry(local):
         assert [(each.attempt, each.value) for each in job.output()] == [(1, "asked"), (1, 42)]
 
 
+def test_a_step_that_is_tried_again_has_a_higher_number(local):
+    failures = [ValueError()]
+
+    def write() -> None:
+        current_job().emit("word")
+        if failures:
+            raise failures.pop()
+
+    @local.task
+    def flow() -> None:
+        job = current_job()
+        job.emit("start")
+        job.using(attempts=2, backoff=Backoff.fixed(1)).step("write", write)
+        job.sleep("nap", 60)
+
+    with isolate(local) as sandbox:
+        job = flow.enqueue()
+        sandbox.drain()
+        sandbox.advance(1)
+        sandbox.drain()
+        assert job.retry(from_step="write")  # while it sleeps
+        sandbox.drain()
+        job.cancel()
+        assert [(each.attempt, each.value) for each in job.output()] == [
+            *[(1, "start"), (1, "word"), (2, "word")],
+            *[(3, "start"), (3, "word")],
+        ]
+
+
 def test_a_deploy_that_drops_a_step_loses_nothing(local):
     steps = ["old"]
 

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 
 from treadle.enqueue.transactions.reading import reader_in
@@ -44,7 +44,7 @@ class OutputWriter:
         self._stored = 0  # how many of this attempt's values have left `_pending`
         self._count = self._chars = 0
         self._thread: threading.Thread | None = None
-        self._last_kind: StepKind = "step"
+        self._wait: str | None = None  # the name of the latest step, if that is a kind of wait
 
     def emit(self, value: object) -> None:
         """Checks a value and queues it."""
@@ -69,10 +69,10 @@ class OutputWriter:
             attempt.output = self
             self._start_thread()
 
-    def reach_step(self, kind: StepKind, name: str, stored: Iterable[str]) -> None:
+    def reach_step(self, kind: StepKind, name: str, stored: Collection[str]) -> None:
         """Learns that the handler has come to a step, and which steps earlier attempts stored."""
         with self._lock:
-            self._last_kind = kind
+            self._wait = None if kind == "step" else name
             self._filter.learn_steps(stored)
             self._filter.reach_step(name)
             self._start_thread()
@@ -119,7 +119,7 @@ class OutputWriter:
         """Text that a wait leaves as it is, and that a failure or a rerun changes."""
         claim = self._attempt.claim
         failures = [error.at for error in read_errors(claim.errors) if error.type != "SignalRefused"]
-        return f"{read_spec(claim.spec).workflow.run}:{claim.attempt}:{len(failures)}:{max(failures, default='')}"
+        return f"{read_spec(claim.spec).workflow.retried}:{claim.attempt}:{len(failures)}:{max(failures, default='')}"
 
     def _start_thread(self) -> None:
         if self._thread is None and self._has_work:
@@ -181,7 +181,9 @@ class OutputWriter:
             if landed < 0 and is_final:  # the store lost writes in a failover, so go on from what it has
                 self._stored, landed = head.cursor - first.cursor, 0
             values = self._pending[max(landed, 0) :]
-        attempt = max(self._attempt.claim.attempt, first.attempt + (first.waited != self._history))
+        # A retry from an earlier step deletes the wait.
+        is_resumed = first.wait in self._filter.stored_steps and first.history == self._history
+        attempt = max(self._attempt.claim.attempt, first.attempt + (not is_resumed))
         puts = append(id, old_head, Head(head.cursor + len(values), attempt), values)
         if values and apply(Change([patch], puts)) is None:
             return False
@@ -194,9 +196,9 @@ class OutputWriter:
     def _note_wait(self) -> None:
         """Lets the attempt that follows a wait keep this one's number. A step that waits to try again is a retry."""
         store, id = self._attempt.context.store, self._attempt.claim.id
-        while self._stored and self._attempt.suspension and self._last_kind != "step":
+        while self._stored and self._attempt.suspension and self._wait:
             [old_head] = store.lookup([head_key(id)])
-            puts = append(id, old_head, read_head(old_head)._replace(waited=self._history), [])
+            puts = append(id, old_head, read_head(old_head)._replace(wait=self._wait, history=self._history), [])
             if store.apply(Change([self._check_holder(store)], puts)) is not None:
                 return
 

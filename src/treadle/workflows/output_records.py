@@ -30,7 +30,8 @@ class Head(NamedTuple):
 
     cursor: int = 0
     attempt: int = 0
-    waited: str | None = None  # if the attempt that wrote last went on to wait, the job's history at that time
+    wait: str | None = None  # the step at which the attempt that wrote last went on to wait, if it did
+    history: str | None = None  # of the job's failures and retries, at that time
 
 
 def head_key(id: str) -> tuple[str, str]:

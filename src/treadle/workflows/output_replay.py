@@ -8,7 +8,7 @@ in doubt, and is a repeat only if the stored output has an equal value that no o
 import asyncio
 import threading
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextvars import ContextVar
 from typing import NamedTuple
 
@@ -31,6 +31,7 @@ class ReplayFilter:
     """Passes on those of one attempt's values that are new. Its caller holds a lock."""
 
     def __init__(self) -> None:
+        self.stored_steps: Collection[str] = ()  # by earlier attempts
         self._key = object()
         self._ahead: set[str] | None = None  # the stored steps that the handler has yet to reach
         self._held: list[_Value] = []
@@ -53,10 +54,10 @@ class ReplayFilter:
         """Whether there is anything to learn or to take."""
         return bool(self._released) or self.needs_steps
 
-    def learn_steps(self, names: Iterable[str]) -> None:
+    def learn_steps(self, names: Collection[str]) -> None:
         """Takes the names of the steps that earlier attempts stored. Only the first call counts."""
         if self._ahead is None:
-            self._ahead = set(names)
+            self.stored_steps, self._ahead = names, set(names)
             if not self._ahead:
                 self.release()
 
