@@ -81,6 +81,8 @@ def test_a_value_sent_in_time_wins_and_a_timeout_is_replayed(local, box):
     in_time, late = patient.enqueue(), patient.enqueue()
     box.drain()
     assert late.info().blocked_by == f"signal 'number', until {box.now + timedelta(seconds=60):%Y-%m-%d %H:%M:%S} UTC"
+    [step] = late.info().steps
+    assert (step.state, step.signal, step.until) == ("waiting", "number", box.now + timedelta(seconds=60))
     box.advance(59)
     assert asyncio.run(in_time.asend(NUMBER, 1))
     box.advance(100)
@@ -140,6 +142,24 @@ def test_send_restarts_nothing_and_a_failed_job_keeps_the_value(local, box):
     job.cancel()
     assert not job.send(NUMBER, 4)
     assert not local.job("missing").send(NUMBER, 4)
+
+
+def test_a_job_that_was_undone_keeps_the_value_too(local, box):
+    refund = local.task(lambda: None, name="refund")
+
+    @local.task
+    def order() -> int:
+        current_job().undo("refund", refund.prepare())
+        return current_job().wait("w", NUMBER)
+
+    job = order.enqueue()
+    box.drain()
+    job.fail("no answer")
+    box.drain()
+    assert job.send(NUMBER, 1)
+    job.retry()
+    box.drain()
+    assert job.result(0) == 1
 
 
 def test_a_gather_after_a_wait_is_not_taken_for_the_wait(local, box):

@@ -43,9 +43,9 @@ def retry(job: StoredJob, now: Micros, queue: str | None = None) -> Patch | None
         text = with_options(job.spec, archived=is_archived(job))
         text = with_workflow(text, ended_by=None, retried=spec.workflow.retried + 1)
         if job.state == "completed" or spec.workflow.has_undo:
-            text = with_workflow(
-                text, run=spec.workflow.run + 1, inbox=spec.workflow.inbox + 1, has_undo=False, wait_token=None
-            )
+            text = with_workflow(text, run=spec.workflow.run + 1, has_undo=False, wait_token=None)
+        if job.state == "completed":  # a failed job keeps the values that it was sent, even if it was undone
+            text = with_workflow(text, inbox=spec.workflow.inbox + 1)
         fields |= {"attempt": 0, "result": None, "progress": None, "spec": text, "keep": read_spec(text).retention}
         # The job's follow-up revives the dependants that it ended, and checks its own dependencies again.
         fields |= {

@@ -1,5 +1,6 @@
 """Signals: typed values that are sent to a job, for its handler to wait for."""
 
+import builtins
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 
@@ -28,7 +29,7 @@ class Signal(Generic[T]):
     __slots__ = ("name", "type")
 
     @overload
-    def __init__(self, name: str, type: type[T]) -> None: ...
+    def __init__(self, name: str, type: builtins.type[T]) -> None: ...
     @overload
     def __init__(self, name: str, type: object) -> None: ...
     def __init__(self, name: str, type: object) -> None:

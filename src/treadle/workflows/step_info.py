@@ -26,6 +26,8 @@ class StepInfo:
     finished_at: datetime | None
     result: Any  # what a completed `step` or `wait` returned, as a JSON value
     error: ErrorInfo | None  # of a `step` that has failed, or is to be tried again
+    signal: str | None = None  # the name of the signal that a `wait` is for
+    until: datetime | None = None  # when a `wait` times out
 
 
 def read_step_infos(store: Reader, job: StoredJob) -> list[StepInfo]:
@@ -44,4 +46,9 @@ def _info(job: StoredJob, name: str, step: StepRecord) -> StepInfo:
         error = read_failure(step.text)
     finished_at = None if step.finished_at is None else to_datetime(step.finished_at)
     started_at = to_datetime(step.started_at or job.enqueued_at)
-    return StepInfo(name, step.kind, step.state, started_at, finished_at, result, error)
+    signal, until = (parsed(step.text, _signal_and_until) if step.kind == "wait" else None) or (None, None)
+    return StepInfo(name, step.kind, step.state, started_at, finished_at, result, error, signal, until)
+
+
+def _signal_and_until(stored: Any) -> tuple[str, datetime | None]:
+    return stored["signal"], None if stored["until"] is None else to_datetime(stored["until"])
