@@ -2,9 +2,10 @@
 
 import pytest
 
-from treadle import App, Backoff, Fail, JobFailed, Ordered, Unique, current_job
+from treadle import App, Backoff, Fail, InvalidOption, JobFailed, Ordered, Signal, Unique, current_job
 from treadle.app import context_of
 from treadle.jobs.maintenance import run_maintenance
+from treadle.jobs.running import attempt_of
 from treadle.stores.types import Change, Patch
 from treadle.testing import isolate, running_job
 from treadle.workflows.resolver import run_followups
@@ -208,3 +209,57 @@ def test_a_fake_job_keeps_the_calls(shop):
         shop.order.fn()
     assert list(job.undos) == ["release a", "release b", "release c"]
     assert shop.history == "a b c"
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_step_that_ends_after_a_timeout_gets_its_undo_and_so_does_its_rerun(local, is_async):
+    shop = Shop(local)
+
+    def hold() -> str:
+        job = current_job()
+        attempt_of(job).ask_to_stop("timeout")  # as the timer does, but never before the step has begun
+        return "x" if job.attempt < 3 else "y"
+
+    def blocking() -> None:
+        job = current_job()
+        job.undo("release", shop.release.prepare(job.step("hold", hold)))
+        job.step("next", shop.log.append, "next")
+
+    async def awaiting() -> None:
+        job = current_job()
+        await job.aundo("release", shop.release.prepare(await job.astep("hold", hold)))
+        await job.astep("next", shop.log.append, "next")
+
+    job = local.task(awaiting if is_async else blocking, timeout=60, attempts=3, backoff=Backoff.fixed(0)).enqueue()
+    local.worker().drain(60)
+    assert (shop.history, job.info().state) == ("-y -x", "failed")
+
+
+def test_steps_name_the_undo_jobs_and_from_step_cannot_keep_undone_work(shop, box):
+    job = shop.order.enqueue()
+    box.drain(raises=False)
+    ids = [step.result for step in job.info().steps if step.kind == "undo"]
+    assert [shop.app.job(id).info().args["item"] for id in ids] == ["a", "b", "c"]
+    with pytest.raises(InvalidOption, match="afresh"):
+        job.retry(from_step="c")
+
+
+def test_from_step_of_a_completed_job_keeps_only_the_earlier_calls(shop, box):
+    shop.then = lambda job: None
+    job = shop.order.enqueue()
+    box.drain()
+    shop.then = shop.fail
+    job.retry(from_step="c")
+    box.drain(raises=False)
+    assert shop.history == "a b c c -c -b -a"
+
+
+def test_a_value_sent_to_a_retried_job_does_not_wake_it_before_its_undo_ends(shop, box):
+    go = Signal("go", bool)
+    shop.then = lambda job: job.wait("approval", go)
+    job = shop.order.enqueue()
+    box.drain()
+    assert job.cancel() and job.retry() and job.send(go, True)
+    assert not job.retry()
+    box.drain()
+    assert (shop.history, job.info().state) == ("a b c -c -b -a a b c", "completed")

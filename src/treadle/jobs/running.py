@@ -190,7 +190,10 @@ class RunningJob:
                 with step:
                     if inspect.isawaitable(value := fn(*args, **kwargs)):
                         value = await value
-                await in_thread(step.store, value)
+                if self.stopping:  # nothing is written, and an await would end the handler before its `aundo`
+                    step.store(value)
+                else:
+                    await in_thread(step.store, value)
         return step.value
 
     def sleep(self, name: str, duration: Duration) -> None:

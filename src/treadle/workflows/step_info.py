@@ -24,7 +24,7 @@ class StepInfo:
     state: StepState
     started_at: datetime
     finished_at: datetime | None
-    result: Any  # what a completed `step` or `wait` returned, as a JSON value
+    result: Any  # what a completed `step` or `wait` returned, as a JSON value. For an `undo`, the id of its undo job
     error: ErrorInfo | None  # of a `step` that has failed, or is to be tried again
     signal: str | None = None  # the name of the signal that a `wait` is for
     until: datetime | None = None  # when a `wait` times out
@@ -42,6 +42,8 @@ def _info(job: StoredJob, name: str, step: StepRecord) -> StepInfo:
         result = parsed(step.text, lambda value: value)
     elif step.kind == "wait" and step.state == "completed":
         result = parsed(step.text, lambda stored: json.loads(stored["value"]))
+    elif step.kind == "undo":
+        result = parsed(step.text, lambda value: value[0])
     elif step.kind == "step" and step.text:
         error = read_failure(step.text)
     finished_at = None if step.finished_at is None else to_datetime(step.finished_at)

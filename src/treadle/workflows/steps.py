@@ -74,6 +74,11 @@ class StepLog:
         """Whether the stored steps have been read, so that `begin` will not block."""
         return self._stored is not None
 
+    @property
+    def is_only_stopping(self) -> bool:
+        """Whether the attempt was asked to stop, and nothing else keeps its handler from going on."""
+        return self.attempt.is_stopping and not (self.attempt.suspension or self.attempt.replay_error)
+
     def load(self) -> dict[str, StepRecord]:
         """Reads the stored steps, the first time."""
         if self.attempt.batch:
@@ -118,14 +123,14 @@ class StepLog:
     def recall(self, kind: StepKind, name: str) -> str | None:
         """Takes a name for this attempt, and returns the JSON that an earlier attempt stored under it, if any."""
         stored = self.load()
-        if kind != "undo" or self.attempt.suspension:  # work that was done just before a stop still needs its undo
+        if kind != "undo" or not self.is_only_stopping:  # work that was done just before a stop still needs its undo
             self.check_going_on()
         name = check_name(name, "A step's name")
         if name in self._used:
             raise StepError(f"The step name {name!r} is used twice. In a loop, put the item's index or id in it.")
         if kind not in ("step", "undo"):
             self.check_can_wait(f"{kind}()")
-        if names := self._errors_to_store(name):
+        if not self.attempt.is_stopping and (names := self._errors_to_store(name)):  # the stop may be their cause
             self._store_errors(names)
         self._used.add(name)
         self.output.reach_step(kind, name, stored)
@@ -188,9 +193,12 @@ class StepLog:
         """The state in which `recall` found a step. One that was not stored is "running"."""
         return self._begun[name.strip()].state
 
-    def order_of(self, name: str) -> int:
-        """The place among the job's steps of one that `recall` has begun."""
-        return self._begun[name.strip()].order
+    def move_last(self, name: str) -> int:
+        """Puts a step that `recall` has begun after all the others, and returns its order."""
+        if self.begun(name).order < self._last_order:
+            self._last_order += 1
+            self.amend(name.strip(), order=self._last_order)
+        return self.begun(name).order
 
     def release(self, name: str) -> None:
         """Frees a name for another try, after its function raised."""
@@ -310,11 +318,13 @@ class Step:
             self._log.note_error(self._name, error)
 
     def store(self, value: Any) -> None:
-        """Stores what the function returned."""
+        """Stores what the function returned, unless the attempt was asked to stop meanwhile."""
         try:
             self._text = self._codec.encode_result(value, self._log.attempt.context.max_payload)
         except InvalidArguments as error:
             raise StepError(str(error)) from None  # a retry would repeat the step's effects
         self._returned = [value]
-        self._log.check_going_on()  # what a step returns after it was asked to stop may be partial
+        if self._log.is_only_stopping:  # the value may be partial, so it is not stored, but an `undo` may need it
+            return
+        self._log.check_going_on()
         self._log.write(Change(puts=[self._log.record("step", self._name, self._text)]))

@@ -22,16 +22,21 @@ def undo(log: StepLog, name: str, call: Call[Any]) -> None:
     """Stores the call, unless an earlier attempt did. An attempt that was asked to stop may still do so."""
     manifest, args = checked_call(call)
     digest = hashlib.sha256(f"{manifest.task} {args}".encode()).hexdigest()
-    # A step that ended after a stop is not stored, and runs again. If it then did other work, both are to be undone.
-    if (stored := log.recall("undo", name)) is not None and json.loads(stored)[1] in (None, digest):
-        return
+    if (stored := log.recall("undo", name)) is not None:
+        # A step that ended after a stop is not stored, and runs again. If it then does other work, both are undone.
+        id, stored_digest = json.loads(stored)
+        if stored_digest == digest and not log.attempt.is_stopping:
+            log.write(Change(puts=[log.record("undo", name, to_text([id, None]))]))
+        if stored_digest in (None, digest):
+            return
     attempt, new = log.attempt, UndoCall(new_id(), manifest.without_schedules(), args)
     if call.target.context is not attempt.context:
         raise StepError(f"The undo call of {manifest.task} belongs to another app.")
     gates = call.target.template_maker(attempt)(args).ordered_gates
+    order = log.move_last(name)
     puts = [
         log.record("undo", name, to_text([new.id, digest if attempt.is_stopping else None])),
-        new.put(attempt.claim.id, read_spec(attempt.claim.spec).workflow.run, log.order_of(name)),
+        new.put(attempt.claim.id, read_spec(attempt.claim.spec).workflow.run, order),
     ]
     log.write(Change(puts=puts), lambda job: _with_undo(job, gates))
 
