@@ -263,3 +263,28 @@ def test_a_value_sent_to_a_retried_job_does_not_wake_it_before_its_undo_ends(sho
     assert not job.retry()
     box.drain()
     assert (shop.history, job.info().state) == ("a b c -c -b -a a b c", "completed")
+
+
+def test_undo_waits_for_a_child_that_is_still_stopping_after_its_gather_timed_out(shop, box):
+    child = shop.app.task(lambda: None, name="child")
+    shop.then = lambda job: job.gather("all", [child.using(delay=1).prepare()], timeout=10)
+    job = shop.order.enqueue()
+    box.drain()
+    box.advance(1)
+    assert child.fetch(lease=60)
+    box.advance(10)
+    box.drain(raises=False)
+    assert (shop.history, job.info().state) == ("a b c", "failed")
+    box.advance(60)
+    box.drain()
+    assert shop.history == "a b c -c -b -a"
+
+
+def test_a_fetched_job_that_is_lost_with_no_attempt_left_is_undone(local, box):
+    shop = Shop(local, attempts=1)
+    shop.order.enqueue()
+    [job] = shop.order.fetch(lease=1)
+    job.undo("release", shop.release.prepare("x"))
+    box.advance(2)
+    box.drain()
+    assert shop.history == "-x"

@@ -18,7 +18,7 @@ from treadle.jobs.spec import read_spec, with_workflow
 from treadle.jobs.unstored import UnstoredResult, why_unstored
 from treadle.model.errors import JobCancelled
 from treadle.stores.types import Change, Micros, StoredJob
-from treadle.workflows import links
+from treadle.workflows import links, undo_calls
 from treadle.workflows.gather_children import Children
 from treadle.workflows.gather_plan import GatherPlan, GatherRecords
 from treadle.workflows.resolver import apply_control, cancel_child
@@ -154,7 +154,8 @@ class _Replay:
             if unmet := self._children.unmet(page):
                 found = self._context.store.get([link.dependency for link in unmet], payloads=False)
                 apply_control(self._context, list(found.values()), partial(cancel_child, self._own_id))
-                self._children.write([put for link in unmet for put in link.delete()])
+                stopping = undo_calls.note_stopping(self._context.store, self._own_id, list(found))
+                self._children.write([*stopping, *(put for link in unmet for put in link.delete())])
 
     def _end(self, state: StepState) -> None:
         if not self._had_ended or self._log.state_of(self._name) != state:

@@ -324,7 +324,8 @@ class Step:
         except InvalidArguments as error:
             raise StepError(str(error)) from None  # a retry would repeat the step's effects
         self._returned = [value]
-        if self._log.is_only_stopping:  # the value may be partial, so it is not stored, but an `undo` may need it
+        # The value may be partial, so it is not stored, but an `undo` may need it. A transaction must roll back.
+        if self._log.is_only_stopping and self.options.tx is None:
             return
         self._log.check_going_on()
         self._log.write(Change(puts=[self._log.record("step", self._name, self._text)]))

@@ -18,6 +18,7 @@ from treadle.workflows import links
 from treadle.workflows.own_jobs import child_of
 
 _LAST_PLACE = 999_999_999
+_STOPPING = "stopping:"  # before the id of a child that was still running when its gather timed out
 
 
 class UndoCall(NamedTuple):
@@ -51,6 +52,9 @@ def next_change(store: Store, job: StoredJob) -> Change | None:
     run = workflow.run if workflow.undoing is None else workflow.undoing
     if not is_undoing(job) and not _first_call(store, job, run):  # it failed, was undone, and is now cancelled
         return None
+    if stopping := store.records(job_scope(job.id), _STOPPING, limit=links.PAGE):
+        puts = [put for name in stopping for put in links.Link(name.removeprefix(_STOPPING), job.id, "undo").create()]
+        return Change([_set_undoing(job, run)], [*puts, *(Put(job_scope(job.id), name, None) for name in stopping)])
     if links.first_unmet(store, job.id):  # an undo job or a gathered child has yet to finish
         return None if is_undoing(job) else Change([_set_undoing(job, run)])
     if not (first := _first_call(store, job, run)):
@@ -62,6 +66,12 @@ def next_change(store: Store, job: StoredJob) -> Change | None:
         [Put(job_scope(job.id), name, None), *links.Link(new.id, job.id, "undo").create()],
         [new._replace(template=new.template._replace(has_followup=True, dedupe=None))],
     )
+
+
+def note_stopping(store: Store, job_id: str, children: list[str]) -> list[Put]:
+    """The writes that make an undo wait for those of a timed-out gather's children that have yet to stop."""
+    found = store.get(children, payloads=False).values()
+    return [Put(job_scope(job_id), _STOPPING + child.id, "1") for child in found if child.request == "cancel"]
 
 
 def forget_calls(store: Store, job: StoredJob, first_order: int) -> list[Put]:

@@ -141,6 +141,17 @@ def test_cancel_ends_a_queued_job_and_asks_a_running_one(psql, square):
     )
 
 
+def test_cancel_of_a_failed_job_before_its_follow_up_undoes_it_once(psql, app, square):
+    job = square.using(attempts=1).enqueue(1)
+    [running] = square.fetch()
+    running.undo("again", square.prepare(2))
+    running.fail(OSError())
+    assert psql(f"select treadle.cancel('{job.id}')") == "t"
+    app.worker().drain(60)
+    assert job.info().state == "cancelled"
+    assert [each.result for each in square.jobs.filter(parent=job.id)] == [4]
+
+
 def test_the_view_survives_what_jsonb_cannot_hold(psql, square):
     square.using(meta={"odd": "\0"}).enqueue(1, "\0")
     assert psql("select attempts, jsonb_typeof(args), count(jobs) from treadle.jobs group by 1, 2") == "2|string|1"
