@@ -39,6 +39,7 @@ def main() -> int:
     parser.add_argument("--stores", nargs="+", choices=list(WEIGHTS), default=list(WEIGHTS))
     parser.add_argument("--jobs", type=int, default=100_000, help="in all")
     parser.add_argument("--faults", type=int, default=160, help="in all")
+    parser.add_argument("--workflows", type=int, default=300, help="random ones, on each store")
     parser.add_argument("--seconds", type=float, default=45, help="over which jobs and faults are spread")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--mutations", action="store_true", help="break Treadle in several ways, and see each caught")
@@ -48,13 +49,16 @@ def main() -> int:
     options = parser.parse_args()
     if options.mutations:
         trials = {
-            name: Trial("sqlite", 1000, each.faults, 20, options.seed, patience=8, mutation=each)
+            name: Trial("sqlite", 1000, each.faults, 20, options.seed, patience=8, mutation=each, workflows=60)
             for name, each in MUTATIONS.items()
         }
     else:
         jobs, faults = (-(-total // len(options.stores)) for total in (options.jobs, options.faults))
+        patience = max(60, options.seconds)
         trials = {
-            store: Trial(store, jobs, faults, options.seconds, options.seed, patience=max(60, options.seconds))
+            store: Trial(
+                store, jobs, faults, options.seconds, options.seed, patience=patience, workflows=options.workflows
+            )
             for store in options.stores
         }
     passed = []

@@ -5,14 +5,16 @@ import sys
 import threading
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from support.imports import hide_opentelemetry
 
-from treadle import App, Store
+from faults.random_workflows import Workflows
+from faults.workflow_workload import TASKS, declare
+from treadle import App, Store, StoreUnavailable
 
 from . import journal, ledger
 from .actors import Actor, Fault
@@ -52,27 +54,38 @@ class Trial:
     lease: float = 2
     patience: float = 60  # for the work to drain, once the faults are over
     mutation: Mutation | None = None
+    workflows: int = 15
 
     def run(self, folder: Path) -> Report:
         with ExitStack() as stack:
             site = open_site(self.store, folder, stack)
-            store = stack.enter_context(closing(App(site.url))).store
+            app = declare(stack.enter_context(closing(App(site.url))))
+            store, first = app.store, self.seed * self.workflows
+            workflows = Workflows(app, folder, range(first, first + self.workflows))
             store.now()
             ledger.create(site.url)
             with ExitStack() as cast:
                 actors, began = self._start(folder, site, cast)
+                person, is_over = cast.enter_context(ThreadPoolExecutor(1)), threading.Event()
+                cast.callback(is_over.set)
+                attending = person.submit(self._attend, workflows, began, is_over)
                 faults = self._strike(actors, site, began)
-                self._drain(actors, store)
+                self._drain(actors, store, attending)
                 codes = {name: actor.process.poll() for name, actor in actors.items()}
+            attending.result()
+            workflow_problems, disturbed = workflows.problems(), workflows.disturbed()
             remains = collect(store, site.url)
         (folder / "faults").write_text("".join(f"{fault}\n" for fault in faults))
         history = journal.read(folder)
-        checker = Checker(history, faults, remains, self.lease)
-        problems = checker.problems()
+        others = {id: job for id, job in remains.jobs.items() if job.task not in TASKS}
+        checker = Checker(history, faults, remains._replace(jobs=others), self.lease)
+        problems = checker.problems() | workflow_problems
         if odd := [f"{name}: {code}" for name, code in codes.items() if code != (0 if name in PRODUCERS else None)]:
             problems["exit code"] = odd
         jobs = Counter(each.task for each in history.accepted if each.created)
-        return Report(jobs, Counter(fault.kind for fault in faults), checker.reruns, problems)
+        jobs["workflow"] = sum(each.is_started for each in workflows.all)
+        crossed = {"workflows' jobs that a fault cost an attempt": disturbed}
+        return Report(jobs, Counter(fault.kind for fault in faults), checker.reruns, problems, crossed)
 
     def _start(self, folder: Path, site: Site, cast: ExitStack) -> tuple[dict[str, Actor], float]:
         environment = environment_for(folder, self.lease, self.mutation)
@@ -81,7 +94,7 @@ class Trial:
             actor = Actor([sys.executable, "-m", *map(str, argv)], environment, folder / f"{name}.out", site)
             return cast.enter_context(closing(actor))
 
-        command = ["treadle", "worker", "faults.chaos.workload:app", "-c", 100, "--lease", self.lease]
+        command = ["treadle", "worker", "faults.chaos.workload_with_workflows:app", "-c", 100, "--lease", self.lease]
         actors = {name: start(name, *command) for name in WORKERS}
         for actor in actors.values():
             actor.child()
@@ -115,9 +128,17 @@ class Trial:
         time.sleep(max(0, began + self.seconds - time.monotonic()))
         return faults
 
-    def _drain(self, actors: dict[str, Actor], store: Store) -> None:
+    def _attend(self, workflows: Workflows, began: float, is_over: threading.Event) -> None:
+        """Starts the workflows evenly through the run, and sends their signals and cancels."""
+        while not is_over.wait(0.1):
+            with suppress(StoreUnavailable):
+                if workflows.attend(share=min(1, (time.monotonic() - began) / (0.8 * self.seconds))):
+                    return
+
+    def _drain(self, actors: dict[str, Actor], store: Store, attending: Future[None]) -> None:
         deadline = time.monotonic() + self.patience
         while time.monotonic() < deadline:
-            if all(actors[name].process.poll() is not None for name in PRODUCERS) and not unfinished(store):
+            has_producers = any(actors[name].process.poll() is None for name in PRODUCERS)
+            if not has_producers and attending.done() and not unfinished(store):
                 return
             time.sleep(0.2)
