@@ -133,6 +133,24 @@ def test_a_deploy_that_drops_a_step_loses_nothing(local):
     assert [each.attempt for each in job.output()] == [1, 2, 2]
 
 
+@pytest.mark.parametrize(("steps", "attempts"), [(["added", "old"], [1]), (["renamed"], [1, 2])])
+def test_a_value_after_a_deploy_s_new_step_comes_again_only_if_no_stored_step_follows(local, steps, attempts):
+    @local.task(backoff=AT_ONCE)
+    def flow() -> None:
+        job = current_job()
+        if job.attempt == 2:
+            job.step(steps[0], int)
+        job.emit("tick")
+        if job.attempt == 1 or "old" in steps:
+            job.step("old", int)
+        if job.attempt == 1:
+            raise ValueError
+
+    job = flow.enqueue()
+    local.worker().run(until_empty=True)
+    assert [each.attempt for each in job.output()] == attempts
+
+
 def test_one_task_s_stored_step_drops_no_new_value_of_another(local):
     @local.task
     async def flow() -> None:

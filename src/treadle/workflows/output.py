@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 
 from treadle.enqueue.transactions.reading import reader_in
@@ -15,7 +15,7 @@ from treadle.stores.protocol import Reader, TransactionalStore, UserTransaction
 from treadle.stores.types import Change, Enqueued, Micros, Patch
 from treadle.workflows.output_records import Head, append, head_key, read_head, read_page
 from treadle.workflows.output_replay import ReplayFilter
-from treadle.workflows.step_records import StepKind, read_steps
+from treadle.workflows.step_records import StepKind, StepRecord, read_steps
 
 MAX_VALUES = 100_000  # in one call of a handler
 MAX_CHARS = 8 << 20  # of their JSON
@@ -69,13 +69,18 @@ class OutputWriter:
             attempt.output = self
             self._start_thread()
 
-    def reach_step(self, kind: StepKind, name: str, stored: Collection[str]) -> None:
+    def reach_step(self, kind: StepKind, name: str, stored: Mapping[str, StepRecord]) -> None:
         """Learns that the handler has come to a step, and which steps earlier attempts stored."""
         with self._lock:
             self._wait = None if kind == "step" else name
             self._filter.learn_steps(stored)
             self._filter.reach_step(name)
             self._start_thread()
+
+    def end_step(self, name: str) -> None:
+        """Learns that a step has its result or its error."""
+        with self._lock:
+            self._filter.end_step(name)
 
     def flush(self) -> None:
         """Stores all that has been emitted. Raises LeaseLost, or the store's error."""

@@ -3,19 +3,24 @@
 Output is stored before each step is. So a value is a repeat if its emitter goes on to reach a stored step, and it is
 held until that is known. If something else happens first, as after a deploy or among concurrent tasks, the value is
 in doubt, and is a repeat only if the stored output has an equal value that no other repeat accounts for.
+
+A value that is emitted in or after a new step is never in doubt. It is held only once that step has ended, and only
+while the last stored step is still ahead, as when a deploy has added a step before it.
 """
 
 import asyncio
 import threading
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from contextvars import ContextVar
 from typing import NamedTuple
 
 from treadle.stores.types import Micros
+from treadle.workflows.step_records import StepRecord
 
 _EMITTER: ContextVar[int] = ContextVar("treadle.emitter", default=0)  # the task or thread that emitted last
-_AT_NEW_STEP: ContextVar[object] = ContextVar("treadle.at_new_step", default=None)
+# The filter's key and the step's name, if the latest step that this task or thread reached is new.
+_AT_NEW_STEP: ContextVar[tuple[object, str]] = ContextVar("treadle.at_new_step", default=(None, ""))
 
 
 class _Value(NamedTuple):
@@ -24,6 +29,7 @@ class _Value(NamedTuple):
     at: Micros
     text: str
     emitter: int
+    follows_new_step: bool = False
     is_in_doubt: bool = False
 
 
@@ -34,6 +40,8 @@ class ReplayFilter:
         self.stored_steps: Collection[str] = ()  # by earlier attempts
         self._key = object()
         self._ahead: set[str] | None = None  # the stored steps that the handler has yet to reach
+        self._last: str | None = None  # the stored step that began last
+        self._ended: set[str] = set()
         self._held: list[_Value] = []
         self._released: list[_Value] = []
         self._repeats: list[str] = []
@@ -54,10 +62,11 @@ class ReplayFilter:
         """Whether there is anything to learn or to take."""
         return bool(self._released) or self.needs_steps
 
-    def learn_steps(self, names: Collection[str]) -> None:
-        """Takes the names of the steps that earlier attempts stored. Only the first call counts."""
+    def learn_steps(self, steps: Mapping[str, StepRecord]) -> None:
+        """Takes the steps that earlier attempts stored. Only the first call counts."""
         if self._ahead is None:
-            self.stored_steps, self._ahead = names, set(names)
+            self.stored_steps, self._ahead = steps, set(steps)
+            self._last = max(steps, key=lambda name: steps[name].order, default=None)
             if not self._ahead:
                 self.release()
 
@@ -68,11 +77,14 @@ class ReplayFilter:
 
     def add(self, at: Micros, text: str) -> None:
         """Takes a value that the calling task or thread emitted."""
-        if self._ahead is not None and (not self._ahead or _AT_NEW_STEP.get() is self._key):
+        key, step = _AT_NEW_STEP.get()
+        follows_new_step = key is self._key
+        is_new = follows_new_step and not (step in self._ended and self._last in (self._ahead or ()))
+        if self._ahead is not None and (not self._ahead or is_new):
             self._released.append(_Value(at, text, 0))
         else:
             _EMITTER.set(emitter := _caller())
-            self._held.append(_Value(at, text, emitter))
+            self._held.append(_Value(at, text, emitter, follows_new_step))
 
     def reach_step(self, name: str) -> None:
         """Drops the caller's held values if the step is stored, and releases the rest."""
@@ -83,12 +95,19 @@ class ReplayFilter:
         self.release()
         if self._ahead:
             self._ahead.discard(name)
-            _AT_NEW_STEP.set(None if is_stored else self._key)
+            _AT_NEW_STEP.set((None if is_stored else self._key, name))
+
+    def end_step(self, name: str) -> None:
+        """Learns that a step has its result or its error."""
+        if self._ahead:
+            self._ended.add(name)
 
     def release(self) -> None:
         """Stops holding values, if the stored steps are known."""
         if self._ahead is not None:
-            self._released += [value._replace(is_in_doubt=bool(self._ahead)) for value in self._held]
+            self._released += [
+                value._replace(is_in_doubt=bool(self._ahead) and not value.follows_new_step) for value in self._held
+            ]
             self._held = []
 
     def take(self) -> list[tuple[Micros, str]]:

@@ -208,6 +208,8 @@ class StepLog:
         """The write that stores a step which `recall` has begun, with its order, its times and this state."""
         name = name.strip()
         finished_at = self.attempt.context.local_now() if state in ("completed", "failed") else None
+        if finished_at:
+            self.output.end_step(name)
         step = self._begun[name]._replace(kind=kind, text=text, state=state, finished_at=finished_at)
         return put_step(self.attempt.claim.id, self._run, name, step)
 
