@@ -4,7 +4,7 @@ from itertools import count
 
 import pytest
 
-from treadle import App, Backoff, PayloadTooLarge, Unique, current_job, testing
+from treadle import App, Backoff, JobFailed, PayloadTooLarge, Unique, current_job, testing
 from treadle.app import context_of
 from treadle.jobs.maintenance import run_maintenance
 from treadle.schedules.scheduler import Scheduler
@@ -240,3 +240,69 @@ def test_redis_refuses_a_write_that_would_hold_it_up(app):
     with pytest.raises(PayloadTooLarge, match="fewer at a time"):
         app.enqueue_many([call] * 50_001)
     assert app.jobs.count() == 0
+
+
+@pytest.mark.parametrize("returned", [False, True])
+@pytest.mark.parametrize("action", ["retry", "remove"])
+def test_a_childs_failure_is_replayed_once_another_step_has_begun(kit, returned, action):
+    app, sandbox = kit
+    seen, answers = [], [0, 1]
+
+    @app.task(attempts=1)
+    def child() -> float:
+        return 1 / answers.pop(0)
+
+    @app.task
+    def flow() -> None:
+        try:
+            [answer] = current_job().gather("all", [child.using(id="child").prepare()], return_exceptions=returned)
+        except JobFailed as error:
+            answer = error
+        seen.append((type(answer), answer.info.state, str(answer)))
+        current_job().sleep("rest", 10)
+
+    job = flow.enqueue()
+    sandbox.drain(raises=False)
+    assert getattr(app.job("child"), action)()
+    sandbox.drain()
+    sandbox.advance(10)
+    sandbox.drain()
+    assert (job.result(0), seen[0][:2], seen[1:]) == (None, (JobFailed, "failed"), seen[:1])
+
+
+def test_a_gatherer_with_a_timeout_says_what_it_waits_for(kit):
+    app, sandbox = kit
+    echo = echo_task(app, [], name="echo")
+
+    @app.task
+    def flow() -> None:
+        current_job().gather("all", [echo.using(id="slow", delay=99).prepare(1)], timeout=10)
+
+    job = flow.enqueue()
+    sandbox.drain()
+    assert job.info().blocked_by.startswith("job slow of echo, which is scheduled, until ")
+    assert [step.state for step in job.info().steps] == ["waiting"]
+
+
+def test_a_child_does_not_revive_a_job_that_acted_on_its_failure(kit):
+    app, sandbox = kit
+    answers = [0, 1, 1]
+
+    @app.task(attempts=1)
+    def child() -> float:
+        return 1 / answers.pop(0)
+
+    @app.task
+    def flow() -> list[float]:
+        try:
+            return current_job().gather("all", [child.prepare()])
+        finally:
+            current_job().step("tidy", print)
+
+    job = flow.enqueue()
+    sandbox.drain(raises=False)
+    assert app.jobs.filter(parent=job.id).retry() == 1
+    assert (sandbox.drain(), job.info().state) == (1, "failed")
+    assert job.retry(from_step="all")
+    sandbox.drain()
+    assert job.result(0) == [1]

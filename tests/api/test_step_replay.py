@@ -359,3 +359,39 @@ def test_the_command_line_shows_and_forgets_steps(tmp_path):
     assert [(each["name"], each["result"]) for each in shown["steps"]] == [("a", "one")]
     assert shown["first_started_at"] == shown["started_at"]
     app.close()
+
+
+@pytest.mark.parametrize("in_step", [False, True])
+def test_a_nested_task_that_reads_an_error_stores_it(app, box, in_step):
+    calls = []
+
+    async def nested():
+        await asyncio.gather(current_job().astep("a", flaky, calls, "a"), return_exceptions=True)
+        await current_job().astep("b", flaky, calls, "b")
+
+    @app.task(backoff=NOW)
+    async def flow() -> None:
+        await asyncio.create_task(current_job().astep("outer", nested) if in_step else nested())
+
+    job = flow.enqueue()
+    box.drain(raises=False)
+    assert (job.result(0), calls) == (None, ["a", "b", "b"])
+
+
+def test_siblings_behind_a_semaphore_leave_an_error_to_be_retried(app, box):
+    calls = []
+
+    @app.task(backoff=NOW)
+    async def flow() -> None:
+        turn = asyncio.Semaphore(1)
+
+        async def one(name):
+            async with turn:
+                await current_job().astep(name, flaky, calls, name, int(name == "a"))
+
+        for error in filter(None, await asyncio.gather(*map(one, "abc"), return_exceptions=True)):
+            raise error
+
+    job = flow.enqueue()
+    box.drain(raises=False)
+    assert (job.result(0), calls) == (None, [*"abca"])

@@ -6,6 +6,7 @@ from treadle.jobs.backlog import jobs_ahead, paused_among
 from treadle.jobs.workers import live_workers
 from treadle.limits.reasons import explain_limits
 from treadle.limits.rules import describe_gate
+from treadle.model.times import to_datetime
 from treadle.stores.protocol import PortableStore, Store
 from treadle.stores.types import StoredJob
 from treadle.workflows import links
@@ -24,6 +25,11 @@ def explain_blockers(store: Store, jobs: Sequence[StoredJob]) -> dict[str, str]:
     reasons = {job.id: wait.describe() for job in jobs if (wait := signal_wait(job))}
     dependants = [job for job in jobs if job.state == "waiting" and job.id not in reasons]
     reasons |= {job.id: _describe_dependencies(store, job) for job in dependants}
+    for job in jobs:
+        # A gather with a timeout leaves its job scheduled for the deadline.
+        if job.state == "scheduled" and job.has_followup and job.id not in reasons and links.first_unmet(store, job.id):
+            until = f"{to_datetime(job.run_at):%Y-%m-%d %H:%M:%S} UTC"
+            reasons[job.id] = f"{_describe_dependencies(store, job)}, until {until}"
     if not ready:
         return reasons
     if sealed := explain_seal(store):

@@ -6,7 +6,7 @@ store itself wakes it. Each input says when its child finished, so the answer do
 """
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, NoReturn
 
@@ -20,7 +20,7 @@ from treadle.model.errors import JobCancelled
 from treadle.stores.types import Change, Micros, StoredJob
 from treadle.workflows import links, undo_calls
 from treadle.workflows.gather_children import Children
-from treadle.workflows.gather_plan import GatherPlan, GatherRecords
+from treadle.workflows.gather_plan import ChildFailure, GatherPlan, GatherRecords, records_key
 from treadle.workflows.resolver import apply_control, cancel_child
 from treadle.workflows.step_records import StepState
 from treadle.workflows.steps import StepError, StepLog, StepTimeout
@@ -72,11 +72,15 @@ class _Replay:
             self._children.resume()
         absorbed = records.absorbed()
         ids = [absorbed.get(id, id) for id, _ in stored]
-        inputs, unsuccessful = self._await_inputs(list(dict.fromkeys(ids)))
+        distinct = list(dict.fromkeys(ids))
+        inputs, unsuccessful = self._stored_inputs(distinct) if self._plan.failures else self._await_inputs(distinct)
         late = sum(id not in inputs for id in ids)
         if late and not return_exceptions:
             self._end("failed")
             raise timeout_error(self._name, late, len(ids))
+        failures = [
+            ChildFailure(id, each, unsuccessful.get(id)) for id, each in inputs.items() if each.state != "completed"
+        ]
         results: list[Any] = []
         for id, task in zip(ids, tasks, strict=True):
             if not (input := inputs.get(id)):
@@ -91,10 +95,13 @@ class _Replay:
                 if input.state == "failed" and id in unsuccessful:
                     error = JobFailed(JobInfo(unsuccessful[id], store=self._context.store))
                 if not return_exceptions:
-                    self._end("failed")
+                    self._end("failed", failures)
+                    if self._plan.failures:  # retrying the child would revive the job only to fail it again
+                        self._log.attempt.gather_error = error
+                        raise error
                     _raise_for_child(self._log, error, id)
                 results.append(error)
-        self._end("completed")
+        self._end("completed", failures)
         return results
 
     def _check_same_tasks(self, before: list[str], now: list[str]) -> None:
@@ -104,6 +111,32 @@ class _Replay:
         for old, new in dict.fromkeys(zip(before, now, strict=True)):
             if new not in map(self._context.aliases.current, self._plan.aliases.get(old, [old])):
                 raise StepError(f"{began} a call of {old!r} where it now has one of {new!r}. {remedy}")
+
+    def _stored_inputs(self, ids: list[str]) -> tuple[dict[str, links.Input], dict[str, StoredJob]]:
+        """What `_await_inputs` gave the attempt that stored the failures."""
+        failures = GatherRecords(self._log, self._plan).failures()
+        inputs = self._read_inputs(ids) | {each.id: each.input for each in failures}
+        return self._in_time(inputs) if self._plan.timed_out else inputs, {f.id: f.job for f in failures if f.job}
+
+    def _store_failures(self, state: StepState, failures: Sequence[ChildFailure]) -> None:
+        """Makes the answer final, since the handler has gone on from it."""
+        plan = self._plan
+        plan.key, plan.failures = records_key(self._name), len(failures)  # a step of format 1 has no key
+        records = GatherRecords(self._log, plan)
+        for page in links.pages(list(enumerate(failures))):
+            groups = (
+                [
+                    records.put_failure(index, each),
+                    links.Link(each.id, self._own_id, "gather").delete_dependant_record(),
+                ]
+                for index, each in page
+            )
+            for puts in links.split_by_size(groups):
+                self._log.write(Change(puts=puts))
+        self._log.write(
+            Change(puts=[self._log.record("gather", self._name, plan.text, state=state)]),
+            lambda job: {"spec": with_workflow(job.spec, ended_by=None)},
+        )
 
     def _await_inputs(self, ids: list[str]) -> tuple[dict[str, links.Input], dict[str, StoredJob]]:
         """What each child that finished in time delivered, and those of them that did not complete.
@@ -157,7 +190,9 @@ class _Replay:
                 stopping = undo_calls.note_stopping(self._context.store, self._own_id, list(found))
                 self._children.write([*stopping, *(put for link in unmet for put in link.delete())])
 
-    def _end(self, state: StepState) -> None:
+    def _end(self, state: StepState, failures: Sequence[ChildFailure] = ()) -> None:
+        if failures and not self._plan.failures:
+            self._log.before_next_step.append(partial(self._store_failures, state, failures))
         if not self._had_ended or self._log.state_of(self._name) != state:
             self._log.write(
                 Change(puts=[self._log.record("gather", self._name, self._plan.text, state=state)]),

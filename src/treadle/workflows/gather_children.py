@@ -6,14 +6,12 @@ count land in one write, so a child is stored once even if it has finished and b
 """
 
 from collections.abc import Iterator, Sequence
-from hashlib import sha256
 from typing import Any
 
 from treadle.enqueue.batch import EnqueueBatch
 from treadle.enqueue.call import Call
 from treadle.jobs.spec import read_spec, with_workflow
 from treadle.jobs.updates import reread, update_with_retry
-from treadle.model.constants import DIGEST_LENGTH
 from treadle.stores.types import (
     MAX_WRITE_CHARS,
     SECOND,
@@ -28,7 +26,7 @@ from treadle.stores.types import (
     StoredJob,
 )
 from treadle.workflows import dependant, links
-from treadle.workflows.gather_plan import Chunk, GatherPlan, GatherRecords
+from treadle.workflows.gather_plan import Chunk, GatherPlan, GatherRecords, records_key
 from treadle.workflows.steps import StepError, StepLog
 
 _CHUNK_CHARS = MAX_WRITE_CHARS // 4
@@ -63,7 +61,7 @@ class Children:
             if self._own_id in ids:
                 raise StepError("A job cannot gather itself.")
             first, *later = _split(jobs, set(ids))
-            plan.key = sha256(self._name.strip().encode()).hexdigest()[:DIGEST_LENGTH]
+            plan.key = records_key(self._name)
             plan.aliases = {task: context.aliases.all_names([task]) for task in set(tasks)}
             pages = self._records.put_calls(list(zip(ids, tasks, strict=True)))
             plan.pages, plan.chunks = len(pages), 1 + len(later)

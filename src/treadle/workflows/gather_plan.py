@@ -5,20 +5,28 @@
 | the step's own         | the GatherPlan                                                                         |
 | gather:KEY:calls:PAGE  | the id and the task of each call in one page                                           |
 | gather:KEY:chunk:INDEX | a Chunk that is yet to be stored; afterwards, the job that absorbed each absorbed child |
+| gather:KEY:failure:N   | the Input of a child that did not complete, and that child as the handler saw it        |
 """
 
 import json
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
+from hashlib import sha256
 from typing import Any, NamedTuple, Self
 
+from treadle.model.constants import DIGEST_LENGTH
 from treadle.model.stored import to_text
 from treadle.stores.protocol import Store
-from treadle.stores.types import Dedupe, JobTemplate, Micros, NewJob, OrderedGate, Put, Retention, job_scope
+from treadle.stores.types import Dedupe, JobTemplate, Micros, NewJob, OrderedGate, Put, Retention, StoredJob, job_scope
 from treadle.workflows import links
 from treadle.workflows.steps import StepLog
 
 _RECORDS_PER_READ = 20
+
+
+def records_key(name: str) -> str:
+    """The part of a gather's record names that stands for its step's name."""
+    return sha256(name.strip().encode()).hexdigest()[:DIGEST_LENGTH]
 
 
 @dataclass
@@ -33,6 +41,7 @@ class GatherPlan:
     aliases: dict[str, list[str]] = field(default_factory=dict)  # the names of each task, for code that has older ones
     deadline: Micros | None = None
     timed_out: bool = False
+    failures: int = 0  # how many children's failures are stored, after which no retry of a child changes the answer
     calls: list[list[str]] = field(default_factory=list)  # ids and tasks, in a step of format 1, which has no pages
 
     @classmethod
@@ -47,6 +56,30 @@ class GatherPlan:
     def text(self) -> str:
         """The text to store in the step."""
         return to_text(asdict(self))
+
+
+class ChildFailure(NamedTuple):
+    """A child that did not complete, as the handler saw it. It may have been retried or pruned since."""
+
+    id: str
+    input: links.Input
+    job: StoredJob | None  # None if it was deleted
+
+    @classmethod
+    def read(cls, value: list[Any]) -> Self:
+        """Reads what `text` gave, once parsed."""
+        id, input, fields = value
+        job = fields and StoredJob(**fields)._replace(
+            keys=tuple(map(tuple, fields["keys"])),
+            ordered_gates=tuple(OrderedGate(*each) for each in fields["ordered_gates"]),
+            needs=tuple(fields["needs"]),
+        )
+        return cls(id, links.Input(*input), job)
+
+    @property
+    def text(self) -> str:
+        """The failure as JSON."""
+        return to_text([self.id, self.input, self.job and self.job._asdict()])
 
 
 class Chunk(NamedTuple):
@@ -101,6 +134,14 @@ class GatherRecords:
     def put_absorbed(self, index: int, absorbed: dict[str, str]) -> Put:
         """Replaces a chunk that is done with."""
         return Put(*self._key("chunk", index), to_text(absorbed))
+
+    def put_failure(self, index: int, failure: ChildFailure) -> Put:
+        """Keeps a child's failure for every replay."""
+        return Put(*self._key("failure", index), failure.text)
+
+    def failures(self) -> list[ChildFailure]:
+        """Reads the stored failures."""
+        return [ChildFailure.read(each) for each in self._read("failure", self._plan.failures)]
 
     def chunk(self, index: int) -> Chunk:
         """Reads a chunk that is not done with."""

@@ -11,6 +11,7 @@ from treadle.model.stored import parsed
 from treadle.model.times import to_datetime
 from treadle.stores.protocol import Reader
 from treadle.stores.types import StoredJob
+from treadle.workflows import links
 from treadle.workflows.failed_steps import read_failure
 from treadle.workflows.step_records import StepKind, StepRecord, StepState, read_steps
 
@@ -33,7 +34,17 @@ class StepInfo:
 def read_step_infos(store: Reader, job: StoredJob) -> list[StepInfo]:
     """The steps of a job's present run, in the order that they began."""
     steps = read_steps(store, job.id, read_spec(job.spec).workflow.run)
+    for name, step in steps.items():
+        if step.kind == "gather" and not step.order and _awaits_children(store, job, step):
+            steps[name] = step._replace(state="waiting")
     return [_info(job, name, step) for name, step in steps.items()]
+
+
+def _awaits_children(store: Reader, job: StoredJob, gather: StepRecord) -> bool:
+    """Whether a gather of format 1, which stored no state, has a child that is yet to report its end."""
+    ids = parsed(gather.text, lambda value: list(value[0]) if isinstance(value, list) else []) or []
+    keys = [links.Link(id, job.id, "gather").need_key for id in ids]
+    return any(any(store.lookup(page)) for page in links.pages(keys))
 
 
 def _info(job: StoredJob, name: str, step: StepRecord) -> StepInfo:

@@ -23,10 +23,12 @@ from treadle.model.times import SECOND
 from treadle.stores.types import Change, Enqueued, Fields, Micros, Outcome, Patch, Put, State, StoredJob
 from treadle.tasks.functions import return_type
 from treadle.workflows.failed_steps import (
+    STEP_TASKS,
     FailedStep,
     cancelled_after,
     current_task,
     failure_text,
+    is_occupied,
     read_failure,
     rebuild_error,
 )
@@ -60,6 +62,7 @@ class StepLog:
         self._last_order = 0
         self._used: set[str] = set()
         self._storing_errors = threading.Lock()
+        self.before_next_step: list[Callable[[], None]] = []  # each stores the failures that a gather gave the handler
         self.running: set[str] = set()  # the names of the async steps that are under way
 
     @property
@@ -98,6 +101,8 @@ class StepLog:
         if not self.is_loaded:
             await in_thread(self.load)
         self.check_going_on()
+        if self.before_next_step:
+            await in_thread(self._store_gathered_failures)
         while names := self._errors_to_store(name):
             await in_thread(self._store_errors, names)
         if (text := self._final_error(name)) and (ran := cancelled_after(text)) is not None:
@@ -132,6 +137,7 @@ class StepLog:
             self.check_can_wait(f"{kind}()")
         if not self.attempt.is_stopping and (names := self._errors_to_store(name)):  # the stop may be their cause
             self._store_errors(names)
+        self._store_gathered_failures()
         self._used.add(name)
         self.output.reach_step(kind, name, stored)
         if (step := stored.get(name)) is None:
@@ -165,7 +171,7 @@ class StepLog:
         ran = max(now - (self.begun(name).started_at or now), 0)
         failed = FailedStep(error, failure_text(error, self.attempt.claim.attempt, now, ran, context.max_payload))
         if (task := current_task()) and (handler := self.attempt.asyncio_task):
-            failed.bystanders = asyncio.all_tasks() - {task, handler}
+            failed.bystanders = set(filter(is_occupied, asyncio.all_tasks() - {task, handler, *STEP_TASKS.get()}))
         self.failed[name.strip()] = failed
 
     def raise_if_failed(self, name: str) -> None:
@@ -246,6 +252,13 @@ class StepLog:
             return []
         failed = list(self.failed.items())
         return [name for name, step in failed if name != beginning and not step.is_stored and step.may_be_known()]
+
+    def _store_gathered_failures(self) -> None:
+        while self.before_next_step and not self.attempt.is_stopping:  # the stop may be what ended the children
+            with self._storing_errors:
+                if self.before_next_step:
+                    self.before_next_step[0]()
+                    del self.before_next_step[0]
 
     def _store_errors(self, names: list[str]) -> None:
         with self._storing_errors:
