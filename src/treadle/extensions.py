@@ -22,11 +22,9 @@ from treadle.model.times import to_datetime
 from treadle.stores.protocol import Store
 from treadle.tasks.options import check_job_options
 from treadle.tasks.task import Task, registered_in
-from treadle.workflows.steps import Suspended
 
 __all__ = [
     "OpenTransaction",
-    "Suspended",
     "TransactionAdapter",
     "TransactionProvider",
     "add_outermost_middleware",

@@ -14,7 +14,7 @@ except ImportError as missing:
     raise ImportError("Tracing needs OpenTelemetry: install treadle[otel].") from missing
 
 from treadle import App, OutgoingJob, Retry, RunningJob
-from treadle.extensions import Suspended, add_outermost_middleware, batch_meta, leaves, stop_reason
+from treadle.extensions import add_outermost_middleware, batch_meta, leaves, stop_reason
 
 _W3C = TraceContextTextMapPropagator()
 _instrumented: WeakValueDictionary[int, App] = WeakValueDictionary()  # by id, since a subclass need not be hashable
@@ -117,12 +117,10 @@ def _origin(meta: Mapping[str, str]) -> SpanContext:
 
 
 def _failure(job: RunningJob, error: BaseException | None) -> BaseException | None:
-    """Waiting, being cancelled and being handed back are no faults. A timeout is one, even if the handler returns."""
+    """Being cancelled and being handed back are no faults. A timeout is one, even if the handler returns."""
     if reason := stop_reason(job):
         return TimeoutError("The attempt ran past its timeout.") if reason == "timeout" else None
     errors = [] if error is None else leaves(error)
-    if any(isinstance(each, Suspended) for each in errors):
-        return None
     return next((each for each in errors if not isinstance(each, Retry) or each.spend), None)
 
 

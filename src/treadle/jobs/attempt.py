@@ -190,7 +190,7 @@ class Attempt(ABC):
         if self.output:
             self.output.flush()
         owner = LeaseOwner(new_id(), SECOND)  # any owner will do, since the token is what the store checks
-        if self.claim.id in self.context.store.exchange(owner, 1, [outcome], []).overruled:
+        if self.context.store.exchange(owner, 1, [outcome], []).overruled:
             raise self.lease_lost()
         self._is_settled = True
 

@@ -20,6 +20,7 @@ StopReason = Literal["timeout", "cancel", "lost", "shutdown"]
 DEPENDENCY_FAILED = "DependencyFailed"
 DEPENDENCY_CANCELLED = "DependencyCancelled"
 _LONGEST_TRACEBACK = 16_000
+_BY_GATHER = "by_gather"
 
 
 class Retry(Exception):
@@ -110,6 +111,20 @@ def add_error(text: str | None, attempt: int, now: Micros, type: str, message: s
     if len(entries) > ERRORS_KEPT and (started := _start(entries)):
         entries[-ERRORS_KEPT] = entries[-ERRORS_KEPT] | {_STARTED: started}
     return to_text(entries[-ERRORS_KEPT:])
+
+
+def noting_gather(outcome: Outcome, *, by_gather: bool) -> Outcome:
+    """The outcome, with a note on its new error of whether `gather` raised that for a child."""
+    if outcome.errors is None:
+        return outcome
+    *earlier, last = _entries(outcome.errors)
+    return outcome._replace(errors=to_text([*earlier, {**last, _BY_GATHER: by_gather}]))
+
+
+def raised_by_gather(errors: str | None) -> bool | None:
+    """The note that `noting_gather` left on a job's last error, or None if that has none."""
+    note = parsed(errors or "[]", lambda found: found[-1][_BY_GATHER] if found else None)
+    return note if isinstance(note, bool) else None
 
 
 def _printable(text: str) -> str:

@@ -293,10 +293,10 @@ class ExchangeReply(NamedTuple):
 
     now: Micros
     claims: list[Claim]  # for each queue, in the order that they started
-    # By job id, each outcome that did not land as written. The value is the state that the job took under this
+    # By (id, token), each outcome that did not land as written. The value is the state that the job took under this
     # token, by a request or an earlier outcome, or None if the token no longer holds. For an owner with an `about`,
     # it may be "running": another transaction has the job locked, and the owner must send the outcome again.
-    overruled: dict[str, State | None]
+    overruled: dict[tuple[str, str], State | None]
     # Given when a request was not filled: the next time that a job falls due or a gate opens, if any. It is `now` or
     # earlier if the call stopped at its bound on work, and another would get further.
     next_at: Micros | None

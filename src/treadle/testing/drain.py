@@ -36,12 +36,12 @@ async def run_due_jobs(
             overruled = context.store.exchange(OWNER, 0, outcomes, []).overruled
             for outcome, confirm in ended:
                 if confirm:
-                    confirm(key_of(outcome), overruled.get(outcome.id, outcome.state))
+                    confirm(key_of(outcome), overruled.get(key_of(outcome), outcome.state))
             for outcome, (as_raised, _) in zip(outcomes, ended, strict=True):
                 error = runner.errors.pop(outcome.id, None)
                 if outcome.errors != as_raised.errors:  # its Retry paused a limit that the job is not under
                     error = InvalidOption(read_errors(outcome.errors)[-1].message)
-                if outcome.errors and outcome.id not in overruled:
+                if outcome.errors and key_of(outcome) not in overruled:
                     on_error(outcome, error)
     return attempts
 

@@ -29,6 +29,7 @@ from treadle.worker.providers import call_handler
 from treadle.worker.subprocesses import Subprocesses
 from treadle.worker.threads import DaemonThreadPool
 from treadle.workflows.failed_steps import final_outcome
+from treadle.workflows.steps import Suspended
 
 TIME_TO_RETURN = 0.5  # seconds that an async handler in `await_for_stop` gets, before it is cancelled
 
@@ -314,14 +315,32 @@ class WorkerAttempt(Attempt):
             return stack.pop_all()
 
     def _end_middleware(self, manager: AbstractContextManager[Any], *details: Any) -> bool:
-        return bool(manager.__exit__(*self._seen_by_middleware(details)))
+        if not self.suspension:
+            return bool(manager.__exit__(*self._seen_by_middleware(details)))
+        with self._calling_off_wait_on_error():
+            manager.__exit__(None, None, None)
+        return False
 
     async def _end_async_middleware(self, manager: AbstractAsyncContextManager[Any], *details: Any) -> bool:
-        return bool(await manager.__aexit__(*self._seen_by_middleware(details)))
+        if not self.suspension:
+            return bool(await manager.__aexit__(*self._seen_by_middleware(details)))
+        with self._calling_off_wait_on_error():
+            await manager.__aexit__(None, None, None)
+        return False
+
+    def _calling_off_wait_on_error(self) -> ExitStack:
+        """Surrounds a middleware's clean end after a wait. If that raises, the attempt has failed and does not wait."""
+
+        def call_off(kind: object, error: BaseException | None, trace: object) -> None:
+            if error is not None and not isinstance(error, Suspended):  # a step after the `yield` raises that
+                self.suspension = None
+
+        (stack := ExitStack()).push(call_off)
+        return stack
 
     def _seen_by_middleware(self, details: tuple[Any, ...]) -> tuple[Any, ...]:
         """The error to raise at a middleware's `yield`. A stopped handler's partial work must not commit."""
-        if details[0] is None and self.is_cut_short and not self.suspension:
+        if details[0] is None and self.is_cut_short:
             return asyncio.CancelledError, asyncio.CancelledError("The attempt was asked to stop."), None
         return details
 
@@ -377,13 +396,16 @@ class WorkerAttempt(Attempt):
         if gather_error is not None and error is not None and any(each is gather_error for each in leaves(error)):
             # Another attempt would meet the same child. Retrying that child revives this job.
             outcome = outcomes.raised(claim, context.local_now(), gather_error, retry=False)
+            outcome = outcomes.noting_gather(outcome, by_gather=True)
             return outcome._replace(state="cancelled") if isinstance(gather_error, JobCancelled) else outcome
         if error is not None:
             if self.failed_steps and (final := final_outcome(claim, context.local_now(), error, self.failed_steps)):
                 return final
             # Arguments that this worker rejects may suit a newer one.
             retry = self._args is None or self.definition.retries
-            return outcomes.raised(claim, context.local_now(), error, retry=retry)
+            outcome = outcomes.raised(claim, context.local_now(), error, retry=retry)
+            has_caught_one = gather_error is not None or self._spec.workflow.ended_by
+            return outcomes.noting_gather(outcome, by_gather=False) if has_caught_one else outcome
         if self.completed_in_tx:
             # Only the store knows whether the transaction committed. If it did, this outcome is overruled.
             undone = TreadleError("The handler returned, but the transaction of its complete(tx=…) did not commit.")

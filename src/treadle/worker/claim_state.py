@@ -265,9 +265,9 @@ class ClaimState:
 
     def _set_locked_aside(self, exchange: Exchange, reply: ExchangeReply) -> list[Outcome]:
         """Keeps the outcomes whose jobs are locked, and returns the others."""
-        answered = [each for each in exchange.outcomes if reply.overruled.get(each.id) != "running"]
+        answered = [each for each in exchange.outcomes if reply.overruled.get(key_of(each)) != "running"]
         self._locked.remove(answered)
-        self._locked.add(each for each in exchange.outcomes if reply.overruled.get(each.id) == "running")
+        self._locked.add(each for each in exchange.outcomes if reply.overruled.get(key_of(each)) == "running")
         return answered
 
     def _resend_locked(self) -> Exchange | None:
@@ -375,7 +375,7 @@ class ClaimState:
     def _send_receipts(self, outcomes: list[Outcome], reply: ExchangeReply) -> None:
         receipts = []
         for outcome in outcomes:
-            state = reply.overruled.get(outcome.id, outcome.state)
+            state = reply.overruled.get(key_of(outcome), outcome.state)
             if (confirm := self._confirms.pop(key_of(outcome), None)) or state is None:
                 receipts.append(Receipt(outcome, state, confirm))
         if receipts:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from treadle.context import AppContext
-from treadle.jobs.outcomes import DEPENDENCY_CANCELLED, DEPENDENCY_FAILED, add_error, read_errors
+from treadle.jobs.outcomes import DEPENDENCY_CANCELLED, DEPENDENCY_FAILED, add_error, raised_by_gather, read_errors
 from treadle.jobs.spec import read_spec, with_workflow
 from treadle.jobs.unstored import why_unstored
 from treadle.jobs.updates import apply_and_announce, expect_unchanged, reread, update_with_retry
@@ -301,9 +301,11 @@ def ended_by(job: StoredJob) -> str | None:
     if workflow.unresolved:
         return workflow.ended_by
     # The job has run, so it was `gather` that set `ended_by`, before it raised. The handler may have caught that
-    # error and failed for a reason of its own, so the gathered job counts only if the last error names it.
-    ended_with_it = any(
-        last.type in ("JobFailed", "JobCancelled") and last.message.startswith(f"Job {workflow.ended_by} of ")
-        for last in read_errors(job.errors)[-1:]
-    )
+    # error and failed for a reason of its own, so the gathered job counts only if the last error is that one.
+    ended_with_it = raised_by_gather(job.errors)
+    if ended_with_it is None:  # an error that 0.1.0 stored has no note, and its wording is fixed
+        ended_with_it = any(
+            last.type in ("JobFailed", "JobCancelled") and last.message.startswith(f"Job {workflow.ended_by} of ")
+            for last in read_errors(job.errors)[-1:]
+        )
     return workflow.ended_by if ended_with_it else None

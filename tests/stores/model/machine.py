@@ -295,7 +295,7 @@ class StoreMachine(RuleBasedStateMachine):
         if stale := [outcome for outcome in outcomes if not self.model.lands(outcome)]:
             outcome = stale[n % len(stale)]
             job, overruled = self.model.jobs.get(outcome.id), self.jobs.exchange([outcome]).overruled
-            assert (overruled.get(outcome.id, "retrying") is None) == (not job or job.token != outcome.token)
+            assert (overruled.get(outcome[:2], "retrying") is None) == (not job or job.token != outcome.token)
             self.model.promote()
 
     @rule(n=picks, how=among(["cancel", "fail", "remove"]))

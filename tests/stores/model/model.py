@@ -220,7 +220,7 @@ class Model:
         job = self.jobs.get(outcome.id)
         return job is not None and (job.state, job.token) == ("running", outcome.token)
 
-    def settle(self, outcome: Outcome) -> dict[str, State | None]:
+    def settle(self, outcome: Outcome) -> dict[tuple[str, str], State | None]:
         """Lands an outcome, and returns what the store must report as overruled."""
         job = self.jobs[outcome.id]
         if job.request:
@@ -229,7 +229,7 @@ class Model:
                 self._set_followup(job)
             else:
                 job.request = None
-            return {job.id: job.state}
+            return {(job.id, outcome.token): job.state}
         self._move(job, outcome.state)
         job.attempt -= outcome.refund
         if outcome.state in ("scheduled", "retrying"):

@@ -142,7 +142,7 @@ class PostgresStore:
                 claims, dict(zip(large, self.functions.call_for_column("args", large, None), strict=True))
             )
         self._vacuum.count(len(claims))
-        return ExchangeReply(now, claims, overruled, next_at, needs_followup)
+        return ExchangeReply(now, claims, {(id, held): state for id, held, state in overruled}, next_at, needs_followup)
 
     def pipelines(self) -> bool:
         return self._server.pipelines()

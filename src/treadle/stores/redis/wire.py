@@ -133,9 +133,12 @@ def claims(values: list[Any], token: str) -> list[Claim]:
     return list(map(to_claim, zip(each, repeat(token), *[each] * (CLAIM_WIDTH - 1))))
 
 
-def overruled(values: list[Any]) -> dict[str, State | None]:
+def overruled(values: list[Any]) -> dict[tuple[str, str], State | None]:
     """Decodes the flat list of an exchange's overruled outcomes."""
-    return {id: _STATE_OF.get(number) for id, number in _pairs(values)} if values else {}
+    if not values:
+        return {}
+    triples = zip(values[::3], values[1::3], values[2::3], strict=True)
+    return {(id, token): _STATE_OF.get(number) for id, token, number in triples}
 
 
 def stored_job(row: list[Any]) -> StoredJob:

@@ -10,17 +10,17 @@ from treadle.stores.sqlite.transitions import flag_followup, line_up, move
 from treadle.stores.types import Micros, Outcome, State
 
 
-def settle(tx: Transaction, outcomes: Sequence[Outcome]) -> dict[str, State | None]:
+def settle(tx: Transaction, outcomes: Sequence[Outcome]) -> dict[tuple[str, str], State | None]:
     """Records the outcomes, and returns those that did not land as written, as `ExchangeReply.overruled` has them."""
-    overruled: dict[str, State | None] = {}
+    overruled: dict[tuple[str, str], State | None] = {}
     for outcome in _complete_plain(tx, outcomes):
         job = tx.load(outcome.id)
         if job is None or job.token != outcome.token:
-            overruled[outcome.id] = None
+            overruled[outcome.id, outcome.token] = None
         elif job.state != "running":
-            overruled[outcome.id] = job.outcome
+            overruled[outcome.id, outcome.token] = job.outcome
         elif job.request is not None:
-            overruled[outcome.id] = job.outcome = "failed" if job.request == "fail" else "cancelled"
+            overruled[outcome.id, outcome.token] = job.outcome = "failed" if job.request == "fail" else "cancelled"
             move(tx, job, job.outcome)
             if job.request == "remove":
                 flag_followup(tx, job)

@@ -62,7 +62,7 @@ class OutcomeTests:
             jobs.outcome("d", result="2"),
             jobs.outcome("e", "failed"),
         ]
-        assert jobs.exchange(outcomes).overruled == {"b": None, "missing": None}
+        assert jobs.exchange(outcomes).overruled == {("b", "worker:999"): None, ("missing", jobs.tokens["a"]): None}
         assert [jobs[id].state for id in "abcde"] == ["completed", "running", "retrying", "completed", "failed"]
         assert [jobs[id].result for id in "abcde"] == ["1", None, None, "2", None]
 
@@ -76,13 +76,23 @@ class OutcomeTests:
         if then == "completed":
             jobs.settle("a")
         before = jobs["a"]
-        assert jobs.exchange([late]).overruled == {"a": None}
+        assert jobs.exchange([late]).overruled == {("a", late.token): None}
         assert jobs["a"] == before
+
+    @pytest.mark.parametrize("order", [1, -1])
+    def test_a_stale_outcome_does_not_overrule_a_later_claim_of_its_job(self, jobs: Driver, order: int) -> None:
+        jobs.add_as("running", "a")
+        stale = jobs.outcome("a", result="stale")
+        jobs.patch("a", state="ready")
+        assert jobs.claim() == ["a"]
+        reply = jobs.exchange([stale, jobs.outcome("a", result="fresh")][::order])
+        assert (reply.overruled, jobs["a"].result) == ({("a", stale.token): None}, "fresh")
 
     def test_the_first_outcome_under_a_token_stands(self, jobs: Driver) -> None:
         jobs.add_as("completed", "a")
         before = jobs["a"]
-        assert jobs.exchange([jobs.outcome("a", "failed", errors="late")]).overruled == {"a": "completed"}
+        late = jobs.outcome("a", "failed", errors="late")
+        assert jobs.exchange([late]).overruled == {("a", late.token): "completed"}
         assert jobs["a"] == before
 
     @pytest.mark.parametrize("state", ["completed", "retrying", "waiting"])
@@ -93,7 +103,7 @@ class OutcomeTests:
         assert jobs["a"].state == "running"
         reply = jobs.exchange([jobs.outcome("a", state, result="result", errors="errors", delay=5, refund=True)])
         job, removed = jobs["a"], asked == "remove"
-        assert (reply.overruled, reply.needs_followup) == ({"a": end}, removed)
+        assert (reply.overruled, reply.needs_followup) == ({("a", jobs.tokens["a"]): end}, removed)
         assert (job.state, job.result, job.errors, job.attempt, job.run_at) == (end, None, "kept", 1, START)
         assert (job.request, job.needs_followup, job.finished_at) == (asked if removed else None, removed, START)
 

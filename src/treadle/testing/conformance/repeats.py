@@ -49,7 +49,7 @@ class RepeatTests:
         jobs.clock.advance(1)
         again = jobs.store.exchange(WORKER, 2, outcomes, TWO)
         assert again.claims == first.claims
-        assert again.overruled.items() <= {"a": "completed", "b": "retrying"}.items()
+        assert again.overruled.items() <= {("a", "worker:1"): "completed", ("b", "worker:1"): "retrying"}.items()
         assert jobs.listed() == before
         assert (jobs.gate().held, jobs.store.stats().lanes[0].totals[:2]) == (2, (4, 1))
 
@@ -66,4 +66,5 @@ class RepeatTests:
         jobs.store.exchange(WORKER, 1, [], TWO)
         jobs.patch("a", request="cancel")
         outcomes = [Outcome("a", "worker:1", "completed")]
-        assert [jobs.store.exchange(WORKER, 2, outcomes, []).overruled for _ in range(2)] == [{"a": "cancelled"}] * 2
+        for _ in range(2):
+            assert jobs.store.exchange(WORKER, 2, outcomes, []).overruled == {("a", "worker:1"): "cancelled"}

@@ -8,8 +8,8 @@ BEGIN
 END $$;
 
 -- Records one outcome. If the job has a stop request, `obey` carries that out instead, and otherwise nothing is
--- written. Returns NULL if the outcome landed as written, or else {id: the state that the job took under this token, or
--- null}.
+-- written. Returns NULL if the outcome landed as written, or else [[id, token, the state that the job took under
+-- this token or null]].
 CREATE FUNCTION treadle.settle_job(outcome jsonb, obey boolean, now bigint) RETURNS jsonb LANGUAGE plpgsql AS $$
 DECLARE
     job_id text := outcome ->> 0;
@@ -22,9 +22,9 @@ DECLARE
     job treadle.live := treadle.lock_job(job_id);
 BEGIN
     IF job.token IS DISTINCT FROM claim_token THEN
-        RETURN jsonb_build_object(job_id, NULL);
+        RETURN jsonb_build_array(jsonb_build_array(job_id, claim_token, NULL));
     ELSIF job.state <> 'running' OR (job.request IS NOT NULL AND NOT obey) THEN
-        RETURN jsonb_build_object(job.id, job.outcome);
+        RETURN jsonb_build_array(jsonb_build_array(job_id, claim_token, job.outcome));
     ELSIF job.request IS NOT NULL THEN
         job.outcome := CASE job.request WHEN 'fail' THEN 'failed' ELSE 'cancelled' END;
         job := treadle.move_job(job, job.outcome, now);
@@ -34,7 +34,7 @@ BEGIN
             job.request := NULL;
         END IF;
         PERFORM treadle.save_job(job);
-        RETURN jsonb_build_object(job.id, job.outcome);
+        RETURN jsonb_build_array(jsonb_build_array(job_id, claim_token, job.outcome));
     END IF;
     IF NOT obey AND job.dedupe IS NOT NULL AND job.dedupe_frees IS NOT NULL AND treadle.is_finished(new_state) THEN
         PERFORM treadle.drop_key_later(job, now);
@@ -99,28 +99,28 @@ BEGIN
     RETURN ARRAY(SELECT unnest(ids) EXCEPT SELECT unnest(done) ORDER BY 1);
 END $$;
 
--- Records an exchange's outcomes, and returns those that did not land as written, by job id. Plain completions come as
+-- Records an exchange's outcomes, and lists those that did not land, as `settle_job` does. Plain completions come as
 -- `tokens` and `results`, and the rest as the list `others`. With `skip_locked`, the outcome of a job that another
 -- transaction has locked is returned as "running", and otherwise this waits for the lock.
 CREATE FUNCTION treadle.settle(tokens jsonb, results jsonb, others jsonb, skip_locked boolean, now bigint)
 RETURNS jsonb LANGUAGE plpgsql AS $$
 DECLARE
-    overruled jsonb := '{}';
+    overruled jsonb := '[]';
     job_id text;
 BEGIN
     IF tokens <> '{}' THEN
         FOREACH job_id IN ARRAY treadle.complete_plain(tokens, results, now) LOOP
             overruled := overruled || CASE WHEN skip_locked AND NOT treadle.try_lock_job(job_id)
-                THEN jsonb_build_object(job_id, 'running')
+                THEN jsonb_build_array(jsonb_build_array(job_id, tokens -> job_id, 'running'))
                 ELSE coalesce(treadle.settle_job(
-                    jsonb_build_array(job_id, tokens -> job_id, 'completed', results -> job_id), true, now), '{}') END;
+                    jsonb_build_array(job_id, tokens -> job_id, 'completed', results -> job_id), true, now), '[]') END;
         END LOOP;
     END IF;
     FOR n IN 0 .. jsonb_array_length(others) - 1 LOOP
         job_id := others -> n ->> 0;
         overruled := overruled || CASE WHEN skip_locked AND NOT treadle.try_lock_job(job_id)
-            THEN jsonb_build_object(job_id, 'running')
-            ELSE coalesce(treadle.settle_job(others -> n, true, now), '{}') END;
+            THEN jsonb_build_array(jsonb_build_array(job_id, others -> n -> 1, 'running'))
+            ELSE coalesce(treadle.settle_job(others -> n, true, now), '[]') END;
     END LOOP;
     RETURN overruled;
 END $$;

@@ -42,8 +42,8 @@ local function extras_without_permits(packed_extras)
 end
 
 -- Records an exchange's outcomes, which come as a list for each field of `Outcome` and one for `is_plain`.
--- Returns in one flat list, for each outcome that was overruled, its id and the state that its job took under that
--- token. The state is 0 if the token no longer holds.
+-- Returns in one flat list, for each outcome that was overruled, its id, its token and the state that its job took
+-- under that token. The state is 0 if the token no longer holds.
 local function settle(outcomes)
   local ids, tokens, results, is_plain = outcomes.id, outcomes.token, outcomes.result, outcomes.is_plain
   local overruled, seen = {}, {}
@@ -85,6 +85,7 @@ local function settle(outcomes)
     end
     if overruled_by then
       table.insert(overruled, id)
+      table.insert(overruled, tokens[at])
       table.insert(overruled, overruled_by)
     end
   end
