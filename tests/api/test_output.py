@@ -71,6 +71,22 @@ def test_a_replay_repeats_nothing_and_each_retry_has_a_higher_number(local):
         ]
 
 
+def test_a_finally_block_emits_when_it_really_ends_and_not_at_a_wait(local):
+    @local.task
+    def talk() -> None:
+        try:
+            current_job().sleep("nap", 60)
+        finally:
+            current_job().emit("end")
+
+    with isolate(local) as box:
+        job = talk.enqueue()
+        box.drain()
+        box.advance(60)
+        box.drain()
+        assert values(job) == ["end"]
+
+
 def test_a_refused_signal_is_no_retry(local):
     @local.task
     def flow() -> None:

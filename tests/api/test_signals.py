@@ -96,6 +96,32 @@ def test_a_value_sent_in_time_wins_and_a_timeout_is_replayed(local, box):
     assert (in_time.result(0), late.result(0)) == ([1, 3], [None, 2])
 
 
+def test_a_value_sent_at_the_deadline_is_late_unless_the_wait_begins_then(local, box):
+    take = taker(local)
+    late, early = take.enqueue(timeout=60), take.using(delay=60).enqueue(timeout=0)
+    box.drain()
+    box.advance(60)
+    assert late.send(NUMBER, 1)
+    assert early.send(NUMBER, 2)
+    box.drain(raises=False)
+    assert (late.info().errors[-1].type, early.result(0)) == ("StepTimeout", [2])
+
+
+def test_concurrent_waits_take_turns_so_the_first_one_times_out(local, box):
+    @local.task
+    async def both() -> None:
+        job = current_job()
+        others = [job.await_(f"other {n}", OTHER) for n in range(4)]
+        await asyncio.gather(job.await_("first", NUMBER, timeout=60), *others)
+
+    jobs = [both.enqueue() for _ in range(3)]
+    box.drain()
+    assert [[step.name for step in job.info().steps] for job in jobs] == [["first"]] * 3
+    box.advance(60)
+    box.drain(raises=False)
+    assert [job.info().state for job in jobs] == ["failed"] * 3
+
+
 def test_an_uncaught_timeout_fails_the_job_for_good(local, box):
     job = taker(local).enqueue(timeout=60)
     box.drain()

@@ -209,8 +209,9 @@ class RunningJob:
         return cast(T, wait(self._steps, name, signal, micros))
 
     async def await_(self, name: str, signal: Signal[T], *, timeout: Duration | None = None) -> T:
-        """The async form of `wait`."""
-        return await in_thread(lambda: self.wait(name, signal, timeout=timeout))
+        """The async form of `wait`. Those of concurrent tasks take turns, in the order that they are reached."""
+        async with self._steps.wait_locks[asyncio.get_running_loop()]:  # a job is woken for only one wait
+            return await in_thread(lambda: self.wait(name, signal, timeout=timeout))
 
     @overload
     def gather(

@@ -1,5 +1,6 @@
 """Storing what a handler emits, in batches and under its attempt's token."""
 
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -55,6 +56,8 @@ class OutputWriter:
             raise TreadleError("A batch handler serves many jobs, so it cannot emit.")
         if attempt.is_in_fork:
             raise TreadleError("A process that the handler forked cannot emit. Send the value to the handler.")
+        if attempt.suspension and not isinstance(sys.exception(), Exception | None):
+            return  # from a `finally` that a wait is unwinding, and that runs again when the block really ends
         text = to_text(codec.decode(codec.encode(value, attempt.context.max_payload)))
         with self._lock:
             if attempt.is_over:

@@ -6,6 +6,7 @@
 import asyncio
 import json
 import threading
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn
@@ -63,6 +64,7 @@ class StepLog:
         self._used: set[str] = set()
         self._storing_errors = threading.Lock()
         self.before_next_step: list[Callable[[], None]] = []  # each stores the failures that a gather gave the handler
+        self.wait_locks: defaultdict[asyncio.AbstractEventLoop, asyncio.Lock] = defaultdict(asyncio.Lock)
         self.running: set[str] = set()  # the names of the async steps that are under way
 
     @property

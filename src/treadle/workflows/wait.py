@@ -61,7 +61,7 @@ class _OpenWait:
                 raise attempt.lease_lost()
             sent = inbox.oldest(self._store, job, signal.name)
             is_over = until is not None and self._store.now() >= until
-            if sent and (until is None or not is_over or sent.sent_at <= until):
+            if sent and (not is_over or self._came_in_time(sent)):
                 try:
                     value = codec_of(signal).decode(sent.text)
                 except Exception as error:  # a user's validator may raise anything at a value of the wrong shape
@@ -77,6 +77,12 @@ class _OpenWait:
                 spec = with_workflow(job.spec, wait_token=job.token, wait_signal=signal.name, wait_until=until)
                 if self._write(job, [self._record("waiting")], {"spec": spec}):
                     self._log.suspend("waiting")
+
+    def _came_in_time(self, sent: SentValue) -> bool:
+        """A value sent at the very deadline, as on a still clock, is late, unless the wait begins only then."""
+        if sent.sent_at == self._until:
+            return self._log.state_of(self._name) != "waiting"
+        return self._until is None or sent.sent_at < self._until
 
     def _refuse(self, job: StoredJob, sent: SentValue, error: Exception) -> None:
         """Drops a value that does not fit, and says so among the job's errors."""
