@@ -293,6 +293,8 @@ def test_bad_values_and_too_many_are_refused():
     with running_job() as job:
         with pytest.raises(InvalidArguments, match="An emitted value"):
             job.emit(object())
+        with pytest.raises(InvalidArguments, match=r"would become list\. Convert it with"):
+            job.emit((1, 2))
         large = "x" * (output.MAX_CHARS // 16 - 2)
         for _ in range(16):
             job.emit(large)

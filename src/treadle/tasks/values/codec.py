@@ -35,11 +35,15 @@ _ADVICE = {  # by pydantic's code for what is wrong with an annotation; its othe
 class Codec:
     """Turns values of one type into JSON text and back. With `named`, the type is a TypedDict of parameters.
 
-    With `reads_part`, the type is meant to have only some of the fields that were stored.
+    With `reads_part`, the type is meant to have only some of the fields that were stored. Without `can_annotate`,
+    the user has nowhere to put an annotation, so no error advises one.
     Errors name places and types, and never values, since they reach logs.
     """
 
-    def __init__(self, annotation: Any, subject: str, *, named: bool = False, reads_part: bool = False) -> None:
+    def __init__(
+        self, annotation: Any, subject: str, *, named: bool = False, reads_part: bool = False, can_annotate: bool = True
+    ) -> None:
+        self._survives: remedies.Survives = _survives if can_annotate else lambda annotation, value: False
         self._subject = subject
         self._named = named
         try:
@@ -193,7 +197,7 @@ class Codec:
                 f"{self._place(*problem['loc'])} would not be valid on arrival: {problem['msg']}. {advice}"
             ) from None
         if found := difference(valid, arrived):
-            remedy = remedies.for_change(found, _survives, is_nested=len(found.path) > self._named)
+            remedy = remedies.for_change(found, self._survives, is_nested=len(found.path) > self._named)
             raise InvalidArguments(f"{self._place(*found.path)} would arrive changed. {remedy}")
         return False
 
@@ -249,7 +253,7 @@ class Codec:
         return self._no_json_form([*names, *path], culprit)
 
     def _no_json_form(self, path: list[object], value: object) -> InvalidArguments:
-        remedy = remedies.for_unwritable(value, _survives, is_nested=len(path) > self._named)
+        remedy = remedies.for_unwritable(value, self._survives, is_nested=len(path) > self._named)
         return InvalidArguments(f"{self._place(*path)} has no JSON form. {remedy}")
 
     def _writes(self, value: Any) -> bool:

@@ -11,7 +11,7 @@ from treadle.tasks.values.shape import attributes
 @cache
 def plain_codec(subject: str) -> Codec:
     """The codec for JSON values of no declared type."""
-    return Codec(Any, subject)
+    return Codec(Any, subject, can_annotate=False)
 
 
 def codec_for(hint: Any, subject: str) -> Codec:
