@@ -114,7 +114,7 @@ def test_a_step_that_is_tried_again_has_a_higher_number(local):
     def flow() -> None:
         job = current_job()
         job.emit("start")
-        job.using(attempts=2, backoff=Backoff.fixed(1)).step("write", write)
+        job.using(attempts=2, backoff=Backoff.fixed(1, jitter=0)).step("write", write)
         job.sleep("nap", 60)
 
     with isolate(local) as sandbox:
