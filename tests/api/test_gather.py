@@ -8,7 +8,7 @@ from treadle import App, Backoff, JobFailed, PayloadTooLarge, Unique, current_jo
 from treadle.app import context_of
 from treadle.jobs.maintenance import run_maintenance
 from treadle.schedules.scheduler import Scheduler
-from treadle.stores.types import ClaimRequest, Outcome
+from treadle.stores.types import Change, ClaimRequest, Outcome, Put, job_scope
 from treadle.testing.drain import run_due_jobs
 from treadle.testing.kept_loop import run_on_kept_loop
 from treadle.testing.store import OWNER
@@ -303,6 +303,42 @@ def test_a_child_does_not_revive_a_job_that_acted_on_its_failure(kit):
     sandbox.drain(raises=False)
     assert app.jobs.filter(parent=job.id).retry() == 1
     assert (sandbox.drain(), job.info().state) == (1, "failed")
+    assert "from_step='all'" in job.info().errors[-1].traceback
     assert job.retry(from_step="all")
     sandbox.drain()
     assert job.result(0) == [1]
+
+
+def test_only_an_upstream_cancel_spares_a_child_that_another_job_needs(app):
+    slow = echo_task(app, []).using(queue="paused")
+    app.queue("paused").pause()
+
+    @app.task
+    def flow() -> None:
+        top, spare = slow.using(id="top").prepare(1), slow.using(id="spare").prepare(2)
+        below = [slow.using(id=id).prepare(each.future_result) for id, each in (("shared", top), ("own", spare))]
+        current_job().gather("all", [top, spare, *below])
+
+    def cancelled():
+        return {each.id for each in app.jobs.filter(state="cancelled")}
+
+    job = flow.enqueue()
+    drain(context_of(app))
+    other = slow.using(after=[app.job("shared")]).enqueue(3)
+    assert job.cancel(upstream=True)
+    assert cancelled() == {job.id, "spare", "own"}
+    assert job.retry()
+    drain(context_of(app))
+    assert job.cancel()
+    assert cancelled() >= {"top", "shared", other.id}
+
+
+def test_a_gather_of_format_1_reads_as_waiting_while_it_waits(kit):
+    app, sandbox = kit
+    job = echo_task(app, []).enqueue(1)
+    sandbox.drain()
+    link, store = links.Link("child", job.id, "gather"), context_of(app).store
+    store.apply(Change(puts=[Put(job_scope(job.id), "step:0:all", 'gather [["child"],["echo"]]'), *link.create()]))
+    assert [step.state for step in job.info().steps] == ["waiting"]
+    store.apply(Change(puts=link.meet(None)))
+    assert [step.state for step in job.info().steps] == ["completed"]

@@ -97,8 +97,10 @@ class _Replay:
                 if not return_exceptions:
                     self._end("failed", failures)
                     if self._plan.failures:  # retrying the child would revive the job only to fail it again
+                        self._advise(error)
                         self._log.attempt.gather_error = error
                         raise error
+                    self._log.before_next_step.append(partial(self._advise, error))
                     _raise_for_child(self._log, error, id)
                 results.append(error)
         self._end("completed", failures)
@@ -136,6 +138,12 @@ class _Replay:
         self._log.write(
             Change(puts=[self._log.record("gather", self._name, plan.text, state=state)]),
             lambda job: {"spec": with_workflow(job.spec, ended_by=None)},
+        )
+
+    def _advise(self, error: Exception) -> None:
+        error.add_note(
+            f"Another step began after the gather {self._name!r} raised this, so retrying the child changes nothing. "
+            f"To gather again, retry the job with from_step={self._name!r}."
         )
 
     def _await_inputs(self, ids: list[str]) -> tuple[dict[str, links.Input], dict[str, StoredJob]]:

@@ -7,6 +7,7 @@ Each record lives in one job's scope, and is deleted with that job.
 | the dependency  | dependant:ID | the LinkKind   | until the dependency has completed and its follow-up is done     |
 | the dependant   | need:ID      | the LinkKind   | until the link is met                                            |
 | the dependant   | input:ID     | "STATE RESULT" | once the link is met, unless its kind is "after" or "undo"       |
+| a gatherer      | spared:ID    | its `retried`  | once an upstream cancel has found that another job needs a child |
 
 For a gather, STATE is followed by "@" and the time that the dependency finished.
 
@@ -107,6 +108,11 @@ def pages(items: list[T], size: int = PAGE) -> Iterator[list[T]]:
 def input_key(dependant: str, dependency: str) -> tuple[str, str]:
     """The scope and name of the record that holds an Input."""
     return job_scope(dependant), _INPUT + dependency
+
+
+def spared_key(gatherer: str, child: str) -> tuple[str, str]:
+    """The scope and name of the record that keeps a child from being cancelled with its gatherer."""
+    return job_scope(gatherer), f"spared:{child}"
 
 
 def to_dependants(store: Store, dependency: str) -> Iterator[list[Link]]:

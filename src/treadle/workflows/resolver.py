@@ -253,6 +253,9 @@ class DependencyResolver:
         """Cancels the unfinished jobs that this job's `gather` enqueued. A job that existed already is left alone."""
         for page in links.unmet(self._store, job.id):
             if ids := [link.dependency for link in page if link.kind == "gather"]:
+                spared = self._store.lookup([links.spared_key(job.id, id) for id in ids])
+                retried = str(read_spec(job.spec).workflow.retried)
+                ids = [id for id, since in zip(ids, spared, strict=True) if since != retried]
                 self._update(list(self._store.get(ids, payloads=False).values()), partial(cancel_child, job.id))
 
     def _follow_up_undo(self, job: StoredJob) -> bool:
