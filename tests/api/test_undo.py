@@ -288,3 +288,23 @@ def test_a_fetched_job_that_is_lost_with_no_attempt_left_is_undone(local, box):
     box.advance(2)
     box.drain()
     assert shop.history == "-x"
+
+
+def test_a_slow_follow_up_of_an_undo_cancels_no_child_of_the_retry(local):
+    @local.task
+    def other() -> None: ...
+
+    @local.task
+    def flow() -> None:
+        current_job().undo("undo", other.prepare())
+        current_job().gather("later", [other.using(delay=3600).prepare()])
+
+    job = flow.enqueue()
+    local.worker().run(until_empty=True)
+    job.cancel()
+    swept = local.store.get([job.id], payloads=False)[job.id]  # by a worker that then stalls
+    local.worker().run(until_empty=True)
+    job.retry()
+    local.worker().run(until_empty=True)
+    run_followups(context_of(local), [swept])
+    assert [each.state for each in other.jobs] == ["scheduled", "completed", "cancelled"]

@@ -253,6 +253,9 @@ class DependencyResolver:
         """Cancels the unfinished jobs that this job's `gather` enqueued. A job that existed already is left alone."""
         for page in links.unmet(self._store, job.id):
             if ids := [link.dependency for link in page if link.kind == "gather"]:
+                # Race: the job was retried after it was read, so these may be the children of its new run.
+                if (fresh := reread(self._context, job.id)) and fresh.version != job.version:
+                    return
                 spared = self._store.lookup([links.spared_key(job.id, id) for id in ids])
                 retried = str(read_spec(job.spec).workflow.retried)
                 ids = [id for id, since in zip(ids, spared, strict=True) if since != retried]
