@@ -122,6 +122,46 @@ def test_concurrent_waits_take_turns_so_the_first_one_times_out(local, box):
     assert [job.info().state for job in jobs] == ["failed"] * 3
 
 
+@pytest.mark.parametrize("kind", ["wait", "sleep"])
+def test_one_task_s_wait_does_not_make_another_s_step_run_twice(local, box, kind):
+    calls = []
+
+    async def ask(n: int) -> None:
+        calls.append(n)
+        await asyncio.sleep(0.03 * n)
+
+    async def review(n: int) -> None:
+        job = current_job()
+        await job.astep(f"ask {n}", ask, n)
+        await (job.await_(f"wait {n}", NUMBER) if kind == "wait" else job.asleep(f"wait {n}", 60))
+
+    @local.task
+    async def review_all() -> None:
+        await asyncio.gather(*map(review, range(3)))
+
+    job = review_all.enqueue()
+    for n in range(4):
+        box.drain()
+        job.send(NUMBER, n)
+        box.advance(60)
+    assert (job.info().state, sorted(calls)) == ("completed", [0, 1, 2])
+
+
+def test_a_step_that_swallows_its_own_wait_is_not_stored(local, box):
+    async def take() -> str:
+        return repr(await asyncio.gather(current_job().await_("wait", NUMBER), return_exceptions=True))
+
+    @local.task
+    async def outer() -> str:
+        return await current_job().astep("take", take)
+
+    job = outer.enqueue()
+    box.drain()
+    job.send(NUMBER, 7)
+    box.drain()
+    assert job.result(0) == "[7]"
+
+
 def test_an_uncaught_timeout_fails_the_job_for_good(local, box):
     job = taker(local).enqueue(timeout=60)
     box.drain()

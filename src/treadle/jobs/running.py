@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
 from datetime import datetime
+from functools import wraps
 from typing import Any, Literal, ParamSpec, Self, TypeVar, cast, overload
 
 from treadle.enqueue.call import Call
@@ -23,12 +24,13 @@ from treadle.workflows.gather import gather
 from treadle.workflows.signals import Signal
 from treadle.workflows.step_attempts import StepAttempts
 from treadle.workflows.step_options import StepOptions
-from treadle.workflows.steps import StepError, StepLog
+from treadle.workflows.steps import StepError, StepLog, Suspended
 from treadle.workflows.undo import undo
 from treadle.workflows.wait import wait
 
 P = ParamSpec("P")
 T = TypeVar("T")
+AsyncMethod = TypeVar("AsyncMethod", bound=Callable[..., Awaitable[Any]])
 
 _LONGEST_MESSAGE = 1000
 
@@ -39,6 +41,20 @@ HANDLE: ContextVar[list["RunningJob"]] = ContextVar("treadle.handle")
 
 class NoCurrentJob(TreadleError, RuntimeError, LookupError):
     """`current_job` was called outside a handler."""
+
+
+def _lets_steps_end(method: AsyncMethod) -> AsyncMethod:
+    """Has an async method that suspends the attempt unwind only once the steps of other tasks have ended."""
+
+    @wraps(method)
+    async def call(job: "RunningJob", /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return await method(job, *args, **kwargs)
+        except Suspended:
+            await job._steps.let_steps_end()
+            raise
+
+    return cast(AsyncMethod, call)
 
 
 class RunningJob:
@@ -181,6 +197,7 @@ class RunningJob:
     async def astep(self, name: str, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
     @overload
     async def astep(self, name: str, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
+    @_lets_steps_end
     async def astep(self, name: str, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """The async form of `step`, whose function may be async too."""
         await self._steps.aprepare(name)
@@ -208,6 +225,7 @@ class RunningJob:
         micros = None if timeout is None else to_micros(timeout, "The timeout")
         return cast(T, wait(self._steps, name, signal, micros))
 
+    @_lets_steps_end
     async def await_(self, name: str, signal: Signal[T], *, timeout: Duration | None = None) -> T:
         """The async form of `wait`. Those of concurrent tasks take turns, in the order that they are reached."""
         async with self._steps.wait_locks[asyncio.get_running_loop()]:  # a job is woken for only one wait
@@ -250,6 +268,7 @@ class RunningJob:
     async def agather(
         self, name: str, calls: Iterable[Call[T]], *, return_exceptions: bool, timeout: Duration | None = None
     ) -> list[T | Exception]: ...
+    @_lets_steps_end
     async def agather(
         self, name: str, calls: Iterable[Call[T]], *, return_exceptions: bool = False, timeout: Duration | None = None
     ) -> list[Any]:
@@ -263,6 +282,7 @@ class RunningJob:
         """
         undo(self._steps, name, call)
 
+    @_lets_steps_end
     async def aundo(self, name: str, call: Call[Any]) -> None:
         """The async form of `undo`. The call is stored even if the handler is cancelled meanwhile."""
         await asyncio.shield(in_thread(self.undo, name, call))
@@ -275,7 +295,7 @@ class RunningJob:
         """Makes a fetched job's lease end this long from now. Under a worker, which renews its own, it does nothing."""
         self._attempt.extend(lease)
 
-    asleep = async_version(sleep)
+    asleep = _lets_steps_end(async_version(sleep))
     afail = async_version(fail)
     aextend = async_version(extend)
 

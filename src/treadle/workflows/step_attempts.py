@@ -1,7 +1,6 @@
 """A step's own attempts. Each try is counted in the store before it begins, so that one which crashes counts too."""
 
 import asyncio
-from contextvars import ContextVar
 
 from treadle.jobs.outcomes import Fail, Retry
 from treadle.jobs.spec import read_spec
@@ -11,10 +10,7 @@ from treadle.model.exception_trees import leaves
 from treadle.stores.types import Change, Micros
 from treadle.workflows.failed_steps import STEP_TASKS
 from treadle.workflows.step_options import StepOptions
-from treadle.workflows.steps import StepLog
-
-# The log of the async step whose function the calling code is inside.
-_ENCLOSING: ContextVar[int | None] = ContextVar("treadle.enclosing_step", default=None)
+from treadle.workflows.steps import ENCLOSING, StepLog
 
 
 class StepInterrupted(TreadleError):
@@ -52,11 +48,11 @@ class StepAttempts:
             self._log.running.discard(self._name)
             self._log.release(self._name)
             raise
-        self._token = _ENCLOSING.set(id(self._log))
+        self._token = ENCLOSING.set((*ENCLOSING.get(), (id(self._log), self._name)))
         self._tasks_token = STEP_TASKS.set((*STEP_TASKS.get(), asyncio.current_task()))
 
     async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        _ENCLOSING.reset(self._token)
+        ENCLOSING.reset(self._token)
         STEP_TASKS.reset(self._tasks_token)
         try:
             if self._has_own and error is not None and (delay := await in_thread(self._after_error, error)) is not None:
@@ -65,11 +61,11 @@ class StepAttempts:
             self._log.running.discard(self._name)
 
     async def _suspend_last(self, delay: Micros) -> None:
-        """Suspends the job once its other async steps have ended, since they could store nothing afterwards."""
+        """Suspends the job once its other async steps have ended, since none can begin afterwards."""
         self._log.running.discard(self._name)
         now = self._log.attempt.context.local_now
         due_at = now() + delay
-        while _ENCLOSING.get() != id(self._log):
+        while not self._log.enclosing:
             await asyncio.sleep(0.01)
             if not self._log.running:
                 break

@@ -8,6 +8,7 @@ import json
 import threading
 from collections import defaultdict
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, NoReturn
 
@@ -39,6 +40,9 @@ from treadle.workflows.step_records import StepKind, StepRecord, StepState, put_
 
 _CANCEL_GRACE = 5  # seconds that a replay waits for a cancel, beyond twice as long as the step first ran
 
+# The async steps whose functions the calling code is inside: the id of each one's log, and its name.
+ENCLOSING: ContextVar[tuple[tuple[int, str], ...]] = ContextVar("treadle.enclosing_steps", default=())
+
 
 class Suspended(BaseException):
     """Unwinds a handler that has to wait. It is no Exception, so that the handler's own `except` lets it by."""
@@ -66,6 +70,8 @@ class StepLog:
         self.before_next_step: list[Callable[[], None]] = []  # each stores the failures that a gather gave the handler
         self.wait_locks: defaultdict[asyncio.AbstractEventLoop, asyncio.Lock] = defaultdict(asyncio.Lock)
         self.running: set[str] = set()  # the names of the async steps that are under way
+        self._unwound: set[str] = set()  # those of them in which Suspended was raised
+        self._due_at = 0  # of the attempt's suspension
 
     @property
     def failed(self) -> dict[str, FailedStep]:
@@ -83,6 +89,11 @@ class StepLog:
     def is_only_stopping(self) -> bool:
         """Whether the attempt was asked to stop, and nothing else keeps its handler from going on."""
         return self.attempt.is_stopping and not (self.attempt.suspension or self.attempt.replay_error)
+
+    @property
+    def enclosing(self) -> list[str]:
+        """The names of the async steps whose functions the calling code is inside."""
+        return [name for log, name in ENCLOSING.get() if log == id(self)]
 
     def load(self) -> dict[str, StepRecord]:
         """Reads the stored steps, the first time."""
@@ -238,7 +249,7 @@ class StepLog:
         if self.attempt.replay_error:
             raise StepError(self.attempt.replay_error)
         if self.attempt.suspension:
-            raise Suspended
+            self._unwind()
         if self.attempt.is_stopping:
             raise self.attempt.lease_lost()
 
@@ -246,6 +257,25 @@ class StepLog:
         """Ends the attempt, with the job in this state and the attempt given back."""
         claim = self.attempt.claim
         self.attempt.suspension = Outcome(claim.id, claim.token, state, delay=delay, refund=True, pauses=pauses)
+        self._due_at = self.attempt.context.local_now() + delay
+        self._unwind()
+
+    def may_outlast_wait(self, name: str) -> bool:
+        """Whether a step can be stored though the attempt is suspended, since the wait is another task's."""
+        attempt = self.attempt
+        is_only_waiting = attempt.suspension is not None and not (attempt.is_stopping or attempt.replay_error)
+        return is_only_waiting and name.strip() in self.running - self._unwound
+
+    async def let_steps_end(self) -> None:
+        """Holds up a suspended attempt while other tasks are in steps, which would otherwise run again."""
+        while self.running and not self.enclosing:
+            await asyncio.sleep(0.01)
+            if suspension := self.attempt.suspension:
+                delay = max(self._due_at - self.attempt.context.local_now(), 0)
+                self.attempt.suspension = suspension._replace(delay=delay)
+
+    def _unwind(self) -> NoReturn:
+        self._unwound.update(self.enclosing)
         raise Suspended
 
     def _errors_to_store(self, beginning: str) -> list[str]:
@@ -344,5 +374,6 @@ class Step:
         # The value may be partial, so it is not stored, but an `undo` may need it. A transaction must roll back.
         if self._log.is_only_stopping and self.options.tx is None:
             return
-        self._log.check_going_on()
+        if not self._log.may_outlast_wait(self._name):
+            self._log.check_going_on()
         self._log.write(Change(puts=[self._log.record("step", self._name, self._text)]))
