@@ -112,7 +112,10 @@ def test_concurrent_waits_take_turns_so_the_first_one_times_out(local, box):
     async def both() -> None:
         job = current_job()
         others = [job.await_(f"other {n}", OTHER) for n in range(4)]
-        await asyncio.gather(job.await_("first", NUMBER, timeout=60), *others)
+        try:
+            await asyncio.gather(job.await_("first", NUMBER, timeout=60), *others)
+        finally:
+            await asyncio.sleep(0.02)  # in which the next wait begins
 
     jobs = [both.enqueue() for _ in range(3)]
     box.drain()

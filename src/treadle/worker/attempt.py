@@ -29,7 +29,7 @@ from treadle.worker.providers import call_handler
 from treadle.worker.subprocesses import Subprocesses
 from treadle.worker.threads import DaemonThreadPool
 from treadle.workflows.failed_steps import final_outcome
-from treadle.workflows.steps import Suspended
+from treadle.workflows.steps import StepTimeout, Suspended
 
 TIME_TO_RETURN = 0.5  # seconds that an async handler in `await_for_stop` gets, before it is cancelled
 
@@ -388,8 +388,9 @@ class WorkerAttempt(Attempt):
             return outcomes.unstarted(claim)
         if self.replay_error and not self.stop_reason:
             return outcomes.failed(claim, context.local_now(), "StepError", self.replay_error)
-        if self.suspension:  # even if the handler caught the exception that unwinds it
-            return self.suspension
+        # Another task may begin a wait just as a timeout ends the handler, and that must not put off the failure.
+        if self.suspension and not (error is not None and any(isinstance(each, StepTimeout) for each in leaves(error))):
+            return self.suspension  # even if the handler caught the exception that unwinds it
         if self.stop_reason:
             return outcomes.stopped(claim, context.local_now(), self.stop_reason, error)
         gather_error = self.gather_error
