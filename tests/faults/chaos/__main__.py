@@ -63,7 +63,7 @@ def main() -> int:
         }
     passed = []
     if options.only in (None, "faults"):
-        with ProcessPoolExecutor(len(trials)) as pool:
+        with ProcessPoolExecutor(3 if options.mutations else len(trials)) as pool:
             passed += pool.map(conduct, trials, trials.values())
     if options.only in (None, "limits"):
         if options.mutations:

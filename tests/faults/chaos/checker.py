@@ -84,9 +84,10 @@ class Checker:
 
     def _crashed(self, run: Run, until: float) -> bool:
         """Whether a rerun's process was killed. Of the crashes that a job shares, only the first spends an attempt."""
-        return run.attempt > 1 and any(
-            fault.kind == "kill child" and fault.pid == run.pid and fault.began <= until for fault in self._faults
-        )
+        kinds = {fault.kind for fault in self._faults if fault.pid == run.pid and fault.began <= until}
+        # A supervisor kills a frozen child to stop one of its jobs, and that costs the others no attempt.
+        was_given_up = "freeze child" in kinds and run.pid in self._history.given_up
+        return was_given_up or (run.attempt > 1 and "kill child" in kinds)
 
     def _limits(self) -> Iterator[str]:
         most = {"limited": POOL, "deduped": 1}

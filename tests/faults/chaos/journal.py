@@ -1,6 +1,7 @@
 """The logs that producers and handlers keep of what they did, on a clock that all processes share."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -56,6 +57,7 @@ class History:
     accepted: list[Accepted] = field(default_factory=list)  # in the order sent
     runs: dict[str, list[Run]] = field(default_factory=lambda: defaultdict(list))  # by job, in the order claimed
     step_values: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
+    given_up: set[int] = field(default_factory=set)  # children that a supervisor ended because a job did not stop
 
 
 def read(folder: Path) -> History:
@@ -77,6 +79,8 @@ def read(folder: Path) -> History:
                 run.ended, run.how = float(rest[0]), rest[1]
             else:
                 history.step_values[id].add(stamp)
+    for path in folder.glob("worker*.out"):
+        history.given_up.update(map(int, re.findall(r"did not stop, so process (\d+) will end", path.read_text())))
     for runs in history.runs.values():
         runs.sort(key=lambda run: (run.attempt, run.stamp))
     return history

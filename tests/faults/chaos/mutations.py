@@ -33,6 +33,11 @@ MUTATIONS = {
     ),
     "renewal": Mutation("stores/sqlite/sql/exchange.sql", {" expires_at = excluded.expires_at,": ""}, {"rerun"}),
     "permit": Mutation("stores/sqlite/transitions.py", {"tx.gates.give_back(gate)": "pass"}, {"left over"}),
+    "step error": Mutation(
+        "workflows/steps.py", {'step.text, state="failed"': 'step.text, state="running"'}, {"workflow replay"}
+    ),
+    "signal": Mutation("workflows/inbox.py", {"Put(scope, value.record, None), ": ""}, {"workflow signal"}),
+    "undo": Mutation("workflows/undo_calls.py", {"{_LAST_PLACE - order:09}": "{order:09}"}, {"workflow undo"}),
 }
 
 # For the run of deploys and an operator's actions.
