@@ -24,6 +24,7 @@ from treadle.workflows.gather import gather
 from treadle.workflows.signals import Signal
 from treadle.workflows.step_attempts import StepAttempts
 from treadle.workflows.step_options import StepOptions
+from treadle.workflows.step_transaction import StepTransaction
 from treadle.workflows.steps import StepError, StepLog, Suspended
 from treadle.workflows.undo import undo
 from treadle.workflows.wait import wait
@@ -184,13 +185,14 @@ class RunningJob:
         """Calls `fn` and stores what it returns, unless an earlier attempt did. Returns the stored value."""
         step = self._steps.begin(name, fn, self._step_options)
         if not step.is_stored:
-            with StepAttempts(self._steps, name, self._step_options):
+            transaction = StepTransaction(self._steps, name, step)
+            with StepAttempts(self._steps, name, self._step_options), transaction:
                 with step:
                     value = fn(*args, **kwargs)
                     if inspect.iscoroutine(value):
                         value.close()
                         raise StepError(f"The function of step {name!r} is async. Use `await job.astep(…)`.")
-                step.store(value)
+                transaction.store(value)
         return cast(T, step.value)
 
     @overload
@@ -203,11 +205,14 @@ class RunningJob:
         await self._steps.aprepare(name)
         step = self._steps.begin(name, fn, self._step_options)
         if not step.is_stored:
-            async with StepAttempts(self._steps, name, self._step_options):
+            transaction = StepTransaction(self._steps, name, step)
+            async with StepAttempts(self._steps, name, self._step_options), transaction:
                 with step:
                     if inspect.isawaitable(value := fn(*args, **kwargs)):
                         value = await value
-                if self.stopping:  # nothing is written, and an await would end the handler before its `aundo`
+                if step.options.tx is not None:
+                    await transaction.astore(value)
+                elif self.stopping:  # nothing is written, and an await would end the handler before its `aundo`
                     step.store(value)
                 else:
                     await in_thread(step.store, value)

@@ -67,6 +67,8 @@ class StepLog:
         self._last_order = 0
         self._used: set[str] = set()
         self._storing_errors = threading.Lock()
+        # The steps that were written in a user's transaction, and are not known to be committed, with their tasks.
+        self.uncommitted: dict[str, tuple[Put, asyncio.Task[Any] | None]] = {}
         self.before_next_step: list[Callable[[], None]] = []  # each stores the failures that a gather gave the handler
         self.wait_locks: defaultdict[asyncio.AbstractEventLoop, asyncio.Lock] = defaultdict(asyncio.Lock)
         self.running: set[str] = set()  # the names of the async steps that are under way
@@ -114,6 +116,8 @@ class StepLog:
         if not self.is_loaded:
             await in_thread(self.load)
         self.check_going_on()
+        if names := self._own_uncommitted():
+            await in_thread(self._check_committed, names)
         if self.before_next_step:
             await in_thread(self._store_gathered_failures)
         while names := self._errors_to_store(name):
@@ -144,6 +148,7 @@ class StepLog:
         if kind != "undo" or not self.is_only_stopping:  # work that was done just before a stop still needs its undo
             self.check_going_on()
         name = check_name(name, "A step's name")
+        self._check_committed(self._own_uncommitted())
         if name in self._used:
             raise StepError(f"The step name {name!r} is used twice. In a loop, put the item's index or id in it.")
         if kind not in ("step", "undo"):
@@ -285,6 +290,24 @@ class StepLog:
         failed = list(self.failed.items())
         return [name for name, step in failed if name != beginning and not step.is_stored and step.may_be_known()]
 
+    def _own_uncommitted(self) -> list[str]:
+        """The uncommitted steps but for those of other tasks, which commit in their own time."""
+        caller = current_task() if self.uncommitted else None
+        steps = list(self.uncommitted.items())
+        return [name for name, (_, task) in steps if not caller or not task or task is caller or task.done()]
+
+    def _check_committed(self, names: list[str]) -> None:
+        """Raises if a step's transaction rolled back, or is still open and so would block the next step's write."""
+        for name in names:
+            if not (step := self.uncommitted.get(name)):
+                continue
+            put, _ = step
+            if self.attempt.context.store.lookup([(put.scope, put.name)]) != [put.value]:
+                raise TreadleError(
+                    f"The transaction of step {name!r} has not committed. Commit it before the next step or wait."
+                )
+            self.uncommitted.pop(name, None)
+
     def _store_gathered_failures(self) -> None:
         while self.before_next_step and not self.attempt.is_stopping:  # the stop may be what ended the children
             with self._storing_errors:
@@ -364,16 +387,20 @@ class Step:
         if error is not None:
             self._log.note_error(self._name, error)
 
-    def store(self, value: Any) -> None:
-        """Stores what the function returned, unless the attempt was asked to stop meanwhile."""
+    def accept(self, value: Any) -> str:
+        """Takes what the function returned as the step's value, and returns the text to store."""
         try:
             self._text = self._codec.encode_result(value, self._log.attempt.context.max_payload)
         except InvalidArguments as error:
             raise StepError(str(error)) from None  # a retry would repeat the step's effects
         self._returned = [value]
-        # The value may be partial, so it is not stored, but an `undo` may need it. A transaction must roll back.
-        if self._log.is_only_stopping and self.options.tx is None:
+        return self._text
+
+    def store(self, value: Any) -> None:
+        """Stores what the function returned, unless the attempt was asked to stop meanwhile."""
+        text = self.accept(value)
+        if self._log.is_only_stopping:  # the value may be partial, so it is not stored, but an `undo` may need it
             return
         if not self._log.may_outlast_wait(self._name):
             self._log.check_going_on()
-        self._log.write(Change(puts=[self._log.record("step", self._name, self._text)]))
+        self._log.write(Change(puts=[self._log.record("step", self._name, text)]))

@@ -109,11 +109,11 @@ def _psycopg(tx: Any) -> TransactionAdapter | None:
 
     def run(connection: psycopg.Connection[Any], sql: Any, params: Sequence[Any]) -> Rows:
         with connection.cursor(row_factory=tuple_row) as cursor:
-            return cursor.execute(sql, params).fetchall()
+            return cursor.fetchall() if cursor.execute(sql, params).description else []
 
     async def arun(connection: psycopg.AsyncConnection[Any], sql: Any, params: Sequence[Any]) -> Rows:
         async with connection.cursor(row_factory=tuple_row) as cursor:
-            return await (await cursor.execute(sql, params)).fetchall()
+            return await cursor.fetchall() if (await cursor.execute(sql, params)).description else []
 
     if isinstance(connection, psycopg.AsyncConnection):
         return TransactionAdapter("postgresql", partial(arun, connection), is_async=True)
