@@ -55,7 +55,7 @@ def final_outcome(claim: Claim, now: Micros, error: BaseException, steps: dict[s
             if step.is_stored:
                 advice = (
                     f"Another step began after step {name!r} failed, so a retry would only replay this error. "
-                    f"To call the step again, retry the job with from_step={name!r}."
+                    f"To call the step again, retry the job with from_step={name!r}, or without that if it was undone."
                 )
             return failed_by_step(claim, now, error, step.error, advice)
     return None

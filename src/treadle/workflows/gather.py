@@ -143,7 +143,7 @@ class _Replay:
     def _advise(self, error: Exception) -> None:
         error.add_note(
             f"Another step began after the gather {self._name!r} raised this, so retrying the child changes nothing. "
-            f"To gather again, retry the job with from_step={self._name!r}."
+            f"To gather again, retry the job with from_step={self._name!r}, or without that if it was undone."
         )
 
     def _await_inputs(self, ids: list[str]) -> tuple[dict[str, links.Input], dict[str, StoredJob]]:
