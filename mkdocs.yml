@@ -66,6 +66,9 @@ nav:
       - schedules.md
       - topics.md
       - workflows.md
+      - steps.md
+      - approvals.md
+      - output.md
       - transactions.md
       - testing.md
   - Run them:
