@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import suppress
+from copy import copy
 from datetime import date
 
 import pytest
@@ -100,6 +101,35 @@ def test_a_failed_child_fails_its_gatherer_until_it_is_retried(app, square, brok
     assert square.jobs.filter(state="failed").retry() == 2
     drain(app)
     assert (strict.result(0), square.jobs.count()) == (["int", "int"], 4)
+
+
+@pytest.mark.parametrize("backend", ["sqlite"], indirect=True)
+@pytest.mark.parametrize("child_ends", ["failed", "cancelled"])
+def test_a_gatherers_revival_ignores_the_wording_of_its_error(app, square, broken, child_ends):
+    @app.task(attempts=2, backoff=Backoff.fixed(0))
+    def flow(then: str) -> list[int]:
+        try:
+            return current_job().gather("all", [square.using(queue="slow").prepare(3)])
+        except (JobFailed, JobCancelled) as error:
+            if then == "rewords it":
+                error.__class__ = type("Reworded", (type(error),), {"__str__": lambda _: "Something else."})
+                raise
+            raise copy(error) from None
+
+    broken.add(3)
+    app.queue("slow").pause()
+    jobs = [flow.enqueue(then) for then in ("rewords it", "raises its double")]
+    drain(app)
+    children = square.jobs.filter(queue="slow")
+    if child_ends == "cancelled":
+        children.cancel()
+    app.queue("slow").resume()
+    drain(app)
+    assert [job.info().errors[-1].message[:4] for job in jobs] == ["Some", "Job "]
+    broken.clear()
+    assert children.retry() == 2
+    drain(app)
+    assert [job.info().state for job in jobs] == ["completed", "failed"]
 
 
 @pytest.mark.parametrize("child_ends", ["failed", "cancelled"])

@@ -69,7 +69,7 @@ def _entries(text: str | None) -> list[dict[str, Any]]:
 
 
 def _entry(fields: Any) -> dict[str, Any]:
-    return shaped({name: fields[name] for name in _ERROR}, _ERROR) | shaped(fields, {_STARTED: int})
+    return shaped({name: fields[name] for name in _ERROR}, _ERROR) | shaped(fields, {_STARTED: int, _BY_GATHER: bool})
 
 
 def read_errors(text: str | None) -> list[ErrorInfo]:
