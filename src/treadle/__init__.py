@@ -53,6 +53,7 @@ from treadle.workflows.signals import Signal
 from treadle.workflows.step_attempts import StepInterrupted
 from treadle.workflows.step_info import StepInfo
 from treadle.workflows.steps import StepError, StepTimeout
+from treadle.workflows.uncommitted_steps import StepNotCommitted
 
 __all__ = [
     "Activity",
@@ -110,6 +111,7 @@ __all__ = [
     "StepError",
     "StepInfo",
     "StepInterrupted",
+    "StepNotCommitted",
     "StepTimeout",
     "Store",
     "StoreSealed",

@@ -10,6 +10,7 @@ from contextvars import ContextVar
 from typing import Any, Protocol
 
 from treadle.context import AppContext
+from treadle.enqueue.transactions.reading import reader_in
 from treadle.enqueue.transactions.within import Work, arun_in_transaction, run_in_transaction
 from treadle.jobs.outcomes import Fail, StopReason
 from treadle.model.errors import LeaseLost, TreadleError
@@ -19,6 +20,7 @@ from treadle.stores.protocol import TransactionalStore, UserTransaction
 from treadle.stores.types import SECOND, Claim, LeaseOwner, Micros, Outcome, Progress, StoredJob
 from treadle.tasks.definition import TaskDefinition
 from treadle.workflows.failed_steps import FailedStep
+from treadle.workflows.uncommitted_steps import UncommittedSteps
 
 CURRENT: ContextVar["Attempt | None"] = ContextVar("treadle.current_attempt", default=None)
 
@@ -50,6 +52,7 @@ class Attempt(ABC):
     output: PendingOutput | None = None  # set by the first `emit`
     has_ended = False  # its handler has returned or raised
     failed_steps: dict[str, FailedStep] | None = None  # by name
+    uncommitted_steps: UncommittedSteps | None = None  # set by the first step with `tx`
     replay_error: str | None = None  # why a step could not be replayed, which fails the job whatever its handler does
     started_at: Micros | None = None  # on this process's clock
     asyncio_task: "asyncio.Task[Any] | None" = None  # the handler's; the loop keeps only a weak reference to it
@@ -128,6 +131,8 @@ class Attempt(ABC):
 
     def complete(self, result: Any, tx: object) -> None:
         """Records the result now, or in the user's transaction. Raises LeaseLost."""
+        if tx is None:
+            self.check_steps_committed()
         outcome = self._completion(result)
         if tx is None:
             self._settle(outcome)
@@ -138,6 +143,11 @@ class Attempt(ABC):
         """The async form of `complete`, for a transaction."""
         outcome = self._completion(result)
         self._note_in_tx(await arun_in_transaction(self.context, tx, self._settle_in(outcome)))
+
+    def check_steps_committed(self, names: list[str] | None = None) -> None:
+        """Raises StepNotCommitted unless these steps with `tx`, or all, have committed."""
+        if self.uncommitted_steps:
+            self.uncommitted_steps.check_committed(self.context.store, names)
 
     def fail(self, error: BaseException) -> None:
         """Records an error. Only a fetched job can, since a handler raises its errors."""
@@ -174,6 +184,8 @@ class Attempt(ABC):
 
     def _settle_in(self, outcome: Outcome) -> Work[bool]:
         def settle(store: TransactionalStore, user: UserTransaction) -> bool:
+            if steps := self.uncommitted_steps:
+                steps.check_visible(reader_in(self.context, user), list(steps.by_name))
             if self.output:
                 self.output.flush_in(store, user)
             return store.settle_in(user, outcome, self._latest_progress)

@@ -24,7 +24,7 @@ from treadle.workflows.gather import gather
 from treadle.workflows.signals import Signal
 from treadle.workflows.step_attempts import StepAttempts
 from treadle.workflows.step_options import StepOptions
-from treadle.workflows.step_transaction import StepTransaction
+from treadle.workflows.step_transaction import StepTransaction, aprepare_in, prepare_in
 from treadle.workflows.steps import StepError, StepLog, Suspended
 from treadle.workflows.undo import undo
 from treadle.workflows.wait import wait
@@ -183,6 +183,8 @@ class RunningJob:
 
     def step(self, name: str, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Calls `fn` and stores what it returns, unless an earlier attempt did. Returns the stored value."""
+        if self._step_options.begins_in_tx:
+            prepare_in(self._steps, name, self._step_options.tx)
         step = self._steps.begin(name, fn, self._step_options)
         if not step.is_stored:
             transaction = StepTransaction(self._steps, name, step)
@@ -202,7 +204,10 @@ class RunningJob:
     @_lets_steps_end
     async def astep(self, name: str, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """The async form of `step`, whose function may be async too."""
-        await self._steps.aprepare(name)
+        if self._step_options.begins_in_tx:
+            await aprepare_in(self._steps, name, self._step_options.tx)
+        else:
+            await self._steps.aprepare(name)
         step = self._steps.begin(name, fn, self._step_options)
         if not step.is_stored:
             transaction = StepTransaction(self._steps, name, step)

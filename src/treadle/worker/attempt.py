@@ -17,7 +17,7 @@ from treadle.jobs.outcomes import StopReason
 from treadle.jobs.running import HANDLE, current_job
 from treadle.jobs.spec import read_spec
 from treadle.model.call_threads import in_own_thread
-from treadle.model.errors import InvalidArguments, JobCancelled, TreadleError
+from treadle.model.errors import InvalidArguments, JobCancelled, StoreUnavailable, TreadleError
 from treadle.model.exception_trees import leaves
 from treadle.stores.types import SECOND, Claim, Micros, Outcome, Progress, StoredJob, to_outcome
 from treadle.tasks.handler import Arranged
@@ -30,7 +30,9 @@ from treadle.worker.subprocesses import Subprocesses
 from treadle.worker.threads import DaemonThreadPool
 from treadle.workflows.failed_steps import final_outcome
 from treadle.workflows.steps import StepTimeout, Suspended
+from treadle.workflows.uncommitted_steps import StepNotCommitted
 
+_RETRY_SECONDS = 0.25
 TIME_TO_RETURN = 0.5  # seconds that an async handler in `await_for_stop` gets, before it is cancelled
 
 
@@ -140,6 +142,8 @@ class WorkerAttempt(Attempt):
         try:
             if self.subprocesses or self._offloaded:
                 await self._outlast_own_work()
+            if self.uncommitted_steps:
+                error = await in_own_thread(self._check_last_steps, error)
             if self.output:
                 error = await in_own_thread(self._close_output, error)
         finally:
@@ -168,6 +172,8 @@ class WorkerAttempt(Attempt):
         if self.deadline is not None or self.subprocesses:
             self._wait_for_subprocesses()
         self.has_ended = True
+        if self.uncommitted_steps:
+            error = self._check_last_steps(error)
         if self.output:
             error = self._close_output(error)
         try:
@@ -354,6 +360,22 @@ class WorkerAttempt(Attempt):
             while not self.subprocesses.have_ended:
                 await asyncio.sleep(0.01)
 
+    def _check_last_steps(self, error: BaseException | None) -> BaseException | None:
+        """Returns the handler's error, or else one for a step that has not committed. It waits out an outage."""
+        steps, self.uncommitted_steps = self.uncommitted_steps, None
+        while steps and not self.completed_in_tx and self.stop_reason not in ("lost", "shutdown"):
+            try:
+                steps.check_committed(self.context.store)
+            except StoreUnavailable as outage:
+                self.context.report(outage)
+                time.sleep(_RETRY_SECONDS)
+            except Exception as uncommitted:
+                if error is None or self.suspension:
+                    self.suspension = None
+                    return uncommitted
+                break
+        return error
+
     def _close_output(self, error: BaseException | None) -> BaseException | None:
         """Stores the last of the output. Returns the handler's error, or else any that kept the output unstored."""
         self.has_ended = True
@@ -403,7 +425,7 @@ class WorkerAttempt(Attempt):
             if self.failed_steps and (final := final_outcome(claim, context.local_now(), error, self.failed_steps)):
                 return final
             # Arguments that this worker rejects may suit a newer one.
-            retry = self._args is None or self.definition.retries
+            retry = self._args is None or isinstance(error, StepNotCommitted) or self.definition.retries
             outcome = outcomes.raised(claim, context.local_now(), error, retry=retry)
             has_caught_one = gather_error is not None or self._spec.workflow.ended_by
             return outcomes.noting_gather(outcome, by_gather=False) if has_caught_one else outcome

@@ -14,6 +14,11 @@ class StepOptions(NamedTuple):
     backoff: Backoff | None = None
     tx: object = None
 
+    @property
+    def begins_in_tx(self) -> bool:
+        """Whether the step uses only `tx`. One with its own attempts counts them outside it, safe from a rollback."""
+        return self.tx is not None and self.attempts is None and self.backoff is None
+
     def updated(self, attempts: int | None, backoff: Backoff | None, tx: object) -> "StepOptions":
         """These options, with those that are given replaced. Raises InvalidOption."""
         if backoff is not None and not isinstance(backoff, Backoff):

@@ -1,17 +1,45 @@
 """A step with `tx=`: its result is written in the user's transaction, so it commits with the step's effects."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 
 from treadle.enqueue.transactions.reading import reader_in
-from treadle.enqueue.transactions.within import Work, arun_in_transaction, run_in_transaction
-from treadle.jobs.first_start import with_first_start
+from treadle.enqueue.transactions.within import arun_in_transaction, run_in_transaction
 from treadle.model.errors import WITHOUT_TX, InvalidOption
+from treadle.model.names import check_name
 from treadle.stores.protocol import TransactionalStore, UserTransaction
-from treadle.stores.types import Change, Patch
+from treadle.stores.types import Change, Fields, StoredJob
 from treadle.workflows.failed_steps import current_task
+from treadle.workflows.step_records import decode_step
 from treadle.workflows.steps import Step, StepError, StepLog
+from treadle.workflows.uncommitted_steps import UncommittedStep, UncommittedSteps
 
 _SAVEPOINT = "treadle_step"
+
+
+def prepare_in(log: StepLog, name: str, tx: object) -> None:
+    """Reads all that `StepLog.begin` needs in the transaction, which the store's own calls could have to wait for."""
+    work = partial(_prepare, log, check_name(name, "A step's name"), log.own_uncommitted())
+    with _refusing():
+        run_in_transaction(log.attempt.context, tx, work)
+
+
+async def aprepare_in(log: StepLog, name: str, tx: object) -> None:
+    """The async form of `prepare_in`, which also replays a cancel."""
+    name = check_name(name, "A step's name")
+    with _refusing():
+        await arun_in_transaction(log.attempt.context, tx, partial(_prepare, log, name, log.own_uncommitted()))
+    await log.replay_cancel(name)
+
+
+def _prepare(log: StepLog, name: str, uncommitted: list[str], store: TransactionalStore, tx: UserTransaction) -> None:
+    reader = reader_in(log.attempt.context, tx)
+    log.load(reader)
+    log.check_going_on()
+    if (steps := log.attempt.uncommitted_steps) and steps.check_visible(reader, uncommitted, beginning=name):
+        del steps.by_name[name]
+        log.release(name)
 
 
 class StepTransaction:
@@ -27,11 +55,8 @@ class StepTransaction:
 
     def __enter__(self) -> None:
         if self._tx is not None:
-            with self._step:  # an error here is the step's, for its own attempts to deal with
-                try:
-                    run_in_transaction(self._context, self._tx, self._begin)
-                except InvalidOption as error:
-                    raise _refusal(error) from None
+            with self._step, _refusing():  # an error here is the step's, for its own attempts to deal with
+                run_in_transaction(self._context, self._tx, self._begin)
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if self._tx is not None and error is not None:
@@ -40,11 +65,8 @@ class StepTransaction:
 
     async def __aenter__(self) -> None:
         if self._tx is not None:
-            with self._step:
-                try:
-                    await arun_in_transaction(self._context, self._tx, self._begin)
-                except InvalidOption as error:
-                    raise _refusal(error) from None
+            with self._step, _refusing():
+                await arun_in_transaction(self._context, self._tx, self._begin)
 
     async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if self._tx is not None and error is not None:
@@ -56,35 +78,48 @@ class StepTransaction:
         if self._tx is None:
             self._step.store(value)
         else:
-            work = self._storing(value)
+            text = self._step.accept(value)
+            self._log.check_going_on()
             with self._step:
-                run_in_transaction(self._context, self._tx, work)
-
-    def _storing(self, value: object) -> Work[None]:
-        """The work that writes the step's result, only while this attempt holds the job."""
-        log, attempt, text = self._log, self._log.attempt, self._step.accept(value)
-        log.check_going_on()
-        put = log.record("step", self._name, text)
-
-        def write(store: TransactionalStore, tx: UserTransaction) -> None:
-            if attempt.output:
-                attempt.output.flush_in(store, tx)
-            reader, id = reader_in(self._context, tx), attempt.claim.id
-            while True:
-                job = reader.get([id], payloads=False).get(id)
-                if job is None or job.state != "running" or job.token != attempt.claim.token:
-                    raise attempt.lease_lost()
-                if store.apply_in(tx, Change([Patch(id, job.version, with_first_start(job, {}))], [put])) is not None:
-                    log.uncommitted[self._name] = (put, self._task)
-                    return
-
-        return write
+                run_in_transaction(self._context, self._tx, partial(self._write, text))
 
     async def astore(self, value: object) -> None:
         """The async form of `store`, for a step that has a transaction."""
-        work = self._storing(value)
+        text = self._step.accept(value)
+        self._log.check_going_on()
         with self._step:
-            await arun_in_transaction(self._context, self._tx, work)
+            await arun_in_transaction(self._context, self._tx, partial(self._write, text))
+
+    def _write(self, text: str, store: TransactionalStore, tx: UserTransaction) -> None:
+        log, reader = self._log, reader_in(self._context, tx)
+        put = log.record("step", self._name, text)
+        log.output.flush_in(store, tx)
+        # The errors that led the handler here commit with the result, or else stay pending.
+        errors = {name: failed for name in self._step.earlier_errors if (failed := log.failed.get(name))}
+        errors = {name: failed for name, failed in errors.items() if not failed.is_stored}
+        gathered = list(log.before_next_step)
+
+        def take_back() -> None:
+            log.before_next_step[:0] = [each for each in gathered if each not in log.before_next_step]
+            for failed in errors.values():
+                failed.is_stored = failed.is_final = False
+
+        def check_unstored(job: StoredJob) -> Fields:
+            [stored] = reader.lookup([(put.scope, put.name)])
+            if stored and decode_step(stored).state == "completed":
+                raise StepError(f"Step {self._name!r} was called again, and its first transaction has now committed.")
+            return {}
+
+        with log.writing_through(reader, partial(store.apply_in, tx)):
+            for store_failures in gathered:
+                store_failures()
+            log.write(Change(puts=[*log.error_records(errors), put]), check_unstored)
+        log.before_next_step[:] = [each for each in log.before_next_step if each not in gathered]
+        for failed in errors.values():
+            failed.is_stored = failed.is_final = True
+        if log.attempt.uncommitted_steps is None:
+            log.attempt.uncommitted_steps = UncommittedSteps()
+        log.attempt.uncommitted_steps.by_name[self._name] = UncommittedStep(put, self._task, take_back)
 
     def _begin(self, store: TransactionalStore, tx: UserTransaction) -> None:
         # The savepoint is never released after a success, since on SQLite that could commit.
@@ -94,9 +129,13 @@ class StepTransaction:
         store.apply_in(tx, Change())
 
 
-def _refusal(error: InvalidOption) -> StepError:
-    """The error that fails the job, since another attempt would give the same `tx`."""
-    return StepError(str(error).replace(WITHOUT_TX, "Leave out tx, and make the step safe to repeat."))
+@contextmanager
+def _refusing() -> Iterator[None]:
+    """Fails the job for an invalid `tx`, since another attempt would give the same."""
+    try:
+        yield
+    except InvalidOption as error:
+        raise StepError(str(error).replace(WITHOUT_TX, "Leave out tx, and make the step safe to repeat.")) from None
 
 
 def _roll_back(store: TransactionalStore, tx: UserTransaction) -> None:

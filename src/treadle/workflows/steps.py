@@ -7,7 +7,8 @@ import asyncio
 import json
 import threading
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, NoReturn
@@ -22,6 +23,7 @@ from treadle.model.errors import InvalidArguments, TreadleError
 from treadle.model.names import check_name
 from treadle.model.stored import to_text
 from treadle.model.times import SECOND
+from treadle.stores.protocol import Reader
 from treadle.stores.types import Change, Enqueued, Fields, Micros, Outcome, Patch, Put, State, StoredJob
 from treadle.tasks.functions import return_type
 from treadle.workflows.failed_steps import (
@@ -34,7 +36,7 @@ from treadle.workflows.failed_steps import (
     read_failure,
     rebuild_error,
 )
-from treadle.workflows.output import OutputWriter
+from treadle.workflows.output import Apply, OutputWriter
 from treadle.workflows.step_options import StepOptions
 from treadle.workflows.step_records import StepKind, StepRecord, StepState, put_step, read_steps
 
@@ -42,6 +44,8 @@ _CANCEL_GRACE = 5  # seconds that a replay waits for a cancel, beyond twice as l
 
 # The async steps whose functions the calling code is inside: the id of each one's log, and its name.
 ENCLOSING: ContextVar[tuple[tuple[int, str], ...]] = ContextVar("treadle.enclosing_steps", default=())
+# How `StepLog.write` reads and writes, while that is in a user's transaction.
+_THROUGH: ContextVar[tuple[Reader, Apply] | None] = ContextVar("treadle.step_writes", default=None)
 
 
 class Suspended(BaseException):
@@ -67,8 +71,6 @@ class StepLog:
         self._last_order = 0
         self._used: set[str] = set()
         self._storing_errors = threading.Lock()
-        # The steps that were written in a user's transaction, and are not known to be committed, with their tasks.
-        self.uncommitted: dict[str, tuple[Put, asyncio.Task[Any] | None]] = {}
         self.before_next_step: list[Callable[[], None]] = []  # each stores the failures that a gather gave the handler
         self.wait_locks: defaultdict[asyncio.AbstractEventLoop, asyncio.Lock] = defaultdict(asyncio.Lock)
         self.running: set[str] = set()  # the names of the async steps that are under way
@@ -97,31 +99,32 @@ class StepLog:
         """The names of the async steps whose functions the calling code is inside."""
         return [name for log, name in ENCLOSING.get() if log == id(self)]
 
-    def load(self) -> dict[str, StepRecord]:
+    def load(self, reader: Reader | None = None) -> dict[str, StepRecord]:
         """Reads the stored steps, the first time."""
         if self.attempt.batch:
             raise StepError("A batch handler serves many jobs, so it cannot have steps.")
         if self._stored is None:
-            stored = read_steps(self.attempt.context.store, self.attempt.claim.id, self._run)
+            stored = read_steps(reader or self.attempt.context.store, self.attempt.claim.id, self._run)
             self._last_order = max([self._last_order, *(step.order for step in stored.values())])
             self._stored = stored
         return self._stored
 
     async def aprepare(self, name: str) -> None:
-        """Does in a thread all that `begin` would block for.
-
-        A step that the handler cancelled is replayed by waiting here for the handler to cancel it again.
-        """
+        """Does in a thread all that `begin` would block for, and replays a cancel."""
         name = check_name(name, "A step's name")
         if not self.is_loaded:
             await in_thread(self.load)
         self.check_going_on()
-        if names := self._own_uncommitted():
-            await in_thread(self._check_committed, names)
+        if names := self.own_uncommitted():
+            await in_thread(self.attempt.check_steps_committed, names)
         if self.before_next_step:
             await in_thread(self._store_gathered_failures)
-        while names := self._errors_to_store(name):
+        while names := self.errors_to_store(name):
             await in_thread(self._store_errors, names)
+        await self.replay_cancel(name)
+
+    async def replay_cancel(self, name: str) -> None:
+        """If the handler once cancelled this step, waits for it to do so again."""
         if (text := self._final_error(name)) and (ran := cancelled_after(text)) is not None:
             await asyncio.sleep(2 * ran / SECOND + _CANCEL_GRACE)
 
@@ -142,20 +145,25 @@ class StepLog:
         if self.state_of(name) != "completed":
             self.write(Change(puts=[self.record("sleep", name, stored)]))
 
-    def recall(self, kind: StepKind, name: str) -> str | None:
-        """Takes a name for this attempt, and returns the JSON that an earlier attempt stored under it, if any."""
+    def recall(self, kind: StepKind, name: str, *, in_tx: bool = False) -> str | None:
+        """Takes a name for this attempt, and returns the JSON that an earlier attempt stored under it, if any.
+
+        With `in_tx` it leaves every call of the store to `step_transaction.py`.
+        """
         stored = self.load()
         if kind != "undo" or not self.is_only_stopping:  # work that was done just before a stop still needs its undo
             self.check_going_on()
         name = check_name(name, "A step's name")
-        self._check_committed(self._own_uncommitted())
+        if not in_tx:
+            self.attempt.check_steps_committed(self.own_uncommitted())
         if name in self._used:
             raise StepError(f"The step name {name!r} is used twice. In a loop, put the item's index or id in it.")
         if kind not in ("step", "undo"):
             self.check_can_wait(f"{kind}()")
-        if not self.attempt.is_stopping and (names := self._errors_to_store(name)):  # the stop may be their cause
-            self._store_errors(names)
-        self._store_gathered_failures()
+        if not in_tx:
+            if names := self.errors_to_store(name):
+                self._store_errors(names)
+            self._store_gathered_failures()
         self._used.add(name)
         self.output.reach_step(kind, name, stored)
         if (step := stored.get(name)) is None:
@@ -239,15 +247,32 @@ class StepLog:
 
     def write(self, change: Change, fields: Callable[[StoredJob], Fields] = lambda job: {}) -> list[Enqueued]:
         """Applies a change, and these fields to the job, only while this attempt holds the job. Raises LeaseLost."""
-        self.output.flush()
+        if not (through := _THROUGH.get()):
+            self.output.flush()
         store, claim = self.attempt.context.store, self.attempt.claim
+        reader, apply = through or (store, store.apply)
         while True:
-            job = store.get([claim.id], payloads=False).get(claim.id)
+            job = reader.get([claim.id], payloads=False).get(claim.id)
             if job is None or job.state != "running" or job.token != claim.token:
                 raise self.attempt.lease_lost()
             change.patches = [Patch(job.id, job.version, with_first_start(job, fields(job)))]
-            if (made := store.apply(change)) is not None:
+            if (made := apply(change)) is not None:
                 return made
+
+    @contextmanager
+    def writing_through(self, reader: Reader, apply: Apply) -> Iterator[None]:
+        """Sends the block's calls of `write` through a user's transaction. The caller flushes the output first."""
+        token = _THROUGH.set((reader, apply))
+        try:
+            yield
+        finally:
+            _THROUGH.reset(token)
+
+    def error_records(self, errors: Mapping[str, FailedStep]) -> list[Put]:
+        """The writes that store these steps' errors for good."""
+        for name in errors:
+            self.amend(name, tries=0, due_at=None)
+        return [self.record("step", name, step.text, state="failed") for name, step in errors.items()]
 
     def check_going_on(self) -> None:
         """Raises if the attempt has begun to wait, or was asked to stop."""
@@ -283,30 +308,19 @@ class StepLog:
         self._unwound.update(self.enclosing)
         raise Suspended
 
-    def _errors_to_store(self, beginning: str) -> list[str]:
+    def errors_to_store(self, beginning: str) -> list[str]:
         """The steps whose pending errors may be why the step named `beginning` begins."""
         if self.attempt.is_stopping:  # the stop may be what caused them, and only `undo` can still begin
             return []
         failed = list(self.failed.items())
         return [name for name, step in failed if name != beginning and not step.is_stored and step.may_be_known()]
 
-    def _own_uncommitted(self) -> list[str]:
+    def own_uncommitted(self) -> list[str]:
         """The uncommitted steps but for those of other tasks, which commit in their own time."""
-        caller = current_task() if self.uncommitted else None
-        steps = list(self.uncommitted.items())
-        return [name for name, (_, task) in steps if not caller or not task or task is caller or task.done()]
-
-    def _check_committed(self, names: list[str]) -> None:
-        """Raises if a step's transaction rolled back, or is still open and so would block the next step's write."""
-        for name in names:
-            if not (step := self.uncommitted.get(name)):
-                continue
-            put, _ = step
-            if self.attempt.context.store.lookup([(put.scope, put.name)]) != [put.value]:
-                raise TreadleError(
-                    f"The transaction of step {name!r} has not committed. Commit it before the next step or wait."
-                )
-            self.uncommitted.pop(name, None)
+        if not (steps := self.attempt.uncommitted_steps):
+            return []
+        caller, tasks = current_task(), {name: step.task for name, step in list(steps.by_name.items())}
+        return [name for name, task in tasks.items() if not caller or not task or task is caller or task.done()]
 
     def _store_gathered_failures(self) -> None:
         while self.before_next_step and not self.attempt.is_stopping:  # the stop may be what ended the children
@@ -318,11 +332,7 @@ class StepLog:
     def _store_errors(self, names: list[str]) -> None:
         with self._storing_errors:
             pending = {name: step for name in names if (step := self.failed.get(name)) and not step.is_stored}
-            for name in pending:
-                self.amend(name, tries=0, due_at=None)
-            self.write(
-                Change(puts=[self.record("step", name, step.text, state="failed") for name, step in pending.items()])
-            )
+            self.write(Change(puts=self.error_records(pending)))
             for step in pending.values():
                 step.is_stored = step.is_final = True
 
@@ -360,7 +370,8 @@ class Step:
         self._name = name
         self.options = options
         self._codec = codec_for(return_type(fn), f"The result of step {name!r}")
-        text = log.recall("step", name)
+        text = log.recall("step", name, in_tx=options.begins_in_tx)
+        self.earlier_errors = log.errors_to_store(name.strip())  # for a step with `tx` to store with its result
         log.raise_if_failed(name)
         self._text = text if log.state_of(name) == "completed" else None
         self._returned: list[Any] = []  # holds the function's value, if that ran in this attempt
@@ -388,7 +399,7 @@ class Step:
             self._log.note_error(self._name, error)
 
     def accept(self, value: Any) -> str:
-        """Takes what the function returned as the step's value, and returns the text to store."""
+        """Takes what the function returned, and gives the text to store."""
         try:
             self._text = self._codec.encode_result(value, self._log.attempt.context.max_payload)
         except InvalidArguments as error:

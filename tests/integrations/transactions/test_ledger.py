@@ -1,4 +1,4 @@
-"""A ledger that is written with complete(tx=) gets each entry once, however often its workers are killed."""
+"""A ledger that is written with tx= gets each entry once, however often its workers are killed."""
 
 import os
 import runpy
@@ -40,6 +40,19 @@ def book(entry: int) -> None:
         tx.commit()
         die_at(3, entry)
 
+def insert(tx, entry):
+    tx.execute(f"INSERT INTO {{TABLE}} VALUES ({{entry}})")
+    die_at(1, entry)
+
+@app.task(attempts=100)
+def book_in_steps() -> None:
+    for entry in range(1, 5):
+        with closing(connect()) as tx:
+            current_job().using(tx=tx).step(f"book {{entry}}", insert, tx, entry)
+            die_at(2, entry)
+            tx.commit()
+            die_at(3, entry)
+
 if __name__ == "__main__":
     app.worker(concurrency=4, lease=0.5).run(until_empty=True)
 """
@@ -66,3 +79,17 @@ def test_each_entry_is_booked_exactly_once(backend, tmp_path):
         assert {f"died-{entry}" for entry in range(ENTRIES) if entry % 20 in (1, 2)} <= set(os.listdir(tmp_path))
         assert sorted(connection.execute(f"SELECT entry FROM {ledger['TABLE']}")) == [(n,) for n in range(ENTRIES)]
         assert app.stats().counts["completed"] == ENTRIES
+
+
+@pytest.mark.parametrize("backend", ["sqlite", "postgres"], indirect=True)
+def test_each_steps_entry_is_booked_exactly_once(backend, tmp_path):
+    script = tmp_path / "ledger.py"
+    script.write_text(LEDGER.format(url=backend.url, namespace=backend.namespace))
+    ledger = runpy.run_path(str(script))
+    with closing(ledger["app"]), closing(ledger["connect"]()) as connection:
+        job = ledger["book_in_steps"].enqueue()
+        connection.execute(f"CREATE TABLE {ledger['TABLE']} (entry integer)")
+        connection.commit()
+        codes = [subprocess.run([sys.executable, script], cwd=tmp_path, timeout=30).returncode for _ in range(4)]
+        assert (codes, job.info().state) == ([-signal.SIGKILL] * 3 + [0], "completed")
+        assert sorted(connection.execute(f"SELECT entry FROM {ledger['TABLE']}")) == [(1,), (2,), (3,), (4,)]
