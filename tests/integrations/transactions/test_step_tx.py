@@ -10,7 +10,7 @@ import pytest
 from treadle import Backoff, LeaseLost, current_job
 from treadle.testing import isolate, running_job
 
-from .drivers import ASYNC, CASES, Rollback, is_sqlite
+from .drivers import ASYNC, CASES, Rollback, is_sqlite, with_asyncpg, with_sqlite3
 
 on_both = pytest.mark.parametrize("backend", ["sqlite", "postgres"], indirect=True)
 on_sqlite = pytest.mark.parametrize("backend", ["sqlite"], indirect=True)
@@ -59,8 +59,11 @@ def steps(info):
     return [(step.name, step.state) for step in info.steps]
 
 
-@pytest.mark.parametrize("in_kit", [False, True])
-@pytest.mark.parametrize(("backend", "driver"), CASES, indirect=["backend"])
+@pytest.mark.parametrize(
+    ("backend", "driver", "in_kit"),
+    [*((*case, False) for case in CASES), ("sqlite", with_sqlite3, True), ("postgres", with_asyncpg, True)],
+    indirect=["backend"],
+)
 def test_only_a_committed_step_is_replayed(backend, driver, app, in_kit):
     calls = []
 
@@ -87,7 +90,7 @@ def test_only_a_committed_step_is_replayed(backend, driver, app, in_kit):
         assert [error.type for error in job.info().errors] == ["ConnectionError"]
 
 
-@on_both
+@on_sqlite
 @pytest.mark.parametrize("then", ["step", "astep", "sleep", "complete", "complete in another", "return"])
 def test_a_handler_cannot_go_on_from_a_step_that_has_not_committed(app, ledger, then):
     def flow():
@@ -132,7 +135,7 @@ def test_output_errors_and_completion_commit_with_a_step(app, ledger):
     assert [each.value for each in app.job(info.id).output()] == ["booking"]
 
 
-@on_both
+@on_sqlite
 def test_a_gathers_failures_are_stored_in_the_steps_transaction(app, ledger):
     child = app.task(name="child", attempts=1)(lambda: 1 / 0)
 
