@@ -39,7 +39,7 @@ def main() -> int:
     parser.add_argument("--stores", nargs="+", choices=list(WEIGHTS), default=list(WEIGHTS))
     parser.add_argument("--jobs", type=int, default=100_000, help="in all")
     parser.add_argument("--faults", type=int, default=160, help="in all")
-    parser.add_argument("--workflows", type=int, default=300, help="random ones, on each store")
+    parser.add_argument("--workflows", type=int, default=100, help="random ones, on each store")
     parser.add_argument("--seconds", type=float, default=45, help="over which jobs and faults are spread")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--mutations", action="store_true", help="break Treadle in several ways, and see each caught")

@@ -70,7 +70,7 @@ class Trial:
                 cast.callback(is_over.set)
                 attending = person.submit(self._attend, workflows, began, is_over)
                 faults = self._strike(actors, site, began)
-                self._drain(actors, store, attending)
+                self._drain(actors, store, workflows, attending)
                 codes = {name: actor.process.poll() for name, actor in actors.items()}
             attending.result()
             workflow_problems, disturbed = workflows.problems(), workflows.disturbed()
@@ -135,9 +135,12 @@ class Trial:
                 if workflows.attend(share=min(1, (time.monotonic() - began) / (0.8 * self.seconds))):
                     return
 
-    def _drain(self, actors: dict[str, Actor], store: Store, attending: Future[None]) -> None:
-        deadline = time.monotonic() + self.patience
+    def _drain(self, actors: dict[str, Actor], store: Store, workflows: Workflows, attending: Future[None]) -> None:
+        """Waits for the work to end. Each workflow that ends renews the patience, since one thread attends to all."""
+        deadline, ended = time.monotonic() + self.patience, 0
         while time.monotonic() < deadline:
+            if (count := sum(each.is_over for each in workflows.all)) > ended:
+                deadline, ended = time.monotonic() + self.patience, count
             has_producers = any(actors[name].process.poll() is None for name in PRODUCERS)
             if not has_producers and attending.done() and not unfinished(store):
                 return
