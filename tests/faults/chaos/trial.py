@@ -84,7 +84,7 @@ class Trial:
             problems["exit code"] = odd
         jobs = Counter(each.task for each in history.accepted if each.created)
         jobs["workflow"] = sum(each.is_started for each in workflows.all)
-        crossed = {"workflows' jobs that a fault cost an attempt": disturbed}
+        crossed = {"workflows' jobs that a fault interrupted": disturbed}
         return Report(jobs, Counter(fault.kind for fault in faults), checker.reruns, problems, crossed)
 
     def _start(self, folder: Path, site: Site, cast: ExitStack) -> tuple[dict[str, Actor], float]:
