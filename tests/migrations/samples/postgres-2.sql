@@ -234,6 +234,19 @@ LANGUAGE sql IMMUTABLE
 AS $$
 SELECT now + 100000
 $$;
+CREATE FUNCTION sample_namespace.any_locked(ids text[]) RETURNS boolean
+LANGUAGE plpgsql
+AS $$
+BEGIN
+RETURN EXISTS (
+SELECT FROM (
+SELECT id FROM "sample_namespace".live WHERE id = ANY (ids) AND xmax <> '0'
+UNION ALL SELECT id FROM "sample_namespace".running WHERE id = ANY (ids) AND xmax <> '0'
+UNION ALL SELECT id FROM "sample_namespace".history WHERE id = ANY (ids) AND xmax <> '0' AND state <> 'completed'
+OFFSET 0
+) AS touched WHERE NOT "sample_namespace".try_lock_job(id)
+);
+END $$;
 CREATE FUNCTION sample_namespace.applies(manifest jsonb, per jsonb) RETURNS boolean
 LANGUAGE sql IMMUTABLE
 AS $$
@@ -295,6 +308,15 @@ RETURN trim_scale(value::numeric);
 ELSE
 RETURN coalesce(value::text, 'null');
 END CASE;
+END $$;
+CREATE FUNCTION sample_namespace.check_send_name(what text, name text) RETURNS void
+LANGUAGE plpgsql
+AS $$
+BEGIN
+PERFORM "sample_namespace".setting_of('id', coalesce(to_jsonb(name), '""'));
+EXCEPTION WHEN invalid_parameter_value THEN
+PERFORM "sample_namespace".raise_invalid(
+'%s must have 1 to 200 characters, with no control character and no space at either end.', what);
 END $$;
 CREATE FUNCTION sample_namespace.check_unique(ids text[]) RETURNS void
 LANGUAGE plpgsql
@@ -1022,6 +1044,23 @@ PERFORM "sample_namespace".fold_moves();
 END IF;
 RETURN answer;
 END $$;
+CREATE FUNCTION sample_namespace.entry_change_in(request jsonb, now bigint DEFAULT NULL::bigint) RETURNS json
+LANGUAGE plpgsql
+SET enable_seqscan TO 'off'
+SET enable_bitmapscan TO 'off'
+SET enable_hashjoin TO 'off'
+SET enable_mergejoin TO 'off'
+SET jit TO 'off'
+SET plan_cache_mode TO 'force_generic_plan'
+AS $$
+DECLARE
+answer json := "sample_namespace".try_change(request, coalesce(now, "sample_namespace".clock()));
+BEGIN
+IF request ?| '{patches, puts}' AND answer -> 'refused' IS NULL THEN
+PERFORM pg_notify('"sample_namespace".wake', '');
+END IF;
+RETURN answer;
+END $$;
 CREATE FUNCTION sample_namespace.entry_claims(request jsonb, now bigint DEFAULT NULL::bigint) RETURNS json
 LANGUAGE plpgsql
 SET enable_seqscan TO 'off'
@@ -1619,6 +1658,7 @@ ORDER BY followup_since, seq LIMIT most FOR KEY SHARE SKIP LOCKED
 ), finished AS MATERIALIZED (
 SELECT followup_since, seq, id FROM "sample_namespace".history WHERE followup_since IS NOT NULL
 AND (state = 'completed' OR NOT "sample_namespace".needs_locked_job(id))
+AND NOT "sample_namespace".any_locked("sample_namespace".linked_ids(id, 'dependant:'))
 ORDER BY followup_since, seq LIMIT most FOR KEY SHARE SKIP LOCKED
 )
 SELECT id FROM (TABLE unstarted UNION ALL TABLE started UNION ALL TABLE finished) AS each
@@ -2243,6 +2283,15 @@ job := "sample_namespace".join_lines(job, false);
 END IF;
 RETURN job;
 END $$;
+CREATE FUNCTION sample_namespace.linked_ids(job_id text, prefix text) RETURNS text[]
+LANGUAGE plpgsql
+AS $$
+BEGIN
+RETURN ARRAY(
+SELECT substr(name, length(prefix) + 1) FROM "sample_namespace".records
+WHERE scope = 'job:' || job_id AND starts_with(name, prefix)
+);
+END $$;
 CREATE FUNCTION sample_namespace.lock_contested(job_groups jsonb) RETURNS void
 LANGUAGE plpgsql
 AS $$
@@ -2416,17 +2465,9 @@ $$;
 CREATE FUNCTION sample_namespace.needs_locked_job(job_id text) RETURNS boolean
 LANGUAGE plpgsql
 AS $$
-DECLARE
-dependencies text[] := ARRAY(SELECT json_array_elements_text(needs) FROM "sample_namespace".payloads WHERE id = job_id)
-|| ARRAY(
-SELECT substr(name, length('need:') + 1) FROM "sample_namespace".records
-WHERE scope = 'job:' || job_id AND starts_with(name, 'need:')
-);
 BEGIN
-RETURN EXISTS (
-SELECT FROM "sample_namespace".running
-WHERE id = ANY (dependencies) AND CASE WHEN xmax <> '0' THEN NOT "sample_namespace".try_lock_job(id) END
-);
+RETURN "sample_namespace".any_locked(ARRAY(SELECT json_array_elements_text(needs) FROM "sample_namespace".payloads WHERE id = job_id)
+|| "sample_namespace".linked_ids(job_id, 'need:'));
 END $$;
 CREATE FUNCTION sample_namespace.next_jobs(in_queue text, wanted jsonb, after double precision[], size integer, OUT seen tid[], OUT tasks text[], OUT last double precision[]) RETURNS record
 LANGUAGE plpgsql STABLE
@@ -3311,6 +3352,72 @@ INSERT INTO "sample_namespace".gates AS gate (name, reservations) VALUES (gate_n
 ON CONFLICT (name) DO UPDATE SET reservations = excluded.reservations
 WHERE gate.reservations IS DISTINCT FROM excluded.reservations;
 END $$;
+CREATE FUNCTION sample_namespace.send(job_id text, signal text, value jsonb, id text DEFAULT NULL::text) RETURNS boolean
+LANGUAGE plpgsql
+SET enable_seqscan TO 'off'
+SET enable_bitmapscan TO 'off'
+SET enable_hashjoin TO 'off'
+SET enable_mergejoin TO 'off'
+SET jit TO 'off'
+SET plan_cache_mode TO 'force_generic_plan'
+AS $_$
+DECLARE
+signal_name text := "sample_namespace".stripped(signal);
+value_text text := coalesce(value::text, 'null');
+job_scope text := 'job:' || job_id;
+job "sample_namespace".live;
+manifest jsonb;
+inbox text;
+counts jsonb;
+sent bigint;
+untaken integer;
+size bigint;
+puts jsonb;
+now bigint;
+BEGIN
+PERFORM "sample_namespace".check_writable();
+PERFORM "sample_namespace".check_send_name('A signal''s name', signal_name);
+IF id IS NOT NULL THEN
+PERFORM "sample_namespace".check_send_name('The id', id);
+END IF;
+job := "sample_namespace".lock_job(job_id);
+manifest := "sample_namespace".record_at('tasks', job.task);
+IF "sample_namespace".is_oversized(manifest, value_text) THEN
+PERFORM "sample_namespace".raise_invalid('The value of signal %s takes more than max_payload, which is %s bytes.',
+signal_name, manifest ->> 'max_payload');
+ELSIF value @? 'strict $.**{100} ? (@.type() == "array" || @.type() == "object")' THEN
+PERFORM "sample_namespace".raise_invalid('The value is nested more than 100 levels deep.');
+END IF;
+IF job.id IS NULL OR job.state IN ('completed', 'cancelled') OR job.request IN ('cancel', 'remove')
+OR EXISTS (SELECT FROM "sample_namespace".records WHERE scope = job_scope AND name = 'sent:' || id) THEN
+RETURN false;
+END IF;
+inbox := 'inbox:' || coalesce("sample_namespace".spec_field(job.spec, 'inbox'), '0');
+counts := coalesce("sample_namespace".record_at(job_scope, inbox), '[0, 0, 0]');
+sent := counts ->> 0;
+untaken := counts ->> 1;
+size := (counts ->> 2)::bigint + octet_length(value_text);
+IF untaken >= 1000 OR size > 16777216 THEN
+RAISE EXCEPTION USING ERRCODE = 'program_limit_exceeded', MESSAGE = format(
+'Job %s has no room for this value: it may hold 1000 values that no wait has taken, '
+'of 16777216 bytes in all. Nothing was sent.', job_id);
+END IF;
+now := "sample_namespace".clock();
+puts := jsonb_build_array(
+jsonb_build_array(job_scope, inbox, jsonb_build_array(sent + 1, untaken + 1, size)::text),
+jsonb_build_array(job_scope,
+concat_ws(':', inbox, octet_length(signal_name), signal_name, lpad(sent::text, 16, '0')),
+now || ' ' || value_text));
+IF id IS NOT NULL THEN
+puts := puts || jsonb_build_array(jsonb_build_array(job_scope, 'sent:' || id, 'sent'));
+END IF;
+PERFORM "sample_namespace".patch_job(job, CASE  -- with no fields, it only raises the version
+WHEN job.state IN ('waiting', 'scheduled') AND "sample_namespace".spec_field(job.spec, 'wait_token') = job.token
+AND "sample_namespace".spec_field(job.spec, 'wait_signal') = signal_name
+THEN jsonb_build_object('state', 'ready', 'run_at', now) ELSE '{}' END, now);
+PERFORM "sample_namespace".put_records(puts, now);
+RETURN true;
+END $_$;
 CREATE FUNCTION sample_namespace.setting_of(name text, value jsonb) RETURNS jsonb
 LANGUAGE plpgsql
 AS $_$
@@ -3370,22 +3477,22 @@ CREATE FUNCTION sample_namespace.settle(tokens jsonb, results jsonb, others json
 LANGUAGE plpgsql
 AS $$
 DECLARE
-overruled jsonb := '{}';
+overruled jsonb := '[]';
 job_id text;
 BEGIN
 IF tokens <> '{}' THEN
 FOREACH job_id IN ARRAY "sample_namespace".complete_plain(tokens, results, now) LOOP
 overruled := overruled || CASE WHEN skip_locked AND NOT "sample_namespace".try_lock_job(job_id)
-THEN jsonb_build_object(job_id, 'running')
+THEN jsonb_build_array(jsonb_build_array(job_id, tokens -> job_id, 'running'))
 ELSE coalesce("sample_namespace".settle_job(
-jsonb_build_array(job_id, tokens -> job_id, 'completed', results -> job_id), true, now), '{}') END;
+jsonb_build_array(job_id, tokens -> job_id, 'completed', results -> job_id), true, now), '[]') END;
 END LOOP;
 END IF;
 FOR n IN 0 .. jsonb_array_length(others) - 1 LOOP
 job_id := others -> n ->> 0;
 overruled := overruled || CASE WHEN skip_locked AND NOT "sample_namespace".try_lock_job(job_id)
-THEN jsonb_build_object(job_id, 'running')
-ELSE coalesce("sample_namespace".settle_job(others -> n, true, now), '{}') END;
+THEN jsonb_build_array(jsonb_build_array(job_id, others -> n -> 1, 'running'))
+ELSE coalesce("sample_namespace".settle_job(others -> n, true, now), '[]') END;
 END LOOP;
 RETURN overruled;
 END $$;
@@ -3403,9 +3510,9 @@ refund boolean := (outcome ->> 6)::boolean;
 job "sample_namespace".live := "sample_namespace".lock_job(job_id);
 BEGIN
 IF job.token IS DISTINCT FROM claim_token THEN
-RETURN jsonb_build_object(job_id, NULL);
+RETURN jsonb_build_array(jsonb_build_array(job_id, claim_token, NULL));
 ELSIF job.state <> 'running' OR (job.request IS NOT NULL AND NOT obey) THEN
-RETURN jsonb_build_object(job.id, job.outcome);
+RETURN jsonb_build_array(jsonb_build_array(job_id, claim_token, job.outcome));
 ELSIF job.request IS NOT NULL THEN
 job.outcome := CASE job.request WHEN 'fail' THEN 'failed' ELSE 'cancelled' END;
 job := "sample_namespace".move_job(job, job.outcome, now);
@@ -3415,7 +3522,7 @@ ELSE
 job.request := NULL;
 END IF;
 PERFORM "sample_namespace".save_job(job);
-RETURN jsonb_build_object(job.id, job.outcome);
+RETURN jsonb_build_array(jsonb_build_array(job_id, claim_token, job.outcome));
 END IF;
 IF NOT obey AND job.dedupe IS NOT NULL AND job.dedupe_frees IS NOT NULL AND "sample_namespace".is_finished(new_state) THEN
 PERFORM "sample_namespace".drop_key_later(job, now);
@@ -4543,12 +4650,17 @@ INSERT INTO sample_namespace.counts VALUES ('default', 'echo', 'waiting', 1, 0, 
 INSERT INTO sample_namespace.counts VALUES ('default', 'echo', 'scheduled', 1, 0, 0);
 INSERT INTO sample_namespace.counts VALUES ('default', 'ordered', 'ready', 1, 0, 0);
 INSERT INTO sample_namespace.counts VALUES ('default', 'echo', 'cancelled', 1, 1, 0);
-INSERT INTO sample_namespace.counts VALUES ('default', 'early', 'running', 2, 2, 0);
-INSERT INTO sample_namespace.counts VALUES ('default', 'steps', 'running', 1, 1, 0);
 INSERT INTO sample_namespace.counts VALUES ('default', 'steps', 'ready', 0, 0, 0);
-INSERT INTO sample_namespace.counts VALUES ('default', 'echo', 'running', 1, 1, 0);
 INSERT INTO sample_namespace.counts VALUES ('default', 'early', 'ready', 0, 0, 0);
 INSERT INTO sample_namespace.counts VALUES ('default', 'echo', 'ready', 0, 0, 0);
+INSERT INTO sample_namespace.counts VALUES ('default', 'limited', 'ready', 2, 0, 0);
+INSERT INTO sample_namespace.counts VALUES ('default', 'early', 'running', 0, 2, 0);
+INSERT INTO sample_namespace.counts VALUES ('default', 'steps', 'running', 0, 1, 0);
+INSERT INTO sample_namespace.counts VALUES ('default', 'early', 'failed', 1, 1, 0);
+INSERT INTO sample_namespace.counts VALUES ('default', 'early', 'retrying', 1, 1, 0);
+INSERT INTO sample_namespace.counts VALUES ('default', 'echo', 'running', 0, 1, 0);
+INSERT INTO sample_namespace.counts VALUES ('default', 'steps', 'scheduled', 1, 1, 0);
+INSERT INTO sample_namespace.counts VALUES ('default', 'echo', 'completed', 1, 1, 0);
 INSERT INTO sample_namespace.custom_ids VALUES ('completed');
 INSERT INTO sample_namespace.custom_ids VALUES ('failed');
 INSERT INTO sample_namespace.custom_ids VALUES ('retrying');
@@ -4563,30 +4675,26 @@ INSERT INTO sample_namespace.custom_ids VALUES ('parked');
 INSERT INTO sample_namespace.custom_ids VALUES ('ready');
 INSERT INTO sample_namespace.custom_ids VALUES ('keyed');
 INSERT INTO sample_namespace.dedupe_keys VALUES ('a51cc9e6678c025a7aeebaca875f7cfe', 'keyed', NULL);
-INSERT INTO sample_namespace.definitions VALUES ('f05b6ba4dffaa8d94a8997c541b7b69f', '0.2.0', '{"type": ["claim_result"], "view": ["busy_lanes", "busy_queues", "current_counts", "gates_with_parked_jobs", "oldest_followup", "stored", "unfolded"], "trigger": ["notify_workers ON moves", "notify_workers ON wakeups"], "function": ["absorb(live,jsonb,bigint)", "add_jobs(jsonb,bigint)", "add_missing_keys(text)", "add_plain_job(text,text,text,bigint,text,text,integer,text,bigint,bigint,bigint,bigint,bigint)", "after_lock_wait(bigint)", "applies(jsonb,jsonb)", "args_cost(text)", "as_pairs(jsonb)", "cancel(text)", "canonical(jsonb)", "check_unique(text[])", "check_values(jsonb,jsonb,jsonb)", "check_writable()", "checked_args(jsonb,text)", "checked_rules(text,text)", "claim(text,integer,interval)", "claim_from_queue(claim_result,text,jsonb,integer)", "claim_slow(claim_result,text,jsonb,integer)", "clear_ranks(text,bigint)", "clock()", "complete(text,text,jsonb)", "complete_plain(jsonb,jsonb,bigint)", "correct_rank(live,double precision,bigint)", "cost_gates_of(jsonb)", "cost_refusal(live,text,jsonb,bigint)", "count_new(live,integer,bigint)", "count_parked(text)", "datetime_key(text)", "decimal_key(text)", "delete_job(live,bigint)", "delete_job_data(text[],bigint[])", "digest(text)", "drop_key(live)", "drop_key_later(live,bigint)", "drop_row(text)", "effective_rule(text,jsonb)", "end_attempt(live,text,text,boolean,bigint)", "end_reservation(text,jsonb,bigint)", "enqueue(text,json,jsonb)", "enqueue(text,jsonb,jsonb)", "enqueue(text,text,jsonb)", "enter_state(live,text,bigint)", "entry_args(jsonb,bigint)", "entry_change(jsonb,bigint)", "entry_claims(jsonb,bigint)", "entry_dump_jobs(jsonb,bigint)", "entry_dump_rates(jsonb,bigint)", "entry_dump_records(jsonb,bigint)", "entry_enqueue_in(jsonb,bigint)", "entry_exchange(jsonb,bigint)", "entry_fold()", "entry_gates(jsonb,bigint)", "entry_get(jsonb,bigint)", "entry_heartbeat(jsonb,bigint)", "entry_lookup(jsonb,bigint)", "entry_now(jsonb,bigint)", "entry_page(jsonb,bigint)", "entry_records(jsonb,bigint)", "entry_restore(jsonb,bigint)", "entry_seal(jsonb,bigint)", "entry_sealed(jsonb,bigint)", "entry_settle_in(jsonb,bigint)", "entry_stats(jsonb,bigint)", "entry_sweep(jsonb,bigint)", "entry_workers(jsonb,bigint)", "fail(text,text,text,boolean)", "fair_line(bigint,integer,jsonb)", "fair_rule(jsonb)", "fill_request(claim_result,jsonb)", "fits_at(gates,jsonb,bigint)", "fold_moves()", "gate_key(jsonb,jsonb)", "has_cost(jsonb,jsonb)", "has_totals(text)", "ids_between(bigint,bigint,bigint)", "insert_row(live)", "is_finished(text)", "is_large(text)", "is_led(text,bigint,boolean)", "is_line(text)", "is_oversized(jsonb,text)", "is_shut(text,jsonb,bigint)", "job_from_template(jsonb,bigint)", "job_group_of(text,text,jsonb)", "job_keys(jsonb,jsonb,jsonb)", "jobs_as_json(text[],boolean)", "join_line(live,text,boolean)", "join_lines(live,boolean)", "join_ordered_gates(live)", "jsonb_or_string(text)", "kept_until(bigint,bigint)", "key_for(jsonb,jsonb)", "key_line(bigint,integer,jsonb)", "keys_of(jsonb,jsonb,jsonb,jsonb,jsonb)", "lane_of(text,text)", "large_args(text)", "later_reservations(jsonb,text)", "leads_kept(live,jsonb,jsonb)", "leave_ordered_gates(text,jsonb,boolean)", "leave_state(live)", "line_name(bigint,integer,jsonb)", "line_up(live)", "lock_contested(jsonb)", "lock_first_parked(text,bigint,integer,bigint)", "lock_gates()", "lock_job(text)", "lock_key(text)", "manifest_of(text)", "max_of(text,jsonb)", "may_replace(live,jsonb)", "merge_into(live,live,jsonb,bigint)", "meta_is_stale()", "meta_parts(jsonb,jsonb)", "move_job(live,text,bigint)", "needs_locked_job(text)", "next_jobs(text,jsonb,double precision[],integer)", "next_work_at(bigint)", "note_fair_rule(text,text,text)", "notify_at_commit()", "notify_workers()", "open_gates(bigint)", "ordered_gate_for(live,jsonb)", "ordered_gate_front(text)", "pass_gate(text,jsonb,bigint)", "pass_leads(live,text[],integer,bigint)", "pass_locked_leader(text[],bigint)", "patch_job(live,jsonb,bigint)", "patch_jobs(jsonb,bigint)", "patch_ordered_gates(live,jsonb)", "paused_until(text,jsonb)", "pick(jsonb,text)", "pin_plans(regproc)", "promote_due(bigint)", "prune(bigint)", "prune_freed_keys(text[])", "prune_gates(bigint,integer)", "prune_jobs(bigint,integer)", "prune_ranks(bigint,integer)", "prune_time(live)", "put_records(jsonb,bigint)", "raise_invalid(text,text[])", "rank_of(text)", "read_absorber(text,bigint)", "read_arguments(jsonb,jsonb)", "read_cost(jsonb,text)", "ready_since(bigint)", "real_gate(text)", "recheck_gates(bigint)", "record_at(text,text)", "record_failure(live,text,text,boolean,bigint)", "record_number(text,text)", "refilled_at(gates,double precision,jsonb)", "refuse(text,json)", "refuse_stale()", "repeat_claims(claim_result)", "reservation(live,text,bigint)", "respelt(jsonb,jsonb,jsonb)", "restore_job(jsonb)", "restore_jobs(jsonb,bigint)", "restore_rate(jsonb)", "retime_buckets(text,text,bigint)", "rules_of(text,text[])", "save_job(live)", "save_reservations(text,jsonb)", "setting_of(text,jsonb)", "settle(jsonb,jsonb,jsonb,boolean,bigint)", "settle_job(jsonb,boolean,bigint)", "share_write_lock()", "shut_cost_gate(live,text[],jsonb[],text,bigint)", "shut_ordered_gate(text,jsonb)", "spec_field(text,text)", "spec_value(text,text)", "start_jobs(claim_result,tid[],jsonb)", "start_or_park(live,jsonb,bigint)", "store_job(live,jsonb,jsonb)", "store_needs(text,jsonb,jsonb)", "store_set(live,jsonb)", "stripped(text)", "take_turn(jsonb,text,double precision,bigint)", "text_array(jsonb)", "to_time(bigint)", "try_change(jsonb,bigint)", "try_lock_job(text)", "unpark(live)", "wait_for_turn(live,jsonb)", "wake_at(text,bigint)", "wake_gate(text,bigint)", "wake_gates_of_rule(text,bigint)", "wake_line(text,integer,double precision,bigint)", "wake_next_in_lane(text,bigint,bigint)", "wake_reserving_job(text,bigint)", "wake_size(jsonb)", "wanted_lanes(text[],jsonb)", "why_unfit(jsonb,jsonb,bigint)", "with_amount(jsonb,text,jsonb)", "with_args(live,text)", "with_defaults(jsonb,jsonb)", "with_error(live,text,text,bigint)", "with_meta(jsonb,jsonb)", "write_refusal(integer[],boolean,boolean)"]}');
+INSERT INTO sample_namespace.definitions VALUES ('03f19bd12436567af3dbcc1172396c19', '0.2.0', '{"type": ["claim_result"], "view": ["busy_lanes", "busy_queues", "current_counts", "gates_with_parked_jobs", "oldest_followup", "stored", "unfolded"], "trigger": ["notify_workers ON moves", "notify_workers ON wakeups"], "function": ["absorb(live,jsonb,bigint)", "add_jobs(jsonb,bigint)", "add_missing_keys(text)", "add_plain_job(text,text,text,bigint,text,text,integer,text,bigint,bigint,bigint,bigint,bigint)", "after_lock_wait(bigint)", "any_locked(text[])", "applies(jsonb,jsonb)", "args_cost(text)", "as_pairs(jsonb)", "cancel(text)", "canonical(jsonb)", "check_send_name(text,text)", "check_unique(text[])", "check_values(jsonb,jsonb,jsonb)", "check_writable()", "checked_args(jsonb,text)", "checked_rules(text,text)", "claim(text,integer,interval)", "claim_from_queue(claim_result,text,jsonb,integer)", "claim_slow(claim_result,text,jsonb,integer)", "clear_ranks(text,bigint)", "clock()", "complete(text,text,jsonb)", "complete_plain(jsonb,jsonb,bigint)", "correct_rank(live,double precision,bigint)", "cost_gates_of(jsonb)", "cost_refusal(live,text,jsonb,bigint)", "count_new(live,integer,bigint)", "count_parked(text)", "datetime_key(text)", "decimal_key(text)", "delete_job(live,bigint)", "delete_job_data(text[],bigint[])", "digest(text)", "drop_key(live)", "drop_key_later(live,bigint)", "drop_row(text)", "effective_rule(text,jsonb)", "end_attempt(live,text,text,boolean,bigint)", "end_reservation(text,jsonb,bigint)", "enqueue(text,json,jsonb)", "enqueue(text,jsonb,jsonb)", "enqueue(text,text,jsonb)", "enter_state(live,text,bigint)", "entry_args(jsonb,bigint)", "entry_change(jsonb,bigint)", "entry_change_in(jsonb,bigint)", "entry_claims(jsonb,bigint)", "entry_dump_jobs(jsonb,bigint)", "entry_dump_rates(jsonb,bigint)", "entry_dump_records(jsonb,bigint)", "entry_enqueue_in(jsonb,bigint)", "entry_exchange(jsonb,bigint)", "entry_fold()", "entry_gates(jsonb,bigint)", "entry_get(jsonb,bigint)", "entry_heartbeat(jsonb,bigint)", "entry_lookup(jsonb,bigint)", "entry_now(jsonb,bigint)", "entry_page(jsonb,bigint)", "entry_records(jsonb,bigint)", "entry_restore(jsonb,bigint)", "entry_seal(jsonb,bigint)", "entry_sealed(jsonb,bigint)", "entry_settle_in(jsonb,bigint)", "entry_stats(jsonb,bigint)", "entry_sweep(jsonb,bigint)", "entry_workers(jsonb,bigint)", "fail(text,text,text,boolean)", "fair_line(bigint,integer,jsonb)", "fair_rule(jsonb)", "fill_request(claim_result,jsonb)", "fits_at(gates,jsonb,bigint)", "fold_moves()", "gate_key(jsonb,jsonb)", "has_cost(jsonb,jsonb)", "has_totals(text)", "ids_between(bigint,bigint,bigint)", "insert_row(live)", "is_finished(text)", "is_large(text)", "is_led(text,bigint,boolean)", "is_line(text)", "is_oversized(jsonb,text)", "is_shut(text,jsonb,bigint)", "job_from_template(jsonb,bigint)", "job_group_of(text,text,jsonb)", "job_keys(jsonb,jsonb,jsonb)", "jobs_as_json(text[],boolean)", "join_line(live,text,boolean)", "join_lines(live,boolean)", "join_ordered_gates(live)", "jsonb_or_string(text)", "kept_until(bigint,bigint)", "key_for(jsonb,jsonb)", "key_line(bigint,integer,jsonb)", "keys_of(jsonb,jsonb,jsonb,jsonb,jsonb)", "lane_of(text,text)", "large_args(text)", "later_reservations(jsonb,text)", "leads_kept(live,jsonb,jsonb)", "leave_ordered_gates(text,jsonb,boolean)", "leave_state(live)", "line_name(bigint,integer,jsonb)", "line_up(live)", "linked_ids(text,text)", "lock_contested(jsonb)", "lock_first_parked(text,bigint,integer,bigint)", "lock_gates()", "lock_job(text)", "lock_key(text)", "manifest_of(text)", "max_of(text,jsonb)", "may_replace(live,jsonb)", "merge_into(live,live,jsonb,bigint)", "meta_is_stale()", "meta_parts(jsonb,jsonb)", "move_job(live,text,bigint)", "needs_locked_job(text)", "next_jobs(text,jsonb,double precision[],integer)", "next_work_at(bigint)", "note_fair_rule(text,text,text)", "notify_at_commit()", "notify_workers()", "open_gates(bigint)", "ordered_gate_for(live,jsonb)", "ordered_gate_front(text)", "pass_gate(text,jsonb,bigint)", "pass_leads(live,text[],integer,bigint)", "pass_locked_leader(text[],bigint)", "patch_job(live,jsonb,bigint)", "patch_jobs(jsonb,bigint)", "patch_ordered_gates(live,jsonb)", "paused_until(text,jsonb)", "pick(jsonb,text)", "pin_plans(regproc)", "promote_due(bigint)", "prune(bigint)", "prune_freed_keys(text[])", "prune_gates(bigint,integer)", "prune_jobs(bigint,integer)", "prune_ranks(bigint,integer)", "prune_time(live)", "put_records(jsonb,bigint)", "raise_invalid(text,text[])", "rank_of(text)", "read_absorber(text,bigint)", "read_arguments(jsonb,jsonb)", "read_cost(jsonb,text)", "ready_since(bigint)", "real_gate(text)", "recheck_gates(bigint)", "record_at(text,text)", "record_failure(live,text,text,boolean,bigint)", "record_number(text,text)", "refilled_at(gates,double precision,jsonb)", "refuse(text,json)", "refuse_stale()", "repeat_claims(claim_result)", "reservation(live,text,bigint)", "respelt(jsonb,jsonb,jsonb)", "restore_job(jsonb)", "restore_jobs(jsonb,bigint)", "restore_rate(jsonb)", "retime_buckets(text,text,bigint)", "rules_of(text,text[])", "save_job(live)", "save_reservations(text,jsonb)", "send(text,text,jsonb,text)", "setting_of(text,jsonb)", "settle(jsonb,jsonb,jsonb,boolean,bigint)", "settle_job(jsonb,boolean,bigint)", "share_write_lock()", "shut_cost_gate(live,text[],jsonb[],text,bigint)", "shut_ordered_gate(text,jsonb)", "spec_field(text,text)", "spec_value(text,text)", "start_jobs(claim_result,tid[],jsonb)", "start_or_park(live,jsonb,bigint)", "store_job(live,jsonb,jsonb)", "store_needs(text,jsonb,jsonb)", "store_set(live,jsonb)", "stripped(text)", "take_turn(jsonb,text,double precision,bigint)", "text_array(jsonb)", "to_time(bigint)", "try_change(jsonb,bigint)", "try_lock_job(text)", "unpark(live)", "wait_for_turn(live,jsonb)", "wake_at(text,bigint)", "wake_gate(text,bigint)", "wake_gates_of_rule(text,bigint)", "wake_line(text,integer,double precision,bigint)", "wake_next_in_lane(text,bigint,bigint)", "wake_reserving_job(text,bigint)", "wake_size(jsonb)", "wanted_lanes(text[],jsonb)", "why_unfit(jsonb,jsonb,bigint)", "with_amount(jsonb,text,jsonb)", "with_args(live,text)", "with_defaults(jsonb,jsonb)", "with_error(live,text,text,bigint)", "with_meta(jsonb,jsonb)", "write_refusal(integer[],boolean,boolean)"]}');
 INSERT INTO sample_namespace.gates VALUES ('Concurrency:task:limited:', 1, NULL, 0, 0, 0, 0, NULL);
 INSERT INTO sample_namespace.history VALUES (6, -7405519966032058566, 2, 1800000000000000, 1800000000000000, NULL, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'cancelled', 'cancelled', 'default', 'echo', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"cancelled"}', NULL, NULL, 0);
-INSERT INTO sample_namespace.history VALUES (1, -7405519966032058566, 3, 1800000000000000, 1800000000000000, 1800000000000000, 1800000000000000, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 1, false, 'completed', 'completed', 'default', 'echo', NULL, '01a2cbd9838450650fa8c556730e:1', 'completed', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"meta":{"kept":"yes"}}', '{"word":"é \"雪\" \u0000"}', NULL, '"é \"雪\" \u0000"', 0);
-INSERT INTO sample_namespace.history VALUES (2, 7813855322414933651, 4, 1800000000000000, 1800000000000000, 1800000000000000, 1800000000000000, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 1, false, 'failed', 'failed', 'default', 'early', NULL, '01a2cbd9838450650fa8c556730e:1', 'failed', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"attempts":1}', '{"word":"failed"}', '[{"attempt":1,"at":1800000000000000,"type":"ValueError","message":"too early","traceback":"Traceback"}]', NULL, 0);
-INSERT INTO sample_namespace.lease_owners VALUES ('01a2cbd9838450650fa8c556730e', 1, 1800000000000000, 1800000000000000, '{"host": "vm", "pid": 13896, "queues": null, "tasks": ["echo", "unique", "limited", "ordered", "early", "steps"], "cursors": [], "since": 1800000000000000, "lease": 15000000, "limits": "d0e21bb41565d768859ee1cb5b412efc"}');
+INSERT INTO sample_namespace.history VALUES (1, -7405519966032058566, 3, 1800000000000000, 1800000000000000, 1800000000000000, 1800000000000000, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 1, false, 'completed', 'completed', 'default', 'echo', NULL, '01a2cbf21e2094fbefe4b3854508:1', 'completed', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"meta":{"kept":"yes"}}', '{"word":"é \"雪\" \u0000"}', NULL, '"é \"雪\" \u0000"', 0);
+INSERT INTO sample_namespace.history VALUES (2, 7813855322414933651, 4, 1800000000000000, 1800000000000000, 1800000000000000, 1800000000000000, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 1, false, 'failed', 'failed', 'default', 'early', NULL, '01a2cbf21e2094fbefe4b3854508:1', 'failed', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"attempts":1}', '{"word":"failed"}', '[{"attempt":1,"at":1800000000000000,"type":"ValueError","message":"too early","traceback":"Traceback","started":1800000000000000}]', NULL, 0);
+INSERT INTO sample_namespace.lease_owners VALUES ('01a2cbf21e2094fbefe4b3854508', 1, 1800000000000000, 1800000000000000, '{"host": "vm", "pid": 696, "queues": null, "tasks": ["echo", "unique", "limited", "ordered", "early", "steps"], "cursors": [], "since": 1800000000000000, "lease": 15000000, "limits": "d0e21bb41565d768859ee1cb5b412efc"}');
 INSERT INTO sample_namespace.lease_owners VALUES ('fetch-gone', 1, 1800000000000000, 1800000060000000, NULL);
 INSERT INTO sample_namespace.live VALUES (5, -7405519966032058566, 1, 1800000000000000, 1800000600000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'scheduled', 'scheduled', 'default', 'echo', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"scheduled"}', NULL, NULL, 0);
 INSERT INTO sample_namespace.live VALUES (8, -2262180476507121169, 1, 1800000000000000, 1800000600000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'front', 'scheduled', 'default', 'ordered', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '[["Ordered:task:ordered:", false]]', '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"front"}', NULL, NULL, 0);
 INSERT INTO sample_namespace.live VALUES (10, -2262180476507121169, 1, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, -1, 0, false, 'behind', 'ready', 'default', 'ordered', NULL, NULL, NULL, NULL, 'Ordered:task:ordered:', NULL, NULL, NULL, NULL, NULL, '[["Ordered:task:ordered:", false]]', '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"behind"}', NULL, NULL, 0);
-INSERT INTO sample_namespace.live VALUES (4, -7405519966032058566, 2, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'waiting', 'waiting', 'default', 'echo', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"awaits":true,"tied":null,"holes":"dab2c9f1e2a2"}', '{"word":"future_result:dab2c9f1e2a2:0"}', NULL, NULL, 0);
-INSERT INTO sample_namespace.live VALUES (7, 821316758099547392, 3, 1800000000000000, 1800000600000000, 1800000000000000, NULL, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 0, false, 'sleeping', 'scheduled', 'default', 'steps', NULL, '01a2cbd9838450650fa8c556730e:1', 'scheduled', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"sleeping"}', NULL, NULL, 0);
-INSERT INTO sample_namespace.live VALUES (3, 7813855322414933651, 5, 1800000000000000, 1800000600000000, 1800000000000000, NULL, NULL, NULL, NULL, 3, NULL, NULL, NULL, 0, 1, true, 'retrying', 'retrying', 'default', 'early', NULL, '01a2cbd9838450650fa8c556730e:1', 'retrying', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"retrying"}', '[{"attempt":1,"at":1800000000000000,"type":"ValueError","message":"too early","traceback":"Traceback"}]', NULL, 0);
+INSERT INTO sample_namespace.live VALUES (4, -7405519966032058566, 2, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'waiting', 'waiting', 'default', 'echo', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"awaits":true,"tied":null,"holes":"df1495b56c83"}', '{"word":"future_result:df1495b56c83:0"}', NULL, NULL, 0);
+INSERT INTO sample_namespace.live VALUES (7, 821316758099547392, 4, 1800000000000000, 1800000600000000, 1800000000000000, NULL, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 0, false, 'sleeping', 'scheduled', 'default', 'steps', NULL, '01a2cbf21e2094fbefe4b3854508:1', 'scheduled', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"first_started_at":1800000000000000}', '{"word":"sleeping"}', NULL, NULL, 0);
+INSERT INTO sample_namespace.live VALUES (3, 7813855322414933651, 5, 1800000000000000, 1800000600000000, 1800000000000000, NULL, NULL, NULL, NULL, 3, NULL, NULL, NULL, 0, 1, true, 'retrying', 'retrying', 'default', 'early', NULL, '01a2cbf21e2094fbefe4b3854508:1', 'retrying', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"retrying"}', '[{"attempt":1,"at":1800000000000000,"type":"ValueError","message":"too early","traceback":"Traceback","started":1800000000000000}]', NULL, 0);
 INSERT INTO sample_namespace.live VALUES (15, -8805055736111364552, 1, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'parked', 'ready', 'default', 'limited', NULL, NULL, NULL, NULL, 'Concurrency:task:limited:', NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"parked"}', NULL, NULL, 0);
 INSERT INTO sample_namespace.live VALUES (16, 5432467961150424718, 1, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 5, 0, false, 'ready', 'ready', 'other', 'echo', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"ready"}', NULL, NULL, 0);
 INSERT INTO sample_namespace.live VALUES (17, 8223053024865652138, 1, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'keyed', 'ready', 'default', 'unique', NULL, NULL, NULL, NULL, NULL, NULL, NULL, 'a51cc9e6678c025a7aeebaca875f7cfe', 'started', NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"keyed"}', NULL, NULL, 0);
 INSERT INTO sample_namespace.meta VALUES (2, '0.2.0', NULL);
 INSERT INTO sample_namespace.metric_buckets VALUES (1800000000, 'default', 'running', 4, 0);
-INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'default', 'echo', 'running', 'completed', 0);
-INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'default', 'early', 'running', 'failed', 0);
-INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'default', 'early', 'running', 'retrying', 0);
-INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'default', 'steps', 'running', 'scheduled', 0);
-INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'default', 'limited', NULL, 'ready', 0);
-INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'default', 'limited', NULL, 'ready', 0);
+INSERT INTO sample_namespace.metric_buckets VALUES (1800000000, 'default', 'completed', 1, 0);
+INSERT INTO sample_namespace.metric_buckets VALUES (1800000000, 'default', 'failed', 1, 0);
 INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'default', 'limited', 'ready', 'running', 0);
 INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'other', 'echo', NULL, 'ready', 0);
 INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'default', 'unique', NULL, 'ready', 0);
@@ -4594,28 +4702,28 @@ INSERT INTO sample_namespace.ordered_gate_jobs VALUES ('front', 'Ordered:task:or
 INSERT INTO sample_namespace.ordered_gate_jobs VALUES ('behind', 'Ordered:task:ordered:', 11);
 INSERT INTO sample_namespace.payloads VALUES ('waiting', NULL, '["retrying"]');
 INSERT INTO sample_namespace.progress VALUES (14, 2, '[40,"under way"]');
-INSERT INTO sample_namespace.receipts VALUES ('a51f6241-b788-c54c-16ef-698a39c2dd83', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('a50be9c8-5cde-b05f-e900-688599f827d8', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('cde79561-52e2-5dc0-b3e3-fe82a055ea4f', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('3806b996-2754-6189-9bac-5b2653561708', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('359e3300-06ef-fc27-1eb4-e3f7a3329ece', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('be0865a9-5c5f-c652-f3f3-720a2085b5f4', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('24f4ae96-cd9f-94c9-6240-4f94928fe23f', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('e28aee66-b5d4-fefb-7e76-6c4200976917', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('2333835c-beef-576d-77fe-cc7ae896d35b', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('3f5de993-ff6c-fd27-88e5-d3784245e29f', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('c83f1983-3741-a455-50c6-88b7ccd128cb', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('37c59553-fc5e-72dc-69fd-19f9ae1acfea', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('f6d60256-1d65-4cb4-6d05-8750a8fb9046', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('3002beac-2022-edaf-6a53-868c73ec7c44', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('1b9af93d-d871-b76d-3ac4-c9927f1e3d56', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('505d2c61-0ed1-81af-5a8b-5d71bba9c4af', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('6ac15086-61db-d79a-3a12-cc2735e465d3', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('b0dee61f-bdb0-3f61-76b2-59effc2e66d2', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('82607a41-9c16-711a-a88a-e85a75663aa4', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('a708e5a8-1a71-ed56-c90e-4789480f1cc1', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('ac53d1d0-2d30-578e-0fc8-abdf2e2ef06e', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('6390f8c4-d021-46d6-5b2b-7025c29fc23b', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('1bbfbdde-5380-ad29-5740-2aa4bba6366b', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('f0bf1fff-2e2c-3095-3b8e-70809c58ec17', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('9c00ccc2-8f3c-7b22-651f-3a29d128ae4d', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('e06686cd-8244-a398-4267-68587b2add20', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('622fe51c-86ea-2456-b3c5-4ee4709a8142', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('4b07b84a-440e-3fb6-b68c-dab6b41bf204', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('07fc46b2-4220-fda7-fc42-47ace24bbe98', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('e18222fc-444b-f8d4-db03-418f9ea406cd', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('e71d5312-7aa7-d830-6eea-12ba515dfbdc', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('78c4e7f4-7de2-f6c7-ae5e-312bf25d0019', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('a7df5236-f37f-e418-8d0f-8af7493b419e', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('0dbfe9d1-31b9-06ec-6542-d7491bc0bf26', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('bb014ba5-85a8-1854-38f8-ff03f05c6b3a', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('4dce8b6d-3bc9-56de-711a-88133f366183', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('a0220ade-4ab1-3255-d58e-11d15d071bc5', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('2d4f9ad1-4c73-827d-5b10-5b2120c26b77', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('2ac996b7-87e0-8eb6-3cbb-30df6c5a6058', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('866d6ad0-98b7-e8b7-9359-20d4486bd15c', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('2ebb55e3-309f-0c8a-fa28-471330ab0957', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('0067368e-4340-dbc0-64c2-2cb964d36698', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('27afc9c7-953a-9b4f-bb58-f5c4356539c1', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('4fff7883-9db7-10c2-441a-b9409069cb5d', 1800000000000000, '{"absorbed" : []}');
 INSERT INTO sample_namespace.records VALUES ('agenda', '00001800003600000000 hourly', 'hourly');
 INSERT INTO sample_namespace.records VALUES ('schedules', 'hourly', '[{"cron":null,"tz":"UTC","every":3600000000,"start":null,"times":null,"missed":"run","overlap":"allow","settings":{}},{"task":"echo","settings":{"backoff":["fixed",600000000,null,0.0],"keep":null},"parameters":["word"],"required":["word"],"defaults":{},"max_payload":8388608,"limits":[],"schedules":{}},"{\"word\":\"tick\"}","{\"timing\":\"[null,\\\"UTC\\\",3600000000,null]\",\"began\":1800000000000000,\"passed\":1800000000000000,\"ticks\":0,\"last_job\":null,\"spent\":{\"616d268d9c226b44e803\":0},\"ended_by\":null,\"name\":\"\",\"withdrawn\":null,\"grace\":0}"]');
 INSERT INTO sample_namespace.records VALUES ('declared', 'd0e21bb41565d768859ee1cb5b412efc', '{"task:limited":{"max_size":null,"limits":[{"kind":"Concurrency","name":"Concurrency:task:limited:","per":[],"max":1,"period":null,"burst":null,"skip_failed":false}]},"task:ordered":{"max_size":null,"limits":[{"kind":"Ordered","name":"Ordered:task:ordered:","per":[],"max":1,"period":null,"burst":null,"skip_failed":false}]}}');
@@ -4627,11 +4735,11 @@ INSERT INTO sample_namespace.records VALUES ('tasks', 'limited', '{"task":"limit
 INSERT INTO sample_namespace.records VALUES ('tasks', 'ordered', '{"task":"ordered","settings":{"backoff":["fixed",600000000,null,0.0],"keep":null},"parameters":["word"],"required":["word"],"defaults":{},"max_payload":8388608,"limits":[{"kind":"Ordered","name":"Ordered:task:ordered:","per":[],"max":1,"period":null,"burst":null,"skip_failed":false}],"schedules":{}}');
 INSERT INTO sample_namespace.records VALUES ('tasks', 'steps', '{"task":"steps","settings":{"backoff":["fixed",600000000,null,0.0],"keep":null},"parameters":["word"],"required":["word"],"defaults":{},"max_payload":8388608,"limits":[],"schedules":{}}');
 INSERT INTO sample_namespace.records VALUES ('tasks', 'unique', '{"task":"unique","settings":{"backoff":["fixed",600000000,null,0.0],"keep":null,"dedupe":{"kind":"Unique","per":null,"key":null,"frees":"started","pause":null,"max_wait":null}},"parameters":["word"],"required":["word"],"defaults":{},"max_payload":8388608,"limits":[],"schedules":{}}');
-INSERT INTO sample_namespace.records VALUES ('declared', 'edition', '01a2cbd983ef6283c76ddfb6edfa 01a2cbd9843e9db436db45ec8de7');
+INSERT INTO sample_namespace.records VALUES ('declared', 'edition', '01a2cbf21e252944a8cd3b61c37d 01a2cbf21e2f655f8ee2df1d73ea');
 INSERT INTO sample_namespace.records VALUES ('job:retrying', 'dependant:waiting', 'result');
 INSERT INTO sample_namespace.records VALUES ('job:waiting', 'need:retrying', 'result');
-INSERT INTO sample_namespace.records VALUES ('job:sleeping', 'step:0:first', 'step "step"');
-INSERT INTO sample_namespace.records VALUES ('job:sleeping', 'step:0:nap', 'sleep [1800000600000000,0]');
+INSERT INTO sample_namespace.records VALUES ('job:sleeping', 'step:0:first', '{"kind":"step","state":"completed","order":1,"started_at":1800000000000000,"finished_at":1800000000000000} "step"');
+INSERT INTO sample_namespace.records VALUES ('job:sleeping', 'step:0:nap', '{"kind":"sleep","state":"waiting","order":2,"started_at":1800000000000000} [1800000600000000,0]');
 INSERT INTO sample_namespace.running VALUES (14, -8805055736111364552, 2, 1800000000000000, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 1, false, 'running', 'running', 'default', 'limited', 'fetch-gone', 'fetch-gone:1', NULL, NULL, NULL, NULL, '{Concurrency:task:limited:}', NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"running"}', NULL, NULL, 0);
 SELECT pg_catalog.setval('sample_namespace.seq', 17, true);
 ALTER TABLE ONLY sample_namespace.bounded_queues
