@@ -236,8 +236,9 @@ def test_output_survives_a_transaction_that_holds_the_write_lock(tmp_path, commi
         assert values(job) == ["once"]
 
 
-def test_output_is_stored_before_a_completion_under_repeatable_read(postgres_server_url):
-    with closing(App(postgres_server_url, namespace="output")) as app, psycopg.connect(postgres_server_url) as tx:
+@pytest.mark.parametrize("backend", ["postgres"], indirect=True)
+def test_output_is_stored_before_a_completion_under_repeatable_read(app, backend):
+    with psycopg.connect(backend.url) as tx:
         task = app.task(lambda: None, name="task")
         job = task.enqueue()
         [running] = task.fetch()

@@ -389,9 +389,29 @@ def test_siblings_behind_a_semaphore_leave_an_error_to_be_retried(app, box):
             async with turn:
                 await current_job().astep(name, flaky, calls, name, int(name == "a"))
 
-        for error in filter(None, await asyncio.gather(*map(one, "abc"), return_exceptions=True)):
-            raise error
+        async with asyncio.TaskGroup() as group:
+            for name in "abc":
+                group.create_task(one(name))
 
     job = flow.enqueue()
     box.drain(raises=False)
-    assert (job.result(0), calls) == (None, [*"abca"])
+    assert (job.result(0), calls) == (None, [*"aabc"])
+
+
+def test_a_task_that_collects_an_error_late_stores_it(app, box):
+    calls = []
+
+    async def nested():
+        publish = asyncio.create_task(current_job().astep("publish", flaky, calls, "publish"))
+        while not publish.done():
+            await asyncio.sleep(0.001)
+        if publish.exception():
+            await current_job().astep("release", flaky, calls, "release")
+
+    @app.task(backoff=NOW)
+    async def flow() -> None:
+        await asyncio.create_task(nested())
+
+    job = flow.enqueue()
+    box.drain(raises=False)
+    assert (job.result(0), calls) == (None, ["publish", "release", "release"])

@@ -204,11 +204,12 @@ class RunningJob:
     @_lets_steps_end
     async def astep(self, name: str, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """The async form of `step`, whose function may be async too."""
-        if self._step_options.begins_in_tx:
-            await aprepare_in(self._steps, name, self._step_options.tx)
-        else:
-            await self._steps.aprepare(name)
-        step = self._steps.begin(name, fn, self._step_options)
+        async with self._steps.beginning():
+            if self._step_options.begins_in_tx:
+                await aprepare_in(self._steps, name, self._step_options.tx)
+            else:
+                await self._steps.aprepare(name)
+            step = self._steps.begin(name, fn, self._step_options)
         if not step.is_stored:
             transaction = StepTransaction(self._steps, name, step)
             async with StepAttempts(self._steps, name, self._step_options), transaction:

@@ -5,12 +5,9 @@ then *stored*, since the handler may have acted on it, and every replay raises i
 """
 
 import asyncio
-import inspect
 import json
-import sys
 from contextlib import suppress
-from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from treadle.jobs.outcomes import ErrorInfo, error_text, failed_by_step, read_errors
@@ -19,13 +16,8 @@ from treadle.model.stored import to_text
 from treadle.stores.types import Claim, Micros, Outcome
 from treadle.workflows.error_codec import Refuse, decode_error, encode_error
 
-# The tasks of the async steps whose functions the calling code is inside. They may be waiting to read its error.
-STEP_TASKS: ContextVar[tuple["asyncio.Task[Any] | None", ...]] = ContextVar("treadle.step_tasks", default=())
 
-_OWN_WAITS = ("RunningJob.astep", "Semaphore.acquire", "Lock.acquire", "sleep")
-
-
-@dataclass
+@dataclass(eq=False)
 class FailedStep:
     """A step's latest error in this attempt."""
 
@@ -33,14 +25,7 @@ class FailedStep:
     text: str
     is_stored: bool = False
     is_final: bool = False  # the step has no tries left, or its error is stored: a retry of the job would not call it
-    # The tasks that were occupied with their own work when the step raised. They go on without knowing of its error.
-    bystanders: set["asyncio.Task[Any]"] = field(default_factory=set)
-
-    def may_be_known(self) -> bool:
-        """Whether the calling code may be acting on this error."""
-        if current_task() not in self.bystanders:
-            return True
-        return (handled := sys.exception()) is not None and not isinstance(handled, asyncio.CancelledError)
+    task: "asyncio.Task[Any] | None" = None  # in which it was raised
 
     def is_in(self, error: BaseException) -> bool:
         """Whether `error` is this step's error, or a group that holds it."""
@@ -59,18 +44,6 @@ def final_outcome(claim: Claim, now: Micros, error: BaseException, steps: dict[s
                 )
             return failed_by_step(claim, now, error, step.error, advice)
     return None
-
-
-def is_occupied(task: "asyncio.Task[Any]") -> bool:
-    """Whether a task has yet to start, or awaits something that cannot hand it another task's error."""
-    awaited: object = task.get_coro()
-    if inspect.iscoroutine(awaited) and inspect.getcoroutinestate(awaited) == inspect.CORO_CREATED:
-        return True
-    while inspect.iscoroutine(awaited):
-        if awaited.__qualname__ in _OWN_WAITS:
-            return True
-        awaited = awaited.cr_await
-    return False
 
 
 def current_task() -> "asyncio.Task[Any] | None":

@@ -9,11 +9,10 @@ from treadle.jobs.waiting import Wait
 from treadle.model.asynchronous import Stream
 from treadle.model.call_threads import in_thread
 from treadle.model.errors import JobNotFound
-from treadle.stores.types import FINISHED, SECOND, StoredJob
+from treadle.stores.types import FINISHED, StoredJob
 from treadle.workflows.output_records import Emitted, batch_key, head_key, read_batch, read_head, read_page
 
 _POLL_SECONDS = 0.02
-_LONGEST_POLL_SECONDS = 0.5
 _MOST_TO_LOOK_UP = 32  # values by which an async reader is behind; for more, it reads a page
 
 
@@ -29,7 +28,7 @@ class OutputStream(Stream[Emitted]):
         self._checked = checked
 
     def __iter__(self) -> Iterator[Emitted]:
-        place = self._start()
+        place = _Place(self._after)
         while not place.is_at_end:
             with Wait() as wait:
                 while not (page := self._poll(place)) and not place.is_at_end:
@@ -37,7 +36,7 @@ class OutputStream(Stream[Emitted]):
             yield from page
 
     async def __aiter__(self) -> AsyncIterator[Emitted]:
-        place = self._start()
+        place = _Place(self._after)
         while not place.is_at_end:
             async with Wait() as wait:
                 while not (page := await self._apoll(place)) and not place.is_at_end:
@@ -47,9 +46,6 @@ class OutputStream(Stream[Emitted]):
 
     def _chunks(self) -> Iterator[Sequence[Emitted] | float]:
         return ([each] for each in self)
-
-    def _start(self) -> "_Place":
-        return _Place(self._context, self._after)
 
     def _poll(self, place: "_Place") -> list[Emitted]:
         store = self._context.store
@@ -85,34 +81,26 @@ class _Place:
 
     job: StoredJob
 
-    def __init__(self, context: AppContext, cursor: int) -> None:
+    def __init__(self, cursor: int) -> None:
         self.cursor = cursor
         self.is_at_end = False
-        self._context = context
-        self._changed_at: float | None = None
+        self._has_polled = False
 
     def is_behind(self, job: StoredJob, head: str | None) -> bool:
         """Takes the job and its head, which was read first, and returns whether there are values to read."""
-        before = None if self._changed_at is None else self.job
+        before = self.job if self._has_polled else None
         if before and before.seq != job.seq:  # it was removed, and another job has its id
             raise JobNotFound.of(job.id)
         is_unchanged = before is not None and before.version == job.version
-        if not is_unchanged:
-            self._changed_at = time.monotonic()
-        self.job = job
+        self.job, self._has_polled = job, True
         is_behind = read_head(head).cursor > self.cursor
         # The head is final only if the job had finished before it was read, and had not been pruned after.
         self.is_at_end = job.state in FINISHED and is_unchanged and not is_behind
         return is_behind
 
     def pause(self) -> float:
-        """The seconds until the next poll. They grow while the job waits, but not past the time when it is due."""
-        job, now, seconds = self.job, time.monotonic(), _POLL_SECONDS
-        if job.state in FINISHED:
+        """The seconds until the next poll."""
+        if self.job.state in FINISHED:
             return 0
-        if job.state != "running":
-            seconds = min((now - (self._changed_at or now)) / 100, _LONGEST_POLL_SECONDS)
-        if job.state in ("scheduled", "retrying") and (due := job.run_at - self._context.local_now()) > -SECOND:
-            seconds = min(seconds, due / SECOND)
-        seconds = max(seconds // _POLL_SECONDS, 1) * _POLL_SECONDS
-        return seconds - now % seconds  # readers that wake together share their reads
+        seconds = _POLL_SECONDS if self.job.state == "running" else 2 * _POLL_SECONDS
+        return seconds - time.monotonic() % seconds  # readers that wake together share their reads

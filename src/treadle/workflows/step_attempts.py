@@ -8,7 +8,6 @@ from treadle.model.call_threads import in_thread
 from treadle.model.errors import TreadleError
 from treadle.model.exception_trees import leaves
 from treadle.stores.types import Change, Micros
-from treadle.workflows.failed_steps import STEP_TASKS
 from treadle.workflows.step_options import StepOptions
 from treadle.workflows.steps import ENCLOSING, StepLog
 
@@ -49,11 +48,9 @@ class StepAttempts:
             self._log.release(self._name)
             raise
         self._token = ENCLOSING.set((*ENCLOSING.get(), (id(self._log), self._name)))
-        self._tasks_token = STEP_TASKS.set((*STEP_TASKS.get(), asyncio.current_task()))
 
     async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         ENCLOSING.reset(self._token)
-        STEP_TASKS.reset(self._tasks_token)
         try:
             if self._has_own and error is not None and (delay := await in_thread(self._after_error, error)) is not None:
                 await self._suspend_last(delay)

@@ -7,8 +7,8 @@ import asyncio
 import json
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, NoReturn
@@ -27,12 +27,10 @@ from treadle.stores.protocol import Reader
 from treadle.stores.types import Change, Enqueued, Fields, Micros, Outcome, Patch, Put, State, StoredJob
 from treadle.tasks.functions import return_type
 from treadle.workflows.failed_steps import (
-    STEP_TASKS,
     FailedStep,
     cancelled_after,
     current_task,
     failure_text,
-    is_occupied,
     read_failure,
     rebuild_error,
 )
@@ -46,6 +44,9 @@ _CANCEL_GRACE = 5  # seconds that a replay waits for a cancel, beyond twice as l
 ENCLOSING: ContextVar[tuple[tuple[int, str], ...]] = ContextVar("treadle.enclosing_steps", default=())
 # How `StepLog.write` reads and writes, while that is in a user's transaction.
 _THROUGH: ContextVar[tuple[Reader, Apply] | None] = ContextVar("treadle.step_writes", default=None)
+
+_EARLIER_ERRORS: ContextVar[list[FailedStep] | None] = ContextVar("treadle.earlier_errors", default=None)
+_TIME_TO_LET_OUT = 0.05  # seconds
 
 
 class Suspended(BaseException):
@@ -108,6 +109,22 @@ class StepLog:
             self._last_order = max([self._last_order, *(step.order for step in stored.values())])
             self._stored = stored
         return self._stored
+
+    @asynccontextmanager
+    async def beginning(self) -> AsyncIterator[None]:
+        """Surrounds the beginning of an async step, which stores only the errors that were raised before its call."""
+        earlier, task = list(self.failed.values()), current_task()
+        # The pause lets concurrent steps be called before this one can fail. A longer one lets another task's error
+        # reach the handler and end the attempt, so that the job's retry may call that step again.
+        is_on_its_way = any(not step.is_stored and step.task is not task for step in earlier)
+        await asyncio.sleep(_TIME_TO_LET_OUT if is_on_its_way else 0)
+        if self.attempt.has_ended:
+            raise self.attempt.lease_lost()
+        token = _EARLIER_ERRORS.set(earlier)
+        try:
+            yield
+        finally:
+            _EARLIER_ERRORS.reset(token)
 
     async def aprepare(self, name: str) -> None:
         """Does in a thread all that `begin` would block for, and replays a cancel."""
@@ -195,10 +212,8 @@ class StepLog:
             del self.failed[inner]  # a step inside this one raised it, and another try of this step tries that too
         context, now = self.attempt.context, self.attempt.context.local_now()
         ran = max(now - (self.begun(name).started_at or now), 0)
-        failed = FailedStep(error, failure_text(error, self.attempt.claim.attempt, now, ran, context.max_payload))
-        if (task := current_task()) and (handler := self.attempt.asyncio_task):
-            failed.bystanders = set(filter(is_occupied, asyncio.all_tasks() - {task, handler, *STEP_TASKS.get()}))
-        self.failed[name.strip()] = failed
+        text = failure_text(error, self.attempt.claim.attempt, now, ran, context.max_payload)
+        self.failed[name.strip()] = FailedStep(error, text, task=current_task())
 
     def raise_if_failed(self, name: str) -> None:
         """Raises a step's error again if it is final. Otherwise forgets the error, since the step is tried again."""
@@ -312,8 +327,9 @@ class StepLog:
         """The steps whose pending errors may be why the step named `beginning` begins."""
         if self.attempt.is_stopping:  # the stop may be what caused them, and only `undo` can still begin
             return []
-        failed = list(self.failed.items())
-        return [name for name, step in failed if name != beginning and not step.is_stored and step.may_be_known()]
+        earlier = _EARLIER_ERRORS.get()
+        pending = [(name, step) for name, step in list(self.failed.items()) if not step.is_stored]
+        return [name for name, step in pending if name != beginning and (earlier is None or step in earlier)]
 
     def own_uncommitted(self) -> list[str]:
         """The uncommitted steps but for those of other tasks, which commit in their own time."""
