@@ -61,9 +61,10 @@ def stored(app, id):
 def essence(job, *, times=False):
     """All of a job but what tells it from its twin. With `times`, also how long after its enqueue it is due."""
     spec = read_spec(job.spec)
+    own = {name: bool(getattr(spec.workflow, name)) for name in ("ended_by", "first_started_at")}
     return job._replace(
         **dict.fromkeys(("id", "seq", "version", "enqueued_at", "holder", "token", "task"), None),
-        spec=(vars(spec) | {"workflow": vars(spec.workflow) | {"ended_by": bool(spec.workflow.ended_by)}}),
+        spec=(vars(spec) | {"workflow": vars(spec.workflow) | own}),
         args=json.loads(job.args),
         result=job.result and json.loads(job.result),
         errors=[(each.attempt, each.type, each.message[-40:].split()[-1:]) for each in read_errors(job.errors)],
