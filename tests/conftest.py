@@ -19,6 +19,22 @@ from treadle.testing.conformance import Clock
 TESTS = Path(__file__).parent
 # Each has code of its own. The other backends share theirs, so a test runs on them only if it has `also_on`.
 ENGINES = ("sqlite", "postgres", "redis")
+# These parts of the conformance suite test only code that broadcast has from SQLite, and PGlite from PostgreSQL.
+ENGINE_TOPICS = {
+    f"treadle.testing.conformance.{topic}"
+    for topic in [
+        "costs",
+        "dedupe",
+        "fairness",
+        "limit_records",
+        "limits",
+        "lines",
+        "missing_keys",
+        "ordered_gates",
+        "overrides",
+        "patches",
+    ]
+}
 # These tests never touch the schema itself, and leave no process behind that could still write to it.
 TIDY = tuple(
     TESTS / name
@@ -47,6 +63,7 @@ def backend_of(item: pytest.Item) -> str | None:
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--every-backend", action="store_true", help="Runs all conformance tests on broadcast and PGlite.")
     parser.addoption(
         "--no-servers",
         action="store_true",
@@ -132,6 +149,8 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         names = [*ENGINES, *(name for mark in metafunc.definition.iter_markers("also_on") for name in mark.args)]
         if metafunc.definition.path.is_relative_to(TESTS / "api"):
             names.append("memory_general")
+        if metafunc.function.__module__ in ENGINE_TOPICS and not metafunc.config.getoption("every_backend"):
+            names = [name for name in names if name not in ("broadcast", "pglite")]
         if "shared_backend" in metafunc.fixturenames:  # so that its `store` and `app` hold the same jobs
             names = [name for name in names if BACKENDS[name].shared]
         metafunc.parametrize("backend", list(dict.fromkeys(names)), indirect=True)
