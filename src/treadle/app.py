@@ -275,6 +275,7 @@ class App:
         grace: Duration = 25,
     ) -> Worker:
         """A worker in this process, for all queues and all of this app's tasks unless some are named."""
+        self._context.load_tasks()
         return Worker(
             self._context, WorkerSettings.checked(self._context, queues, tasks, concurrency, lease, poll, grace)
         )

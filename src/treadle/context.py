@@ -1,6 +1,7 @@
 """What the parts of one app share."""
 
 import logging
+import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, suppress
@@ -78,6 +79,8 @@ class AppContext:
         self.adapt_transaction: Callable[[object], TransactionAdapter] = adapt
         self.stubs: Stubs = {}  # for providers
         self.substitutions = 0  # how many `substitute_store` blocks are open
+        self.task_loaders: list[Callable[[], object]] = []  # those that have yet to run
+        self._loading = threading.RLock()
 
     @property
     def store(self) -> Store:
@@ -91,6 +94,17 @@ class AppContext:
         self.name = self.defaults["app"] = check_name(name, "An app's name")
         for definition in self.definitions.values():
             definition.set_app(self.name)
+
+    def load_tasks(self) -> None:
+        """Runs the hooks that declare a framework's tasks, once each. A hook that raises runs again the next time."""
+        with self._loading:
+            while self.task_loaders:
+                load = self.task_loaders.pop(0)
+                try:
+                    load()
+                except BaseException:
+                    self.task_loaders.insert(0, load)
+                    raise
 
     def find_definition(self, name: str) -> TaskDefinition | None:
         """The task that has this name or alias, if this app has it."""

@@ -29,6 +29,7 @@ __all__ = [
     "TransactionProvider",
     "add_outermost_middleware",
     "batch_meta",
+    "before_tasks_are_read",
     "check_job_options",
     "earlier_errors",
     "fails_for_good",
@@ -60,6 +61,11 @@ def provide_store(app: App, find_store: Callable[[], Store]) -> None:
 def provide_transactions(app: App, provider: TransactionProvider) -> None:
     """Makes enqueues that name no transaction use the one that the provider finds."""
     context_of(app).transactions = provider
+
+
+def before_tasks_are_read(app: App, hook: Callable[[], object]) -> None:
+    """Has `hook` run once, before a worker, the command line, the dashboard or the test kit reads the app's tasks."""
+    context_of(app).task_loaders.append(hook)
 
 
 def has_substitute_store(app: App) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from treadle import App
+from treadle.app import context_of
 from treadle.cli.ignored import check_agrees, refuse_misspelt_variables
 from treadle.cli.target import load_app
 from treadle.stores import SelfCreatingStore
@@ -37,6 +38,7 @@ def given_anywhere(name: str, *here: str | None) -> str | None:
 def load_agreeing_app(target: str, store: str | None, namespace: str | None) -> App:
     """Imports the app, and refuses any option or variable that names another store or namespace."""
     app = load_app(target)
+    context_of(app).load_tasks()
     check_agrees(app, store, namespace)
     return app
 

@@ -32,6 +32,7 @@ def isolate(app: App) -> Iterator["Sandbox"]:
     """Gives the app an empty memory store and a still clock for the block. A `tx=` may be on any database."""
     with substitute_store(context_of(app), KitStore()), ExitStack() as undo:
         undo.callback(cancel_leftover_tasks)
+        context_of(app).load_tasks()
         yield Sandbox(app, undo)
 
 

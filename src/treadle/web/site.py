@@ -12,6 +12,7 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
 from treadle import App, InvalidArguments, InvalidOption, JobNotFound, TreadleError
+from treadle.app import context_of
 from treadle.web import actions, pages
 from treadle.web.guard import Authorize, Guard
 from treadle.web.rendering import error_page
@@ -24,6 +25,7 @@ def dashboard(app: App, *, authorize: Authorize, read_only: bool = False) -> ASG
         raise InvalidOption(f"The dashboard needs a treadle App, not {app!r:.80}.")
     if not callable(authorize):
         raise InvalidOption(f"authorize must be a function that takes the request, not {authorize!r:.80}.")
+    context_of(app).load_tasks()
     site = Starlette(
         routes=[
             Route("/", pages.overview),
