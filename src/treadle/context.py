@@ -17,6 +17,7 @@ from treadle.model.batcher import RequestBatcher
 from treadle.model.errors import InvalidOption, StoreSealed, StoreUnavailable, suggest
 from treadle.model.logs import GuardedLogger
 from treadle.model.names import check_name
+from treadle.model.worker_hooks import WorkerHooks
 from treadle.stores.protocol import Store
 from treadle.stores.types import Enqueued, Micros, NewJob, StoredJob
 from treadle.tasks.aliases import Aliases
@@ -77,6 +78,7 @@ class AppContext:
         self.find_store: Callable[[], Store] = lambda: store
         self.transactions: TransactionProvider | None = None
         self.adapt_transaction: Callable[[object], TransactionAdapter] = adapt
+        self.worker_hooks: list[WorkerHooks] = []
         self.stubs: Stubs = {}  # for providers
         self.substitutions = 0  # how many `substitute_store` blocks are open
         self.task_loaders: list[Callable[[], object]] = []  # those that have yet to run

@@ -19,6 +19,7 @@ from treadle.jobs.unstored import UnstoredResult
 from treadle.model.errors import suggest
 from treadle.model.exception_trees import leaves
 from treadle.model.times import to_datetime
+from treadle.model.worker_hooks import WorkerDefaults, WorkerHooks
 from treadle.stores.protocol import Store
 from treadle.tasks.options import check_job_options
 from treadle.tasks.task import Task, registered_in
@@ -27,7 +28,10 @@ __all__ = [
     "OpenTransaction",
     "TransactionAdapter",
     "TransactionProvider",
+    "WorkerDefaults",
+    "WorkerHooks",
     "add_outermost_middleware",
+    "add_worker_hooks",
     "batch_meta",
     "before_tasks_are_read",
     "check_job_options",
@@ -76,6 +80,11 @@ def has_substitute_store(app: App) -> bool:
 def add_outermost_middleware(app: App, around: Callable[[RunningJob], Iterator[None]]) -> None:
     """Adds sync middleware around all the sync middleware that the app has."""
     context_of(app).sync_middleware.insert(0, contextmanager(around))
+
+
+def add_worker_hooks(app: App, hooks: WorkerHooks) -> None:
+    """Has `treadle worker` call the hooks as its processes start and stop."""
+    context_of(app).worker_hooks.append(hooks)
 
 
 def local_now(app: App) -> datetime:

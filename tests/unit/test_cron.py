@@ -166,3 +166,14 @@ def test_zones_need_no_system_database():
     program = "import treadle; print(treadle.Cron('@daily', tz='europe/rome').tz)"
     shown = subprocess.check_output([sys.executable, "-c", program], env=os.environ | {"PYTHONTZPATH": ""}, text=True)
     assert shown == "Europe/Rome\n"
+
+
+def test_a_plus_before_the_weekday_needs_both_day_fields_to_match():
+    found = firings("0 0 13 * +fri", datetime(2026, 1, 1, tzinfo=UTC), 3)
+
+    assert [str(each.date()) for each in found] == ["2026-02-13", "2026-03-13", "2026-11-13"]
+    with pytest.raises(InvalidOption, match="never falls on its weekday"):
+        Cron("0 0 1 * +mon#2")
+    for line in "0 0 +13 * fri", "0 0 13 * mon,+fri", "0 0 13 * +", "0 0 13 * ++fri":
+        with pytest.raises(InvalidOption, match="cannot be"):
+            Cron(line)

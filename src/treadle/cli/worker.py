@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from treadle.app import context_of
 from treadle.cli import parsing
@@ -69,6 +70,8 @@ def worker(target: str | None, app: str | None, reload: bool, until_empty: bool,
         from treadle.cli.reload import run_reloading
 
         reap_orphans_as_init()
+        if _is_left_out("concurrency"):
+            options["concurrency"] = None  # so that the app's hooks may still choose it
         return run_reloading(["worker", target, *_as_flags(options)])
     load = partial(_load, target, store, namespace, Path.cwd(), options["log_level"], options["log_format"])
     context = load()
@@ -83,6 +86,8 @@ def worker(target: str | None, app: str | None, reload: bool, until_empty: bool,
         )
     if not context.definitions:
         raise click.ClickException(f"{target} has no tasks. Import the modules that declare them, or register them.")
+    for hooks in context.worker_hooks:
+        options |= {name: value for name, value in hooks.defaults().items() if _is_left_out(name)}
     settings = WorkerSettings.checked(
         context, options["queues"], options["tasks"], options["concurrency"], options["lease"], _POLL, options["grace"]
     )
@@ -92,6 +97,10 @@ def worker(target: str | None, app: str | None, reload: bool, until_empty: bool,
     if not (graceful := supervise(context, settings, children, until_empty=until_empty)):
         raise SystemExit(1)
     return None
+
+
+def _is_left_out(option: str) -> bool:
+    return click.get_current_context().get_parameter_source(option) is ParameterSource.DEFAULT
 
 
 def _as_flags(options: dict[str, Any]) -> list[str]:
@@ -109,6 +118,8 @@ def _load(
     write_lines_at_once()
     app = load_agreeing_app(target, store, namespace)
     write_lines_at_once()  # again, in case the import replaced a stream
+    for hooks in context_of(app).worker_hooks:
+        hooks.loaded(log_level)
     set_up_logging(log_level, log_format)  # after the import, so that the app's own set-up wins
     return context_of(app)
 

@@ -12,6 +12,7 @@ from treadle.schedules.cron_fields import DAY, FIELDS, MONTH, WEEKDAY, Field
 from treadle.stores.types import Micros
 
 _LEAP_YEAR = 2000
+_BOTH_DAYS = "+"  # before the weekday, it says that the day and the weekday must both match
 _NICKNAMES = {
     "@hourly": "0 * * * *",
     "@daily": "0 0 * * *",
@@ -32,11 +33,15 @@ def check_expression(expression: object) -> str:
     problem, texts = f"The cron expression {expression!r:.80}", clean.split()
     if len(texts) != len(FIELDS) or len(clean) > 1000:
         raise InvalidOption(f"{problem} must have five fields: minute, hour, day, month and weekday.{_advice(clean)}")
+    needs_both_days = texts[4].startswith(_BOTH_DAYS)
+    texts[4] = texts[4].removeprefix(_BOTH_DAYS)
     try:
         for field, text in zip(FIELDS, texts, strict=True):
             for term in text.split(","):
                 _check_term(field, term)
         _check_months(days=texts[2].split(","), months=texts[3].split(","))
+        if needs_both_days and next_firing(clean, "UTC", 0) is None:
+            raise InvalidOption("its day never falls on its weekday")
     except InvalidOption as error:
         raise InvalidOption(f"{problem} is not valid: {error}.") from None
     return clean
@@ -123,7 +128,11 @@ def next_firing(expression: str, tz: str, after: Micros) -> Micros | None:
     zone = UTC if tz == "UTC" else ZoneInfo(tz)
     start = to_datetime(after).astimezone(zone)
     every_hour = expression.split()[1] in ("*", "*/1")
-    for moment in CronSim(_for_cronsim(expression), start if every_hour else start.replace(tzinfo=None)):
+    moments = CronSim(
+        _for_cronsim(expression.replace(_BOTH_DAYS, "")), start if every_hour else start.replace(tzinfo=None)
+    )
+    moments.day_and |= _BOTH_DAYS in expression
+    for moment in moments:
         if not every_hour:
             moment = moment.replace(tzinfo=zone, fold=0)
             while moment.astimezone(UTC).astimezone(zone).replace(tzinfo=None) != moment.replace(tzinfo=None):

@@ -55,6 +55,8 @@ def child_main(
     ends[:] = end, async_end = socket.socket(fileno=end.detach()), socket.socket(fileno=async_end.detach())
     main_thread = MainThread() if isolated else None
     make_runner = partial(IsolatedRunner, main_thread) if main_thread else Runner
+    for hooks in context.worker_hooks:
+        hooks.child_starting()
     with _lifespan_outside_the_loop(context):
         serving = _serve(context, make_runner, Pipe(end), async_end, concurrency, max_memory)
         if main_thread:
@@ -62,6 +64,8 @@ def child_main(
         else:
             with outside_the_loop():
                 run_on_own_loop(serving, concurrency)
+    for hooks in context.worker_hooks:
+        hooks.child_stopped()
     context.store.close()
 
 

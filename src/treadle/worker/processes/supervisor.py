@@ -6,11 +6,13 @@ from treadle.worker.processes.pool import Pool
 from treadle.worker.run import StopCondition, WorkerRun
 from treadle.worker.settings import WorkerSettings
 from treadle.worker.signals import wait_with_signals
-from treadle.worker.threads import run_in_thread
+from treadle.worker.threads import run_in_thread, start_thread
 
 
 def supervise(context: AppContext, worker: WorkerSettings, settings: ChildSettings, *, until_empty: bool) -> bool:
     """Runs a worker on a pool of children. Returns whether it ended gracefully, and not by a second signal."""
+    for hooks in context.worker_hooks:
+        hooks.starting()
     run = WorkerRun(context, worker, StopCondition(until_empty))
     pool = Pool(context, run.dispatcher, worker, settings)
     graceful = True
@@ -22,10 +24,17 @@ def supervise(context: AppContext, worker: WorkerSettings, settings: ChildSettin
                 "Stopping. Running jobs have %g s to finish; signal again to stop at once.", worker.grace
             )
             run.stop()
+            for hooks in context.worker_hooks:
+                hooks.stopping()
         else:
             graceful = False
             run.abort()
             pool.kill_all()
+
+    def announce_ready() -> None:
+        run.started.wait()
+        for hooks in context.worker_hooks:
+            hooks.ready()
 
     def run_pool() -> None:
         finished = run_in_thread("treadle-run", lambda: run.run(pool))
@@ -39,5 +48,9 @@ def supervise(context: AppContext, worker: WorkerSettings, settings: ChildSettin
         finally:
             finished.result()
 
+    if context.worker_hooks:
+        start_thread("treadle-ready", announce_ready)
     wait_with_signals(run_in_thread("treadle-pool", run_pool), on_signal)
+    for hooks in context.worker_hooks:
+        hooks.stopped()
     return graceful
