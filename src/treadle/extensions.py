@@ -22,9 +22,12 @@ from treadle.model.times import to_datetime
 from treadle.model.worker_hooks import WorkerDefaults, WorkerHooks
 from treadle.stores.protocol import Store
 from treadle.tasks.options import check_job_options
-from treadle.tasks.task import Task, registered_in
+from treadle.tasks.task import Task, definition_of, new_task, registered_in
+from treadle.worker.processes.interrupter import call_interruptibly, is_in_handler
+from treadle.workflows.interruptions import Interruption, InterruptionHandler
 
 __all__ = [
+    "Interruption",
     "OpenTransaction",
     "TransactionAdapter",
     "TransactionProvider",
@@ -34,20 +37,26 @@ __all__ = [
     "add_worker_hooks",
     "batch_meta",
     "before_tasks_are_read",
+    "call_interruptibly",
     "check_job_options",
     "earlier_errors",
     "fails_for_good",
+    "for_enqueue_only",
     "has_async_handler",
     "has_substitute_store",
+    "has_timeout",
+    "is_in_handler",
     "is_registered",
     "leaves",
     "local_now",
+    "on_interruption",
     "provide_name",
     "provide_store",
     "provide_transactions",
     "result_or_stand_in",
     "stop_reason",
     "suggest",
+    "was_retried",
     "worker_of",
 ]
 
@@ -133,3 +142,27 @@ def worker_of(job: RunningJob | JobInfo[Any]) -> str | None:
     """The id of the worker that made the job's latest claim, if that is still known."""
     token = attempt_of(job).claim.token if isinstance(job, RunningJob) else stored_job_of(job).token
     return token and token.rpartition(":")[0]
+
+
+def for_enqueue_only(app: App, task: Task[..., Any]) -> Task[..., Any]:
+    """A handle that enqueues jobs of a bare task in the app, whose workers do not take the task for their own."""
+    context = context_of(app)
+    return new_task(definition_of(task).for_app(task.name, context.defaults, context.max_payload), context)
+
+
+def on_interruption(task: Task[[Interruption], Any]) -> Any:
+    """An `on_failure` that enqueues `task`, in the job's queue, if the job ends in a way that its handler did not see.
+
+    That is any cancel or failure, but for an error that the handler raised and that is not `Fail`.
+    """
+    return InterruptionHandler(task)
+
+
+def has_timeout(job: RunningJob) -> bool:
+    """Whether the job was stored with a timeout."""
+    return read_spec(attempt_of(job).claim.spec).timeout is not None
+
+
+def was_retried(job: RunningJob) -> bool:
+    """Whether the job had finished, and `retry` has started it afresh."""
+    return read_spec(attempt_of(job).claim.spec).workflow.retried > 0

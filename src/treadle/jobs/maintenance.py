@@ -6,7 +6,7 @@ from functools import partial
 from treadle.context import AppContext
 from treadle.jobs.clock_watch import SMALLEST_STEP, ClockWatch
 from treadle.jobs.controls import carry_out_stop
-from treadle.jobs.outcomes import add_error, crashed
+from treadle.jobs.outcomes import LEASE_RAN_OUT, OUTCOME_LOST, add_error, crashed
 from treadle.jobs.updates import update_with_retry
 from treadle.jobs.workers import parse_worker
 from treadle.limits.pauses import delete_ended_pauses
@@ -31,7 +31,7 @@ def run_maintenance(
     swept = watch.sweep(_SWEEP_LIMIT, recover=trusts_leases(), prune=prune)
     # Asked again, since the sweep itself may have waited out an outage.
     lost = [job for job in swept.lost if watch.was_steady or _is_fetched(job)] if trusts_leases() else []
-    _recover(context, lost, swept.now, "Its worker stopped renewing its lease.")
+    _recover(context, lost, swept.now, LEASE_RAN_OUT)
     update_with_retry(context, swept.expired, partial(_expire, now=swept.now))
     run_followups(context, swept.needs_followup)
     return swept._replace(lost=lost)
@@ -73,7 +73,7 @@ def recover_forgotten(context: AppContext, tokens: Mapping[str, str]) -> None:
     """Recovers the jobs, given by id, that still run under these tokens though their live worker has let go of them."""
     found = context.store.get(list(tokens), payloads=False).values()
     lost = [job for job in found if job.token == tokens[job.id]]
-    _recover(context, lost, context.store.now(), "The store lost the outcome of this attempt.")
+    _recover(context, lost, context.store.now(), OUTCOME_LOST)
 
 
 def _is_fetched(job: StoredJob) -> bool:

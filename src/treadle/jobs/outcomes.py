@@ -19,6 +19,9 @@ StopReason = Literal["timeout", "cancel", "lost", "shutdown"]
 
 DEPENDENCY_FAILED = "DependencyFailed"
 DEPENDENCY_CANCELLED = "DependencyCancelled"
+LEASE_RAN_OUT = "Its worker stopped renewing its lease."
+OUTCOME_LOST = "The store lost the outcome of this attempt."
+TIMED_OUT = "The attempt ran past its timeout"
 _LONGEST_TRACEBACK = 16_000
 _BY_GATHER = "by_gather"
 
@@ -222,7 +225,7 @@ def stopped(claim: Claim, now: Micros, reason: StopReason, error: BaseException 
         return Outcome(claim.id, claim.token, "cancelled")
     spec = read_spec(claim.spec)
     if reason == "timeout":
-        message = f"The attempt ran past its timeout of {(spec.timeout or 0) / SECOND:g} s."
+        message = f"{TIMED_OUT} of {(spec.timeout or 0) / SECOND:g} s."
         trace = "" if error is None else _trace(error)
         return _retry_or_fail(claim, spec, add_error(claim.errors, claim.attempt, now, "TimeoutError", message, trace))
     if spec.attempts == 1:

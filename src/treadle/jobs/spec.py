@@ -18,11 +18,12 @@ _NO_WORKFLOW = WorkflowState()
 
 
 class OnFailure(TypedDict):
-    """The job to enqueue when a job fails for good. It has either `args` or `parameter`."""
+    """The job to enqueue when a job fails for good. It has `args`, `parameter` or `interruption`."""
 
     recipe: dict[str, Any]  # the TaskManifest of its task
     args: NotRequired[str]
     parameter: NotRequired[str]  # the one that takes the failed job's id
+    interruption: NotRequired[str]  # the parameter that takes an Interruption, which a cancel makes too
 
 
 @dataclass(frozen=True)

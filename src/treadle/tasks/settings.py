@@ -25,6 +25,11 @@ class FailureHandler(ABC):
         """The form in which a job stores this handler."""
 
 
+def stored_form(handler: FailureHandler) -> OnFailure:
+    """The form in which a job stores this handler."""
+    return handler._as_on_failure()
+
+
 class Settings(TypedDict, total=False):
     """The options that were given for a job. JobOptions and EnqueueOptions say what each means."""
 
@@ -80,7 +85,7 @@ def storable(settings: Settings) -> Settings:
     """
     kept = cast(Settings, {name: value for name, value in settings.items() if name in _STORABLE})
     if isinstance(handler := kept.get("on_failure"), FailureHandler):
-        kept["on_failure"] = handler._as_on_failure()
+        kept["on_failure"] = stored_form(handler)
     return kept
 
 

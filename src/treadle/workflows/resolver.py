@@ -56,6 +56,7 @@ from treadle.stores.types import FINISHED, NEEDS_KEYS, Change, Fields, NewJob, P
 from treadle.tasks.manifest import TaskManifest
 from treadle.workflows import dependant, inbox, links, undo_calls
 from treadle.workflows.dependant import BrokenDependency
+from treadle.workflows.interruptions import interruption_jobs
 from treadle.workflows.links import Link
 from treadle.workflows.own_jobs import child_of
 
@@ -290,7 +291,7 @@ class DependencyResolver:
             else:
                 change.patches.append(Patch(job.id, job.version, {"needs_followup": False}))
             change.puts += self._spent_records[job.id]
-            if job.state == "failed":
+            if job.state in ("failed", "cancelled"):
                 change.jobs += self._on_failure_jobs(job)
         if jobs and not apply_and_announce(self._context, change) and len(jobs) > 1:
             # In halves, or one job that keeps changing would leave all the others flagged.
@@ -312,6 +313,10 @@ class DependencyResolver:
 
     def _on_failure_jobs(self, job: StoredJob) -> list[NewJob]:
         if not (handler := read_spec(job.spec).on_failure):
+            return []
+        if "interruption" in handler:
+            return interruption_jobs(self._store, job, handler)
+        if job.state != "failed":
             return []
         args = handler.get("args") or to_text({handler["parameter"]: job.id})
         return [child_of(self._store, job, TaskManifest(**handler["recipe"]), new_id(), args)]

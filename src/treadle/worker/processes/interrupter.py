@@ -62,16 +62,16 @@ class Interrupter:
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         # Under gevent or Playwright, the handler waits in the main greenlet while another one runs.
         if (waiting := _waiting_main_greenlet()) is not None:
-            if _is_in_handler(waiting.gr_frame) and (error := self._take_error()):
+            if is_in_handler(waiting.gr_frame) and (error := self._take_error()):
                 waiting.throw(error)
                 # The handler has switched back, with new work for an event loop that would go on with its old wait.
                 if frame and frame.f_globals.get("__name__") == "selectors":
                     raise InterruptedError
-        elif _is_in_handler(frame) and (error := self._take_error()):
+        elif is_in_handler(frame) and (error := self._take_error()):
             raise error
 
 
-def _is_in_handler(frame: FrameType | None) -> bool:
+def is_in_handler(frame: FrameType | None) -> bool:
     """Whether the stack leads down to a handler's call, through nothing that an exception would leave half done."""
     while frame:
         if frame.f_code in (call_interruptibly.__code__, await_interruptibly.__code__):

@@ -1,0 +1,107 @@
+"""Runs a message with Celery's own Request and tracer, and ends its job as the task ended."""
+
+import os
+import time
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+from billiard.einfo import ExceptionInfo
+from celery import Celery, signals, states
+from celery.app import trace
+from celery.exceptions import Ignore, Reject, Retry, WorkerLostError
+from celery.result import denied_join_result
+
+from treadle import App, Fail, RunningJob, current_job
+from treadle.contrib.celery.delivery import Delivery, fail_unread, fields_of
+from treadle.contrib.celery.messages import Message
+from treadle.contrib.celery.revocations import revoked_at
+from treadle.contrib.celery.sender import Sender
+from treadle.contrib.celery.soft_limit import soft_limit
+from treadle.extensions import call_interruptibly, earlier_errors, has_timeout, was_retried
+
+
+class Handler:
+    """The handler of every adopted task. `endings.py` deals with the ends that this cannot see, and with `Fail`."""
+
+    def __init__(self, celery_app: Celery, app: App, sender: Sender, *, isolated: bool) -> None:
+        self._celery_app = celery_app
+        self._app = app
+        self._sender = sender
+        self._isolated = isolated
+
+    def run(self, body: str, envelope: str) -> str | None:
+        """Runs a Celery task. The job's result is a text for people: the result's repr, or what became of the task."""
+        celery_app, job, message = self._celery_app, current_job(), Message(body, envelope)
+        celery_app.set_current()
+        task = celery_app.tasks[job.task]
+        if hard_limit(task) and not has_timeout(job):  # its producer did not know the task
+            self._sender.send(message, [job.queue])
+            return "Enqueued again, with the task's time limit."
+        is_redelivered = was_retried(job) and any(not each.traceback for each in earlier_errors(job)[-1:])
+        try:
+            delivery = Delivery(celery_app, task, message.redelivered() if is_redelivered else message)
+        except Exception as error:
+            fail_unread(celery_app, message, error)
+            raise
+        try:
+            if self._is_discarded(job, message, delivery):
+                self._app.job(job.id).cancel()
+                return None
+            if was_retried(job) and not is_redelivered:
+                task.backend.forget(message.id)  # or the earlier run's state would stand while this one runs
+            text, failure = self._trace(delivery.request)
+            if delivery.is_requeued:
+                self._sender.send(message.redelivered(), [job.queue])
+                return "Rejected, and enqueued again."
+        except Exception as error:
+            raise Fail(f"Celery could not run the task or record its end: {error!r}") from error
+        if failure is not None:
+            raise failure
+        return text
+
+    def _is_discarded(self, job: RunningJob, message: Message, delivery: Delivery) -> bool:
+        """Whether the task is revoked or has expired. A later retry of its job overrules both."""
+        revoked = revoked_at(self._app, message)
+        if was_retried(job):
+            return revoked is not None and revoked > job.run_at
+        return revoked is not None or delivery.has_expired
+
+    def _trace(self, request: Any) -> tuple[str | None, BaseException | None]:
+        """Returns the job's result, or the error of a failure that Celery has recorded."""
+        celery_app, task = self._celery_app, request.task
+        signals.task_received.send(sender=celery_app, request=request)
+        request.on_accepted(os.getpid(), time.monotonic())
+        fields = fields_of(request)
+        call = partial(trace.trace_task, task, request.id, request.args, request.kwargs, fields, app=celery_app)
+        seconds = request.time_limits[1] or task.soft_time_limit or celery_app.conf.task_soft_time_limit
+        try:
+            with soft_limit(seconds), denied_join_result() if self._isolated else nullcontext():
+                value, ending, runtime, text = call_interruptibly(call)
+        except Reject as rejection:  # from a hook of the task's
+            request.on_failure(ExceptionInfo())
+            return None, rejection
+        except (SystemExit, KeyboardInterrupt, MemoryError) as fatal:  # each of which ends a process of prefork's
+            lost = WorkerLostError(f"The task raised {fatal!r}.")
+            request.on_failure(ExceptionInfo((WorkerLostError, lost, fatal.__traceback__)))
+            return None, fatal
+        if not ending:
+            request.on_success((False, text, runtime))
+            return None if request.ignore_result else _storable(text), None
+        if value.internal and ending.state == states.FAILURE:
+            raise ending.retval
+        request.on_failure(value, return_ok=True)
+        if isinstance(ending.retval, Retry):
+            return _storable(f"{ending.retval}. The retry is a new job."), None
+        if isinstance(ending.retval, Ignore):
+            return "The task replaced itself, or raised Ignore.", None
+        return None, ending.retval
+
+
+def hard_limit(task: Any) -> float | None:
+    """The task's time limit in seconds, or else its app's."""
+    return task.time_limit or task.app.conf.task_time_limit or None
+
+
+def _storable(text: str | None) -> str | None:
+    return text and text.encode(errors="backslashreplace").decode()

@@ -1,0 +1,66 @@
+"""Stores Celery's messages as jobs."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from datetime import UTC, datetime
+from typing import Any
+
+from celery import Celery
+
+from treadle import App, Call, EnqueueOptions, JobOptions, Task, UnknownTask, task
+from treadle.contrib.celery.messages import META, Message
+from treadle.extensions import for_enqueue_only
+
+_AT_ONCE = 1e-6  # seconds; the least that `expires` takes
+
+
+class Sender:
+    """Makes a new job of each message, under its task's name. `options` are those that every such job has."""
+
+    def __init__(self, celery_app: Celery, app: App, options: JobOptions) -> None:
+        self._celery_app = celery_app
+        self._app = app
+        self._options = options
+        self._unknown: dict[str, Task[..., Any]] = {}
+
+    def send(self, message: Message, queues: Sequence[str]) -> None:
+        """Stores a job in each of the queues, all or none."""
+        self._app.enqueue_many([self._prepare(message, self._options_of(message, queue)) for queue in queues])
+
+    def _prepare(self, message: Message, options: EnqueueOptions) -> Call[Any]:
+        name = message.headers["task"]
+        try:
+            return self._app.prepare(name, asdict(message), **options)
+        except UnknownTask:  # the job waits for a worker that has the task
+            if name not in self._unknown:
+                self._unknown[name] = for_enqueue_only(self._app, task(_parameters, name=name, **self._options))
+            return self._unknown[name].using(**options).prepare(**asdict(message))
+
+    def _options_of(self, message: Message, queue: str) -> EnqueueOptions:
+        celery_app, headers, now = self._celery_app, message.headers, datetime.now(UTC)
+        options = EnqueueOptions(
+            queue=queue,
+            priority=-message.priority if _runs_highest_first(celery_app) else message.priority,
+            correlation_id=message.id,
+            meta=META | {"celery_retries": str(headers.get("retries") or 0)},
+        )
+        # Celery made a countdown into a time by this machine's clock, which need not be the store's or a sandbox's.
+        due = max(message.time("eta", celery_app) or now, now)
+        if due > now:
+            options["delay"] = due - now
+        if expires := message.time("expires", celery_app):
+            options["expires"] = max((expires - due).total_seconds(), _AT_ONCE)
+        if limit := (headers.get("timelimit") or [None])[0]:
+            options["timeout"] = limit
+        return options
+
+
+def _runs_highest_first(celery_app: Celery) -> bool:
+    """Whether the configured broker is RabbitMQ, which is Celery's default. On Redis, 0 runs first."""
+    conf = celery_app.conf
+    urls = conf.broker_transport or conf.broker_write_url or "amqp"
+    return str(urls if isinstance(urls, str) else urls[0]).startswith(("amqp", "pyamqp", "librabbitmq"))
+
+
+def _parameters(body: str, envelope: str) -> None:
+    """The signature of an adopted task, for a process that lacks its code."""
