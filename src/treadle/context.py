@@ -79,6 +79,7 @@ class AppContext:
         self.transactions: TransactionProvider | None = None
         self.adapt_transaction: Callable[[object], TransactionAdapter] = adapt
         self.worker_hooks: list[WorkerHooks] = []
+        self.maintenance_steps: list[Callable[[], bool]] = []
         self.stubs: Stubs = {}  # for providers
         self.substitutions = 0  # how many `substitute_store` blocks are open
         self.task_loaders: list[Callable[[], object]] = []  # those that have yet to run

@@ -33,6 +33,7 @@ __all__ = [
     "TransactionProvider",
     "WorkerDefaults",
     "WorkerHooks",
+    "add_maintenance",
     "add_outermost_middleware",
     "add_worker_hooks",
     "batch_meta",
@@ -94,6 +95,14 @@ def add_outermost_middleware(app: App, around: Callable[[RunningJob], Iterator[N
 def add_worker_hooks(app: App, hooks: WorkerHooks) -> None:
     """Has `treadle worker` call the hooks as its processes start and stop."""
     context_of(app).worker_hooks.append(hooks)
+
+
+def add_maintenance(app: App, step: Callable[[], bool]) -> None:
+    """Makes each worker call `step` when it prunes, about once a second, and again at once if it returns True.
+
+    A step does a bounded amount of work, and may run in several workers at the same time.
+    """
+    context_of(app).maintenance_steps.append(step)
 
 
 def local_now(app: App) -> datetime:

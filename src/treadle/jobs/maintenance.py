@@ -34,7 +34,17 @@ def run_maintenance(
     _recover(context, lost, swept.now, LEASE_RAN_OUT)
     update_with_retry(context, swept.expired, partial(_expire, now=swept.now))
     run_followups(context, swept.needs_followup)
-    return swept._replace(lost=lost)
+    has_more = [_run_step(context, step) for step in context.maintenance_steps] if prune else []
+    return swept._replace(lost=lost, more=swept.more or any(has_more))
+
+
+def _run_step(context: AppContext, step: Callable[[], bool]) -> bool:
+    """Runs an extension's step. Its fault is only reported, so that it cannot hold up schedules or other steps."""
+    try:
+        return step()
+    except Exception as error:
+        context.report(error)
+        return False
 
 
 def run_maintenance_until_idle(
