@@ -27,7 +27,7 @@ export UV_PYTHON_DOWNLOADS := never
 # The tests start hundreds of processes, and each would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: collect compat demo django quick test lint docs format bench bench-self chaos lock runtime setup servers soak
+.PHONY: celery-suite collect compat demo django quick test lint docs format bench bench-self chaos lock runtime setup servers soak
 
 demo: runtime
 	@$(BIN)/python examples/find_duplicates.py $(ARGS)
@@ -70,6 +70,10 @@ chaos: servers
 # On other versions of the servers, of Python and of the libraries, which it installs under .tools/compat/.
 compat: servers
 	@PYTHONPATH=tests $(BIN)/python -m compat $(ARGS)
+
+# Celery's own integration tests against `adopt`, which it downloads into .tools/celery-suite/.
+celery-suite: servers
+	@PYTHONPATH=tests $(BIN)/python -m celery_suite --pip-python $(TOOLS)/bin/python $(ARGS)
 
 # Fails if memory, the store's size or claim time grows under steady load.
 soak: servers
