@@ -1,6 +1,7 @@
 """Celery's result backend on a store: states, groups, expiry, and the backend that the project had before."""
 
 import threading
+from contextlib import closing
 from datetime import timedelta
 
 import pytest
@@ -50,7 +51,7 @@ def test_values_errors_and_groups_come_back(app, settings, value):
         bad.get()
     assert bad.traceback == "the traceback"
 
-    celery_app.GroupResult("group", [good, bad]).save()
+    celery_app.GroupResult("group", [good, celery_app.AsyncResult("bad")]).save()
     group = celery_app.backend.restore_group("group")
     assert group.get(propagate=False)[0] == value
     group.forget()
@@ -139,7 +140,7 @@ def test_maintenance_deletes_expired_results_a_page_at_a_time(app, clock):
 
 def test_results_move_to_another_store_and_expire_there(app, clock):
     celery_on(app, result_expires=60).backend.mark_as_done("id", 3)
-    with App("memory://") as target:
+    with closing(App("memory://")) as target:
         target.store.clock = clock
         target.store.restore(Contents(records=app.store.dump_records(None, 100)))
         results = celery_on(target).backend

@@ -5,6 +5,7 @@ from functools import partial
 from celery import Celery
 
 from treadle import App, InvalidOption
+from treadle.contrib.celery.backend import store_results
 from treadle.contrib.celery.control import Control
 from treadle.contrib.celery.tasks import AdoptedTasks
 from treadle.contrib.celery.transport import replace_broker
@@ -22,6 +23,7 @@ def adopt(celery_app: Celery, app: App, *, isolated: bool = True) -> None:
         raise InvalidOption("This App has adopted a Celery app already. Give each Celery app an App of its own.")
     tasks = AdoptedTasks(celery_app, app, isolated=isolated)
     replace_broker(celery_app, tasks.send)
+    store_results(celery_app, app)
     celery_app.control_cls = partial(Control, treadle_app=app, plan_pruning=tasks.plan_pruning)
     vars(celery_app).pop("control", None)
     before_tasks_are_read(app, tasks.declare_all)

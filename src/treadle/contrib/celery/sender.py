@@ -9,6 +9,7 @@ from celery import Celery
 
 from treadle import App, Call, EnqueueOptions, JobOptions, Task, UnknownTask, task
 from treadle.contrib.celery.messages import META, Message
+from treadle.contrib.celery.once import next_job_id
 from treadle.extensions import for_enqueue_only
 
 _AT_ONCE = 1e-6  # seconds; the least that `expires` takes
@@ -44,6 +45,8 @@ class Sender:
             correlation_id=message.id,
             meta=META | {"celery_retries": str(headers.get("retries") or 0)},
         )
+        if id := next_job_id():
+            options["id"] = id
         # Celery made a countdown into a time by this machine's clock, which need not be the store's or a sandbox's.
         due = max(message.time("eta", celery_app) or now, now)
         if due > now:
