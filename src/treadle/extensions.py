@@ -172,6 +172,7 @@ def has_timeout(job: RunningJob) -> bool:
     return read_spec(attempt_of(job).claim.spec).timeout is not None
 
 
-def was_retried(job: RunningJob) -> bool:
+def was_retried(job: RunningJob | JobInfo[Any]) -> bool:
     """Whether the job had finished, and `retry` has started it afresh."""
-    return read_spec(attempt_of(job).claim.spec).workflow.retried > 0
+    spec = attempt_of(job).claim.spec if isinstance(job, RunningJob) else stored_job_of(job).spec
+    return read_spec(spec).workflow.retried > 0

@@ -10,7 +10,7 @@ from treadle.model.names import new_id
 from treadle.model.stored import to_text
 from treadle.model.times import to_datetime
 from treadle.stores.protocol import Store
-from treadle.stores.types import NewJob, StoredJob
+from treadle.stores.types import Micros, NewJob, StoredJob
 from treadle.tasks.manifest import TaskManifest
 from treadle.tasks.settings import FailureHandler, stored_form
 from treadle.workflows.own_jobs import child_of
@@ -26,7 +26,7 @@ class Interruption:
     job_id: str
     task: str
     args: str  # as JSON
-    has_started: bool
+    started_at: Micros | None  # None if this run of the job never started
     cause: Cause
     message: str
 
@@ -51,7 +51,7 @@ def interruption_jobs(store: Store, job: StoredJob, handler: OnFailure) -> list[
     if not (whole := store.get([job.id]).get(job.id)):
         return []  # another process has done this follow-up, and removed the job
     message = errors[0].message if errors else ""
-    ended = Interruption(job.id, job.task, whole.args, job.attempt > 0, cause, message)
+    ended = Interruption(job.id, job.task, whole.args, job.started_at if job.attempt else None, cause, message)
     manifest = TaskManifest(**handler["recipe"]).using({"queue": job.queue})
     return [child_of(store, job, manifest, new_id(), to_text({handler["interruption"]: asdict(ended)}))]
 

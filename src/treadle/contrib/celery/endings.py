@@ -36,7 +36,7 @@ def report_ending(celery_app: Celery, app: App, ended: Interruption) -> None:
     elif state == states.SUCCESS or (state == states.FAILURE and ended.cause == "fail"):
         return
     elif ended.cause in ("cancel", "expiry"):
-        _report_revoked(delivery, ended)
+        _report_revoked(delivery, _reason(ended, delivery, revoked_at(app, message)))
     elif ended.cause == "timeout":
         request.on_timeout(False, request.time_limits[0] or hard_limit(task))
     else:
@@ -48,7 +48,7 @@ def report_ending(celery_app: Celery, app: App, ended: Interruption) -> None:
             request.on_failure(ExceptionInfo())
     if delivery.is_requeued:
         if delivery.has_expired or revoked_at(app, message) or _job_state(app, ended) != "failed":
-            _report_revoked(delivery, ended)
+            _report_revoked(delivery, "expired" if delivery.has_expired else "revoked")
         else:
             app.job(ended.job_id).retry()
 
@@ -66,12 +66,18 @@ def _stand_in(celery_app: Celery, name: str) -> Any:
     return kind()
 
 
-def _report_revoked(delivery: Delivery, ended: Interruption) -> None:
+def _reason(ended: Interruption, delivery: Delivery, revoked: int | None) -> str:
+    """Celery's word for a cancel. The handler itself cancels a job that it finds revoked or expired."""
+    if ended.cause == "expiry" or delivery.has_expired:
+        return "expired"
+    was_running = ended.started_at is not None and (revoked is None or revoked > ended.started_at)
+    return "terminated" if was_running else "revoked"
+
+
+def _report_revoked(delivery: Delivery, reason: str) -> None:
     request = delivery.request
     task, context = request.task, Context(fields_of(request))
-    is_expired = ended.cause == "expiry" or delivery.has_expired
-    is_terminated = ended.cause == "cancel" and ended.has_started and not is_expired
-    reason = "expired" if is_expired else "terminated" if is_terminated else "revoked"
+    is_expired, is_terminated = reason == "expired", reason == "terminated"
     task.backend.mark_as_revoked(request.id, reason, request=context, store_result=request.store_errors)
     if context.chain:  # Celery itself would leave the rest of the chain pending
         rest = Context(id=request.id, chain=context.chain)

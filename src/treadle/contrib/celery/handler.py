@@ -12,13 +12,15 @@ from celery.app import trace
 from celery.exceptions import Ignore, Reject, Retry, WorkerLostError
 from celery.result import denied_join_result
 
-from treadle import App, Fail, RunningJob, current_job
+from treadle import App, Fail, current_job
 from treadle.contrib.celery.delivery import Delivery, fail_unread, fields_of
 from treadle.contrib.celery.messages import Message
-from treadle.contrib.celery.revocations import revoked_at
+from treadle.contrib.celery.revocations import is_revoked
 from treadle.contrib.celery.sender import Sender
 from treadle.contrib.celery.soft_limit import soft_limit
 from treadle.extensions import call_interruptibly, earlier_errors, has_timeout, was_retried
+
+_UNFINISHED = "WorkerLost", "Interrupted", "TimeoutError"  # the errors after which Celery may deliver again
 
 
 class Handler:
@@ -38,17 +40,17 @@ class Handler:
         if hard_limit(task) and not has_timeout(job):  # its producer did not know the task
             self._sender.send(message, [job.queue])
             return "Enqueued again, with the task's time limit."
-        is_redelivered = was_retried(job) and any(not each.traceback for each in earlier_errors(job)[-1:])
+        is_redelivered = was_retried(job) and any(each.type in _UNFINISHED for each in earlier_errors(job)[-1:])
         try:
             delivery = Delivery(celery_app, task, message.redelivered() if is_redelivered else message)
         except Exception as error:
             fail_unread(celery_app, message, error)
             raise
         try:
-            if self._is_discarded(job, message, delivery):
+            if is_revoked(self._app, message, job) or (delivery.has_expired and not was_retried(job)):
                 self._app.job(job.id).cancel()
                 return None
-            if was_retried(job) and not is_redelivered:
+            if was_retried(job) and not (is_redelivered and celery_app.conf.worker_deduplicate_successful_tasks):
                 task.backend.forget(message.id)  # or the earlier run's state would stand while this one runs
             text, failure = self._trace(delivery.request)
             if delivery.is_requeued:
@@ -59,13 +61,6 @@ class Handler:
         if failure is not None:
             raise failure
         return text
-
-    def _is_discarded(self, job: RunningJob, message: Message, delivery: Delivery) -> bool:
-        """Whether the task is revoked or has expired. A later retry of its job overrules both."""
-        revoked = revoked_at(self._app, message)
-        if was_retried(job):
-            return revoked is not None and revoked > job.run_at
-        return revoked is not None or delivery.has_expired
 
     def _trace(self, request: Any) -> tuple[str | None, BaseException | None]:
         """Returns the job's result, or the error of a failure that Celery has recorded."""

@@ -6,9 +6,9 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any, Self
 
-import kombu
 from celery import Celery
 from celery.utils.time import maybe_iso8601, maybe_make_aware
+from kombu.message import Message as ReceivedMessage
 from kombu.serialization import prepare_accept_content
 from kombu.utils import json
 
@@ -60,8 +60,8 @@ class Message:
         delivery = self._fields["delivery_info"] | {"redelivered": True}
         return replace(self, envelope=json.dumps(self._fields | {"delivery_info": delivery}))
 
-    def received(self, celery_app: Celery) -> kombu.Message:
+    def received(self, celery_app: Celery) -> ReceivedMessage:
         """The message as a consumer gets it. Reading its payload refuses a type that `accept_content` lacks."""
         fields = json.loads(self.envelope)
         body = base64.b64decode(self.body) if fields.pop("is_base64", False) else self.body
-        return kombu.Message(body, accept=prepare_accept_content(celery_app.conf.accept_content), **fields)
+        return ReceivedMessage(body, accept=prepare_accept_content(celery_app.conf.accept_content), **fields)

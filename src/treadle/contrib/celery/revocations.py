@@ -2,18 +2,20 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from celery.utils.functional import maybe_list
 from kombu.utils import json
 
-from treadle import App, JobInfo, State
+from treadle import App, JobInfo, RunningJob, State
 from treadle.contrib.celery.messages import META, Message
-from treadle.extensions import local_now
-from treadle.stores import Change, Put
+from treadle.extensions import was_retried
+from treadle.stores import Change, Micros, Put
 
 _SCOPE = "celery:revoked"
+_EPOCH = datetime.fromtimestamp(0, UTC)
+_MICROSECOND = timedelta(microseconds=1)
 KEPT = timedelta(hours=3)  # as in Celery's workers
 UNSTARTED: list[State] = ["scheduled", "ready"]
 
@@ -31,14 +33,21 @@ def keys_of_message(message: Message) -> set[str]:
 
 def add_revocations(app: App, keys: Iterable[str]) -> None:
     """Stores revocations, with the time."""
-    now = local_now(app).isoformat()
+    now = str(app.store.now())
     app.store.apply(Change(puts=[Put(_SCOPE, key, now) for key in keys]))
 
 
-def revoked_at(app: App, message: Message) -> datetime | None:
-    """When the message was last revoked, if it was."""
+def revoked_at(app: App, message: Message) -> Micros | None:
+    """When the message was last revoked by the store's clock, if it was."""
     found = app.store.lookup([(_SCOPE, key) for key in keys_of_message(message)])
-    return max((datetime.fromisoformat(each) for each in found if each), default=None)
+    return max((int(each) for each in found if each), default=None)
+
+
+def is_revoked(app: App, message: Message, job: RunningJob | JobInfo[Any]) -> bool:
+    """Whether the job must not start. A retry of the job overrules an earlier revocation."""
+    if (at := revoked_at(app, message)) is None:
+        return False
+    return not was_retried(job) or at > (job.run_at - _EPOCH) // _MICROSECOND
 
 
 def messages_in(app: App, states: list[State]) -> Iterator[tuple[JobInfo[Any], Message]]:
@@ -52,9 +61,9 @@ def prune_revocations(app: App) -> None:
     while page := app.store.records(_SCOPE, after=next(reversed(stored), "")):
         stored |= page
     for job, message in messages_in(app, UNSTARTED):
-        if not keys_of_message(message).isdisjoint(stored):
+        if not keys_of_message(message).isdisjoint(stored) and is_revoked(app, message, job):
             app.job(job.id).cancel()
-    oldest = local_now(app) - KEPT
+    oldest = app.store.now() - KEPT // _MICROSECOND
     for key, at in stored.items():
-        if datetime.fromisoformat(at) <= oldest:
+        if int(at) <= oldest:
             app.store.apply(Change(puts=[Put(_SCOPE, key, None, expect=at)]))

@@ -1,11 +1,12 @@
 """Declares a Celery app's tasks in a Treadle app, with the two tasks that serve them."""
 
 import math
+import threading
 from collections.abc import Sequence
-from threading import RLock
 from typing import Any
 
 from celery import Celery
+from celery.exceptions import BackendError, OperationalError
 from celery.utils.time import rate
 
 from treadle import App, JobOptions, Rate, StoreUnavailable
@@ -17,14 +18,15 @@ from treadle.contrib.celery.sender import Sender
 from treadle.extensions import Interruption, local_now, on_interruption
 
 _NO_DEFAULTS = JobOptions(dedupe=None, expires=None, timeout=None, on_failure=None)
-_FIRST = -1000  # a priority ahead of any message's
+_OUTAGES = StoreUnavailable, OperationalError, BackendError  # the last two are how Celery passes on the first
+_FIRST = JobOptions(priority=-1000)  # ahead of any message
 
 
 class AdoptedTasks:
     """The Treadle tasks of one Celery app."""
 
     def __init__(self, celery_app: Celery, app: App, *, isolated: bool) -> None:
-        @app.task(name="celery.report_ending", priority=_FIRST, retry_on=(StoreUnavailable,), **_NO_DEFAULTS)
+        @app.task(name="celery.report_ending", retry_on=_OUTAGES, **_NO_DEFAULTS | _FIRST)
         def report(ended: Interruption) -> None:
             """Tells Celery of a task that crashed, timed out, expired or was cancelled."""
             report_ending(celery_app, app, ended)
@@ -43,7 +45,7 @@ class AdoptedTasks:
         self._sender = Sender(celery_app, app, self._options)
         self._handler = Handler(celery_app, app, self._sender, isolated=isolated)
         self._declared: set[str] = set()
-        self._lock = RLock()
+        self._lock = threading.RLock()
 
     def declare_all(self) -> None:
         """Imports what Celery's worker would, by autodiscovery, `imports` and `include`, and declares every task."""
@@ -53,10 +55,14 @@ class AdoptedTasks:
         celery_app.finalize()
         for name in list(celery_app.tasks):
             self._declare(name)
+        tasks, everywhere = celery_app.tasks, celery_app.conf.task_soft_time_limit
+        limited = ["task_soft_time_limit"] if everywhere else [name for name in tasks if tasks[name].soft_time_limit]
+        if limited and not self._isolated:
+            self._app.logger.warning("With isolated=False, no soft time limit is raised: %s.", ", ".join(limited))
 
     def send(self, message: Message, queues: Sequence[str]) -> None:
         """Stores a job of the message in each of the queues."""
-        if (name := message.headers["task"]) in self._celery_app.tasks:
+        if self._celery_app.finalized and (name := message.headers["task"]) in self._celery_app.tasks:
             self._declare(name)
         self._sender.send(message, queues)
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-import kombu
 from celery import Celery
+from kombu.connection import Connection
 from kombu.transport import base
 
 from treadle import InvalidOption, StoreUnavailable, TreadleError
@@ -32,14 +32,13 @@ def replace_broker(celery_app: Celery, send: Send) -> None:
         def close_channel(self, channel: object) -> None:
             """Does nothing, since a channel holds no resource."""
 
-    def connect(url: str | None = None, *args: Any, **options: Any) -> kombu.Connection:
+    def connect(url: str | None = None, *args: Any, **options: Any) -> Connection:
         conf = celery_app.conf
         if url and url not in (conf.broker_url, conf.broker_read_url, conf.broker_write_url):
-            return kombu.Connection(url, *args, **options)
-        return kombu.Connection("treadle", transport=Transport)
+            return Connection(url, *args, **options)
+        return Connection("treadle", transport=Transport)
 
     vars(celery_app).pop("amqp", None)  # with any pool of producers that it has made
-    celery_app._pool = None
     celery_app.amqp.Connection = connect
     celery_app.amqp.create_task_message = celery_app.amqp.as_task_v2  # whatever `task_protocol` says
 
@@ -58,8 +57,8 @@ class _Channel(base.StdChannel):
     def exchange_declare(self, exchange: str, type: str = "direct", **_: Any) -> None:
         self._exchange_types[exchange] = type
 
-    def queue_declare(self, queue: str, **_: Any) -> tuple[str, int, int]:
-        if _.get("passive"):
+    def queue_declare(self, queue: str, passive: bool = False, **_: Any) -> tuple[str, int, int]:
+        if passive:  # a way to count a queue's messages
             self.basic_consume()
         return queue, 0, 0
 
@@ -69,9 +68,11 @@ class _Channel(base.StdChannel):
     def prepare_message(
         self, body: Any, priority: int | None, content_type: str, content_encoding: str, headers: Any, properties: Any
     ) -> tuple[Any, dict[str, Any]]:
+        # Celery passes on each option that it does not know, and AMQP can carry only plain values as properties.
+        plain = {name: value for name, value in properties.items() if isinstance(value, str | int | float)}
         return body, {
             "headers": headers,
-            "properties": {name: properties.get(name) for name in _PROPERTIES} | {"priority": priority},
+            "properties": plain | {"priority": priority},
             "content_type": content_type,
             "content_encoding": content_encoding,
         }
@@ -106,9 +107,6 @@ class _Channel(base.StdChannel):
             raise InvalidOption(f"No queue of task_queues takes the routing key {key!r} from exchange {exchange!r}.")
         # A Broadcast queue has a new name in each process, and a lasting alias.
         return sorted({(name in known and known[name].alias) or name for name in bound})
-
-
-_PROPERTIES = "correlation_id", "reply_to", "delivery_mode", "expiration"
 
 
 def _matches(kind: str, pattern: str, key: str) -> bool:
