@@ -6,10 +6,12 @@ from celery import Celery
 
 from treadle import App, InvalidOption
 from treadle.contrib.celery.backend import store_results
+from treadle.contrib.celery.beat import declare_schedules, guard_beat
 from treadle.contrib.celery.control import Control
+from treadle.contrib.celery.lifecycle import Lifecycle
 from treadle.contrib.celery.tasks import AdoptedTasks
 from treadle.contrib.celery.transport import replace_broker
-from treadle.extensions import before_tasks_are_read
+from treadle.extensions import add_worker_hooks, before_tasks_are_read
 
 
 def adopt(celery_app: Celery, app: App, *, isolated: bool = True) -> None:
@@ -27,3 +29,6 @@ def adopt(celery_app: Celery, app: App, *, isolated: bool = True) -> None:
     celery_app.control_cls = partial(Control, treadle_app=app, plan_pruning=tasks.plan_pruning)
     vars(celery_app).pop("control", None)
     before_tasks_are_read(app, tasks.declare_all)
+    before_tasks_are_read(app, partial(declare_schedules, celery_app, app))
+    guard_beat(celery_app)
+    add_worker_hooks(app, Lifecycle(celery_app))
