@@ -97,7 +97,7 @@ class App:
         if names := check_inherit(inherit, "App's inherit"):
             self._context.defaults["inherit"] = names
         if lifespan is not None:
-            self._context.lifespan = partial(_as_context_manager(lifespan), self)
+            self._context.lifespan = partial(as_lifespan(lifespan), self)
         self.namespace: str = getattr(self.store, "namespace", namespace)  # a Store object has its own
         self._registry = Registry(self._context)
         self.task = TaskDecorator(self._registry.register)
@@ -313,7 +313,8 @@ def context_of(app: App) -> AppContext:
     return app._context
 
 
-def _as_context_manager(fn: Any) -> Any:
+def as_lifespan(fn: Any) -> Any:
+    """The function that takes the app and returns a context manager, for any form of lifespan."""
     if not callable(fn):
         raise InvalidOption("The lifespan must be a function that takes the app and returns a context manager.")
     if inspect.isasyncgenfunction(fn):

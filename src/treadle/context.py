@@ -43,7 +43,7 @@ class OpenTransaction(NamedTuple):
 
 
 class TransactionProvider(Protocol):
-    """Finds a framework's open transaction, for enqueues that name none."""
+    """Finds a framework's open transaction, for writes that name none."""
 
     def current(self, *, must_wait: bool) -> OpenTransaction:
         """The transaction of the calling thread. With `must_wait`, it is given as `on_commit` and never as `tx`."""
@@ -95,8 +95,13 @@ class AppContext:
     def set_name(self, name: str) -> None:
         """Names the app. Its tasks' jobs carry the name from here on."""
         self.name = self.defaults["app"] = check_name(name, "An app's name")
+        self.add_defaults({})
+
+    def add_defaults(self, defaults: Settings) -> None:
+        """Adds to the app's defaults, for the tasks that it has already too."""
+        self.defaults.update(defaults)
         for definition in self.definitions.values():
-            definition.set_app(self.name)
+            definition.set_defaults(self.defaults, self.max_payload)
 
     def load_tasks(self) -> None:
         """Runs the hooks that declare a framework's tasks, once each. A hook that raises runs again the next time."""

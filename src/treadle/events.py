@@ -32,6 +32,7 @@ class Events:
 
     def __init__(self, logger: GuardedLogger) -> None:
         self.listeners: dict[EventKind, list[_Entry]] = {}  # only the kinds that have a listener
+        self.prepare: Callable[[bool], None] = lambda is_async: None  # `treadle.extensions` sets it
         self._logger = logger
         self._lock = threading.Lock()
         self._tasks: set[asyncio.Task[None]] = set()  # a loop keeps only weak references
@@ -61,7 +62,9 @@ class Events:
         for entry in entries:
             token = IN_LISTENER.set(True)
             try:
+                self.prepare(False)
                 if inspect.iscoroutine(pending := entry.listener(subject)):
+                    self.prepare(True)
                     self._run(self._guarded(kind, pending), loop)
             except BaseException as error:
                 if _may_be_a_signal(error):

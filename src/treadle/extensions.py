@@ -6,9 +6,10 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import datetime
+from functools import partial
 from typing import Any
 
-from treadle.app import App, context_of
+from treadle.app import App, Lifespan, as_lifespan, context_of
 from treadle.context import OpenTransaction, TransactionProvider
 from treadle.enqueue.transactions.drivers import TransactionAdapter
 from treadle.jobs.info import JobInfo, stored_job_of
@@ -16,12 +17,14 @@ from treadle.jobs.outcomes import ErrorInfo, StopReason, raised, read_errors
 from treadle.jobs.running import RunningJob, attempt_of
 from treadle.jobs.spec import read_spec
 from treadle.jobs.unstored import UnstoredResult
+from treadle.model.constants import LARGEST_PAYLOAD
 from treadle.model.errors import suggest
 from treadle.model.exception_trees import leaves
+from treadle.model.names import check_count
 from treadle.model.times import to_datetime
 from treadle.model.worker_hooks import WorkerDefaults, WorkerHooks
 from treadle.stores.protocol import Store
-from treadle.tasks.options import check_job_options
+from treadle.tasks.options import check_inherit, check_job_options
 from treadle.tasks.task import Task, definition_of, new_task, registered_in
 from treadle.worker.processes.interrupter import call_interruptibly, is_in_handler
 from treadle.workflows.interruptions import Interruption, InterruptionHandler
@@ -36,7 +39,9 @@ __all__ = [
     "add_maintenance",
     "add_outermost_middleware",
     "add_worker_hooks",
+    "as_lifespan",
     "batch_meta",
+    "before_each_listener",
     "before_tasks_are_read",
     "call_interruptibly",
     "check_job_options",
@@ -51,6 +56,8 @@ __all__ = [
     "leaves",
     "local_now",
     "on_interruption",
+    "provide_defaults",
+    "provide_lifespan",
     "provide_name",
     "provide_store",
     "provide_transactions",
@@ -67,13 +74,33 @@ def provide_name(app: App, name: str) -> None:
     context_of(app).set_name(name)
 
 
+def provide_defaults(app: App, defaults: Mapping[str, Any], inherit: Sequence[str], max_payload: int | None) -> None:
+    """Sets these arguments of App, for a framework whose settings come late. Call it before the app's first use."""
+    context, settings = context_of(app), check_job_options(defaults, "the app's defaults")
+    if names := check_inherit(inherit, "the app's inherit"):
+        settings["inherit"] = names
+    if max_payload is not None:
+        context.max_payload = check_count(max_payload, "max_payload", most=LARGEST_PAYLOAD)
+    context.add_defaults(settings)
+
+
+def provide_lifespan(app: App, lifespan: Lifespan) -> None:
+    """Sets the app's lifespan, for a framework whose settings come late."""
+    context_of(app).lifespan = partial(as_lifespan(lifespan), app)
+
+
+def before_each_listener(app: App, prepare: Callable[[bool], None]) -> None:
+    """Calls `prepare(False)` before each listener, and `prepare(True)` too before the body of an async one."""
+    context_of(app).events.prepare = prepare
+
+
 def provide_store(app: App, find_store: Callable[[], Store]) -> None:
     """Makes the app call `find_store` at each use, for a framework whose settings come late or change."""
     context_of(app).find_store = find_store
 
 
 def provide_transactions(app: App, provider: TransactionProvider) -> None:
-    """Makes enqueues that name no transaction use the one that the provider finds."""
+    """Makes enqueues, `send` and `complete` that name no transaction use the one that the provider finds."""
     context_of(app).transactions = provider
 
 

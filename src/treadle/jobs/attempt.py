@@ -7,9 +7,11 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, Protocol
 
 from treadle.context import AppContext
+from treadle.enqueue.transactions.provided import provided_transaction, write_after_commit
 from treadle.enqueue.transactions.reading import reader_in
 from treadle.enqueue.transactions.within import Work, arun_in_transaction, run_in_transaction
 from treadle.jobs.outcomes import Fail, StopReason
@@ -131,13 +133,16 @@ class Attempt(ABC):
 
     def complete(self, result: Any, tx: object) -> None:
         """Records the result now, or in the user's transaction. Raises LeaseLost."""
-        if tx is None:
+        found = provided_transaction(self.context, tx)
+        if found.tx is None:
             self.check_steps_committed()
         outcome = self._completion(result)
-        if tx is None:
-            self._settle(outcome)
+        if found.tx is not None:
+            self._note_in_tx(run_in_transaction(self.context, found.tx, self._settle_in(outcome)))
+        elif found.on_commit is not None:
+            write_after_commit(self.context, found, "the job's result", partial(self._settle, outcome))
         else:
-            self._note_in_tx(run_in_transaction(self.context, tx, self._settle_in(outcome)))
+            self._settle(outcome)
 
     async def acomplete_in(self, result: Any, tx: object) -> None:
         """The async form of `complete`, for a transaction."""

@@ -167,10 +167,12 @@ class RunningJob:
 
     async def acomplete(self, result: Any = None, *, tx: object = None) -> None:
         """The async form of `complete`, which also takes an async transaction."""
-        if tx is None:
-            await in_thread(self.complete, result)
-        else:
+        if tx is not None:
             await self._attempt.acomplete_in(result, tx)
+        elif provider := self._attempt.context.transactions:
+            await provider.run_in_its_thread(lambda: self.complete(result))
+        else:
+            await in_thread(self.complete, result)
 
     def using(self, *, attempts: int | None = None, backoff: Backoff | None = None, tx: object = None) -> Self:
         """This job, with options for the steps that are called on it.

@@ -85,9 +85,9 @@ class TaskDefinition:
                 bound._arguments_of(schedule)  # so that bad arguments fail at their declaration
         return bound
 
-    def set_app(self, name: str) -> None:
-        """Has its jobs carry the name that its app got after it was registered."""
-        self._settings["app"] = name
+    def set_defaults(self, defaults: Settings, max_payload: int) -> None:
+        """Takes on the name, the defaults and the limit that its app got after it was registered."""
+        self._settings, self._max_payload = layered(defaults, self.declared), max_payload
         for cached in "manifest", "handler_manifest":
             vars(self).pop(cached, None)
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 
 from treadle.context import AppContext
+from treadle.enqueue.transactions.provided import provided_transaction, write_after_commit
 from treadle.enqueue.transactions.reading import reader_in
 from treadle.enqueue.transactions.within import arun_in_transaction, run_in_transaction
 from treadle.model.call_threads import in_thread
@@ -70,16 +71,28 @@ class Sending:
 
     def send(self, tx: object = None) -> bool:
         """Stores the value, now or in the user's transaction. Returns whether the job took it."""
-        if tx is not None:
-            return run_in_transaction(self._context, tx, self._send_in)
+        found = provided_transaction(self._context, tx)
+        if found.tx is not None:
+            return run_in_transaction(self._context, found.tx, self._send_in)
+        if found.on_commit is None:
+            return self._send_now()
         store = self._context.store
-        return self._deliver(store, store.apply, store.now())
+        is_stored = bool(store.get([self._job_id], payloads=False))  # if not, the job may wait for the same commit
+        would_take = not is_stored or self._deliver(store, lambda _: [], store.now())
+        write_after_commit(self._context, found, f"the signal {self._signal!r}", self._send_now)
+        return would_take
 
     async def asend(self, tx: object) -> bool:
         """The async form of `send`."""
-        if tx is None:
-            return await in_thread(self.send)
-        return await arun_in_transaction(self._context, tx, self._send_in)
+        if tx is not None:
+            return await arun_in_transaction(self._context, tx, self._send_in)
+        if provider := self._context.transactions:
+            return await provider.run_in_its_thread(self.send)
+        return await in_thread(self.send)
+
+    def _send_now(self) -> bool:
+        store = self._context.store
+        return self._deliver(store, store.apply, store.now())
 
     def _send_in(self, store: TransactionalStore, tx: UserTransaction) -> bool:
         now = self._context.local_now()  # the transaction may have the store's only connection

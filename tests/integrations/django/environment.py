@@ -11,6 +11,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[3]
 TOOLS = ROOT / ".tools"
 LOCK = ROOT / "requirements.lock"
+EXTRAS = "django", "postgres", "redis", "web"
 UV = Path(sys.executable).with_name("uv")
 
 
@@ -20,7 +21,7 @@ def python_with_django_6() -> str:
     TOOLS.mkdir(exist_ok=True)
     python = TOOLS / "django/bin/python"
     stamp = TOOLS / "django/installed"
-    wanted = f"{ROOT}\n{LOCK.read_text()}"
+    wanted = f"{ROOT}\n{EXTRAS}\n{LOCK.read_text()}"
     with (TOOLS / "django.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not python.exists():
@@ -28,7 +29,7 @@ def python_with_django_6() -> str:
         if not stamp.exists() or stamp.read_text() != wanted:
             stamp.unlink(missing_ok=True)
             install = ("pip", "install", "--python", python)
-            extras = [f"--extra={name}" for name in ("django", "postgres", "redis")]
+            extras = [f"--extra={name}" for name in EXTRAS]
             _uv(*install, "--require-hashes", "--requirements", "pyproject.toml", *extras, "--constraints", LOCK)
             _uv(*install, "--no-deps", "--editable", ".")
             stamp.write_text(wanted)

@@ -1,5 +1,6 @@
 """Real manage.py processes, in a project that is built from the guide's own blocks."""
 
+import atexit
 import re
 import shutil
 import subprocess
@@ -7,7 +8,9 @@ import sys
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import psycopg
 import pytest
@@ -19,6 +22,21 @@ from .environment import ROOT, python_with_django_6
 
 GUIDE = (ROOT / "docs/django.md").read_text(encoding="utf-8")
 FILE = re.compile(r"^```py\n# ([\w/.]+)(, at the end)?\n(.*?)^```$", re.DOTALL | re.MULTILINE)
+MIGRATE = "from django.core.management import call_command; call_command('migrate', verbosity=0)"
+CHECK_EACH = """
+import os, runpy, sys
+import django.contrib.admin, django.contrib.auth.hashers, django.core.management.commands.check
+import treadle.contrib.django
+for os.environ["SETTING"] in sys.argv[1:]:
+    if not os.fork():
+        sys.argv = ["manage.py", "check"]
+        try:
+            runpy.run_path("manage.py", run_name="__main__")
+        except SystemExit as end:
+            os._exit(end.code)
+        os._exit(0)
+    print("status", os.waitstatus_to_exitcode(os.wait()[1]), file=sys.stderr)
+"""
 LAB = """
 INSTALLED_APPS += ["lab"]
 TASKS["default"] |= {"QUEUES": [], "OPTIONS": (options := {})}
@@ -28,13 +46,21 @@ DATABASES["other"] = {"ENGINE": "django.db.backends.sqlite3", "NAME": ":memory:"
 """
 
 
+@cache
+def stock_project(python: str) -> TemporaryDirectory[str]:
+    folder = TemporaryDirectory()
+    atexit.register(folder.cleanup)
+    subprocess.run([python, "-m", "django", "startproject", "mysite", folder.name], check=True)
+    return folder
+
+
 @dataclass
 class Project:
     python: str
     folder: Path
 
     def start(self) -> "Project":
-        subprocess.run([self.python, "-m", "django", "startproject", "mysite", self.folder], check=True)
+        shutil.copytree(stock_project(self.python).name, self.folder, dirs_exist_ok=True)
         shutil.copytree(Path(__file__).with_name("lab"), self.folder / "lab")
         return self
 
@@ -99,22 +125,23 @@ def test_the_guides_test_passes_and_leaves_the_real_database_alone(project: Proj
 
 
 def test_the_scenarios(lab: Project) -> None:
-    assert "Ran 16 tests" in lab.manage("test", "lab.scenarios")
+    assert "Ran 20 tests" in lab.manage("test", "lab.scenarios", "lab.writes")
 
 
 def test_another_store_waits_for_the_commit(project: Project, redis_server_url: str) -> None:
     place = {"URL": redis_server_url, "NAMESPACE": f"test_{uuid.uuid4().hex[:12]}"}
-    project.configure(f"{LAB}\noptions |= {place}\ndel TASKS['patient']")
+    tests = {"TEST_URL": redis_server_url}
+    project.configure(f"{LAB}\noptions |= {place | tests}\ndel TASKS['patient']")
     try:
-        assert "Ran 7 tests" in project.manage("test", "lab.scenarios.Committing")
+        assert "Ran 9 tests" in project.manage("test", "lab.scenarios.Committing", "lab.writes.Joining")
     finally:
         discard(*place.values())
 
 
 def test_a_worker_runs_both_kinds_and_survives_a_crash(lab: Project) -> None:
     lab.configure("options['NAME'] = 'mysite'")
-    lab.manage("migrate")
     ids = lab.shell(
+        f"{MIGRATE}\n"
         "from lab import chores, tasks; from shop.signup import sign_up\n"
         "made = sign_up('ada'), chores.acount.enqueue(), chores.crash.enqueue(), tasks.acount.enqueue()\n"
         "print([each.id for each in made])"
@@ -140,25 +167,30 @@ def test_copy_moves_the_projects_jobs(tmp_path: Path) -> None:
     assert "has moved its jobs" in project.manage("treadle", "health", status=1)
 
 
-@pytest.mark.parametrize(
-    ("setting", "message"),
-    [
-        ("TASKS['default']['OPTIONS'] = {'ATEMPTS': 2}", "Did you mean 'ATTEMPTS'?"),
-        ("TASKS['other'] = {**TASKS['default'], 'OPTIONS': {'URL': 'memory://'}}", "share one store"),
-        ("DATABASES['default']['ENGINE'] = 'django.db.backends.dummy'", "Name a store in the backend's OPTIONS"),
-    ],
-)
-def test_checks_name_the_remedy(project: Project, setting: str, message: str) -> None:
-    project.configure(setting)
-    assert message in project.manage("check", status=1)
+def test_checks_name_the_remedy(project: Project) -> None:
+    """One process forks for each setting, after the imports that they share and before it reads the settings."""
+    remedies = {
+        "TASKS['default']['OPTIONS'] = {'ATEMPTS': 2}": "Did you mean 'ATTEMPTS'?",
+        "TASKS['other'] = {**TASKS['default'], 'OPTIONS': {'URL': 'memory://'}}": "share one store",
+        "DATABASES['default']['ENGINE'] = 'django.db.backends.dummy'": "Name a store in the backend's OPTIONS",
+        "TASKS['default']['OPTIONS'] = {'DEFAULTS': {'timout': 2}}": "Did you mean 'timeout'?",
+        "TASKS['default']['OPTIONS'] = {'LIFESPAN': 'shop.gone'}": "LIFESPAN names 'shop.gone'",
+        "TASKS['default']['OPTIONS'] = {'MIGRATE': 'no'}": "MIGRATE must be True or False",
+    }
+    project.configure("import os; exec(os.environ['SETTING'])")
+    done = subprocess.run([project.python, "-c", CHECK_EACH, *remedies], cwd=project.folder, capture_output=True)
+    *reports, rest = done.stderr.decode().split("status 1\n")
+    assert rest == ""
+    for report, remedy in zip(reports, remedies.values(), strict=True):
+        assert remedy in report
+        assert "Traceback" not in report
 
 
 def test_native_tasks_reload_on_this_pythons_django(tmp_path: Path) -> None:
     """Which is 5.2 on Python 3.11."""
     project = Project(sys.executable, tmp_path).start()
     project.configure("INSTALLED_APPS += ['treadle.contrib.django', 'lab']")
-    project.manage("migrate")
-    project.shell("from lab.tasks import add_user; add_user.enqueue('ada')")
+    project.shell(f"{MIGRATE}\nfrom lab.tasks import add_user; add_user.enqueue('ada')")
     command = [sys.executable, tmp_path / "manage.py", "treadle", "worker", "--reload", "--log-level=debug"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
 

@@ -9,6 +9,7 @@ from treadle import InvalidOption
 from treadle.extensions import check_job_options, suggest
 
 _OF_THE_STORE = "URL", "DATABASE", "NAMESPACE"
+_OF_THE_APP = "NAME", "DEFAULTS", "INHERIT", "LIFESPAN", "MAX_PAYLOAD", "MIGRATE", "TEST_URL"
 _OF_JOBS = "ATTEMPTS", "BACKOFF", "TIMEOUT", "EXPIRES", "KEEP", "KEEP_FAILED", "ARCHIVE"
 
 
@@ -36,17 +37,17 @@ def project_location() -> StoreLocation:
     return StoreLocation.of(next(iter(backend_options()), {}))
 
 
-def project_name() -> str | None:
-    """The name that the settings give the project's app."""
-    names = [each["NAME"] for each in backend_options() if each.get("NAME") is not None]
-    if any(name != names[0] for name in names):
-        raise InvalidOption("Treadle's backends share one app, so they must agree on NAME.")
-    return next(iter(names), None)
+def app_option(name: str, default: Any = None) -> Any:
+    """An option of the project's app, which any of the backends may give."""
+    given = [each[name] for each in backend_options() if each.get(name) is not None]
+    if any(each != given[0] for each in given):
+        raise InvalidOption(f"Treadle's backends share one app, so they must agree on {name}.")
+    return next(iter(given), default)
 
 
 def job_options(options: Mapping[str, Any]) -> dict[str, Any]:
     """The job options that a backend's OPTIONS give. One attempt is the default, as django.tasks expects."""
-    known = ("NAME", *_OF_THE_STORE, *_OF_JOBS)
+    known = (*_OF_THE_APP, *_OF_THE_STORE, *_OF_JOBS)
     for name in options:
         if name not in known:
             advice = suggest(str(name).upper(), known) or f" Its options are {', '.join(known)}."

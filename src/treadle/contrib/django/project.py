@@ -3,13 +3,18 @@
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any, TypeVar
 
-from asgiref.sync import ThreadSensitiveContext, sync_to_async
+from asgiref.sync import SyncToAsync, ThreadSensitiveContext, sync_to_async
 from django.db import close_old_connections, connections, reset_queries
 
-from treadle import App, RunningJob
-from treadle.contrib.django.store import ProjectStores, holds_the_jobs
+from treadle import App, RunningJob, Store
+from treadle.contrib.django.detect_tests import is_test_run
+from treadle.contrib.django.options import project_location
+from treadle.contrib.django.reconnect import check_at_next_query, prepare_listener
+from treadle.contrib.django.store import ProjectStores, is_store_database
+from treadle.contrib.django.stores_for_tests import StoresForTests
 from treadle.extensions import (
     OpenTransaction,
+    before_each_listener,
     has_async_handler,
     has_substitute_store,
     provide_store,
@@ -19,8 +24,20 @@ from treadle.extensions import (
 T = TypeVar("T")
 
 stores = ProjectStores()
+stores_for_tests = StoresForTests(stores)
+
+
+def _current_store() -> Store:
+    return stores_for_tests.current() if is_test_run() else stores.at(project_location())
+
+
+def _holds_the_jobs(connection: Any) -> bool:
+    return stores_for_tests.holds_the_jobs(connection) if is_test_run() else is_store_database(connection)
+
+
 app = App("memory://")  # which is never opened: the settings may not be ready yet
-provide_store(app, stores.current)
+provide_store(app, _current_store)
+before_each_listener(app, prepare_listener)
 
 
 def _has_transaction(connection: Any) -> bool:
@@ -43,7 +60,7 @@ class _Atomic:
         found = tuple(filter(_has_transaction, connections.all(initialized_only=True)))
         if not found:
             return OpenTransaction()
-        if len(found) == 1 and holds_the_jobs(found[0]) and not must_wait:
+        if len(found) == 1 and _holds_the_jobs(found[0]) and not must_wait:
             return OpenTransaction(tx=found[0])
         return OpenTransaction(on_commit=found[0], others=found[1:])  # the job's rows may be in any of them
 
@@ -62,6 +79,7 @@ def _fresh_connections(job: RunningJob) -> Iterator[None]:
         return
     reset_queries()
     close_old_connections()
+    check_at_next_query()  # for a connection that CONN_MAX_AGE has kept
     try:
         yield
     finally:
@@ -70,12 +88,13 @@ def _fresh_connections(job: RunningJob) -> Iterator[None]:
 
 @app.middleware
 async def _own_thread_for_queries(job: RunningJob) -> AsyncIterator[None]:
-    """Gives an async handler a thread for its queries. Handlers that shared one could never close its connection."""
-    if has_substitute_store(app) or not has_async_handler(job):
+    """Gives a job's async code a thread for its queries. Jobs that shared one could never close its connection."""
+    if has_substitute_store(app):
         yield
         return
-    async with ThreadSensitiveContext():
+    async with ThreadSensitiveContext() as own:
         try:
             yield
         finally:
-            await sync_to_async(connections.close_all)()
+            if own in SyncToAsync.context_to_thread_executor:  # the thread starts at its first use
+                await sync_to_async(connections.close_all)()

@@ -9,7 +9,7 @@ from urllib.parse import quote, urlencode
 from django.db import connections
 
 from treadle import IncompatibleStore, InvalidOption, Store
-from treadle.contrib.django.options import StoreLocation, project_location
+from treadle.contrib.django.options import StoreLocation, app_option, project_location
 from treadle.extensions import suggest
 from treadle.stores.sqlite import SqliteStore
 from treadle.stores.urls import check_namespace, open_store
@@ -21,9 +21,8 @@ class ProjectStores:
     def __init__(self) -> None:
         self._opened: dict[tuple[object, ...], Store] = {}
 
-    def current(self) -> Store:
-        """The store that the settings name now."""
-        location = project_location()
+    def at(self, location: StoreLocation) -> Store:
+        """The store that is at a location now. It connects at its first use."""
         database = {} if location.url else connections.settings.get(location.database, {})
         key = location, database.get("NAME"), database.get("HOST"), database.get("PORT")
         return self._opened.get(key) or self._opened.setdefault(key, _open(location))
@@ -33,9 +32,14 @@ class ProjectStores:
         for store in list(self._opened.values()):
             store.close()
 
+    def forget(self) -> None:
+        """Closes them all, and makes new ones from here on."""
+        self.close()
+        self._opened = {}
 
-def holds_the_jobs(connection: Any) -> bool:
-    """Whether a Django connection is to the database that the store is in."""
+
+def is_store_database(connection: Any) -> bool:
+    """Whether a Django connection is to the database that the settings put the store in."""
     location = project_location()
     return not location.url and connection.alias == location.database and not _is_in_memory(connection)
 
@@ -45,8 +49,10 @@ def _is_in_memory(connection: Any) -> bool:
 
 
 def _open(location: StoreLocation) -> Store:
+    if not isinstance(migrate := app_option("MIGRATE", True), bool):
+        raise InvalidOption(f"MIGRATE must be True or False, not {migrate!r:.80}.")
     if location.url:
-        return open_store(str(location.url), location.namespace)
+        return open_store(str(location.url), location.namespace, migrate=migrate)
     if location.database not in connections:
         raise InvalidOption(f"DATABASES has no {location.database!r}.{suggest(location.database, list(connections))}")
     check_namespace(location.namespace)
@@ -54,9 +60,9 @@ def _open(location: StoreLocation) -> Store:
     if _is_in_memory(connection):
         return SqliteStore.memory(location.namespace)
     if connection.vendor == "sqlite" and not str(connection.settings_dict["NAME"]).startswith("file:"):
-        return SqliteStore.file(Path(connection.settings_dict["NAME"]), location.namespace)
+        return SqliteStore.file(Path(connection.settings_dict["NAME"]), location.namespace, migrate=migrate)
     if connection.vendor == "postgresql":
-        return open_store(_postgres_url(connection), location.namespace)
+        return open_store(_postgres_url(connection), location.namespace, migrate=migrate)
     raise IncompatibleStore(
         f"Treadle keeps jobs in PostgreSQL or in a SQLite file named by its path, and the database "
         f"{location.database!r} ({connection.vendor}) is neither. "

@@ -1,13 +1,12 @@
 """Writes of jobs that wait for a commit, and the savepoints that can take them back."""
 
 import re
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Protocol
 from weakref import WeakValueDictionary
 
 from treadle.context import AppContext
-from treadle.jobs.job import Job
 
 _SAVEPOINT_SQL = re.compile(
     r"\s*(SAVEPOINT|RELEASE|ROLLBACK(?=(?:\s+WORK|\s+TRANSACTION)?\s+TO\s))"
@@ -17,13 +16,19 @@ _SAVEPOINT_SQL = re.compile(
 _by_handle: "WeakValueDictionary[int, PendingWrite]" = WeakValueDictionary()  # a write keeps its handles alive
 
 
+class _Handle(Protocol):
+    """What a pending write needs of a Job."""
+
+    created: bool
+
+
 @dataclass(eq=False)
 class PendingWrite:
-    """One enqueue that waits for one or more transactions to commit."""
+    """One enqueue, or other write, that waits for one or more transactions to commit."""
 
     context: AppContext
     tasks: str  # their names, for messages
-    handles: list[Job[Any]]
+    handles: Sequence[_Handle]
     store: Callable[[], object]
     astore: Callable[[], Awaitable[object]]
     waits_for: set[object] = field(default_factory=set)  # each session, or Django alias, that has yet to commit

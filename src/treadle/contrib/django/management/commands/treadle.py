@@ -11,6 +11,8 @@ from django.core.management.base import BaseCommand, CommandError
 
 from treadle.cli import main
 from treadle.cli.target import load_app
+from treadle.contrib.django.detect_tests import is_test_run
+from treadle.contrib.django.options import app_option
 
 _APP = "treadle.contrib.django.entry:app"
 
@@ -36,6 +38,8 @@ class Command(BaseCommand):
     def handle(self, *args: str, **options: Any) -> None:
         """Runs the `treadle` command with those arguments."""
         given = list(args[1:] if args[:1] == ("--",) else args) or ["--help"]
+        if given[0] == "worker" and "--help" not in given and is_test_run() and not app_option("TEST_URL"):
+            raise CommandError("A worker's processes would use the real store. In a test, use treadle.testing.isolate.")
         if "--reload" in given:  # it starts a new interpreter, which lacks what manage.py put on the path
             os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
         where = [] if given[0] == "copy" else ["--app", _APP]  # copy takes two URLs

@@ -1,0 +1,91 @@
+"""Run by `manage.py test lab.writes`: what a worker and a sender do on the test database."""
+
+from contextlib import suppress
+from functools import partial
+
+from asgiref.sync import async_to_sync, sync_to_async
+from django.contrib.auth.models import User
+from django.db import connection, transaction
+from django.test import TestCase, TransactionTestCase
+
+from treadle import Signal, current_job
+from treadle.contrib.django import app
+from treadle.testing import isolate
+
+APPROVAL = Signal("approval", str)
+
+
+@app.task
+def await_approval() -> str:
+    return current_job().wait("approval", APPROVAL)
+
+
+@app.task
+def complete_twice() -> str:
+    for result in "undone", "kept":
+        with transaction.atomic():
+            current_job().complete(result)
+            transaction.set_rollback(result == "undone")
+    return "ignored"
+
+
+@app.task
+def idle() -> None:
+    pass
+
+
+def send_and_take_back(job):
+    for send in job.send, async_to_sync(job.asend):
+        with transaction.atomic():
+            assert send(APPROVAL, "undone")
+            transaction.set_rollback(True)
+
+
+class Joining(TransactionTestCase):
+    def test_a_signal_shares_the_fate_of_its_transaction(self):
+        old = await_approval.enqueue()
+        send_and_take_back(old)
+        with transaction.atomic():
+            new = await_approval.enqueue()
+            assert new.send(APPROVAL, "new")
+            assert old.send(APPROVAL, "old", id="once")
+        with transaction.atomic():
+            assert not old.send(APPROVAL, "again", id="once")
+        app.worker().run(until_empty=True)
+        assert (old.result(0), new.result(0)) == ("old", "new")
+
+    def test_a_result_does_too(self):
+        job = complete_twice.enqueue()
+        app.worker().run(until_empty=True)
+        assert job.result(0) == "kept"
+
+
+class JoiningInTheKit(TestCase):
+    def test_a_signal_and_a_result(self):
+        with isolate(app) as sandbox:
+            job, other = await_approval.enqueue(), complete_twice.enqueue()
+            send_and_take_back(job)
+            job.send(APPROVAL, "kept")
+            sandbox.drain()
+            assert job.result(0) == other.result(0) == "kept"
+
+
+class Reconnecting(TransactionTestCase):
+    def test_listeners_outlive_their_connections(self):
+        counts = []
+
+        def count_and_lose_the_connection(_):
+            counts.append(User.objects.count())
+            if connection.vendor == "postgresql":
+                with suppress(Exception), connection.cursor() as cursor:
+                    cursor.execute("SELECT pg_terminate_backend(pg_backend_pid())")
+
+        async def in_the_shared_thread(job):
+            await sync_to_async(count_and_lose_the_connection)(job)
+
+        for listener in count_and_lose_the_connection, in_the_shared_thread:
+            app.on("completed", listener)
+            self.addCleanup(partial(app.off, "completed", listener))
+        app.enqueue_many([idle.prepare() for _ in range(3)])
+        app.worker().run(until_empty=True)
+        assert counts == [0] * 6
