@@ -13,11 +13,12 @@ from treadle.app import App, Lifespan, as_lifespan, context_of
 from treadle.context import OpenTransaction, TransactionProvider
 from treadle.enqueue.transactions.drivers import TransactionAdapter
 from treadle.jobs.info import JobInfo, stored_job_of
+from treadle.jobs.observers import OBSERVERS, AttemptError, Observer, is_observed
 from treadle.jobs.outcomes import ErrorInfo, StopReason, raised, read_errors
 from treadle.jobs.running import RunningJob, attempt_of
 from treadle.jobs.spec import read_spec
 from treadle.jobs.unstored import UnstoredResult
-from treadle.model.constants import LARGEST_PAYLOAD
+from treadle.model.constants import LARGEST_META, LARGEST_PAYLOAD
 from treadle.model.errors import suggest
 from treadle.model.exception_trees import leaves
 from treadle.model.names import check_count
@@ -30,13 +31,17 @@ from treadle.worker.processes.interrupter import call_interruptibly, is_in_handl
 from treadle.workflows.interruptions import Interruption, InterruptionHandler
 
 __all__ = [
+    "LARGEST_META",
+    "AttemptError",
     "Interruption",
+    "Observer",
     "OpenTransaction",
     "TransactionAdapter",
     "TransactionProvider",
     "WorkerDefaults",
     "WorkerHooks",
     "add_maintenance",
+    "add_observer",
     "add_outermost_middleware",
     "add_worker_hooks",
     "as_lifespan",
@@ -48,10 +53,12 @@ __all__ = [
     "earlier_errors",
     "fails_for_good",
     "for_enqueue_only",
+    "handler_of",
     "has_async_handler",
     "has_substitute_store",
     "has_timeout",
     "is_in_handler",
+    "is_observed",
     "is_registered",
     "leaves",
     "local_now",
@@ -132,6 +139,11 @@ def add_maintenance(app: App, step: Callable[[], bool]) -> None:
     context_of(app).maintenance_steps.append(step)
 
 
+def add_observer(observer: Observer) -> None:
+    """Shows the observer the jobs of every app in this process, whether the app is made before or after."""
+    OBSERVERS.append(observer)
+
+
 def local_now(app: App) -> datetime:
     """The time on this machine, or on the test kit's clock."""
     return to_datetime(context_of(app).local_now())
@@ -140,6 +152,11 @@ def local_now(app: App) -> datetime:
 def is_registered(task: Task[..., Any]) -> bool:
     """Whether the task belongs to an app."""
     return registered_in(task) is not None
+
+
+def handler_of(job: RunningJob) -> Callable[..., Any]:
+    """The function that runs the job."""
+    return attempt_of(job).definition.handler.fn
 
 
 def has_async_handler(job: RunningJob) -> bool:

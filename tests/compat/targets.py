@@ -37,6 +37,7 @@ SUITES = {
         "integrations/test_cli.py",
         "integrations/test_metrics.py",
         "integrations/test_otel.py",
+        "integrations/test_sentry.py",
         "integrations/transactions/test_tx.py",
         "integrations/web",
         "unit/test_private_apis.py",

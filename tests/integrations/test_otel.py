@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+from opentelemetry import baggage, context
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
@@ -158,3 +159,53 @@ def test_a_trace_crosses_processes_and_is_flushed_as_a_worker_exits(tmp_path):
         subprocess.run([sys.executable, "-m", "treadle", "--app", "jobs", *command], cwd=tmp_path, check=True)
     sent, processed = map(json.loads, (tmp_path / "spans").read_text().splitlines())
     assert (processed["name"], processed["parent_id"]) == ("process default", sent["context"]["span_id"])
+
+
+def enqueue_with_baggage(task, *args, **entries):
+    current = None
+    for name, value in entries.items():
+        current = baggage.set_baggage(name, value, current)
+    token = context.attach(current)
+    try:
+        return task.enqueue(*args)
+    finally:
+        context.detach(token)
+
+
+def test_baggage_reaches_the_handler_its_children_and_its_on_failure(app):
+    instrument(app, NoOpTracerProvider())
+    seen = {}
+
+    @app.task
+    async def note(name: str) -> None:
+        seen[name] = dict(baggage.get_all())
+
+    @app.task
+    def alert(job_id: str) -> None:
+        seen["on_failure"] = dict(baggage.get_all())
+
+    @app.task(attempts=1, on_failure=alert)
+    def parent() -> None:
+        seen["parent"] = dict(baggage.get_all())
+        note.enqueue("child")
+        raise ValueError
+
+    enqueue_with_baggage(parent, request_id="r,1=é")
+    enqueue_with_baggage(note, "huge", **{f"k{n}": "x" * 5000 for n in range(5)})
+    note.enqueue("other")
+    app.worker().drain(30)
+    given = {"request_id": "r,1=é"}
+    assert seen == {"parent": given, "child": given, "on_failure": given, "huge": {}, "other": {}}
+
+
+def test_a_batch_gets_only_the_baggage_that_its_jobs_share(app, spans):
+    seen = []
+
+    @app.batch(2, wait=5)
+    def both(items: list[int]) -> None:
+        seen.append(dict(baggage.get_all()))
+
+    for number in range(2):
+        enqueue_with_baggage(both, number, tenant="acme", request_id=str(number))
+    app.worker().drain(30)
+    assert seen == [{"tenant": "acme"}]

@@ -1,12 +1,13 @@
 """OpenTelemetry traces, by the conventions for messaging."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import groupby
 from weakref import WeakValueDictionary
 
 try:
-    from opentelemetry import trace
+    from opentelemetry import baggage, context, trace
+    from opentelemetry.baggage.propagation import W3CBaggagePropagator
     from opentelemetry.context import Context
     from opentelemetry.trace import Link, Span, SpanContext, SpanKind, StatusCode, Tracer, TracerProvider
     from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
@@ -14,9 +15,10 @@ except ImportError as missing:
     raise ImportError("Tracing needs OpenTelemetry: install treadle[otel].") from missing
 
 from treadle import App, OutgoingJob, Retry, RunningJob
-from treadle.extensions import add_outermost_middleware, batch_meta, leaves, stop_reason
+from treadle.extensions import LARGEST_META, add_outermost_middleware, batch_meta, leaves, stop_reason
 
 _W3C = TraceContextTextMapPropagator()
+_BAGGAGE = W3CBaggagePropagator()
 _instrumented: WeakValueDictionary[int, App] = WeakValueDictionary()  # by id, since a subclass need not be hashable
 
 
@@ -44,6 +46,7 @@ class _Tracing:
         }
         with self._span("send", SpanKind.PRODUCER, about) as span:
             _carry_context(jobs)
+            _carry_baggage(jobs)
             try:
                 yield
             except Exception as error:
@@ -59,11 +62,13 @@ class _Tracing:
             "messaging.treadle.attempt": job.attempt,
         }
         batch = batch_meta(job)
-        origins = {id: _origin(meta) for id, meta in (batch or {job.id: job.meta}).items()}
+        metas = batch or {job.id: job.meta}
+        origins = {id: _origin(meta) for id, meta in metas.items()}
         links = [Link(origin, {"messaging.message.id": id}) for id, origin in origins.items() if origin.is_valid]
         attributes = {**about, **(_counted(len(batch)) if batch else one)}
         # From an empty context, or an untraced job would join whichever trace started the worker.
-        with self._span("process", SpanKind.CONSUMER, attributes, _W3C.extract(job.meta, Context()), links) as span:
+        parent = _W3C.extract(job.meta, _shared_baggage(metas.values()))
+        with _attached(parent), self._span("process", SpanKind.CONSUMER, attributes, parent, links) as span:
             error = None
             try:
                 yield
@@ -110,6 +115,35 @@ def _carry_context(jobs: list[OutgoingJob]) -> None:
         for job in neighbours:
             job.meta.update({} if given.is_valid else carrier)
             job.trace_id = job.trace_id or trace_id
+
+
+def _carry_baggage(jobs: list[OutgoingJob]) -> None:
+    """Writes the current baggage into the meta of each job that has none. It needs no SDK."""
+    carrier: dict[str, str] = {}
+    _BAGGAGE.inject(carrier)
+    # A client may have sent the baggage, and must not be able to make an enqueue fail.
+    if 0 < len(carrier.get("baggage", "")) <= LARGEST_META // 2:
+        for job in jobs:
+            job.meta.setdefault("baggage", carrier["baggage"])
+
+
+def _shared_baggage(metas: Iterable[Mapping[str, str]]) -> Context:
+    """A context with only the baggage that all these jobs have, so that a batch passes on nothing of one member's."""
+    first, *others = (baggage.get_all(_BAGGAGE.extract(meta, Context())) for meta in metas)
+    shared = Context()
+    for name, value in first.items():
+        if all(each.get(name) == value for each in others):
+            shared = baggage.set_baggage(name, value, shared)
+    return shared
+
+
+@contextmanager
+def _attached(current: Context) -> Iterator[None]:
+    token = context.attach(current)
+    try:
+        yield
+    finally:
+        context.detach(token)
 
 
 def _origin(meta: Mapping[str, str]) -> SpanContext:

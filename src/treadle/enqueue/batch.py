@@ -16,6 +16,7 @@ from treadle.enqueue.transactions.within import Work, arun_in_transaction, run_i
 from treadle.jobs.attempt import CURRENT
 from treadle.jobs.info import JobInfo, as_stored
 from treadle.jobs.job import Job
+from treadle.jobs.observers import OBSERVERS
 from treadle.jobs.spec import read_spec, with_workflow
 from treadle.model.call_threads import in_thread
 from treadle.model.errors import InvalidArguments, InvalidOption
@@ -47,6 +48,8 @@ class EnqueueBatch:
     def outgoing(self) -> AbstractContextManager[list[NewJob]]:
         """Enters the app's enqueue middleware, and gives the jobs as it left them. The write belongs in the block."""
         middleware = self._context.enqueue_middleware
+        if OBSERVERS:
+            middleware = [*middleware, *(observer.sending for observer in OBSERVERS)]
         given = through_middleware(middleware, self._jobs) if middleware and self._jobs else nullcontext(self._jobs)
         return self._with_final_meta(given) if self._reads_meta else given
 

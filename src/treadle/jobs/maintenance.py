@@ -6,6 +6,7 @@ from functools import partial
 from treadle.context import AppContext
 from treadle.jobs.clock_watch import SMALLEST_STEP, ClockWatch
 from treadle.jobs.controls import carry_out_stop
+from treadle.jobs.observers import OBSERVED, observe_error
 from treadle.jobs.outcomes import LEASE_RAN_OUT, OUTCOME_LOST, add_error, crashed
 from treadle.jobs.updates import update_with_retry
 from treadle.jobs.workers import parse_worker
@@ -106,7 +107,8 @@ def _recover(context: AppContext, lost: list[StoredJob], now: Micros, cause: str
 
     recovered = [patch.id for patch in update_with_retry(context, lost, rerun)]
     for job in map(by_id.__getitem__, recovered):
-        about = {"job_id": job.id, "task": job.task, "attempt": job.attempt}
+        about = {"job_id": job.id, "task": job.task, "attempt": job.attempt, OBSERVED: True}
+        observe_error(context.logger, job, crashed(job, now, cause), None)
         context.logger.warning("Job %s of %s lost its worker in attempt %d", job.id, job.task, job.attempt, extra=about)
     context.announce("stalled", recovered)
 

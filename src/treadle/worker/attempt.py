@@ -13,6 +13,7 @@ from typing import Any, Protocol
 from treadle.context import AppContext
 from treadle.jobs import outcomes
 from treadle.jobs.attempt import CURRENT, Attempt
+from treadle.jobs.observers import OBSERVERS, observe_attempt
 from treadle.jobs.outcomes import StopReason
 from treadle.jobs.running import HANDLE, current_job
 from treadle.jobs.spec import read_spec
@@ -93,6 +94,7 @@ class WorkerAttempt(Attempt):
     _offloaded: set[Future[Any]] | None = None  # the unfinished calls that an async handler has sent to threads
     subprocesses: Subprocesses | None = None  # set when the handler starts its first
     has_begun = False
+    observation: ExitStack | None = None  # the host closes it, once the observers know of any error
     _cancellable: "asyncio.Task[Any] | None" = None  # the task that is running the handler's coroutine
     _is_completing = False  # the handler is recording its own outcome, so the job's leaving is no lost lease
 
@@ -244,6 +246,8 @@ class WorkerAttempt(Attempt):
         self.started_at = self.context.local_now()
         CURRENT.set(self)
         HANDLE.set([])
+        if OBSERVERS:
+            self.observation = observe_attempt(self.context.logger, current_job())
         if timeout := self.timeout():
             _ = self.definition.manifest  # loading the task's types is no part of the handler's time
             self.deadline = time.monotonic() + timeout / SECOND

@@ -2,6 +2,7 @@
 
 import logging
 
+from treadle.jobs.observers import OBSERVED, observe_error
 from treadle.jobs.outcomes import Fail, Retry, read_errors
 from treadle.model.exception_trees import leaves
 from treadle.model.logs import GuardedLogger
@@ -18,7 +19,8 @@ _ENDINGS = {
 
 
 def log_outcome(logger: GuardedLogger, claim: Claim, outcome: Outcome, error: BaseException | None = None) -> None:
-    """Logs the outcome, with a traceback if the handler raised something unexpected."""
+    """Logs the outcome, with a traceback if the handler raised something unexpected, and tells the observers."""
+    observe_error(logger, claim, outcome, error)
     level, what = _ENDINGS.get(outcome.state, (logging.INFO, "was handed back"))
     if outcome.state == "completed" and error is not None:  # after `complete`, so the log is the error's only record
         level, what = logging.ERROR, f"completed, and then its handler raised {type(error).__name__}"
@@ -33,5 +35,5 @@ def log_outcome(logger: GuardedLogger, claim: Claim, outcome: Outcome, error: Ba
         "Job %s of %s, attempt %d, %s",
         *(claim.id, claim.task, claim.attempt, what),
         exc_info=None if is_expected else error,
-        extra={"job_id": claim.id, "task": claim.task, "attempt": claim.attempt},
+        extra={"job_id": claim.id, "task": claim.task, "attempt": claim.attempt, OBSERVED: True},
     )

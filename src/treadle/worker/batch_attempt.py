@@ -50,6 +50,7 @@ class BatchAttempt(WorkerAttempt):
         answers.update(self._rejected)
         first, *others = self._members
         first.deadline = self.deadline and float("inf")  # the batch's timer has this job's key, and ends with it
+        first.observation = self.observation
         for member in (*others, first):  # the first holds the slot, so it ends last
             member.has_begun, member.stop_reason = self.has_begun, self.stop_reason
             if issubclass(type(answer := answers[member]), BaseException):  # isinstance would evaluate a lazy object

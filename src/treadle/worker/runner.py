@@ -120,6 +120,8 @@ class Runner:
                 log_outcome(context.logger, attempt.claim, outcome, None if attempt.stop_reason else error)
             if context.events.listeners and not ENDINGS.isdisjoint(context.events.listeners):
                 confirm = partial(self._confirmed, attempt, outcome, None)
+        if attempt.observation:
+            attempt.observation.close()
         self._attempts.pop(attempt.key, None)
         if attempt.deadline is not None:
             self._timer.clear(attempt.key)

@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 from treadle.context import AppContext
 from treadle.events import EventKind
 from treadle.jobs import outcomes
+from treadle.jobs.observers import OBSERVED
 from treadle.jobs.outcomes import StopReason
 from treadle.model.errors import TreadleError
 from treadle.stores.types import Claim, State, to_outcome
@@ -215,7 +216,8 @@ class Pool:
         child.close_pipes()
         if crashed and not (stopping and child.phase == "starting"):
             jobs = "1 job" if len(abandoned) == 1 else f"{len(abandoned)} jobs"
-            self._context.logger.error("Process %s %s, with %s", child.process.pid, child.cause_of_death, jobs)
+            about = child.process.pid, child.cause_of_death, jobs
+            self._context.logger.error("Process %s %s, with %s", *about, extra={OBSERVED: bool(abandoned)})
         for claim, outcome in abandoned:
             log_outcome(self._context.logger, claim, outcome)
             cause: EventKind | None = "stalled" if crashed else "timeout" if key_of(outcome) in unannounced else None
