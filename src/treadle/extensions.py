@@ -11,6 +11,7 @@ from typing import Any
 
 from treadle.app import App, Lifespan, as_lifespan, context_of
 from treadle.context import OpenTransaction, TransactionProvider
+from treadle.enqueue.transactions.access import StoreAccess
 from treadle.enqueue.transactions.drivers import TransactionAdapter
 from treadle.jobs.info import JobInfo, stored_job_of
 from treadle.jobs.observers import OBSERVERS, AttemptError, Observer, is_observed
@@ -70,6 +71,7 @@ __all__ = [
     "provide_transactions",
     "result_or_stand_in",
     "stop_reason",
+    "store_access",
     "suggest",
     "was_retried",
     "worker_of",
@@ -114,6 +116,11 @@ def provide_transactions(app: App, provider: TransactionProvider) -> None:
 def before_tasks_are_read(app: App, hook: Callable[[], object]) -> None:
     """Has `hook` run once, before a worker, the command line, the dashboard or the test kit reads the app's tasks."""
     context_of(app).task_loaders.append(hook)
+
+
+def store_access(app: App) -> StoreAccess:
+    """A way to change records that never waits for the calling thread's own transaction, as SQLite's store would."""
+    return StoreAccess(context_of(app))
 
 
 def has_substitute_store(app: App) -> bool:

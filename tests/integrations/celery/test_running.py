@@ -1,9 +1,12 @@
 """Sending and running Celery's tasks, in the test's own process."""
 
+import sqlite3
 import sys
 import time
+from contextlib import closing
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
+from types import SimpleNamespace
 
 import pytest
 from celery import Celery, chord, shared_task, signals
@@ -13,6 +16,7 @@ from kombu.exceptions import ContentDisallowed, OperationalError
 
 from treadle import App, InvalidOption, StoreUnavailable, TreadleError
 from treadle.contrib.celery import adopt
+from treadle.extensions import OpenTransaction, provide_transactions
 from treadle.testing import isolate
 
 
@@ -294,3 +298,21 @@ def test_no_end_of_a_job_leaves_a_result_pending(app):
         for result in expired, chains[0], chains[1], chains[0].parent, chains[1].parent:
             assert isinstance(result.get(timeout=20, propagate=False), TaskRevokedError)
         assert "Not today." in str(chains[2].parent.get(timeout=20, propagate=False))
+
+
+def test_a_chord_and_a_revocation_join_a_transaction_on_the_stores_sqlite_file(tmp_path):
+    app, celery = App(f"sqlite:///{tmp_path}/jobs.db"), Celery(fixups=[])
+    adopt(celery, app, isolated=False)
+    add, total = declare(celery, lambda a, b: a + b, "add"), declare(celery, lambda parts: sum(parts), "total")
+    app.migrate()
+    with closing(sqlite3.connect(tmp_path / "jobs.db", isolation_level=None)) as connection:
+        opened = [connection]
+        provide_transactions(app, SimpleNamespace(current=lambda must_wait: OpenTransaction(*opened)))
+        connection.execute("BEGIN IMMEDIATE")
+        result, revoked = chord([add.s(1, 2), add.s(3, 4)], total.s()).delay(), add.delay(0, 0)
+        revoked.revoke()
+        assert app.jobs.count() == 0
+        opened.pop().execute("COMMIT")
+    with app.worker():
+        assert (result.get(timeout=20), revoked.state) == (10, "REVOKED")
+    app.close()

@@ -10,7 +10,7 @@ from celery.utils.functional import maybe_list
 from treadle import App, JobInfo, State, TreadleError, WorkerInfo
 from treadle.contrib.celery.messages import META, Message
 from treadle.contrib.celery.revocations import UNSTARTED, add_revocations, keys_of, keys_of_message, messages_in
-from treadle.extensions import worker_of
+from treadle.extensions import store_access, worker_of
 
 
 class Control(control.Control):
@@ -62,7 +62,7 @@ class Control(control.Control):
             if keys & keys_of_message(message):
                 running.add(message.id)
                 if terminate:
-                    app.job(job.id).cancel()
+                    store_access(app).cancel(job.id)
         return running
 
     def _answers(self, command: str, workers: list[WorkerInfo]) -> Iterable[Any]:
