@@ -202,6 +202,17 @@ def test_beat_is_left_only_what_workers_cannot_tick():
         signals.beat_init.send(sender=beat)
 
 
+@pytest.mark.parametrize(
+    ("backend", "count"), [("celery.backends.base:BaseBackend", 1), ("cache+memory://", 0), ("gone:Backend", 0)]
+)
+def test_a_result_backend_whose_rows_do_not_expire_is_cleaned_each_night(backend, count):
+    _, app, _ = project({}, result_backend=backend)
+    with isolate(app):
+        found = [(each.name, str(each.when)) for each in app.schedules]
+
+    assert found == [("beat.shop:celery.backend_cleanup", "0 4 * * * UTC")] * count
+
+
 def test_another_scheduler_keeps_every_entry():
     celery, app, _ = project({"a": {"task": "note", "schedule": 5}}, beat_scheduler="redbeat.RedBeatScheduler")
     with isolate(app):

@@ -125,11 +125,17 @@ def adopted(**settings):
     return celery
 
 
+def defaults(celery, isolated=True):
+    return Lifecycle(celery, isolated=isolated).defaults()
+
+
 def test_the_pools_settings_are_the_workers_defaults():
     celery = adopted(worker_pool="solo", worker_max_tasks_per_child=7, worker_max_memory_per_child=2048)
 
-    assert Lifecycle(celery).defaults() == {"isolated": 1, "concurrency": 11, "max_jobs": 7, "max_memory": 2 * 2**20}
-    assert Lifecycle(adopted(worker_concurrency="auto")).defaults() == {}
+    assert defaults(celery) == {"isolated": 1, "concurrency": 11, "max_jobs": 7, "max_memory": 2 * 2**20}
+    assert defaults(adopted(worker_concurrency="auto")) == {}
+    celery = adopted(worker_pool="gevent", worker_concurrency=500)
+    assert (defaults(celery), defaults(celery, isolated=False)) == ({}, {"concurrency": 500})
 
 
 def test_only_what_is_not_honoured_is_named(caplog):

@@ -31,4 +31,4 @@ def adopt(celery_app: Celery, app: App, *, isolated: bool = True) -> None:
     before_tasks_are_read(app, tasks.declare_all)
     before_tasks_are_read(app, partial(declare_schedules, celery_app, app))
     guard_beat(celery_app)
-    add_worker_hooks(app, Lifecycle(celery_app))
+    add_worker_hooks(app, Lifecycle(celery_app, isolated=isolated))

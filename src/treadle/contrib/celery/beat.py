@@ -12,7 +12,9 @@ from typing import Any, NamedTuple
 from uuid import NAMESPACE_OID, uuid5
 
 from celery import Celery, signals
+from celery.app.backends import by_url
 from celery.beat import PersistentScheduler, ScheduleEntry, Scheduler
+from celery.exceptions import ImproperlyConfigured
 from celery.schedules import crontab
 from celery.utils.imports import symbol_by_name
 
@@ -107,7 +109,7 @@ def _is_celerys_own(scheduler: Any) -> bool:
 def _entries(celery_app: Celery) -> list[ScheduleEntry]:
     celery_app.finalize(auto=True)  # receivers of on_after_finalize add entries
     entries = []
-    for name, fields in celery_app.conf.beat_schedule.items():
+    for name, fields in (_built_in(celery_app) | celery_app.conf.beat_schedule).items():
         try:
             entry = ScheduleEntry(**{**fields, "name": name, "app": celery_app})
             timing_of(entry.schedule)
@@ -117,6 +119,19 @@ def _entries(celery_app: Celery) -> list[ScheduleEntry]:
             raise InvalidOption(f"beat_schedule[{name!r}] needs a 'schedule', and a task's name as its 'task'.")
         entries.append(entry)
     return entries
+
+
+def _built_in(celery_app: Celery) -> dict[str, Any]:
+    """Beat's own entry, which deletes old rows from a `result_backend` such as django-db. The store needs none."""
+    conf = celery_app.conf
+    if not conf.result_backend or not conf.result_expires:
+        return {}
+    try:
+        backend, _ = by_url(conf.result_backend, celery_app.loader)
+    except (ImproperlyConfigured, ImportError):  # so it gets no rows either
+        return {}
+    entry = {"task": "celery.backend_cleanup", "schedule": crontab(0, 4), "options": {"expires": 12 * 3600}}
+    return {} if backend.supports_autoexpire else {"celery.backend_cleanup": entry}
 
 
 def _ticked(celery_app: Celery) -> dict[str, _Ticked]:

@@ -8,7 +8,7 @@ from typing import Any, Self
 from celery import Celery, signals
 from celery.utils.nodenames import default_nodename
 
-from treadle.contrib.celery.settings import is_changed, report_settings
+from treadle.contrib.celery.settings import has_process_pool, is_changed, report_settings
 from treadle.extensions import WorkerDefaults, WorkerHooks
 
 _LOG_SIGNALS = signals.setup_logging, signals.after_setup_logger, signals.after_setup_task_logger
@@ -22,7 +22,7 @@ class _Worker:
 
     app: Celery
     hostname: str
-    pool_cls: str = "prefork"  # Django's fixup reads it
+    pool_cls: str  # Django's fixup reads it
 
     @property
     def controller(self) -> Self:
@@ -36,9 +36,10 @@ class _Worker:
 class Lifecycle(WorkerHooks):
     """Sends Celery's signals at the moments when its prefork worker would."""
 
-    def __init__(self, celery_app: Celery) -> None:
+    def __init__(self, celery_app: Celery, *, isolated: bool) -> None:
         self._app = celery_app
-        self._worker = _Worker(celery_app, default_nodename(None))
+        self._isolated = isolated
+        self._worker = _Worker(celery_app, default_nodename(None), "prefork" if isolated else "threads")
 
     def loaded(self, log_level: str | None) -> None:
         """Sends the signals of set-up. A child is not forked, so it has only what its own receivers set up."""
@@ -54,8 +55,11 @@ class Lifecycle(WorkerHooks):
         """The settings that size and recycle Celery's pool."""
         conf, defaults = self._app.conf, WorkerDefaults()
         concurrency: Any = 1 if conf.worker_pool == "solo" else conf.worker_concurrency
-        if str(concurrency).isdecimal() and (processes := int(concurrency)):
-            defaults.update({"isolated": processes, "concurrency": processes + _OTHER_SLOTS})
+        if str(concurrency).isdecimal() and (count := int(concurrency)):
+            if not self._isolated:
+                defaults["concurrency"] = count
+            elif has_process_pool(self._app):  # a count of greenlets would be far too many processes
+                defaults.update({"isolated": count, "concurrency": count + _OTHER_SLOTS})
         if conf.worker_max_tasks_per_child:
             defaults["max_jobs"] = int(conf.worker_max_tasks_per_child)
         if conf.worker_max_memory_per_child:
@@ -64,7 +68,7 @@ class Lifecycle(WorkerHooks):
 
     def starting(self) -> None:
         """Names what cannot be honoured."""
-        report_settings(self._app)
+        report_settings(self._app, isolated=self._isolated)
 
     def ready(self) -> None:
         """Sends worker_ready."""

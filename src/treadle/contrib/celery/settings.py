@@ -29,12 +29,12 @@ _UNSENT_SIGNALS = {
     "eventlet_pool_apply": "Use task_prerun.",
     "task_unknown": "A job of an unknown task waits for a worker that has it.",
 }
-_POOLS = "prefork", "processes", "solo"  # those whose tasks have a process each
+_POOLS = "prefork", "processes", "solo"
 
 
-def report_settings(celery_app: Celery) -> None:
+def report_settings(celery_app: Celery, *, isolated: bool = True) -> None:
     """Logs a warning for each thing that the project asks for and does not get."""
-    for sentence in *_settings(celery_app), *_tasks(celery_app), *_signals(), *left_to_beat(celery_app):
+    for sentence in *_settings(celery_app, isolated), *_tasks(celery_app), *_signals(), *left_to_beat(celery_app):
         logging.getLogger("treadle.celery").warning("Celery: %s", sentence)
 
 
@@ -43,13 +43,18 @@ def is_changed(celery_app: Celery, name: str) -> bool:
     return name in DEFAULTS and celery_app.conf.get(name) not in (None, DEFAULTS[name])
 
 
-def _settings(celery_app: Celery) -> Iterator[str]:
+def has_process_pool(celery_app: Celery) -> bool:
+    """Whether `worker_pool` gives each running task a process."""
+    return celery_app.conf.worker_pool in (*_POOLS, *(ALIASES[each] for each in _POOLS))
+
+
+def _settings(celery_app: Celery, isolated: bool) -> Iterator[str]:
     conf = celery_app.conf
     for name, instead in _INSTEAD.items():
         if is_changed(celery_app, name):
             yield f"{name} has no effect. {instead}"
-    if conf.worker_pool not in (*_POOLS, *(ALIASES[each] for each in _POOLS)):
-        yield "worker_pool has no effect. Each task runs in a process, so size the worker with --isolated."
+    if isolated and not has_process_pool(celery_app):
+        yield "worker_pool and its worker_concurrency have no effect. For threads, give adopt() isolated=False."
     if (conf.broker_transport_options or {}).get("queue_order_strategy", "round_robin") != "round_robin":
         yield "queue_order_strategy has no effect. Use priorities, or a worker for each queue."
     if names := sorted(each.alias for each in celery_app.amqp.queues.values() if each.alias and each.auto_delete):
