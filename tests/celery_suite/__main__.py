@@ -57,7 +57,8 @@ def run_shard(source, store, shard, pytest_arguments):
             "PYTHONPATH": os.pathsep.join([str(ROOT / "tests"), str(source)]),
         }
         plugins = ["-pcelery.contrib.pytest", "-pcelery_suite.plugin", "-pno:celery", "-pno:django"]
-        command = [sys.executable, "-m", "pytest", "-v", "--tb=short", *plugins, *FILES, *pytest_arguments]
+        # With --runxfail, a test that Celery expects to fail has to pass like any other.
+        command = [sys.executable, "-m", "pytest", "-v", "--tb=short", "--runxfail", *plugins, *FILES, *pytest_arguments]
         with (folder / "pytest.log").open("w") as log:
             subprocess.run(command, cwd=source, env=environment, stdout=log, stderr=log, check=False)
         with redis.Redis.from_url(scratch.url) as client:
@@ -86,7 +87,7 @@ def main():
             print(f"{outcome:8}{test.removeprefix('t/integration/')}: {cause[:200]}")
     counts = Counter(outcome for outcome, _ in outcomes.values())
     embedded = sum(outcome == "passed" for outcome, _ in results[0].values())
-    summary = ", ".join(f"{counts[outcome]} {outcome}" for outcome in ("passed", "failed", "skipped", "xfailed"))
+    summary = ", ".join(f"{counts[outcome]} {outcome}" for outcome in ("passed", "failed", "skipped"))
     print(f"\n{options.store}: {summary}, of {len(outcomes)}. {embedded} of the passes had an embedded worker.")
     print(f"The logs are in {HOME / 'logs' / options.store}.")
     if len(outcomes) != TOTAL or counts["passed"] < REQUIRED:

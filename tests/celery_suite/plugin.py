@@ -38,7 +38,7 @@ def pytest_fixture_setup(fixturedef):
     value = yield
     if fixturedef.argname in ("celery_app", "celery_session_app"):
         apps[fixturedef.argname] = App(store)
-        adopt(value, apps[fixturedef.argname])
+        adopt(value, apps[fixturedef.argname], isolated=SHARD != "embedded")
     return value
 
 
@@ -93,8 +93,6 @@ def pytest_runtest_logreport(report):
     if report.failed:
         crash = getattr(report.longrepr, "reprcrash", None)
         outcomes[report.nodeid] = ("failed", (crash.message if crash else report.longreprtext).partition("\n")[0])
-    elif hasattr(report, "wasxfail"):
-        outcomes[report.nodeid] = ("xfailed", report.wasxfail)
     elif report.skipped:
         outcomes[report.nodeid] = ("skipped", report.longrepr[2])
     elif report.when == "call":
