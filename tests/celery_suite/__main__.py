@@ -58,7 +58,17 @@ def run_shard(source, store, shard, pytest_arguments):
         }
         plugins = ["-pcelery.contrib.pytest", "-pcelery_suite.plugin", "-pno:celery", "-pno:django"]
         # With --runxfail, a test that Celery expects to fail has to pass like any other.
-        command = [sys.executable, "-m", "pytest", "-v", "--tb=short", "--runxfail", *plugins, *FILES, *pytest_arguments]
+        command = [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-v",
+            "--tb=short",
+            "--runxfail",
+            *plugins,
+            *FILES,
+            *pytest_arguments,
+        ]
         with (folder / "pytest.log").open("w") as log:
             subprocess.run(command, cwd=source, env=environment, stdout=log, stderr=log, check=False)
         with redis.Redis.from_url(scratch.url) as client:

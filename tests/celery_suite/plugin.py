@@ -19,7 +19,7 @@ from treadle.contrib.celery import adopt
 
 SHARD = os.environ["SUITE_SHARD"]  # "embedded", or such as "0/3"
 FOLDER = Path(os.environ["SUITE_FOLDER"])
-LONGEST_TEST = 90
+LONGEST_TEST = 200  # seconds; some tests wait 70 to see that nothing happens
 # Celery's fixture runs its worker in pytest's process, and these tests watch that worker's signals, log or memory.
 # No worker in another process could pass them, so they get `app.worker()`.
 WATCHES_THE_WORKER = re.compile(r"task_received|caplog|_SignalRecorder|worker_state")

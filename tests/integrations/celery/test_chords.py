@@ -144,3 +144,13 @@ def test_a_rerun_of_the_task_before_a_chord_sends_no_second_body(celery, memory_
     memory_app.job(job.id).retry()
     assert sandbox.drain() == 3
     assert totals == [4]
+
+
+def test_a_failure_reaches_the_group_that_ends_its_chain(celery, sandbox):
+    @celery.task(shared=False)
+    def invert(number):
+        return 1 / number
+
+    result = (invert.s(0) | group(invert.s(), invert.s())).delay()
+    sandbox.drain(raises=False)
+    assert [each.state for each in result] == ["FAILURE", "FAILURE"]

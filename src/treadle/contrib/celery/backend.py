@@ -47,8 +47,8 @@ def _maintain(celery_app: Celery, app: App) -> bool:
     expired = [each for each in due if each.scope != CHORDS]
     if puts := [put for each in expired for put in (each.deletion, Put(each.scope, each.name, None))]:
         app.store.apply(Change(puts=puts))
-    for name in [each.name for each in due if each.scope == CHORDS][:_CHORDS_IN_A_STEP]:
-        Chord(celery_app.backend, app, name).maintain()
+    for chord in [each for each in due if each.scope == CHORDS][:_CHORDS_IN_A_STEP]:
+        Chord(celery_app.backend, app, chord.name).maintain(chord)
     return bool(due)
 
 
@@ -190,6 +190,13 @@ class ResultBackend(KeyValueStoreBackend):
         """Stores the result of one task of a chord's header, and sends the body after the last."""
         if request.group and request.id:
             self._chord(request.group).return_part(request, state, result)
+
+    def _fail_chain(self, chain: Any, *args: Any, **kwargs: Any) -> None:
+        """Also fails the tasks of a group that ends the chain, which Celery would leave pending."""
+        super()._fail_chain(chain, *args, **kwargs)
+        for step in chain or ():
+            if step.get("subtask_type") == "group" and not step["options"].get("chord"):
+                self._fail_chain(list(step["kwargs"]["tasks"]), *args, **kwargs)
 
     def _add_global_keyprefix(self) -> None:
         """Adds none, so that results outlive the old backend's options. The store's namespace keeps projects apart."""

@@ -20,7 +20,17 @@ from kombu.serialization import dumps, loads, prepare_accept_content
 
 from treadle import App, StoreSealed, StoreUnavailable
 from treadle.contrib.celery.once import sending_once
-from treadle.contrib.celery.records import CHORDS, PAGE, Entry, name_for, read_entry, replacement, time_after, write
+from treadle.contrib.celery.records import (
+    CHORDS,
+    PAGE,
+    Due,
+    Entry,
+    name_for,
+    read_entry,
+    replacement,
+    time_after,
+    write,
+)
 from treadle.extensions import store_access
 from treadle.stores import Change, Put
 
@@ -119,13 +129,13 @@ class Chord:
 
         self._count(change)
 
-    def maintain(self) -> None:
+    def maintain(self, due: Due) -> None:
         """Ends a chord whose last writer died, or deletes a page of the records of one that has expired."""
         text, counts = self._read()
-        if not text or (read_entry(text).due or 0) > time_after(self._app, 0):
-            return
         store = self._app.store
-        if counts.phase == "sending":
+        if not text or read_entry(text).due != due.at:  # changed since, or exported while it changed
+            store.apply(Change(puts=[due.deletion]))
+        elif counts.phase == "sending":
             if store.apply(Change(puts=self._replacement(text, counts))) is not None:
                 self._end(counts)
         elif names := store.records(self._scope, limit=PAGE):

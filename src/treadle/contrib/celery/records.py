@@ -49,6 +49,7 @@ class Due(NamedTuple):
 
     scope: str
     name: str
+    at: Micros
     deletion: Put  # of its entry in DUE; stale once the record has another time
 
 
@@ -130,5 +131,5 @@ def due_records(app: App) -> list[Due]:
     for key, value in app.store.records(DUE, limit=PAGE).items():
         at, scope, name = key.split(" ")
         if int(at) <= now:
-            due.append(Due(scope, name, Put(DUE, key, None, expect=value)))
+            due.append(Due(scope, name, int(at), Put(DUE, key, None, expect=value)))
     return due
