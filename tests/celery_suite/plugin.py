@@ -69,6 +69,7 @@ def worker_process(celery_app, **_):
             worker.terminate()
 
 
+@pytest.hookimpl(trylast=True)  # after `-k`
 def pytest_collection_modifyitems(items):
     embedded = [item for item in items if WATCHES_THE_WORKER.search(inspect.getsource(item.function))]
     if SHARD == "embedded":
