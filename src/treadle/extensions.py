@@ -29,7 +29,7 @@ from treadle.stores.protocol import Store
 from treadle.tasks.options import check_inherit, check_job_options
 from treadle.tasks.task import Task, definition_of, new_task, registered_in
 from treadle.worker.processes.interrupter import call_interruptibly, is_in_handler
-from treadle.workflows.interruptions import Interruption, InterruptionHandler
+from treadle.workflows.interruptions import Interruption, InterruptionHandler, mark_as_seen
 
 __all__ = [
     "LARGEST_META",
@@ -63,6 +63,7 @@ __all__ = [
     "is_registered",
     "leaves",
     "local_now",
+    "mark_as_seen",
     "on_interruption",
     "provide_defaults",
     "provide_lifespan",
@@ -213,7 +214,7 @@ def for_enqueue_only(app: App, task: Task[..., Any]) -> Task[..., Any]:
 def on_interruption(task: Task[[Interruption], Any]) -> Any:
     """An `on_failure` that enqueues `task`, in the job's queue, if the job ends in a way that its handler did not see.
 
-    That is any cancel or failure, but for an error that the handler raised and that is not `Fail`.
+    That is any cancel or failure, but for an error that the handler gave to `mark_as_seen` and then raised.
     """
     return InterruptionHandler(task)
 

@@ -18,6 +18,8 @@ from treadle.workflows.own_jobs import child_of
 # "crash" is the death of the job's process alone. "lost" is the death of its worker, or the end of a stop's grace.
 Cause = Literal["cancel", "expiry", "timeout", "crash", "lost", "fail"]
 
+_SEEN = "The task's framework has recorded this error."
+
 
 @dataclass(frozen=True)
 class Interruption:
@@ -42,6 +44,11 @@ class InterruptionHandler(FailureHandler):
         return {"recipe": stored["recipe"], "interruption": stored["parameter"]}
 
 
+def mark_as_seen(error: BaseException) -> None:
+    """Notes on an error that its handler has dealt with it, so that raising it is no interruption."""
+    vars(error).setdefault("__notes__", []).append(_SEEN)  # a frozen dataclass would refuse `add_note`
+
+
 def interruption_jobs(store: Store, job: StoredJob, handler: OnFailure) -> list[NewJob]:
     """The job that tells of this failed or cancelled job's end, unless its handler saw that end."""
     # An error from before `run_at` is of an earlier run, which a person has retried since.
@@ -50,7 +57,7 @@ def interruption_jobs(store: Store, job: StoredJob, handler: OnFailure) -> list[
         return []
     if not (whole := store.get([job.id]).get(job.id)):
         return []  # another process has done this follow-up, and removed the job
-    message = errors[0].message if errors else ""
+    message = "".join(f"{each.type}: {each.message}" if each.traceback else each.message for each in errors)
     ended = Interruption(job.id, job.task, whole.args, job.started_at if job.attempt else None, cause, message)
     manifest = TaskManifest(**handler["recipe"]).using({"queue": job.queue})
     return [child_of(store, job, manifest, new_id(), to_text({handler["interruption"]: asdict(ended)}))]
@@ -66,7 +73,7 @@ def _cause(job: StoredJob, error: ErrorInfo) -> Cause | None:
     if error.type == "TimeoutError" and error.message.startswith(TIMED_OUT):
         return "timeout"
     if error.traceback:
-        return "fail" if error.type == "Fail" else None
+        return None if _SEEN in error.traceback else "fail"
     if error.type == WORKER_LOST:
         return "lost" if error.message in (LEASE_RAN_OUT, OUTCOME_LOST) else "crash"
     return "lost" if error.type == "Interrupted" else "fail"

@@ -1,5 +1,6 @@
 """Sending and running Celery's tasks, in the test's own process."""
 
+import asyncio
 import sqlite3
 import sys
 import time
@@ -14,7 +15,7 @@ from celery.exceptions import Ignore, Reject, SoftTimeLimitExceeded, TaskRevoked
 from kombu import Exchange, Queue
 from kombu.exceptions import ContentDisallowed, OperationalError
 
-from treadle import App, InvalidOption, StoreUnavailable, TreadleError
+from treadle import App, InvalidOption, StoreUnavailable, TreadleError, current_job
 from treadle.contrib.celery import adopt
 from treadle.extensions import OpenTransaction, provide_transactions
 from treadle.testing import isolate
@@ -316,3 +317,32 @@ def test_a_chord_and_a_revocation_join_a_transaction_on_the_stores_sqlite_file(t
     with app.worker():
         assert (result.get(timeout=20), revoked.state) == (10, "REVOKED")
     app.close()
+
+
+def test_an_error_that_the_tracer_does_not_see_still_fails_the_task(celery, add, errors, memory_app, sandbox):
+    @celery.task
+    def cancelled():
+        raise asyncio.CancelledError
+
+    @memory_app.middleware
+    def refuse(job):
+        if job.task == "add":
+            raise KeyError("tenant")
+        yield
+
+    results = [each.apply_async(link_error=celery.signature("note")) for each in (cancelled.s(), add.s(1, 1))]
+    sandbox.drain(raises=False)
+    assert [each.state for each in results] == ["FAILURE"] * 2
+    assert sorted(map(str, errors)) == ["CancelledError: ", "KeyError: 'tenant'"]
+
+
+def test_a_task_past_its_hard_limit_sends_nothing(celery, memory_app, sandbox):
+    @celery.task(bind=True, time_limit=0.01, max_retries=1)
+    def stubborn(self):
+        current_job().wait_for_stop(5)
+        raise self.retry(countdown=0)
+
+    result = stubborn.delay()
+    sandbox.drain(raises=False)
+    assert type(result.result).__name__ == "TimeLimitExceeded"
+    assert memory_app.jobs.filter(task=stubborn.name).count() == 1

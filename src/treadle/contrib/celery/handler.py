@@ -12,19 +12,19 @@ from celery.app import trace
 from celery.exceptions import Ignore, Reject, Retry, WorkerLostError
 from celery.result import denied_join_result
 
-from treadle import App, Fail, current_job
+from treadle import App, current_job
 from treadle.contrib.celery.delivery import Delivery, fail_unread, fields_of
 from treadle.contrib.celery.messages import Message
 from treadle.contrib.celery.revocations import is_revoked
 from treadle.contrib.celery.sender import Sender
 from treadle.contrib.celery.soft_limit import soft_limit
-from treadle.extensions import call_interruptibly, earlier_errors, has_timeout, was_retried
+from treadle.extensions import call_interruptibly, earlier_errors, has_timeout, mark_as_seen, was_retried
 
 _UNFINISHED = "WorkerLost", "Interrupted", "TimeoutError"  # the errors after which Celery may deliver again
 
 
 class Handler:
-    """The handler of every adopted task. `endings.py` deals with the ends that this cannot see, and with `Fail`."""
+    """The handler of every adopted task. `endings.py` deals with the ends that this does not see."""
 
     def __init__(self, celery_app: Celery, app: App, sender: Sender, *, isolated: bool) -> None:
         self._celery_app = celery_app
@@ -45,20 +45,19 @@ class Handler:
             delivery = Delivery(celery_app, task, message.redelivered() if is_redelivered else message)
         except Exception as error:
             fail_unread(celery_app, message, error)
+            mark_as_seen(error)
             raise
-        try:
-            if is_revoked(self._app, message, job) or (delivery.has_expired and not was_retried(job)):
-                self._app.job(job.id).cancel()
-                return None
-            if was_retried(job) and not (is_redelivered and celery_app.conf.worker_deduplicate_successful_tasks):
-                task.backend.forget(message.id)  # or the earlier run's state would stand while this one runs
-            text, failure = self._trace(delivery.request)
-            if delivery.is_requeued:
-                self._sender.send(message.redelivered(), [job.queue])
-                return "Rejected, and enqueued again."
-        except Exception as error:
-            raise Fail(f"Celery could not run the task or record its end: {error!r}") from error
+        if is_revoked(self._app, message, job) or (delivery.has_expired and not was_retried(job)):
+            self._app.job(job.id).cancel()
+            return None
+        if was_retried(job) and not (is_redelivered and celery_app.conf.worker_deduplicate_successful_tasks):
+            task.backend.forget(message.id)  # or the earlier run's state would stand while this one runs
+        text, failure = self._trace(delivery.request)
+        if delivery.is_requeued:
+            self._sender.send(message.redelivered(), [job.queue])
+            return "Rejected, and enqueued again."
         if failure is not None:
+            mark_as_seen(failure)
             raise failure
         return text
 
