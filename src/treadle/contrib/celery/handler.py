@@ -70,7 +70,7 @@ class Handler:
         call = partial(trace.trace_task, task, request.id, request.args, request.kwargs, fields, app=celery_app)
         seconds = request.time_limits[1] or task.soft_time_limit or celery_app.conf.task_soft_time_limit
         try:
-            with soft_limit(seconds), denied_join_result() if self._isolated else nullcontext():
+            with soft_limit(seconds, task.run), denied_join_result() if self._isolated else nullcontext():
                 value, ending, runtime, text = call_interruptibly(call)
         except Reject as rejection:  # from a hook of the task's
             request.on_failure(ExceptionInfo())
