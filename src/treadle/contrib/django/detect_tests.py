@@ -8,9 +8,12 @@ from pathlib import Path
 
 
 def is_test_run() -> bool:
-    """Whether Django's test environment is set up, or `manage.py test` or pytest is on its way there."""
-    state = getattr(sys.modules.get("django.test.utils"), "_TestState", None)  # `mail.outbox` can be in production too
-    return hasattr(state, "saved_data") or _is_test_command() or (_is_under_pytest() and "PYTEST_VERSION" in os.environ)
+    """Whether `manage.py test` or pytest is running, or another runner has set up Django's test environment."""
+    if _is_test_command() or (_is_under_pytest() and "PYTEST_VERSION" in os.environ):
+        return True
+    # A shell may set the environment up only to use the test client. `mail.outbox` can exist in production too.
+    has_runner = "django.test.runner" in sys.modules or _is_under_pytest()
+    return has_runner and hasattr(getattr(sys.modules.get("django.test.utils"), "_TestState", None), "saved_data")
 
 
 def pytest_test() -> str:

@@ -10,7 +10,6 @@ from pathlib import Path
 import django
 import django.test.utils
 import pytest  # noqa: F401
-from django.core import mail
 from django.core.management import call_command
 from django.db import connection, transaction
 
@@ -81,8 +80,8 @@ def check_own_settings_win():
 
 if __name__ == "__main__":
     os.environ |= {"DJANGO_SETTINGS_MODULE": "mysite.settings", "PYTEST_VERSION": "9"}
-    mail.outbox = []
     django.setup()
+    django.test.utils.setup_test_environment()
     check_settings()
     execute = connection.cursor().execute
     execute("CREATE TABLE notes (body)")
