@@ -80,6 +80,7 @@ class AppContext:
         self.adapt_transaction: Callable[[object], TransactionAdapter] = adapt
         self.worker_hooks: list[WorkerHooks] = []
         self.maintenance_steps: list[Callable[[], bool]] = []
+        self.task_finders: list[Callable[[object], Any]] = []  # from a framework's task to its Task, or None
         self.stubs: Stubs = {}  # for providers
         self.substitutions = 0  # how many `substitute_store` blocks are open
         self.task_loaders: list[Callable[[], object]] = []  # those that have yet to run

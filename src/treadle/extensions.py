@@ -15,7 +15,7 @@ from treadle.enqueue.transactions.access import StoreAccess
 from treadle.enqueue.transactions.drivers import TransactionAdapter
 from treadle.jobs.info import JobInfo, stored_job_of
 from treadle.jobs.observers import OBSERVERS, AttemptError, Observer, is_observed
-from treadle.jobs.outcomes import ErrorInfo, StopReason, raised, read_errors
+from treadle.jobs.outcomes import ErrorInfo, Fail, Retry, StopReason, raised, read_errors
 from treadle.jobs.running import RunningJob, attempt_of
 from treadle.jobs.spec import read_spec
 from treadle.jobs.unstored import UnstoredResult
@@ -29,6 +29,7 @@ from treadle.stores.protocol import Store
 from treadle.tasks.options import check_inherit, check_job_options
 from treadle.tasks.task import Task, definition_of, new_task, registered_in
 from treadle.worker.processes.interrupter import call_interruptibly, is_in_handler
+from treadle.worker.running_loop import outside_the_loop
 from treadle.workflows.interruptions import Interruption, InterruptionHandler, mark_as_seen
 
 __all__ = [
@@ -51,6 +52,7 @@ __all__ = [
     "before_tasks_are_read",
     "call_interruptibly",
     "check_job_options",
+    "deciding_error",
     "earlier_errors",
     "fails_for_good",
     "for_enqueue_only",
@@ -65,10 +67,13 @@ __all__ = [
     "local_now",
     "mark_as_seen",
     "on_interruption",
+    "outside_the_loop",
+    "prefer_isolation",
     "provide_defaults",
     "provide_lifespan",
     "provide_name",
     "provide_store",
+    "provide_task_finder",
     "provide_transactions",
     "result_or_stand_in",
     "stop_reason",
@@ -122,6 +127,16 @@ def before_tasks_are_read(app: App, hook: Callable[[], object]) -> None:
 def store_access(app: App) -> StoreAccess:
     """A way to change records that never waits for the calling thread's own transaction, as SQLite's store would."""
     return StoreAccess(context_of(app))
+
+
+def provide_task_finder(app: App, find: Callable[[object], Task[..., Any] | None]) -> None:
+    """Lets the test kit take a framework's own task. `find` gives the Task that runs it, or None for anything else."""
+    context_of(app).task_finders.append(find)
+
+
+def prefer_isolation(task: Task[..., Any]) -> None:
+    """Isolates a registered task under `treadle worker`, and still lets an embedded worker run it, in a thread."""
+    definition_of(task).isolated = True
 
 
 def has_substitute_store(app: App) -> bool:
@@ -192,6 +207,14 @@ def fails_for_good(job: RunningJob, error: BaseException) -> bool:
     """Whether the job gets no further attempt if its handler raises this."""
     attempt = attempt_of(job)
     return raised(attempt.claim, 0, error, retry=attempt.definition.retries).state == "failed"
+
+
+def deciding_error(job: RunningJob, error: BaseException) -> BaseException:
+    """The error that the job records if its handler raises this: the error itself, or the gravest in a group."""
+    attempt = attempt_of(job)
+    recorded = read_errors(raised(attempt.claim, 0, error, retry=attempt.definition.retries).errors)[-1:]
+    names = [each.type for each in recorded]
+    return next((each for each in leaves(error, whole=(Fail, Retry)) if type(each).__name__ in names), error)
 
 
 def result_or_stand_in(info: JobInfo[Any]) -> Any:

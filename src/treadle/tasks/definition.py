@@ -65,6 +65,7 @@ class TaskDefinition:
         self.is_async = is_async(fn)
         self.batching = declared.get("batching")
         self.isolated = declared.get("isolated", False)
+        self.needs_isolation = self.isolated  # False where an embedded worker may run an isolated task in a thread
         self.signature = signature or (BatchSignature if self.batching else Signature)(fn, name)
         self.handler = Handler(fn, self.signature)  # the test kit may replace it
         own_name = declared.get("name") or str(getattr(fn, "__name__", name))

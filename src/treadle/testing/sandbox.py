@@ -52,9 +52,9 @@ class Sandbox:
         """The time on the sandbox's clock."""
         return to_datetime(self._now)
 
-    def enqueued(self, task: Task[..., Any] | None = None) -> list[JobInfo[Any]]:
-        """The unfinished jobs, oldest first."""
-        jobs = self._app.jobs if task is None else task.jobs
+    def enqueued(self, task: Task[..., Any] | object = None) -> list[JobInfo[Any]]:
+        """The unfinished jobs, oldest first. `task` may be a framework's, such as Django's."""
+        jobs = self._app.jobs if task is None else self._native(task).jobs
         return list(jobs.filter(state=[state for state in STATES if state not in FINISHED]))[::-1]
 
     def stub(self, task: Task[..., Any] | Callable[..., Any], fn: Callable[..., Any]) -> None:
@@ -96,6 +96,12 @@ class Sandbox:
     async def adrain(self, *, raises: bool = True) -> int:
         """As `drain`, with async handlers on this loop."""
         return await run_due_jobs(self._context, self._scheduler(), self._raise if raises else lambda *_: None)
+
+    def _native(self, task: object) -> Task[..., Any]:
+        for found in task, *(find(task) for find in self._context.task_finders):
+            if isinstance(found, Task):
+                return found
+        raise InvalidOption(f"enqueued() takes a task, not {task!r:.80}.")
 
     def _provider_keys(self) -> set[Hashable]:
         definitions = self._context.definitions.values()

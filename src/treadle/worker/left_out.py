@@ -15,7 +15,7 @@ _REMEDY = "Run `treadle worker`, or in a test, use Sandbox.drain() from treadle.
 def leave_out_isolated(context: AppContext, settings: WorkerSettings) -> tuple[WorkerSettings, list[str]]:
     """Returns the settings of an embedded worker, and the isolated tasks that were taken out of them."""
     tasks = settings.task_names(context)
-    if not (isolated := [task for task in tasks if context.definitions[task].isolated]):
+    if not (isolated := [task for task in tasks if context.definitions[task].needs_isolation]):
         return settings, []
     if settings.tasks or isolated == tasks:
         raise InvalidOption(f"app.worker() has no process for the isolated {_named(isolated)}. {_REMEDY}")

@@ -6,7 +6,6 @@ from functools import partial
 from importlib import import_module
 from typing import Any, NoReturn
 
-import django
 from django.apps import AppConfig
 from django.core import checks
 from django.core.management import CommandError
@@ -17,13 +16,14 @@ from django.utils.module_loading import module_has_submodule
 
 from treadle import Task, TreadleError
 from treadle.contrib.django.app_settings import apply_settings, find_lifespan
+from treadle.contrib.django.declaring import check_task_options, declare_all, stands_for
 from treadle.contrib.django.detect_tests import is_test_run
 from treadle.contrib.django.options import StoreLocation, app_option, backend_options, job_options, project_location
 from treadle.contrib.django.project import app, stores, stores_for_tests
 from treadle.contrib.django.sqlite import share_file
 from treadle.contrib.django.store import is_store_database
 from treadle.contrib.django.stores_for_tests import empty_tables
-from treadle.extensions import is_registered, provide_name, provide_store
+from treadle.extensions import before_tasks_are_read, is_registered, provide_name, provide_store, provide_task_finder
 from treadle.stores.protocol import MigratingStore
 
 
@@ -54,8 +54,8 @@ class TreadleConfig(AppConfig):
         """Registers the checks, and the native tasks in each installed app's `tasks` module."""
         checks.register(_check_settings)
         post_migrate.connect(_create_tables, sender=self)
-        if django.VERSION >= (6,):
-            import_module("treadle.contrib.django.backend")  # which declares the task that runs Django's
+        before_tasks_are_read(app, declare_all)
+        provide_task_finder(app, stands_for)
         for config in self.apps.get_app_configs():
             if module_has_submodule(config.module, "tasks"):
                 found = vars(import_module(f"{config.name}.tasks")).values()
@@ -79,6 +79,7 @@ def _check_settings(**_: Any) -> list[Any]:
     try:
         for options in backend_options():
             job_options(options)
+        check_task_options()
         find_lifespan()
         app.store  # noqa: B018 - it raises for bad settings, and connects to nothing
         if url := app_option("TEST_URL"):

@@ -8,25 +8,26 @@ from importlib.util import find_spec
 from typing import Any
 
 from django.apps import apps
-from django.tasks import Task
-from django.tasks.exceptions import InvalidTask
+
+from treadle.contrib.django.tasks_api import TasksApi, apis, is_django_task
 
 
-def find_task(path: str) -> Any:
-    """The Django task at a dotted path. Raises InvalidTask."""
+def find_task(path: str, api: TasksApi | None = None) -> Any:
+    """The Django task at a dotted path. Raises the InvalidTask of `api`, or of the first there is."""
     module, _, name = path.rpartition(".")
     parts = path.split(".")
     is_path = module and all(map(str.isidentifier, parts)) and "__main__" not in parts
     if is_path and (module in sys.modules or _seems_to_declare(module, name)):
         found = vars(import_module(module)).get(name)  # which waits, if another thread is importing it
-        if isinstance(found, Task):
+        if is_django_task(found):
             return found
-    raise InvalidTask(f"{path!r:.200} is not a function under @django.tasks.task in a module that a worker can import.")
+    invalid_task = (api or apis()[0]).invalid_task
+    raise invalid_task(f"{path!r:.200} is not a function under Django's @task in a module that a worker can import.")
 
 
 def _seems_to_declare(module: str, name: str) -> bool:
     source = _source(module)
-    is_related = "django.tasks" in source or apps.get_containing_app_config(module)
+    is_related = re.search(r"django[._]tasks", source) or apps.get_containing_app_config(module)
     return bool(is_related and re.search(rf"^(async +)?def +{name}\b", source, re.MULTILINE))
 
 

@@ -10,6 +10,7 @@ from treadle.extensions import check_job_options, suggest
 
 _OF_THE_STORE = "URL", "DATABASE", "NAMESPACE"
 _OF_THE_APP = "NAME", "DEFAULTS", "INHERIT", "LIFESPAN", "MAX_PAYLOAD", "MIGRATE", "TEST_URL"
+_OF_TASKS = "ISOLATED", "TASKS"
 _OF_JOBS = "ATTEMPTS", "BACKOFF", "TIMEOUT", "EXPIRES", "KEEP", "KEEP_FAILED", "ARCHIVE"
 
 
@@ -47,7 +48,7 @@ def app_option(name: str, default: Any = None) -> Any:
 
 def job_options(options: Mapping[str, Any]) -> dict[str, Any]:
     """The job options that a backend's OPTIONS give. One attempt is the default, as django.tasks expects."""
-    known = (*_OF_THE_APP, *_OF_THE_STORE, *_OF_JOBS)
+    known = (*_OF_THE_APP, *_OF_THE_STORE, *_OF_JOBS, *_OF_TASKS)
     for name in options:
         if name not in known:
             advice = suggest(str(name).upper(), known) or f" Its options are {', '.join(known)}."

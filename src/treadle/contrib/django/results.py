@@ -1,26 +1,21 @@
 """A job as django.tasks describes it."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from datetime import datetime
 from typing import Any, NamedTuple
 
 from django.conf import settings
-from django.tasks import TaskResult, TaskResultStatus
-from django.tasks.base import TaskError
 from django.utils import timezone
 
 import treadle
 from treadle import ErrorInfo, JobCancelled, JobInfo, TreadleError
-from treadle.contrib.django.lookup import find_task
+from treadle.contrib.django.stored_call import StoredCall
+from treadle.contrib.django.tasks_api import api_of
+from treadle.contrib.django.values import from_stored
 from treadle.extensions import result_or_stand_in, worker_of
 
-_STATUSES = {
-    "running": TaskResultStatus.RUNNING,
-    "completed": TaskResultStatus.SUCCESSFUL,
-    "failed": TaskResultStatus.FAILED,
-    "cancelled": TaskResultStatus.FAILED,
-}
+_STATUSES = {"running": "RUNNING", "completed": "SUCCESSFUL", "failed": "FAILED", "cancelled": "FAILED"}
 _NOTE = re.compile(r"^[ |]*\[treadle: (\S+) on worker (.+), started (\S+)\]\n", re.MULTILINE)
 
 
@@ -62,39 +57,50 @@ def amend(result: Any, **fields: Any) -> None:
         object.__setattr__(result, name, value)  # it is frozen to all but backends
 
 
+def set_status(result: Any, status: str, **fields: Any) -> None:
+    """Sets a TaskResult's status, by name, and these other fields."""
+    amend(result, status=api_of(result.task).base.TaskResultStatus[status], **fields)
+
+
+def add_error(result: Any, exception: str, traceback: str) -> None:
+    """Adds an error to a TaskResult. `exception` is the path of its class."""
+    result.errors.append(api_of(result.task).base.TaskError(exception_class_path=exception, traceback=traceback))
+
+
 def describe(info: JobInfo[Any]) -> Any:
     """The TaskResult for a job."""
-    result = new_result(info.id, stored_task(info.args, info.queue), info.args, info.enqueued_at)
+    call = StoredCall.of(info, info.args)
+    result = new_result(info.id, stored_task(call, info.queue), call)
     add_attempts(result, info.attempt, info.errors, worker_of(info), info.started_at)
     if info.state == "cancelled":
-        result.errors.append(TaskError(exception_class_path=class_path(JobCancelled), traceback="It was cancelled."))
-    status = _STATUSES.get(info.state, TaskResultStatus.READY)
-    amend(result, status=status, finished_at=_local(info.finished_at), _return_value=result_or_stand_in(info))
+        add_error(result, class_path(JobCancelled), "It was cancelled.")
+    value = result_or_stand_in(info) if info.result_error else from_stored(info.result)
+    set_status(result, _STATUSES.get(info.state, "READY"), finished_at=_local(info.finished_at), _return_value=value)
     return result
 
 
-def stored_task(stored: Mapping[str, Any], queue: str) -> Any:
-    """The Django task that a job's arguments name, with the options that it was enqueued with."""
-    run_after = datetime.fromisoformat(stored["run_after"]) if stored["run_after"] else None
-    task = find_task(stored["path"]).using(backend=stored["backend"])  # a copy
+def stored_task(call: StoredCall, queue: str) -> Any:
+    """The call's Django task, with the options that it was enqueued with."""
+    task = call.task.using(backend=call.backend)  # a copy
     # Not through `using`, which would refuse a job that an operator has moved to another queue.
-    amend(task, queue_name=queue, priority=stored["priority"], run_after=_local(run_after))
+    amend(task, queue_name=queue, priority=call.priority, run_after=_local(call.run_after))
     return task
 
 
-def new_result(id: str, task: Any, stored: Mapping[str, Any], enqueued_at: datetime) -> Any:
+def new_result(id: str, task: Any, call: StoredCall) -> Any:
     """The TaskResult of a job that has not started."""
-    return TaskResult(
+    base = api_of(task).base
+    return base.TaskResult(
         task=task,
         id=id,
-        status=TaskResultStatus.READY,
-        enqueued_at=_local(enqueued_at),
+        status=base.TaskResultStatus.READY,
+        enqueued_at=_local(call.enqueued_at),
         started_at=None,
         finished_at=None,
         last_attempted_at=None,
-        args=stored["args"],
-        kwargs=stored["kwargs"],
-        backend=stored["backend"],
+        args=call.args,
+        kwargs=call.kwargs,
+        backend=call.backend,
         errors=[],
         worker_ids=[],
     )
@@ -107,7 +113,7 @@ def add_attempts(
     origins = {error.attempt: Origin.of(error) for error in errors}
     for error in errors:
         trace = _NOTE.sub("", error.traceback) or f"{error.type}: {error.message}"
-        result.errors.append(TaskError(exception_class_path=Origin.of(error).exception, traceback=trace))
+        add_error(result, Origin.of(error).exception, trace)
     result.worker_ids.extend(origins[n].worker if n in origins else "unknown" for n in range(1, attempts + 1))
     if attempts and worker:
         result.worker_ids[-1] = worker

@@ -1,0 +1,74 @@
+"""Django tasks that nothing imports at start-up."""
+
+import asyncio
+import functools
+import os
+import signal
+import threading
+
+from django.tasks import task
+
+from treadle import Fail, current_job
+
+loops = []
+
+
+def with_sender(fn):
+    @functools.wraps(fn)
+    def call(*args, loud=False, **kwargs):
+        return fn("ADA" if loud else "ada", *args, **kwargs)
+
+    return call
+
+
+@task
+def send(user: "NotImported", /, subject="Hello", *more, urgent=None, **headers):  # noqa: F821
+    return [user, subject, more, urgent, headers]
+
+
+@task
+def same(value):
+    return value
+
+
+@task
+@with_sender
+def greet(sender, name):
+    return f"{sender} greets {name}"
+
+
+@task
+def report(kind):
+    return kind
+
+
+@task
+def fail_in_a_group():
+    raise ExceptionGroup("both", [KeyError("slight"), ExceptionGroup("inner", [Fail("grave")])])
+
+
+@task
+def outstay():
+    current_job().wait_for_stop(5)
+    return "partial"
+
+
+@task
+def crash():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+@task
+def on_main_thread():
+    return threading.current_thread() is threading.main_thread()
+
+
+@task
+def threaded():
+    return on_main_thread.call()
+
+
+@task
+async def count_loops():
+    loops.append(asyncio.get_running_loop())
+    return len(loops), len(set(loops))

@@ -1,0 +1,129 @@
+"""Run by `manage.py test lab.named_scenarios`, with the settings of test_named_tasks.py."""
+
+import math
+import sys
+import tempfile
+from pathlib import Path
+
+from django.conf import settings
+from django.core import checks
+from django.db import models
+from django.tasks import default_task_backend, signals
+from django.test import SimpleTestCase, override_settings
+from django.utils.safestring import mark_safe
+
+from treadle import Concurrency, Fail
+from treadle.contrib.django import app
+from treadle.testing import isolate
+
+from . import named
+
+
+class Size(models.TextChoices):
+    SMALL = "s"
+
+
+class Listening(SimpleTestCase):
+    def setUp(self):
+        self.finished = []
+        signals.task_finished.connect(self.hear)
+        self.addCleanup(signals.task_finished.disconnect, self.hear)
+
+    def hear(self, task_result, **_):
+        self.finished.append((task_result.status, [each.exception_class for each in task_result.errors]))
+
+
+class InTheKit(Listening):
+    def setUp(self):
+        super().setUp()
+        self.sandbox = self.enterContext(isolate(app))
+
+    def ran(self, result):
+        self.sandbox.drain(raises=False)
+        result.refresh()
+        return result
+
+    def test_a_job_has_its_tasks_name_and_named_arguments(self):
+        result = named.send.enqueue(7, urgent=True, user="header")
+        [info] = self.sandbox.enqueued(named.send)
+        assert (info.task, info.attempts) == ("lab.named.send", 3)
+        assert app.job(info.id).info().args == {"user": 7, "urgent": True, "headers": {"user": "header"}}
+        assert self.ran(result).return_value == [7, "Hello", [], True, {"user": "header"}]
+
+    def test_a_result_has_the_call_as_it_was_written(self):
+        for args, kwargs in ([1, "a", 2, 3], {}), ([1], {"subject": "a", "more": 2}), ([1, "a"], {"headers": 2}):
+            found = named.send.get_result(named.send.enqueue(*args, **kwargs).id)
+            assert (found.args, found.kwargs) == (args, kwargs)
+        assert self.ran(named.greet.enqueue("bo", loud=True)).return_value == "ADA greets bo"
+        self.assertRaisesMessage(TypeError, "'value'", named.same.enqueue)
+
+    def test_values_that_django_takes_arrive(self):
+        odd = {2025: 3, None: [{1.5: math.inf}], "file": "\udcff", "tag": {"django.pairs": []}, "big": 10**30}
+        for given, arrives in (odd, odd), ({Size.SMALL: mark_safe("<b>")}, {"s": "<b>"}), (b"\0", "\0"):
+            assert self.ran(named.same.enqueue(given)).return_value == arrives
+        assert self.finished == [("SUCCESSFUL", [])] * 3
+
+    def test_the_error_is_the_one_that_decided(self):
+        assert self.ran(named.fail_in_a_group.enqueue()).errors[0].exception_class is Fail
+        assert self.finished == [("FAILED", [Fail])]
+
+    def test_dedupe_and_a_schedule_come_from_the_settings(self):
+        first, second, other = (named.report.enqueue(kind) for kind in "aab")
+        assert first.id == second.id != other.id
+        self.sandbox.drain()
+        self.sandbox.advance(3600)
+        [tick] = self.sandbox.enqueued(named.report)
+        found = self.ran(default_task_backend.get_result(tick.id))
+        assert (found.kwargs, found.return_value) == ({"kind": "hourly"}, "hourly")
+
+    def test_a_limit_is_per_an_argument(self):
+        for user in 1, 1, 2:
+            named.send.enqueue(user)
+        assert sorted(job.args["user"] for job in app.tasks["lab.named.send"].fetch(3)) == [1, 2]
+
+    def test_a_job_under_the_shared_name_runs(self):
+        stored = {"args": [[1]], "kwargs": {}, "backend": "default", "priority": 2, "run_after": None}
+        job = app.enqueue("django.task", {"path": "lab.named.same", **stored})
+        found = self.ran(named.same.get_result(job.id))
+        assert (found.return_value, found.task.priority) == ([1], 2)
+
+
+class InAnEmbeddedWorker(Listening):
+    databases = "__all__"
+
+    def test_async_tasks_share_the_loop_and_enqueued_at_stays(self):
+        made = [named.count_loops.enqueue() for _ in range(2)]
+        app.worker(concurrency=1).run(until_empty=True)
+        found = named.count_loops.get_result(made[1].id)
+        assert (found.return_value, found.enqueued_at) == ([2, 1], made[1].enqueued_at)
+
+    def test_a_return_after_the_timeout_is_no_success(self):
+        result = named.outstay.enqueue()
+        app.worker().run(until_empty=True)
+        result.refresh()
+        assert (result.status, self.finished) == ("FAILED", [("FAILED", [TimeoutError])])
+
+    def test_a_task_that_no_worker_would_discover_goes_by_its_path(self):
+        folder = self.enterContext(tempfile.TemporaryDirectory())
+        Path(folder, "library.py").write_text("from django.tasks import task\n@task\ndef one(): return {1: 1}")
+        sys.path.append(folder)
+        result = __import__("library").one.enqueue()
+        del sys.modules["library"]
+        app.worker().run(until_empty=True)
+        result.refresh()
+        assert (app.job(result.id).info().task, result.return_value) == ("django.task", {1: 1})
+
+
+class Checks(SimpleTestCase):
+    def test_wrong_options_are_named(self):
+        for options, message in [
+            ({"TASKS": {"lab.named.sned": {}}}, "Did you mean 'lab.named.send'?"),
+            ({"TASKS": {"lab.nmaed.send": {}}}, "Did you mean 'lab.named.send'?"),
+            ({"TASKS": {"lab.named.send": {"ATTEMPTS": 2}}}, "Did you mean 'attempts'?"),
+            ({"TASKS": {"lab.named.send": 2}}, "a mapping of options"),
+            ({"TASKS": {"send": {}}}, "takes module paths"),
+            ({"TASKS": {"lab.named.same": {"limits": [Concurrency(1, per="valeu")]}}}, "Did you mean 'value'?"),
+            ({"ISOLATED": "no"}, "True or False"),
+        ]:
+            with override_settings(TASKS={"default": settings.TASKS["default"] | {"OPTIONS": options}}):
+                assert message in str(checks.run_checks()), options
