@@ -7,6 +7,7 @@ from importlib import import_module
 from inspect import iscoroutinefunction
 from typing import Any
 
+import treadle
 from treadle import InvalidOption, Task, TreadleError
 from treadle.contrib.django import execution
 from treadle.contrib.django.discovery import discover
@@ -32,21 +33,10 @@ def declare_all() -> None:
 
 def native_task(task: Any) -> Task[..., Any]:
     """The native task that runs a Django task, given as its module has it. The first call declares it."""
-
-    def handle(**values: Any) -> Any:
-        return execution.run(values)
-
-    async def ahandle(**values: Any) -> Any:
-        return await execution.arun(values)
-
     if (path := task.module_path) in _declared:
         return _declared[path]
-    is_async = iscoroutinefunction(task.func)
-    handler: Any = ahandle if is_async else handle
-    handler.__signature__, handler.__doc__ = Parameters(task).for_handler(), task.func.__doc__
-    backend = options_of_backend(task)
-    options = job_options(backend) | {"queue": task.queue_name, "priority": -int(task.priority)}
-    return _declare(path, handler, options | task_options().get(path, {}), isolates(backend) and not is_async)
+    isolate = isolates(options_of_backend(task)) and not iscoroutinefunction(task.func)
+    return _declare(path, _handler(task), _options(task), isolate)
 
 
 def by_path_task() -> Task[..., Any]:
@@ -66,12 +56,31 @@ def check_task_options() -> None:
     for path in task_options():
         if task := _at(path):
             try:
-                native_task(task)
+                treadle.task(_handler(task), name=path, **_options(task))  # which joins no app
             except TreadleError as error:
                 raise InvalidOption(f"The option TASKS is wrong for {path!r}. {error}") from error
         else:
             advice = suggest(path, [each.module_path for each in discover()]) if apis() else ""
             raise InvalidOption(f"The option TASKS names {path!r}, which is no Django task's module path.{advice}")
+
+
+def _handler(task: Any) -> Callable[..., Any]:
+    def handle(**values: Any) -> Any:
+        return execution.run(values)
+
+    async def ahandle(**values: Any) -> Any:
+        return await execution.arun(values)
+
+    handler: Callable[..., Any] = ahandle if iscoroutinefunction(task.func) else handle
+    vars(handler)["__signature__"] = Parameters(task).for_handler()
+    handler.__doc__ = task.func.__doc__
+    return handler
+
+
+def _options(task: Any) -> dict[str, Any]:
+    """The options of a job that a schedule or the command line makes. Django's own enqueue gives them again."""
+    options = job_options(options_of_backend(task)) | {"queue": task.queue_name, "priority": -int(task.priority)}
+    return {**options, **task_options().get(task.module_path, {})}
 
 
 def _at(path: str) -> Any:

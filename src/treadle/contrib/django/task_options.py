@@ -18,8 +18,9 @@ _UNSET = {
     "keep_failed": None,
     "archive": False,
 }
+_OF_A_JOB = "attempts", *_UNSET, "dedupe"
 # The name, the queue and the priority are Django's to give.
-_OF_A_TASK = "attempts", *_UNSET, "dedupe", "limits", "schedule", "retry_on", "isolated"
+_OF_A_TASK = *_OF_A_JOB, "limits", "schedule", "retry_on", "isolated"
 
 
 def task_options() -> dict[str, Mapping[str, Any]]:
@@ -46,7 +47,7 @@ def enqueue_options(backend: Mapping[str, Any], task: Any) -> dict[str, Any]:
     """The job options for an enqueue on a backend with these OPTIONS, which need not be the task's own backend."""
     unset = {name: _UNSET.get(name) for name in job_options(options_of_backend(task))}
     own = task_options().get(task.module_path, {})
-    return {name: value for name, value in (unset | job_options(backend)).items() if name not in own}
+    return unset | job_options(backend) | {name: own[name] for name in _OF_A_JOB if name in own}
 
 
 def isolates(backend: Mapping[str, Any]) -> bool:

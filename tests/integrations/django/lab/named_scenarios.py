@@ -126,4 +126,5 @@ class Checks(SimpleTestCase):
             ({"ISOLATED": "no"}, "True or False"),
         ]:
             with override_settings(TASKS={"default": settings.TASKS["default"] | {"OPTIONS": options}}):
-                assert message in str(checks.run_checks()), options
+                [error] = checks.run_checks()
+                assert message in error.msg, error
