@@ -25,7 +25,7 @@ if not apis():
 _BaseTaskBackend: Any = apis()[0].base_backend
 
 
-class Backend(_BaseTaskBackend):  # type: ignore[misc]
+class Backend(_BaseTaskBackend):
     """The backend for django.tasks and for django_tasks."""
 
     supports_defer = supports_async_task = supports_get_result = supports_priority = True

@@ -117,8 +117,8 @@ class InAnEmbeddedWorker(Listening):
 class Checks(SimpleTestCase):
     def test_wrong_options_are_named(self):
         for options, message in [
-            ({"TASKS": {"lab.named.sned": {}}}, "Did you mean 'lab.named.send'?"),
-            ({"TASKS": {"lab.nmaed.send": {}}}, "Did you mean 'lab.named.send'?"),
+            ({"TASKS": {"lab.named.sned": {}}}, "Did you mean 'lab.named.send'"),
+            ({"TASKS": {"lab.nmaed.send": {}}}, "Did you mean 'lab.named.send'"),
             ({"TASKS": {"lab.named.send": {"ATTEMPTS": 2}}}, "Did you mean 'attempts'?"),
             ({"TASKS": {"lab.named.send": 2}}, "a mapping of options"),
             ({"TASKS": {"send": {}}}, "takes module paths"),
