@@ -12,6 +12,7 @@ from treadle import Concurrency, Every, Unique
 INSTALLED_APPS = ["treadle.contrib.django", "lab", "django.contrib.auth", "django.contrib.contenttypes"]
 MIDDLEWARE, ROOT_URLCONF = [], None
 DATABASES["default"]["TEST"] = {"NAME": BASE_DIR / "test_db.sqlite3"}
+DATABASES["other"] = {"ENGINE": "django.db.backends.sqlite3", "NAME": ":memory:"}
 OF_TASKS = {
     "lab.named.send": {"attempts": 3, "limits": [Concurrency(1, per="user")]},
     "lab.named.report": {"dedupe": Unique(), "schedule": Every(3600, args={"kind": "hourly"})},
@@ -30,7 +31,7 @@ def no_outer_settings(monkeypatch):
 def test_the_scenarios_on_django_6(tmp_path):
     project = Project(python_with_django_6(), tmp_path).start()
     project.configure(SETTINGS)
-    assert "Ran 11 tests" in project.manage("test", "lab.named_scenarios")
+    assert "Ran 12 tests" in project.manage("test", "lab.named_scenarios")
 
 
 def test_a_worker_discovers_and_isolates_the_backports_tasks(tmp_path):

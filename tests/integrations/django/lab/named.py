@@ -6,11 +6,13 @@ import os
 import signal
 import threading
 
+from asgiref.sync import sync_to_async
+from django.db import connection
 from django.tasks import task
 
 from treadle import Fail, current_job
 
-loops = []
+loops, used = [], []
 
 
 def with_sender(fn):
@@ -70,5 +72,6 @@ def threaded():
 
 @task
 async def count_loops():
+    used.append(await sync_to_async(lambda: connection.cursor().db)())
     loops.append(asyncio.get_running_loop())
     return len(loops), len(set(loops))

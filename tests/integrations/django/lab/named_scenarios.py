@@ -7,7 +7,7 @@ from pathlib import Path
 
 from django.conf import settings
 from django.core import checks
-from django.db import models
+from django.db import models, transaction
 from django.tasks import default_task_backend, signals
 from django.test import SimpleTestCase, override_settings
 from django.utils.safestring import mark_safe
@@ -96,6 +96,13 @@ class InAnEmbeddedWorker(Listening):
         app.worker(concurrency=1).run(until_empty=True)
         found = named.count_loops.get_result(made[1].id)
         assert (found.return_value, found.enqueued_at) == ([2, 1], made[1].enqueued_at)
+        assert [each.connection for each in named.used] == [None, None]
+
+    def test_a_result_names_the_job_that_absorbed_it_at_the_commit(self):
+        first = named.report.enqueue("late")
+        with transaction.atomic("other"):
+            second = named.report.enqueue("late")
+        assert second.id == first.id
 
     def test_a_return_after_the_timeout_is_no_success(self):
         result = named.outstay.enqueue()
