@@ -13,9 +13,12 @@ from pathlib import Path
 
 import pytest
 import sentry_sdk
+from celery import Celery
+from sentry_sdk.integrations.celery import CeleryIntegration
 from sentry_sdk.integrations.logging import LoggingIntegration
 
 from treadle import App, Backoff, Retry, current_job
+from treadle.contrib.celery import adopt
 from treadle.contrib.sentry import TreadleIntegration
 
 IS_VERSION_2 = sentry_sdk.VERSION.startswith("2.")
@@ -36,7 +39,11 @@ class Sent(sentry_sdk.Transport):
                 trace = body["contexts"]["trace"]
                 self._spans.append((body["transaction"], trace["trace_id"], trace["status"] == "ok"))
             elif item.type == "span":
-                self._spans += [(each["name"], each["trace_id"], each["status"] == "ok") for each in body["items"]]
+                self._spans += [
+                    (each["name"], each["trace_id"], each["status"] == "ok")
+                    for each in body["items"]
+                    if each["is_segment"]
+                ]
 
     def spans(self):
         sentry_sdk.flush()
@@ -261,3 +268,22 @@ def test_a_real_worker_reports_a_crash_and_flushes_before_its_child_exits(tmp_pa
         ("fail", "ValueError", "error", "None"),
         ("fail", "ValueError", "error", "{'id': 'ada'}"),
     ]
+
+
+def test_an_adopted_celery_task_is_reported_once_beside_sentrys_own_integration(app, start):
+    sent = start(TreadleIntegration(), CeleryIntegration(), traces_sample_rate=1.0)
+    celery_app = Celery(broker="memory://", set_as_current=False)
+    adopt(celery_app, app, isolated=False)
+
+    @celery_app.task(name="divide", throws=(TypeError,), shared=False)
+    def divide(by):
+        return 1 / by
+
+    @celery_app.task(name="slow", time_limit=0.02, shared=False)
+    def slow():
+        current_job().wait_for_stop(30)
+
+    divide.delay(0), divide.delay("expected"), slow.delay()
+    app.worker().drain(30)
+    assert sent.summary() == [("divide", "ZeroDivisionError", "error"), ("slow", "TimeoutError", "error")]
+    assert [name for name, _, _ in sent.spans()].count("slow") == 1

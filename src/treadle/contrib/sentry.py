@@ -49,14 +49,19 @@ def _integration() -> Any:
 
 
 def _drop_repeat_from_log(event: Any, hint: Any) -> Any:
-    record = (hint or {}).get("log_record")
-    return None if record and is_observed(record) and _integration() else event
+    if not (record := (hint or {}).get("log_record")) or not _integration():
+        return event
+    attempt = _ATTEMPT.get()
+    # Celery logs an adopted task's crash or timeout too, in the job that tells it of them.
+    is_celerys = attempt and (attempt.task, record.name) == ("celery.report_ending", "celery.worker.request")
+    return None if is_celerys or is_observed(record) else event
 
 
 @dataclass
 class _Attempt:
     """What is known of the attempt that is running."""
 
+    task: str
     is_celerys: bool  # Sentry's CeleryIntegration makes its transaction, and sends what its task raises
     has_erred: bool = False
     sent: deque[BaseException] = field(default_factory=lambda: deque(maxlen=10))  # by anyone, such as a log handler
@@ -97,7 +102,7 @@ class _Observer:
         if not _integration():
             yield
             return
-        _ATTEMPT.set(attempt := _Attempt(_is_celerys(job)))  # each attempt has context variables of its own
+        _ATTEMPT.set(attempt := _Attempt(job.task, _is_celerys(job)))  # each attempt has context variables of its own
         with _job_scope(job) as scope, nullcontext() if attempt.is_celerys else _transaction(job, attempt):
             scope.add_event_processor(attempt.note_event)
             if batch := batch_meta(job):
