@@ -282,6 +282,7 @@ def test_an_adopted_celery_task_is_reported_once_beside_sentrys_own_integration(
     @celery_app.task(name="slow", time_limit=0.02, shared=False)
     def slow():
         current_job().wait_for_stop(30)
+        raise asyncio.CancelledError  # as an isolated task would get
 
     divide.delay(0), divide.delay("expected"), slow.delay()
     app.worker().drain(30)
