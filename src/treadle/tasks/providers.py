@@ -71,6 +71,11 @@ def parameters_of(fn: Callable[..., Any]) -> Mapping[str, Parameter]:
         return signature_of(fn).parameters
     except ValueError:
         return {}
+    except TypeError:
+        if not callable(fn):
+            raise
+        # Python 3.11.2, which Debian 12 has, cannot inspect an AsyncMock.
+        return signature_of(fn.__call__).parameters  # type: ignore[operator]
 
 
 def providers_in(parameters: Mapping[str, Parameter]) -> dict[str, Provider]:
