@@ -3,6 +3,7 @@
 import gc
 import os
 import signal
+import zlib
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -19,7 +20,8 @@ from treadle.testing.conformance import Clock
 TESTS = Path(__file__).parent
 # Each has code of its own. The other backends share theirs, so a test runs on them only if it has `also_on`.
 ENGINES = ("sqlite", "postgres", "redis")
-# These parts of the conformance suite test only code that broadcast has from SQLite, and PGlite from PostgreSQL.
+# These parts of the conformance suite test only code that memory and broadcast have from SQLite, and PGlite from
+# PostgreSQL.
 ENGINE_TOPICS = {
     f"treadle.testing.conformance.{topic}"
     for topic in [
@@ -35,20 +37,28 @@ ENGINE_TOPICS = {
         "patches",
     ]
 }
+ENGINE_TESTS = {"test_a_large_backlog_is_parked_and_set_free", "test_a_large_batch_is_deduplicated"}
 # These tests never touch the schema itself, and leave no process behind that could still write to it.
 TIDY = tuple(
     TESTS / name
     for name in (
         "api",
+        "integrations/test_cli_exactness.py",
+        "integrations/transactions/test_apply_in.py",
         "integrations/transactions/test_graphs_in_tx.py",
+        "integrations/transactions/test_in_the_kit.py",
         "integrations/transactions/test_on_commit.py",
+        "integrations/transactions/test_rows_and_jobs.py",
         "integrations/transactions/test_send.py",
         "integrations/transactions/test_tx.py",
+        "integrations/web",
         "stores/postgres/test_lines.py",
         "stores/postgres/test_locks.py",
         "stores/postgres/test_sql_interface.py",
+        "stores/postgres/test_sql_keys.py",
         "stores/postgres/test_sql_twins.py",
         "stores/test_conformance.py",
+        "stores/test_fast_paths.py",
         "stores/test_store_model.py",
     )
 )
@@ -63,7 +73,11 @@ def backend_of(item: pytest.Item) -> str | None:
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.addoption("--every-backend", action="store_true", help="Runs all conformance tests on broadcast and PGlite.")
+    parser.addoption(
+        "--every-backend",
+        action="store_true",
+        help="Runs the `one_backend` tests on each backend, and all conformance tests on memory, broadcast and PGlite.",
+    )
     parser.addoption(
         "--no-servers",
         action="store_true",
@@ -107,10 +121,36 @@ LONG = (
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     if config.getoption("no_servers"):
         on_servers = {name for name, kind in BACKENDS.items() if kind.needs_server}
-        config.hook.pytest_deselected(items=[item for item in items if backend_of(item) in on_servers])
-        items[:] = [item for item in items if backend_of(item) not in on_servers]
+        deselect(config, items, {item for item in items if backend_of(item) in on_servers})
+    if not config.getoption("every_backend"):
+        deselect(config, items, repeats(items, spare=config.args))
     if workers := getattr(config, "workerinput", {}).get("workercount"):
         items[:] = deal(items, workers)
+
+
+def deselect(config: pytest.Config, items: list[pytest.Item], unwanted: set[pytest.Item]) -> None:
+    config.hook.pytest_deselected(items=[item for item in items if item in unwanted])
+    items[:] = [item for item in items if item not in unwanted]
+
+
+def repeats(items: list[pytest.Item], spare: list[str]) -> set[pytest.Item]:
+    """The runs of `one_backend` tests on all backends but one. It spares those whose ids are given.
+
+    A test's name picks the backend of its first case, and its other cases take the next backends in turn. A backend
+    that the test names in `also_on` always runs.
+    """
+    tests: dict[str, dict[str, list[pytest.Item]]] = {}  # by test, then by backend
+    for item in items:
+        added = [name for mark in item.iter_markers("also_on") for name in mark.args]
+        if item.get_closest_marker("one_backend") and (backend := backend_of(item)) and backend not in added:
+            tests.setdefault(item.nodeid.partition("[")[0], {}).setdefault(backend, []).append(item)
+    unwanted = set()
+    for name, on_backends in tests.items():
+        if len(set(map(len, on_backends.values()))) > 1:  # -k has picked among its cases
+            continue
+        for turn, runs in enumerate(zip(*on_backends.values(), strict=True), zlib.crc32(name.encode())):
+            unwanted |= set(runs) - {runs[turn % len(runs)]}
+    return {item for item in unwanted if item.nodeid not in spare}
 
 
 @pytest.hookimpl(wrapper=True)
@@ -122,6 +162,7 @@ def pytest_collection() -> Generator[None, object, object]:
     finally:
         gc.freeze()
         gc.collect()  # which ends the wait that support/startup sets
+        gc.set_threshold(20_000)  # the usual 700 has it walk each test's live objects again and again
         gc.enable()
 
 
@@ -149,8 +190,9 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         names = [*ENGINES, *(name for mark in metafunc.definition.iter_markers("also_on") for name in mark.args)]
         if metafunc.definition.path.is_relative_to(TESTS / "api"):
             names.append("memory_general")
-        if metafunc.function.__module__ in ENGINE_TOPICS and not metafunc.config.getoption("every_backend"):
-            names = [name for name in names if name not in ("broadcast", "pglite")]
+        of_engine = metafunc.function.__module__ in ENGINE_TOPICS or metafunc.function.__name__ in ENGINE_TESTS
+        if of_engine and not metafunc.config.getoption("every_backend"):
+            names = [name for name in names if name not in ("memory", "broadcast", "pglite")]
         if "shared_backend" in metafunc.fixturenames:  # so that its `store` and `app` hold the same jobs
             names = [name for name in names if BACKENDS[name].shared]
         metafunc.parametrize("backend", list(dict.fromkeys(names)), indirect=True)

@@ -21,7 +21,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-      - run: make test
+      - run: make test ARGS=--every-backend
 
   # The tests that need no server. Windows has no make, so this installs the lock file itself.
   sqlite:
@@ -39,6 +39,6 @@ jobs:
       - run: python -m pip install --require-hashes --no-deps --requirement requirements.lock
       - run: python -m pip install --no-deps --editable .
       - run: >-
-          python -m pytest -n 3 --dist worksteal --no-servers
+          python -m pytest -n 3 --dist worksteal --no-servers --every-backend
           tests/unit tests/api tests/stores/test_conformance.py tests/stores/sqlite
           tests/faults/test_command.py tests/faults/test_crashes.py tests/faults/test_clock_steps.py

@@ -12,6 +12,8 @@ from treadle import App, Backoff, InvalidArguments, JobFailed, current_job
 
 from .handlers import drain, state
 
+pytestmark = pytest.mark.one_backend
+
 LATER = Backoff.fixed(3600)
 LOST = r"lang' was stored, and this code has no such field"
 

@@ -10,6 +10,8 @@ from treadle import App, InvalidArguments, InvalidOption, UnknownTask, task
 
 from .handlers import add, add_later, drain
 
+pytestmark = pytest.mark.one_backend
+
 
 @pytest.mark.parametrize("fn", [add, add_later])
 def test_a_task_runs_and_gives_its_result(app, fn):

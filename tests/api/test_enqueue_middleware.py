@@ -8,6 +8,8 @@ from treadle import InvalidOption, QueueFull, current_job
 
 from .handlers import add
 
+pytestmark = pytest.mark.one_backend
+
 REQUEST = ContextVar("request", default="none")
 
 

@@ -13,6 +13,8 @@ from treadle import App, Fail, InvalidOption, current_job
 
 from .handlers import AT_ONCE, add, add_later, drain, explode, explode_later, linger_later, state
 
+pytestmark = pytest.mark.one_backend
+
 KINDS = ["enqueued", "started", "progress", "completed", "retrying", "failed", "cancelled", "stalled", "timeout"]
 
 

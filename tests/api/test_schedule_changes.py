@@ -12,6 +12,8 @@ from treadle.jobs.workers import live_workers
 from treadle.schedules.scheduler import Scheduler
 from treadle.stores.types import SECOND, Change, LeaseOwner, Patch, Put
 
+pytestmark = pytest.mark.one_backend
+
 DAY = 86400
 kinds = pytest.mark.parametrize("kind", ["declared", "added"])
 

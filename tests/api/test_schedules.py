@@ -7,6 +7,8 @@ from support.waiting import until
 
 from treadle import App, Concurrency, Cron, Every, InvalidArguments, InvalidOption, current_job
 
+pytestmark = pytest.mark.one_backend
+
 in_memory = pytest.mark.parametrize("backend", ["memory", "memory_general"], indirect=True)
 
 

@@ -16,6 +16,8 @@ from treadle.testing import isolate, running_job
 
 from .handlers import drain
 
+pytestmark = pytest.mark.one_backend
+
 
 @pytest.fixture
 def sandbox(local):

@@ -9,6 +9,8 @@ import pytest
 
 from treadle import Backoff, JobCancelled, JobFailed, Ordered, Unique, current_job
 
+pytestmark = pytest.mark.one_backend
+
 
 def drain(app):
     app.worker(concurrency=1).drain(60)  # one slot, which a waiting job must not hold

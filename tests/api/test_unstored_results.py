@@ -11,6 +11,8 @@ from treadle import App, JobFailed, ResultNotStored, current_job
 
 from .handlers import AT_ONCE, drain, state
 
+pytestmark = pytest.mark.one_backend
+
 
 class Point(BaseModel):
     x: int

@@ -72,7 +72,7 @@ def check(name: str, suites: list[str], keywords: str | None) -> Row:
     for suite in suites:
         log = TOOLS / "logs" / f"{name}-{suite}.log"
         selection = f"({target.selection(suite)}) and ({keywords})" if keywords else target.selection(suite)
-        arguments = ["-k", selection, *(f"tests/{path}" for path in SUITES[suite])]
+        arguments = ["--every-backend", "-k", selection, *(f"tests/{path}" for path in SUITES[suite])]
         passed, row.results[suite] = run_suite(python, environment, arguments, log)
         row.passed &= passed
         print(f"{name}: {suite}: {row.results[suite]}{'' if passed else f'. See {log.relative_to(ROOT)}'}", flush=True)

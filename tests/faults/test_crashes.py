@@ -31,6 +31,7 @@ def test_a_dead_childs_jobs_are_freed_without_waiting_for_the_lease(fleet):
 
 
 @pytest.mark.parametrize(("how", "attempts"), [pytest.param("kill", 4, marks=posix), ("exit", 2)])
+@pytest.mark.one_backend
 def test_a_job_that_kills_its_process_fails_and_its_neighbours_complete(fleet, how, attempts):
     poison = fleet.enqueue("die", "poison", how, attempts=attempts)
     neighbours = [fleet.enqueue("hold", name, attempts=attempts) for name in "ab"]

@@ -26,6 +26,7 @@ def test_ten_workers_start_on_an_empty_store(fleet):
     assert not any("Traceback" in worker.output for worker in workers)
 
 
+@pytest.mark.one_backend
 def test_an_unknown_task_waits_visibly_with_its_attempts_intact(fleet):
     job = App(fleet.app.store).task(name="brand_new")(lambda: None).enqueue()
     fleet.worker()
@@ -51,12 +52,14 @@ def test_a_new_child_that_lacks_a_task_hands_its_jobs_back(sqlite_fleet, task):
     assert f"The task {task} has changed" in worker.output
 
 
+@pytest.mark.one_backend
 def test_a_new_defaulted_parameter_applies_to_queued_jobs(fleet):
     job = App(fleet.app.store).task(name="note")(lambda name: None).enqueue("old")
     assert fleet.worker("--until-empty").wait() == 0
     assert job.result(0) == fleet.started("old")
 
 
+@pytest.mark.one_backend
 def test_attempt_2000_waits_for_the_cap(fleet):
     job = fleet.enqueue("explode", attempts=3000, backoff=Backoff.exponential(max=3600, jitter=0))
     store = fleet.app.store

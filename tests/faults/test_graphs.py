@@ -2,6 +2,7 @@ import random
 import time
 from contextlib import closing
 
+import pytest
 from support.random_graphs import ROUNDS, play
 from support.waiting import until
 
@@ -10,6 +11,7 @@ from treadle.jobs.backlog import is_empty
 from .harness import PATIENCE, Fleet
 
 
+@pytest.mark.one_backend
 def test_random_graphs_end_as_the_model_says_though_workers_are_killed(shared_backend, tmp_path):
     with closing(Fleet(tmp_path, shared_backend.url, shared_backend.namespace, "graph_workload.py")) as fleet:
         app, rng = fleet.app, random.Random(0)

@@ -168,6 +168,7 @@ def test_a_rate_limited_backlog_is_shared_and_delays_no_free_job(fleet):
 
 
 @pytest.mark.parametrize(("poison", "error"), [("crash", "WorkerLost"), ("hang", "Timeout")])
+@pytest.mark.one_backend
 def test_every_item_of_a_broken_batch_gets_an_outcome(fleet, poison, error):
     options = {"attempts": 2, "timeout": 2 if poison == "hang" else None}
     a, broken, bad, b = (fleet.enqueue("shout", word, **options) for word in ("a", poison, "bad", "b"))

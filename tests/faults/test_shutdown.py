@@ -40,6 +40,7 @@ def test_a_stopping_worker_keeps_a_job_that_outlasts_its_lease(fleet):
 
 
 @pytest.mark.parametrize(("cut_short_by", "exit_code"), [("grace", 0), ("signal", 1)])
+@pytest.mark.one_backend
 def test_an_interrupted_job_is_handed_back_unspent(fleet, cut_short_by, exit_code):
     jobs = [fleet.enqueue(task, task) for task in ("hold", "hold_politely")]
     once = fleet.enqueue("hold", "once", attempts=1)

@@ -6,6 +6,7 @@ from treadle import App, JobCancelled
 from .harness import PATIENCE, errors, is_alive, reach
 
 
+@pytest.mark.one_backend
 def test_capacity_comes_back_when_every_thread_hangs(fleet):
     hung = [fleet.enqueue("hold", name, timeout=0.2, attempts=1) for name in "ab"]
     after = fleet.enqueue("note", "after")

@@ -2,12 +2,14 @@ import signal
 import time
 from contextlib import closing
 
+import pytest
 from support.waiting import until
 
 from .harness import PATIENCE, Fleet
 from .random_workflows import ROUNDS, Workflows
 
 
+@pytest.mark.one_backend
 def test_random_workflows_end_as_the_model_says_through_kills_and_deploys(shared_backend, tmp_path):
     with closing(Fleet(tmp_path, shared_backend.url, shared_backend.namespace, "workflow_workload.py")) as fleet:
         for first in range(2000, 2000 + 15 * ROUNDS, 15):
