@@ -82,6 +82,7 @@ class AppContext:
         self.maintenance_steps: list[Callable[[], bool]] = []
         self.task_finders: list[Callable[[object], Any]] = []  # from a framework's task to its Task, or None
         self.stubs: Stubs = {}  # for providers
+        self.framework_stubs: dict[str, Callable[..., Any]] = {}  # for a framework's tasks, by name
         self.substitutions = 0  # how many `substitute_store` blocks are open
         self.task_loaders: list[Callable[[], object]] = []  # those that have yet to run
         self._loading = threading.RLock()

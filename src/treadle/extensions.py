@@ -78,6 +78,7 @@ __all__ = [
     "result_or_stand_in",
     "stop_reason",
     "store_access",
+    "stub_of",
     "suggest",
     "was_retried",
     "worker_of",
@@ -132,6 +133,11 @@ def store_access(app: App) -> StoreAccess:
 def provide_task_finder(app: App, find: Callable[[object], Task[..., Any] | None]) -> None:
     """Lets the test kit take a framework's own task. `find` gives the Task that runs it, or None for anything else."""
     context_of(app).task_finders.append(find)
+
+
+def stub_of(app: App, task: str) -> Callable[..., Any] | None:
+    """The function that the test kit has put in place of the function of a framework's task, if it has."""
+    return context_of(app).framework_stubs.get(task)
 
 
 def prefer_isolation(task: Task[..., Any]) -> None:

@@ -57,10 +57,11 @@ class Sandbox:
         jobs = self._app.jobs if task is None else self._native(task).jobs
         return list(jobs.filter(state=[state for state in STATES if state not in FINISHED]))[::-1]
 
-    def stub(self, task: Task[..., Any] | Callable[..., Any], fn: Callable[..., Any]) -> None:
+    def stub(self, task: Task[..., Any] | Callable[..., Any] | object, fn: Callable[..., Any]) -> None:
         """Has `fn` run in place of a task's handler, or of a provider of Depends, until `isolate` ends.
 
         `fn` may be sync or async. A task keeps its options and its validation, and `task.fn` stays the real function.
+        For a framework's task, such as Django's, `fn` is called as the task's own function would be.
         """
         context = self._context
         if self._undo is None:
@@ -73,7 +74,10 @@ class Sandbox:
                 raise InvalidOption(f"{task.name} is not a task of the app that is isolated.")
             self._undo.callback(setattr, definition, "handler", definition.handler)
             definition.handler = Stub(fn, definition.signature, for_async=definition.is_async)
-        elif provider_key(task) in self._provider_keys():
+        elif native := self._find(task):
+            self._undo.callback(setattr, context, "framework_stubs", context.framework_stubs)
+            context.framework_stubs = {**context.framework_stubs, native.name: fn}
+        elif callable(task) and provider_key(task) in self._provider_keys():
             self._undo.callback(setattr, context, "stubs", context.stubs)
             context.stubs = {**context.stubs, provider_key(task): Provider(fn)}
         else:
@@ -98,10 +102,13 @@ class Sandbox:
         return await run_due_jobs(self._context, self._scheduler(), self._raise if raises else lambda *_: None)
 
     def _native(self, task: object) -> Task[..., Any]:
-        for found in task, *(find(task) for find in self._context.task_finders):
-            if isinstance(found, Task):
-                return found
+        if found := self._find(task):
+            return found
         raise InvalidOption(f"enqueued() takes a task, not {task!r:.80}.")
+
+    def _find(self, task: object) -> Task[..., Any] | None:
+        candidates = task, *(find(task) for find in self._context.task_finders)
+        return next((each for each in candidates if isinstance(each, Task)), None)
 
     def _provider_keys(self) -> set[Hashable]:
         definitions = self._context.definitions.values()

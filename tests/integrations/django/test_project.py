@@ -38,10 +38,11 @@ for os.environ["SETTING"] in sys.argv[1:]:
     print("status", os.waitstatus_to_exitcode(os.wait()[1]), file=sys.stderr)
 """
 LAB = """
-INSTALLED_APPS += ["lab"]
+INSTALLED_APPS = ["django.contrib.auth", "django.contrib.contenttypes", "treadle.contrib.django", "shop", "lab"]
+MIDDLEWARE, ROOT_URLCONF = [], None  # the admin is a good part of each process's start
 TASKS["default"] |= {"QUEUES": [], "OPTIONS": (options := {})}
 TASKS["patient"] = {**TASKS["default"], "OPTIONS": {"ATTEMPTS": 2}}
-DATABASES["default"]["TEST"] = {"NAME": BASE_DIR / "test_db.sqlite3"}
+DATABASES["default"]["TEST"] = {"NAME": BASE_DIR / "test_db.sqlite3", "MIGRATE": False}
 DATABASES["other"] = {"ENGINE": "django.db.backends.sqlite3", "NAME": ":memory:"}
 """
 
@@ -125,7 +126,7 @@ def test_the_guides_test_passes_and_leaves_the_real_database_alone(project: Proj
 
 
 def test_the_scenarios(lab: Project) -> None:
-    assert "Ran 20 tests" in lab.manage("test", "lab.scenarios", "lab.writes")
+    assert "Ran 21 tests" in lab.manage("test", "lab.scenarios", "lab.writes")
 
 
 def test_another_store_waits_for_the_commit(project: Project, redis_server_url: str) -> None:

@@ -1,6 +1,7 @@
 """One attempt at a Django task, with its context and its signals."""
 
 from collections.abc import Mapping
+from copy import copy
 from traceback import format_exception
 from typing import Any
 
@@ -21,6 +22,7 @@ from treadle.extensions import (
     local_now,
     outside_the_loop,
     stop_reason,
+    stub_of,
     worker_of,
 )
 
@@ -77,7 +79,10 @@ class _Execution:
         results.set_status(result, "RUNNING")
         self._send("task_started")
         context = [api_of(call.task).base.TaskContext(task_result=result)] if call.task.takes_context else []
-        return result.task, [*context, *call.args], call.kwargs
+        task = result.task
+        if stub := stub_of(app, task.module_path):
+            results.amend(task := copy(task), func=stub)
+        return task, [*context, *call.args], call.kwargs
 
     def returned(self, value: Any) -> None:
         """Sends task_finished. What a task returns after a timeout or a cancel does not count."""

@@ -12,6 +12,8 @@ from treadle import Signal, current_job
 from treadle.contrib.django import app
 from treadle.testing import isolate
 
+from . import chores
+
 APPROVAL = Signal("approval", str)
 
 
@@ -68,6 +70,25 @@ class JoiningInTheKit(TestCase):
             job.send(APPROVAL, "kept")
             sandbox.drain()
             assert job.result(0) == other.result(0) == "kept"
+
+
+class Stubbing(TestCase):
+    def test_a_stub_is_called_as_a_django_tasks_function_is(self):
+        async def attempt(context):
+            return context.attempt
+
+        with isolate(app) as sandbox:
+            sandbox.stub(chores.echo, lambda first, *, second: [second, first])
+            sandbox.stub(chores.acount, lambda: 7)
+            sandbox.stub(chores.spill_once.using(priority=1), attempt)
+            made = chores.echo.enqueue(1, second=2), chores.acount.enqueue(), chores.spill_once.enqueue()
+            assert [info.id for info in sandbox.enqueued(chores.acount)] == [made[1].id]
+            sandbox.drain()
+            assert [each.task.get_result(each.id).return_value for each in made] == [[2, 1], 7, 1]
+        with isolate(app) as sandbox:
+            result = chores.acount.enqueue()
+            sandbox.drain()
+            assert chores.acount.get_result(result.id).return_value == 0
 
 
 class Reconnecting(TransactionTestCase):
