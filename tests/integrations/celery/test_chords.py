@@ -154,3 +154,19 @@ def test_a_failure_reaches_the_group_that_ends_its_chain(celery, sandbox):
     result = (invert.s(0) | group(invert.s(), invert.s())).delay()
     sandbox.drain(raises=False)
     assert [each.state for each in result] == ["FAILURE", "FAILURE"]
+
+
+def test_a_part_that_ends_between_its_result_and_its_count_still_counts(celery, sandbox):
+    @celery.task(shared=False)
+    def echo(value):
+        return value
+
+    def exit_once(*_):
+        monkeypatch.undo()
+        raise SystemExit
+
+    result = chord([echo.s(1), echo.s(2)], echo.s())()
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr(celery.backend, "on_chord_part_return", exit_once)
+        sandbox.drain(raises=False)
+    assert result.get(timeout=0) == [1, 2]

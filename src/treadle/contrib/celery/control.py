@@ -12,6 +12,10 @@ from treadle.contrib.celery.messages import META, Message
 from treadle.contrib.celery.revocations import UNSTARTED, add_revocations, keys_of, keys_of_message, messages_in
 from treadle.extensions import store_access, worker_of
 
+Replies = list[dict[str, Any]] | None  # one for each live worker, if the caller asked for replies
+
+_UNSTARTED_STATES = states.PENDING, states.RECEIVED, states.RETRY, states.REJECTED
+
 
 class Control(control.Control):
     """Revokes, purges and inspects. Each command holds for all workers, including those that start later."""
@@ -21,20 +25,28 @@ class Control(control.Control):
         self._treadle_app = treadle_app
         self._plan_pruning = plan_pruning
 
-    def revoke(self, task_id: Any, destination: Any = None, terminate: bool = False, *_: Any, **__: Any) -> None:
+    def revoke(
+        self, task_id: Any, destination: Any = None, terminate: bool = False, *_: Any, **options: Any
+    ) -> Replies:
         """Keeps the tasks from starting. With `terminate`, it cancels those that are running too."""
         ids = [str(each) for each in maybe_list(task_id)]
         running = self._revoke(keys_of(ids, {}), terminate)
         backend = self.app.backend
         for id in ids:
-            if (terminate or id not in running) and backend.get_state(id) not in states.READY_STATES:
-                backend.mark_as_revoked(id, "terminated" if id in running else "revoked")
+            state = backend.get_state(id)
+            if id not in running and state in _UNSTARTED_STATES:
+                backend.mark_as_revoked(id, "revoked")
+            elif id in running and terminate and state not in states.READY_STATES:
+                backend.mark_as_revoked(id, "terminated")
+        return self._replies(f"tasks {ids} flagged as revoked", options)
 
     def revoke_by_stamped_headers(
-        self, headers: Mapping[str, Any], destination: Any = None, terminate: bool = False, *_: Any, **__: Any
-    ) -> None:
+        self, headers: Mapping[str, Any], destination: Any = None, terminate: bool = False, *_: Any, **options: Any
+    ) -> Replies:
         """Revokes each task that has any of these stamps."""
         self._revoke(keys_of([], headers), terminate)
+        done = "revoked" if terminate else "flagged as revoked, but not terminated"  # Celery's replies
+        return self._replies(f"headers {headers} {done}", options)
 
     def purge(self, connection: object = None) -> int:
         """Cancels every Celery task that has yet to start, and returns how many there were."""
@@ -52,6 +64,9 @@ class Control(control.Control):
         workers = [each for each in self._treadle_app.workers() if not destination or _node(each) in destination]
         answers = self._answers(command, workers)
         return [{_node(worker): answer} for worker, answer in zip(workers, answers, strict=True)]
+
+    def _replies(self, text: str, options: Mapping[str, Any]) -> Replies:
+        return [{_node(each): {"ok": text}} for each in self._treadle_app.workers()] if options.get("reply") else None
 
     def _revoke(self, keys: set[str], terminate: bool) -> set[str]:
         """Returns the ids of the revoked tasks that were running. A job that starts later finds the records."""

@@ -4,7 +4,7 @@ import socket
 from datetime import UTC, datetime
 from typing import Any
 
-from celery import Celery
+from celery import Celery, states
 from kombu.utils.imports import symbol_by_name
 
 from treadle.contrib.celery.messages import Message
@@ -35,6 +35,13 @@ class Delivery:
 def fail_unread(celery_app: Celery, message: Message, error: BaseException) -> None:
     """Stores the failure of a message whose body cannot be read, and whose errbacks and chord are thus unknown."""
     celery_app.backend.mark_as_failure(message.id, error)
+
+
+def tell_chord(request: Any) -> None:
+    """Gives the task's stored result to its chord, for a task that may have ended between storing it and doing so."""
+    backend = request.task.backend
+    if request.chord and (meta := backend.get_task_meta(request.id))["status"] in states.READY_STATES:
+        backend.on_chord_part_return(request, meta["status"], meta["result"])
 
 
 def fields_of(request: Any) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from celery.app.task import Context
 from celery.exceptions import TaskRevokedError, WorkerLostError
 
 from treadle import App, Fail, JobNotFound
-from treadle.contrib.celery.delivery import Delivery, fail_unread, fields_of
+from treadle.contrib.celery.delivery import Delivery, fail_unread, fields_of, tell_chord
 from treadle.contrib.celery.handler import hard_limit
 from treadle.contrib.celery.messages import Message
 from treadle.contrib.celery.revocations import revoked_at
@@ -34,6 +34,7 @@ def report_ending(celery_app: Celery, app: App, ended: Interruption) -> None:
     if ended.cause == "lost" and task.acks_late:
         delivery.is_requeued = True  # as a broker does when a worker's connection ends
     elif state == states.SUCCESS or (state == states.FAILURE and ended.cause == "fail"):
+        tell_chord(request)
         return
     elif ended.cause in ("cancel", "expiry"):
         _report_revoked(delivery, _reason(ended, delivery, revoked_at(app, message)))

@@ -11,9 +11,10 @@ from celery import Celery, signals, states
 from celery.app import trace
 from celery.exceptions import Ignore, Reject, Retry, WorkerLostError
 from celery.result import denied_join_result
+from celery.worker import strategy
 
 from treadle import App, current_job
-from treadle.contrib.celery.delivery import Delivery, fail_unread, fields_of
+from treadle.contrib.celery.delivery import Delivery, fail_unread, fields_of, tell_chord
 from treadle.contrib.celery.messages import Message
 from treadle.contrib.celery.revocations import is_revoked
 from treadle.contrib.celery.sender import Sender
@@ -64,6 +65,9 @@ class Handler:
     def _trace(self, request: Any) -> tuple[str | None, BaseException | None]:
         """Returns the job's result, or the error of a failure that Celery has recorded."""
         celery_app, task = self._celery_app, request.task
+        about = {"id": request.id, "name": request.name, "args": request.argsrepr, "kwargs": request.kwargsrepr}
+        about["eta"] = request.eta
+        strategy.logger.info(trace.LOG_RECEIVED, about, extra={"data": about})
         signals.task_received.send(sender=celery_app, request=request)
         request.on_accepted(os.getpid(), time.monotonic())
         fields = fields_of(request)
@@ -78,6 +82,7 @@ class Handler:
         except (SystemExit, KeyboardInterrupt, MemoryError) as fatal:  # each of which ends a process of prefork's
             lost = WorkerLostError(f"The task raised {fatal!r}.")
             request.on_failure(ExceptionInfo((WorkerLostError, lost, fatal.__traceback__)))
+            tell_chord(request)
             return None, fatal
         if not ending:
             request.on_success((False, text, runtime))
