@@ -13,6 +13,7 @@ from treadle.app import App, Lifespan, as_lifespan, context_of
 from treadle.context import OpenTransaction, TransactionProvider
 from treadle.enqueue.transactions.access import StoreAccess
 from treadle.enqueue.transactions.drivers import TransactionAdapter
+from treadle.enqueue.transactions.drivers import adapt as adapt_transaction
 from treadle.jobs.info import JobInfo, stored_job_of
 from treadle.jobs.observers import OBSERVERS, AttemptError, Observer, is_observed
 from treadle.jobs.outcomes import ErrorInfo, Fail, Retry, StopReason, raised, read_errors
@@ -42,6 +43,7 @@ __all__ = [
     "TransactionProvider",
     "WorkerDefaults",
     "WorkerHooks",
+    "adapt_transaction",
     "add_maintenance",
     "add_observer",
     "add_outermost_middleware",

@@ -126,7 +126,7 @@ def test_the_guides_test_passes_and_leaves_the_real_database_alone(project: Proj
 
 
 def test_the_scenarios(lab: Project) -> None:
-    assert "Ran 21 tests" in lab.manage("test", "lab.scenarios", "lab.writes")
+    assert "Ran 22 tests" in lab.manage("test", "lab.scenarios", "lab.writes")
 
 
 def test_another_store_waits_for_the_commit(project: Project, redis_server_url: str) -> None:
@@ -134,7 +134,7 @@ def test_another_store_waits_for_the_commit(project: Project, redis_server_url: 
     tests = {"TEST_URL": redis_server_url}
     project.configure(f"{LAB}\noptions |= {place | tests}\ndel TASKS['patient']")
     try:
-        assert "Ran 9 tests" in project.manage("test", "lab.scenarios.Committing", "lab.writes.Joining")
+        assert "Ran 10 tests" in project.manage("test", "lab.scenarios.Committing", "lab.writes.Joining")
     finally:
         discard(*place.values())
 

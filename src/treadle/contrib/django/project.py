@@ -10,7 +10,7 @@ from treadle import App, RunningJob, Store
 from treadle.contrib.django.detect_tests import is_test_run
 from treadle.contrib.django.options import project_location
 from treadle.contrib.django.reconnect import check_at_next_query, prepare_listener
-from treadle.contrib.django.store import ProjectStores, is_store_database
+from treadle.contrib.django.store import ProjectStores, has_transaction, is_store_database
 from treadle.contrib.django.stores_for_tests import StoresForTests
 from treadle.extensions import (
     OpenTransaction,
@@ -40,24 +40,11 @@ provide_store(app, _current_store)
 before_each_listener(app, prepare_listener)
 
 
-def _has_transaction(connection: Any) -> bool:
-    if connection.in_atomic_block:
-        return True
-    if connection.connection is None or connection.autocommit:
-        return False
-    if connection.settings_dict["AUTOCOMMIT"]:
-        return True  # after set_autocommit(False)
-    # Where autocommit is always off, only the driver knows whether anything is left to commit.
-    if connection.vendor == "postgresql":
-        return bool(connection.connection.info.transaction_status)
-    return bool(getattr(connection.connection, "in_transaction", True))
-
-
 class _Atomic:
     """Finds the open transactions of Django's connections."""
 
     def current(self, *, must_wait: bool) -> OpenTransaction:
-        found = tuple(filter(_has_transaction, connections.all(initialized_only=True)))
+        found = tuple(filter(has_transaction, connections.all(initialized_only=True)))
         if not found:
             return OpenTransaction()
         if len(found) == 1 and _holds_the_jobs(found[0]) and not must_wait:

@@ -1,6 +1,7 @@
 """The store that a project's settings name."""
 
 import re
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from django.db import connections
 
 from treadle import IncompatibleStore, InvalidOption, Store
 from treadle.contrib.django.options import StoreLocation, app_option, project_location
-from treadle.extensions import suggest
+from treadle.extensions import TransactionAdapter, adapt_transaction, suggest
 from treadle.stores.sqlite import SqliteStore
 from treadle.stores.urls import check_namespace, open_store
 
@@ -44,6 +45,20 @@ def is_store_database(connection: Any) -> bool:
     return not location.url and connection.alias == location.database and not _is_in_memory(connection)
 
 
+def has_transaction(connection: Any) -> bool:
+    """Whether a Django connection has a transaction open."""
+    if connection.in_atomic_block:
+        return True
+    if connection.connection is None or connection.autocommit:
+        return False
+    if connection.settings_dict["AUTOCOMMIT"]:
+        return True  # after set_autocommit(False)
+    # Where autocommit is always off, only the driver knows whether anything is left to commit.
+    if connection.vendor == "postgresql":
+        return bool(connection.connection.info.transaction_status)
+    return bool(getattr(connection.connection, "in_transaction", True))
+
+
 def _is_in_memory(connection: Any) -> bool:
     return bool(connection.vendor == "sqlite" and connection.is_in_memory_db())
 
@@ -60,7 +75,9 @@ def _open(location: StoreLocation) -> Store:
     if _is_in_memory(connection):
         return SqliteStore.memory(location.namespace)
     if connection.vendor == "sqlite" and not str(connection.settings_dict["NAME"]).startswith("file:"):
-        return SqliteStore.file(Path(connection.settings_dict["NAME"]), location.namespace, migrate=migrate)
+        store = SqliteStore.file(Path(name := connection.settings_dict["NAME"]), location.namespace, migrate=migrate)
+        store.find_transaction = partial(_transaction_on, location.database, name)
+        return store
     if connection.vendor == "postgresql":
         return open_store(_postgres_url(connection), location.namespace, migrate=migrate)
     raise IncompatibleStore(
@@ -68,6 +85,12 @@ def _open(location: StoreLocation) -> Store:
         f"{location.database!r} ({connection.vendor}) is neither. "
         "Name a store in the backend's OPTIONS, as {'URL': 'redis://…'}."
     )
+
+
+def _transaction_on(alias: str, name: object) -> TransactionAdapter | None:
+    connection = connections[alias]
+    is_open = has_transaction(connection) and connection.settings_dict["NAME"] == name
+    return adapt_transaction(connection) if is_open else None
 
 
 def _postgres_url(connection: Any) -> str:

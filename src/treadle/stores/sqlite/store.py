@@ -13,7 +13,7 @@ from treadle.stores.sqlite.database import BroadcastDatabase, FileDatabase, Memo
 from treadle.stores.sqlite.statements import Sql
 from treadle.stores.sqlite.subscription import CounterSubscription
 from treadle.stores.sqlite.transaction import Transaction
-from treadle.stores.sqlite.user_transaction import SqliteReader, write_in
+from treadle.stores.sqlite.user_transaction import SqliteReader, lock, write_in
 from treadle.stores.types import (
     SECOND,
     Change,
@@ -51,6 +51,9 @@ class SqliteStore:
         self.namespace = database.namespace
         self.shared = database.shared
         self.clock: Callable[[], Micros] | None = None
+        # Finds a transaction that the calling thread has open on the file. A write beside it would wait for its lock,
+        # so `enqueue` and `apply` join it, and so do the reads that they depend on.
+        self.find_transaction: Callable[[], UserTransaction | None] = lambda: None
         self._database = database
         database.now = self.now
         self._subscriptions: set[CounterSubscription] = set()
@@ -80,6 +83,8 @@ class SqliteStore:
         return time.time_ns() // 1000 if self.clock is None else self.clock()
 
     def enqueue(self, jobs: Sequence[NewJob]) -> list[Enqueued]:
+        if own := self.find_transaction():
+            return self.enqueue_in(own, jobs)
         if enqueue.can_append(jobs) and self._database.write(partial(enqueue.append, jobs[0], self.now)):
             self._wake_subscriptions()
             return [to_enqueued((jobs[0].id, True))]
@@ -111,6 +116,8 @@ class SqliteStore:
         return self._write(lambda tx: exchange.heartbeat(tx, owner, progress))
 
     def apply(self, change: Change) -> list[Enqueued] | None:
+        if own := self.find_transaction():
+            return self.apply_in(own, change)
         try:
             return self._write(lambda tx: changes.apply(tx, change))
         except changes.StaleChange:
@@ -121,16 +128,16 @@ class SqliteStore:
         return self._database.read(lambda sql: sweep.find_work(sql, self.now(), limit, recover=recover, more=more))
 
     def get(self, ids: Sequence[str], *, payloads: bool = True) -> dict[str, StoredJob]:
-        return self._database.read(lambda sql: reads.get(sql, ids, payloads=payloads))
+        return self._read(lambda sql: reads.get(sql, ids, payloads=payloads))
 
     def page(self, selection: Selection, before: int | None, limit: int, *, payloads: bool = True) -> list[StoredJob]:
         return self._database.read(lambda sql: reads.page(sql, selection, before, limit, payloads=payloads))
 
     def lookup(self, keys: Sequence[tuple[str, str]]) -> list[str | None]:
-        return self._database.read(lambda sql: reads.lookup(sql, keys))
+        return self._read(lambda sql: reads.lookup(sql, keys))
 
     def records(self, scope: str, prefix: str = "", after: str = "", limit: int = 1000) -> dict[str, str]:
-        return self._database.read(lambda sql: reads.records(sql, scope, prefix, after, limit))
+        return self._read(lambda sql: reads.records(sql, scope, prefix, after, limit))
 
     def stats(self, span: Micros = 0, step: Micros = SECOND) -> Snapshot:
         return self._database.read(lambda sql: reads.stats(sql, self.now(), span, step))
@@ -167,6 +174,10 @@ class SqliteStore:
 
     def close(self) -> None:
         self._database.close()
+
+    def _read(self, work: Callable[[Sql], T]) -> T:
+        own = self.find_transaction()
+        return work(lock(self._database, own)) if own else self._database.read(work)
 
     def _write(self, work: Callable[[Transaction], T]) -> T:
         def checked(tx: Transaction) -> T:

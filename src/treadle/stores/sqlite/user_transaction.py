@@ -30,7 +30,7 @@ class SqliteReader:
 
     @cached_property
     def _sql(self) -> Sql:
-        return _lock(self._database, self._user)
+        return lock(self._database, self._user)
 
     def get(self, ids: Sequence[str], *, payloads: bool = True) -> dict[str, StoredJob]:
         return reads.get(self._sql, ids, payloads=payloads)
@@ -42,7 +42,7 @@ class SqliteReader:
         return reads.records(self._sql, scope, prefix, after, limit)
 
 
-def _lock(database: SqliteDatabase, user: UserTransaction) -> Sql:
+def lock(database: SqliteDatabase, user: UserTransaction) -> Sql:
     """Checks that the user's transaction is on this database and that the tables exist, and takes the write lock."""
     sql = Sql(user.execute, database.namespace)
     if user.dialect != "sqlite" or not database.is_same_database(sql):
@@ -65,7 +65,7 @@ def write_in(
     database: SqliteDatabase, user: UserTransaction, now: Callable[[], Micros], work: Callable[[Transaction], T]
 ) -> T:
     """Runs `work` under a savepoint in the user's transaction, so that a failure leaves that transaction usable."""
-    sql = _lock(database, user)
+    sql = lock(database, user)
     sql.execute("SAVEPOINT treadle", ())
     try:
         tx = Transaction(sql, now(), database.description)

@@ -56,7 +56,20 @@ class Joining(TransactionTestCase):
         app.worker().run(until_empty=True)
         assert (old.result(0), new.result(0)) == ("old", "new")
 
-    def test_a_result_does_too(self):
+    def test_any_change_of_a_job_can_be_made_in_a_transaction(self):
+        first, second = app.enqueue_many(idle.using(queue="changed").prepare() for _ in range(2))
+        jobs = app.jobs.filter(queue="changed")
+        with transaction.atomic():
+            User.objects.create(username="ada")
+            assert first.cancel()
+            assert first.retry()
+            assert jobs.cancel() == 2
+            assert second.remove()
+            app.queue("default").pause()
+            app.queue("default").resume()
+        assert [(job.id, job.state) for job in jobs] == [(first.id, "cancelled")]
+
+    def test_a_result_shares_the_fate_of_its_transaction(self):
         job = complete_twice.enqueue()
         app.worker().run(until_empty=True)
         assert job.result(0) == "kept"
