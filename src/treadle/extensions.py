@@ -29,6 +29,7 @@ from treadle.model.worker_hooks import WorkerDefaults, WorkerHooks
 from treadle.stores.protocol import Store
 from treadle.tasks.options import check_inherit, check_job_options
 from treadle.tasks.task import Task, definition_of, new_task, registered_in
+from treadle.worker.processes.cpus import usable_cpus
 from treadle.worker.processes.interrupter import call_interruptibly, is_in_handler
 from treadle.worker.running_loop import outside_the_loop
 from treadle.workflows.interruptions import Interruption, InterruptionHandler, mark_as_seen
@@ -82,6 +83,7 @@ __all__ = [
     "store_access",
     "stub_of",
     "suggest",
+    "usable_cpus",
     "was_retried",
     "worker_of",
 ]

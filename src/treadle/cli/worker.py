@@ -22,7 +22,7 @@ from treadle.worker.processes.cpus import usable_cpus
 from treadle.worker.processes.import_threads import exit_despite_import_threads
 from treadle.worker.processes.output import write_lines_at_once
 from treadle.worker.processes.supervisor import supervise
-from treadle.worker.settings import WorkerSettings
+from treadle.worker.settings import GRACE, WorkerSettings
 
 _POLL = 1
 _COUNT = click.IntRange(min=1)
@@ -51,7 +51,7 @@ def _bytes(ctx: click.Context, parameter: click.Parameter, given: str | None) ->
 )
 @click.option("--task", "-t", "tasks", multiple=True, callback=parsing.names, help="Run only these tasks. Repeatable.")
 @click.option("--lease", type=float, default=15, help="Seconds until others take over, should this worker die.")
-@click.option("--grace", type=float, default=25, help="Seconds that running jobs get at shutdown.")
+@click.option("--grace", type=float, default=GRACE, help="Seconds that running jobs get at shutdown.")
 @click.option("--until-empty", is_flag=True, help="Exit once nothing is ready, running or retrying.")
 @click.option("--max-jobs", type=_COUNT, help="Replace a process after this many jobs.")
 @click.option("--max-memory", callback=_bytes, metavar="MB", help="Replace a process that a job leaves above this.")
@@ -86,12 +86,14 @@ def worker(target: str | None, app: str | None, reload: bool, until_empty: bool,
         )
     if not context.definitions:
         raise click.ClickException(f"{target} has no tasks. Import the modules that declare them, or register them.")
+    given_grace = options["grace"]  # only a hook's may be infinite
     for hooks in context.worker_hooks:
         options |= {name: value for name, value in hooks.defaults().items() if _is_left_out(name)}
     settings = WorkerSettings.checked(
-        context, options["queues"], options["tasks"], options["concurrency"], options["lease"], _POLL, options["grace"]
+        context, options["queues"], options["tasks"], options["concurrency"], options["lease"], _POLL, given_grace
     )
-    settings = replace(settings, processes=options["processes"], isolated=options["isolated"] or usable_cpus())
+    isolated = options["isolated"] or usable_cpus()
+    settings = replace(settings, processes=options["processes"], isolated=isolated, grace=options["grace"])
     _introduce(context, settings, as_log=options["log_format"] == "json")
     children = ChildSettings(load, options["max_jobs"], options["max_memory"])
     if not (graceful := supervise(context, settings, children, until_empty=until_empty)):

@@ -7,6 +7,7 @@ class WorkerDefaults(TypedDict, total=False):
     """Values for the options of `treadle worker` that its command line leaves out."""
 
     concurrency: int
+    grace: float  # seconds, or infinity
     isolated: int
     max_jobs: int
     max_memory: int  # bytes

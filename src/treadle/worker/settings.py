@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from math import inf
 from typing import Self
 
 from treadle.context import AppContext
@@ -10,6 +11,7 @@ from treadle.model.errors import InvalidOption
 from treadle.model.names import check_count, check_name
 from treadle.model.times import Duration, to_seconds
 
+GRACE = 25  # seconds, by default
 STOP_PATIENCE = 1.0  # seconds that a handler gets to stop, once it is asked
 RETRY_SECONDS = 0.25  # between a call of the store that failed and the next try
 
@@ -57,6 +59,11 @@ class WorkerSettings:
     def slots(self) -> int:
         """The most handlers that run at once."""
         return self.processes * self.concurrency
+
+    @property
+    def exit_grace(self) -> float:
+        """How long a child with no job may take to end. It has a limit even if running jobs have none."""
+        return GRACE if self.grace == inf else self.grace
 
     def task_names(self, context: AppContext) -> list[str]:
         """The tasks that the worker runs: those that it was given, or else all of the app's."""

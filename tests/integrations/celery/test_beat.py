@@ -177,8 +177,9 @@ def test_a_tick_that_runs_again_sends_once_and_one_that_cannot_send_tries_again(
     assert len(seen) == 1
 
 
-def test_a_tick_of_an_unknown_entry_waits_out_a_deploy_and_is_then_dropped():
-    _, app, seen = project({"x": {"task": "note", "schedule": 9000}})
+@pytest.mark.parametrize("entries", [{"x": {"task": "note", "schedule": 9000}}, {}])
+def test_a_tick_of_an_unknown_entry_waits_out_a_deploy_and_is_then_dropped(entries):
+    _, app, seen = project(entries)
     with isolate(app) as sandbox:
         job = app.tasks["beat.shop"].enqueue("other")
         sandbox.drain()

@@ -1,6 +1,7 @@
 """A Django project with Celery and Sentry under `manage.py treadle worker`, and the check of settings."""
 
 import json
+import math
 import os
 import subprocess
 import sys
@@ -114,6 +115,7 @@ def test_a_django_projects_worker_sends_celerys_signals(tmp_path):
     ] * 2
     assert ["sentry", "KeyError", "shop.tasks.look"] in said
     assert "1 x 11 jobs at once, up to 1 isolated" in done.stdout
+    assert "Running jobs have as long as they need" in done.stderr
     assert "] shop.tasks.look[" in done.stderr
     assert done.stderr.count("Celery: ") == done.stderr.count("worker_send_task_events has no effect") == 1
     assert "hunter2" not in done.stdout + done.stderr
@@ -126,7 +128,9 @@ def adopted(**settings):
 
 
 def defaults(celery, isolated=True):
-    return Lifecycle(celery, isolated=isolated).defaults()
+    chosen = Lifecycle(celery, isolated=isolated).defaults()
+    assert chosen.pop("grace") == math.inf
+    return chosen
 
 
 def test_the_pools_settings_are_the_workers_defaults():
@@ -136,6 +140,26 @@ def test_the_pools_settings_are_the_workers_defaults():
     assert defaults(adopted(worker_concurrency="auto")) == {}
     celery = adopted(worker_pool="gevent", worker_concurrency=500)
     assert (defaults(celery), defaults(celery, isolated=False)) == ({}, {"concurrency": 500})
+
+
+def test_a_concurrency_that_only_greenlets_could_have_is_no_count_of_processes(caplog):
+    celery = adopted(worker_concurrency=5000)
+    report_settings(celery)
+
+    assert (defaults(celery), defaults(celery, isolated=False)) == ({}, {"concurrency": 5000})
+    assert ["worker_concurrency" in each for each in caplog.messages] == [True]
+    assert defaults(adopted(worker_concurrency=32))["isolated"] == 32
+
+
+def test_the_soft_shutdown_timeout_is_the_grace_where_sigterm_means_a_cold_shutdown(monkeypatch, caplog):
+    celery = adopted(worker_soft_shutdown_timeout=7)
+    report_settings(celery)
+    assert defaults(celery) == {}
+
+    monkeypatch.setenv("REMAP_SIGTERM", "SIGQUIT")
+    report_settings(celery)
+    assert Lifecycle(celery, isolated=True).defaults() == {"grace": 7}
+    assert ["worker_soft_shutdown_timeout" in each for each in caplog.messages] == [True]
 
 
 def test_only_what_is_not_honoured_is_named(caplog):

@@ -249,6 +249,9 @@ def test_revoking(celery, add, memory_app, sandbox):
     sandbox.drain()
     assert [each.state for each in (*results, distant)] == ["REVOKED", "REVOKED", "SUCCESS", "REVOKED"]
     assert sorted(heard) == [("early", False), ("stamped", False)]
+    sandbox.advance(10)
+    sandbox.drain()
+    assert (job_of(memory_app, distant).state, heard[2:]) == ("cancelled", [(distant.id, False)])
 
     memory_app.job(job_of(memory_app, results[0]).id).retry()
     sandbox.advance(4 * 3600)
@@ -301,21 +304,23 @@ def test_no_end_of_a_job_leaves_a_result_pending(app):
         assert "Not today." in str(chains[2].parent.get(timeout=20, propagate=False))
 
 
-def test_a_chord_and_a_revocation_join_a_transaction_on_the_stores_sqlite_file(tmp_path):
+def test_a_chord_a_purge_and_a_revocation_join_a_transaction_on_the_stores_sqlite_file(tmp_path):
     app, celery = App(f"sqlite:///{tmp_path}/jobs.db"), Celery(fixups=[])
     adopt(celery, app, isolated=False)
     add, total = declare(celery, lambda a, b: a + b, "add"), declare(celery, lambda parts: sum(parts), "total")
-    app.migrate()
+    purged = add.delay(0, 0)
     with closing(sqlite3.connect(tmp_path / "jobs.db", isolation_level=None)) as connection:
         opened = [connection]
         provide_transactions(app, SimpleNamespace(current=lambda must_wait: OpenTransaction(*opened)))
         connection.execute("BEGIN IMMEDIATE")
+        assert (celery.control.purge(), celery.control.purge()) == (1, 0)
         result, revoked = chord([add.s(1, 2), add.s(3, 4)], total.s()).delay(), add.delay(0, 0)
         revoked.revoke()
-        assert app.jobs.count() == 0
+        assert [job.state for job in app.jobs] == ["ready"]
         opened.pop().execute("COMMIT")
     with app.worker():
         assert (result.get(timeout=20), revoked.state) == (10, "REVOKED")
+        assert isinstance(purged.get(timeout=20, propagate=False), TaskRevokedError)
     app.close()
 
 
@@ -346,3 +351,16 @@ def test_a_task_past_its_hard_limit_sends_nothing(celery, memory_app, sandbox):
     sandbox.drain(raises=False)
     assert type(result.result).__name__ == "TimeLimitExceeded"
     assert memory_app.jobs.filter(task=stubborn.name).count() == 1
+
+
+@pytest.mark.parametrize("divisor", [1, 0])
+def test_what_a_task_returns_or_raises_past_its_hard_limit_is_dropped(celery, errors, memory_app, sandbox, divisor):
+    @celery.task(time_limit=0.01, shared=False)
+    def late():
+        current_job().wait_for_stop(5)
+        return 1 / divisor
+
+    result = late.apply_async(link_error=celery.signature("note"))
+    sandbox.drain(raises=False)
+    assert (result.state, job_of(memory_app, result).state) == ("FAILURE", "failed")
+    assert [type(each).__name__ for each in (result.result, *errors)] == ["TimeLimitExceeded"] * 2

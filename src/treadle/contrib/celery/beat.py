@@ -52,9 +52,11 @@ class _Sender(Scheduler):
 
 
 def declare_schedules(celery_app: Celery, app: App) -> None:
-    """Declares a schedule for each entry of `beat_schedule` that workers can tick."""
-    if not (ticked := _ticked(celery_app)):
-        return
+    """Declares a schedule for each entry of `beat_schedule` that workers can tick.
+
+    Their task is declared even with no entry, since a tick from before a deploy may still be queued.
+    """
+    ticked = _ticked(celery_app)
 
     def send_entry(entry: str) -> None:
         job = current_job()
@@ -67,7 +69,8 @@ def declare_schedules(celery_app: Celery, app: App) -> None:
 
     # The Celery app's name keeps the entries of two apps in one store apart.
     name = f"beat.{celery_app.main or 'celery'}"
-    app.task(send_entry, name=name, schedule=[each.timing for each in ticked.values()], keep=3600, dedupe=None)
+    timings, queue = [each.timing for each in ticked.values()], celery_app.conf.task_default_queue
+    app.task(send_entry, name=name, queue=queue, schedule=timings, keep=3600, dedupe=None)
 
 
 def guard_beat(celery_app: Celery) -> None:

@@ -50,7 +50,8 @@ class Control(control.Control):
 
     def purge(self, connection: object = None) -> int:
         """Cancels every Celery task that has yet to start, and returns how many there were."""
-        return self._treadle_app.jobs.filter(state=UNSTARTED, meta=META).cancel()
+        jobs, access = self._treadle_app.jobs.filter(state=UNSTARTED, meta=META), store_access(self._treadle_app)
+        return sum(access.cancel(job.id) for job in jobs) if access.is_in_transaction else jobs.cancel()
 
     discard_all = purge
 

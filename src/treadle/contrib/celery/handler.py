@@ -19,6 +19,7 @@ from treadle.contrib.celery.messages import Message
 from treadle.contrib.celery.revocations import is_revoked
 from treadle.contrib.celery.sender import Sender
 from treadle.contrib.celery.soft_limit import soft_limit
+from treadle.contrib.celery.stopping import drop_late_outcomes
 from treadle.extensions import call_interruptibly, earlier_errors, has_timeout, mark_as_seen, was_retried
 
 _UNFINISHED = "WorkerLost", "Interrupted", "TimeoutError"  # the errors after which Celery may deliver again
@@ -70,6 +71,7 @@ class Handler:
         strategy.logger.info(trace.LOG_RECEIVED, about, extra={"data": about})
         signals.task_received.send(sender=celery_app, request=request)
         request.on_accepted(os.getpid(), time.monotonic())
+        drop_late_outcomes(task)
         fields = fields_of(request)
         call = partial(trace.trace_task, task, request.id, request.args, request.kwargs, fields, app=celery_app)
         seconds = request.time_limits[1] or task.soft_time_limit or celery_app.conf.task_soft_time_limit

@@ -3,12 +3,20 @@
 import logging
 import os
 from dataclasses import dataclass
-from typing import Any, Self
+from math import inf
+from typing import Self
 
 from celery import Celery, signals
 from celery.utils.nodenames import default_nodename
 
-from treadle.contrib.celery.settings import has_process_pool, is_changed, report_settings
+from treadle.contrib.celery.settings import (
+    concurrency_of,
+    has_process_pool,
+    is_changed,
+    is_sigterm_cold,
+    is_too_many_processes,
+    report_settings,
+)
 from treadle.extensions import WorkerDefaults, WorkerHooks
 
 _LOG_SIGNALS = signals.setup_logging, signals.after_setup_logger, signals.after_setup_task_logger
@@ -52,13 +60,14 @@ class Lifecycle(WorkerHooks):
         signals.celeryd_after_setup.send(sender=worker.hostname, instance=worker, conf=app.conf)
 
     def defaults(self) -> WorkerDefaults:
-        """The settings that size and recycle Celery's pool."""
-        conf, defaults = self._app.conf, WorkerDefaults()
-        concurrency: Any = 1 if conf.worker_pool == "solo" else conf.worker_concurrency
-        if str(concurrency).isdecimal() and (count := int(concurrency)):
+        """The settings that size, recycle and stop Celery's pool."""
+        conf, defaults = self._app.conf, WorkerDefaults(grace=inf)
+        if is_sigterm_cold():
+            defaults["grace"] = max(float(conf.get("worker_soft_shutdown_timeout") or 0), 0)
+        if count := concurrency_of(self._app):
             if not self._isolated:
                 defaults["concurrency"] = count
-            elif has_process_pool(self._app):  # a count of greenlets would be far too many processes
+            elif has_process_pool(self._app) and not is_too_many_processes(count):
                 defaults.update({"isolated": count, "concurrency": count + _OTHER_SLOTS})
         if conf.worker_max_tasks_per_child:
             defaults["max_jobs"] = int(conf.worker_max_tasks_per_child)

@@ -55,14 +55,20 @@ def messages_in(app: App, states: list[State]) -> Iterator[tuple[JobInfo[Any], M
     return ((job, Message(**job.args)) for job in app.jobs.filter(state=states, meta=META))
 
 
-def prune_revocations(app: App) -> None:
-    """Deletes the old revocations. It first cancels the jobs that they cover, which may be due much later."""
+def cancel_revoked(app: App, states: list[State]) -> dict[str, str]:
+    """Cancels the revoked jobs in these states, and returns the revocations that it went by."""
     stored: dict[str, str] = {}
     while page := app.store.records(_SCOPE, after=next(reversed(stored), "")):
         stored |= page
-    for job, message in messages_in(app, UNSTARTED):
+    for job, message in messages_in(app, states):
         if not keys_of_message(message).isdisjoint(stored) and is_revoked(app, message, job):
             app.job(job.id).cancel()
+    return stored
+
+
+def prune_revocations(app: App) -> None:
+    """Deletes the old revocations. It first cancels the jobs that they cover, which may be due much later."""
+    stored = cancel_revoked(app, UNSTARTED)
     oldest = app.store.now() - KEPT // _MICROSECOND
     for key, at in stored.items():
         if int(at) <= oldest:

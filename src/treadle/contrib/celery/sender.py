@@ -1,17 +1,16 @@
 """Stores Celery's messages as jobs."""
 
-import asyncio
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import asdict
 from datetime import UTC, datetime
 from typing import Any
 
 from celery import Celery
 
-from treadle import App, Call, EnqueueOptions, JobOptions, Task, UnknownTask, current_job, task
+from treadle import App, Call, EnqueueOptions, JobOptions, Task, UnknownTask, task
 from treadle.contrib.celery.messages import META, Message
 from treadle.contrib.celery.once import next_job_id
+from treadle.contrib.celery.stopping import refuse_if_stopped
 from treadle.extensions import for_enqueue_only
 
 _AT_ONCE = 1e-6  # seconds; the least that `expires` takes
@@ -28,7 +27,7 @@ class Sender:
 
     def send(self, message: Message, queues: Sequence[str]) -> None:
         """Stores a job in each of the queues, all or none."""
-        _refuse_if_stopped()
+        refuse_if_stopped()
         self._app.enqueue_many([self._prepare(message, self._options_of(message, queue)) for queue in queues])
 
     def _prepare(self, message: Message, options: EnqueueOptions) -> Call[Any]:
@@ -59,13 +58,6 @@ class Sender:
         if limit := (headers.get("timelimit") or [None])[0]:
             options["timeout"] = limit
         return options
-
-
-def _refuse_if_stopped() -> None:
-    """Keeps a task that outlives its hard limit or a terminate from sending. Celery would have killed it."""
-    with suppress(LookupError):  # outside a job
-        if (job := current_job()).stopping and META.items() <= job.meta.items():
-            raise asyncio.CancelledError("The task was asked to stop, so it sends no more tasks.")
 
 
 def _runs_highest_first(celery_app: Celery) -> bool:

@@ -1,6 +1,7 @@
 """The Celery settings that Treadle cannot honour. No sentence shows a setting's value, which may hold a password."""
 
 import logging
+import os
 from collections.abc import Iterator
 
 from celery import Celery, Task, signals
@@ -8,6 +9,7 @@ from celery.app.defaults import DEFAULTS
 from celery.concurrency import ALIASES
 
 from treadle.contrib.celery.beat import OWN_RECEIVER, left_to_beat
+from treadle.extensions import usable_cpus
 
 _NO_EVENTS = "No events are sent, so Flower shows nothing. Use `treadle dashboard`."
 _INSTEAD = {
@@ -18,7 +20,6 @@ _INSTEAD = {
     "worker_autoscaler": "Processes start as jobs need them, up to --isolated.",
     "worker_consumer": "There is no consumer. Move its code to signals or middleware.",
     "worker_direct": "Give the worker a queue of its own with --queue.",
-    "worker_soft_shutdown_timeout": "Give running tasks their time with --grace.",
 }
 _UNSENT_SIGNALS = {
     "heartbeat_sent": "For a health check, use `treadle workers`.",
@@ -30,6 +31,7 @@ _UNSENT_SIGNALS = {
     "task_unknown": "A job of an unknown task waits for a worker that has it.",
 }
 _POOLS = "prefork", "processes", "solo"
+_MOST_PROCESSES, _MOST_FOR_A_CPU = 32, 4
 
 
 def report_settings(celery_app: Celery, *, isolated: bool = True) -> None:
@@ -48,6 +50,23 @@ def has_process_pool(celery_app: Celery) -> bool:
     return celery_app.conf.worker_pool in (*_POOLS, *(ALIASES[each] for each in _POOLS))
 
 
+def concurrency_of(celery_app: Celery) -> int:
+    """How many tasks the settings ask a worker to run at once, or 0 if they give no number."""
+    conf = celery_app.conf
+    count = 1 if conf.worker_pool == "solo" else conf.worker_concurrency
+    return int(count) if str(count).isdecimal() else 0
+
+
+def is_too_many_processes(count: int) -> bool:
+    """Whether a concurrency was surely meant for a pool that only the command line named, as with `-P gevent`."""
+    return count > max(_MOST_PROCESSES, _MOST_FOR_A_CPU * usable_cpus())
+
+
+def is_sigterm_cold() -> bool:
+    """Whether Celery would take SIGTERM for a cold shutdown, which waits only for `worker_soft_shutdown_timeout`."""
+    return os.environ.get("REMAP_SIGTERM") == "SIGQUIT"
+
+
 def _settings(celery_app: Celery, isolated: bool) -> Iterator[str]:
     conf = celery_app.conf
     for name, instead in _INSTEAD.items():
@@ -55,6 +74,13 @@ def _settings(celery_app: Celery, isolated: bool) -> Iterator[str]:
             yield f"{name} has no effect. {instead}"
     if isolated and not has_process_pool(celery_app):
         yield "worker_pool and its worker_concurrency have no effect. For threads, give adopt() isolated=False."
+    elif isolated and is_too_many_processes(concurrency_of(celery_app)):
+        yield (
+            "worker_concurrency has no effect, since it is too high for processes. "
+            "For threads, give adopt() isolated=False. For that many processes, give --isolated and --concurrency."
+        )
+    if is_changed(celery_app, "worker_soft_shutdown_timeout") and not is_sigterm_cold():
+        yield "worker_soft_shutdown_timeout has no effect without REMAP_SIGTERM=SIGQUIT. To limit a stop, use --grace."
     if (conf.broker_transport_options or {}).get("queue_order_strategy", "round_robin") != "round_robin":
         yield "queue_order_strategy has no effect. Use priorities, or a worker for each queue."
     if names := sorted(each.alias for each in celery_app.amqp.queues.values() if each.alias and each.auto_delete):

@@ -1,4 +1,4 @@
-"""Declares a Celery app's tasks in a Treadle app, with the two tasks that serve them."""
+"""Declares a Celery app's tasks in a Treadle app, with the tasks that serve them."""
 
 import math
 import threading
@@ -13,13 +13,14 @@ from treadle import App, JobOptions, Rate, StoreUnavailable
 from treadle.contrib.celery.endings import report_ending
 from treadle.contrib.celery.handler import Handler, hard_limit
 from treadle.contrib.celery.messages import Message
-from treadle.contrib.celery.revocations import KEPT, prune_revocations
+from treadle.contrib.celery.revocations import KEPT, cancel_revoked, prune_revocations
 from treadle.contrib.celery.sender import Sender
 from treadle.extensions import Interruption, local_now, on_interruption
 
 _NO_DEFAULTS = JobOptions(dedupe=None, expires=None, timeout=None, on_failure=None)
 _OUTAGES = StoreUnavailable, OperationalError, BackendError  # the last two are how Celery passes on the first
 _FIRST = JobOptions(priority=-1000)  # ahead of any message
+_CANCEL_PERIOD = 10  # seconds of revocations that share one pass over the scheduled jobs
 
 
 class AdoptedTasks:
@@ -36,10 +37,16 @@ class AdoptedTasks:
             """Deletes Celery's old revocations."""
             prune_revocations(app)
 
+        @app.task(name="celery.cancel_revoked", keep=60, **_NO_DEFAULTS | _FIRST)
+        def cancel() -> None:
+            """Cancels the revoked jobs that wait for an ETA."""
+            cancel_revoked(app, ["scheduled"])
+
         self._celery_app = celery_app
         self._app = app
         self._isolated = isolated
         self._prune = prune
+        self._cancel = cancel
         # Celery decides whether a task runs again, so Treadle gives each job one attempt.
         self._options = _NO_DEFAULTS | JobOptions(attempts=1, on_failure=on_interruption(report))
         self._sender = Sender(celery_app, app, self._options)
@@ -67,9 +74,11 @@ class AdoptedTasks:
         self._sender.send(message, queues)
 
     def plan_pruning(self) -> None:
-        """Sees that a job will delete the revocations of this hour, once they are old."""
-        id = f"celery-revocations-{local_now(self._app):%Y%m%d%H}"
-        queue = self._celery_app.conf.task_default_queue
+        """Sees that jobs will soon cancel what was just revoked, and delete this hour's revocations once old."""
+        now, queue = local_now(self._app), self._celery_app.conf.task_default_queue
+        id = f"celery-revoked-{int(now.timestamp() // _CANCEL_PERIOD)}"
+        self._cancel.using(id=id, queue=queue, delay=_CANCEL_PERIOD).enqueue()
+        id = f"celery-revocations-{now:%Y%m%d%H}"
         self._prune.using(id=id, queue=queue, delay=KEPT.total_seconds() + 3600).enqueue()
 
     def _declare(self, name: str) -> None:

@@ -21,6 +21,11 @@ class StoreAccess:
         self._tx = _sqlite_transaction(context)
         self._reader: Reader = reader_in(context, self._tx) if self._tx else self._store
 
+    @property
+    def is_in_transaction(self) -> bool:
+        """Whether it works inside the calling thread's transaction."""
+        return self._tx is not None
+
     def lookup(self, keys: Sequence[tuple[str, str]]) -> list[str | None]:
         """Reads records, as `Store.lookup` does."""
         return self._reader.lookup(keys)
@@ -33,11 +38,12 @@ class StoreAccess:
         """Writes a change, as `Store.apply` does."""
         return transactional(self._store).apply_in(self._tx, change) if self._tx else self._store.apply(change)
 
-    def cancel(self, id: str) -> None:
-        """Cancels a job if it is there, and leaves the follow-up to a worker."""
+    def cancel(self, id: str) -> bool:
+        """Cancels a job, and leaves the follow-up to a worker. False if there was nothing to cancel."""
         while (job := self._reader.get([id], payloads=False).get(id)) and (patch := controls.cancel(job)):
             if self.apply(Change([patch])) is not None:
-                return
+                return True
+        return False
 
 
 def _sqlite_transaction(context: AppContext) -> UserTransaction | None:

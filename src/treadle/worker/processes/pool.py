@@ -167,7 +167,7 @@ class Pool:
         for placement in self._placements:
             for child in placement.children:
                 if child.phase == "quitting":
-                    if time.monotonic() - child.since > max(self._worker.grace, 5):
+                    if time.monotonic() - child.since > max(self._worker.exit_grace, 5):
                         child.kill()
                 elif child.jobs or child.phase == "killed" or self._awaits_confirmation(child):
                     continue
@@ -262,7 +262,7 @@ class Pool:
                 keys = [key for key in map(key_of, ended) if key in to_confirm] if to_confirm else []
                 if keys:
                     child.unconfirmed += len(keys)
-                    self._confirm_by[child] = time.monotonic() + max(self._worker.grace, _LEAST_WAIT_TO_CONFIRM)
+                    self._confirm_by[child] = time.monotonic() + max(self._worker.exit_grace, _LEAST_WAIT_TO_CONFIRM)
                 self._dispatcher.all_finished(ended, dict.fromkeys(keys, partial(self._confirm, child)))
             case Progressed(reports):
                 for progress in reports:

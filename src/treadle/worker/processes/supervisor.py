@@ -1,5 +1,7 @@
 """The main process of `treadle worker`."""
 
+from math import inf
+
 from treadle.context import AppContext
 from treadle.worker.processes.child import ChildSettings
 from treadle.worker.processes.pool import Pool
@@ -20,9 +22,8 @@ def supervise(context: AppContext, worker: WorkerSettings, settings: ChildSettin
     def on_signal(count: int) -> None:
         nonlocal graceful
         if count == 1:
-            context.logger.info(
-                "Stopping. Running jobs have %g s to finish; signal again to stop at once.", worker.grace
-            )
+            grace = "as long as they need" if worker.grace == inf else f"{worker.grace:g} s"
+            context.logger.info("Stopping. Running jobs have %s to finish; signal again to stop at once.", grace)
             run.stop()
             for hooks in context.worker_hooks:
                 hooks.stopping()
