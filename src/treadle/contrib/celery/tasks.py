@@ -37,7 +37,7 @@ class AdoptedTasks:
             """Deletes Celery's old revocations."""
             prune_revocations(app)
 
-        @app.task(name="celery.cancel_revoked", keep=60, **_NO_DEFAULTS | _FIRST)
+        @app.task(name="celery.cancel_revoked", **_NO_DEFAULTS | _FIRST | JobOptions(keep=60))
         def cancel() -> None:
             """Cancels the revoked jobs that wait for an ETA."""
             cancel_revoked(app, ["scheduled"])
