@@ -14,6 +14,7 @@ from treadle.context import OpenTransaction, TransactionProvider
 from treadle.enqueue.transactions.access import StoreAccess
 from treadle.enqueue.transactions.drivers import TransactionAdapter
 from treadle.enqueue.transactions.drivers import adapt as adapt_transaction
+from treadle.jobs.attempt import StoredOutcome
 from treadle.jobs.info import JobInfo, stored_job_of
 from treadle.jobs.observers import OBSERVERS, AttemptError, Observer, is_observed
 from treadle.jobs.outcomes import ErrorInfo, Fail, Retry, StopReason, raised, read_errors
@@ -40,6 +41,7 @@ __all__ = [
     "Interruption",
     "Observer",
     "OpenTransaction",
+    "StoredOutcome",
     "TransactionAdapter",
     "TransactionProvider",
     "WorkerDefaults",
@@ -49,6 +51,7 @@ __all__ = [
     "add_observer",
     "add_outermost_middleware",
     "add_worker_hooks",
+    "after_outcome_is_stored",
     "as_lifespan",
     "batch_meta",
     "before_each_listener",
@@ -71,6 +74,7 @@ __all__ = [
     "mark_as_seen",
     "on_interruption",
     "outside_the_loop",
+    "pass_arguments_as_stored",
     "prefer_isolation",
     "provide_defaults",
     "provide_lifespan",
@@ -147,6 +151,17 @@ def stub_of(app: App, task: str) -> Callable[..., Any] | None:
 def prefer_isolation(task: Task[..., Any]) -> None:
     """Isolates a registered task under `treadle worker`, and still lets an embedded worker run it, in a thread."""
     definition_of(task).isolated = True
+
+
+def pass_arguments_as_stored(task: Task[..., Any]) -> None:
+    """Gives a registered task's handler each job's JSON arguments by keyword. Only an enqueue then validates them."""
+    definition = definition_of(task)
+    definition.validates_at_start, definition.handler.is_plain = False, True
+
+
+def after_outcome_is_stored(job: RunningJob, callback: Callable[[StoredOutcome], object]) -> None:
+    """Has `callback` called in the listeners' thread once the store has taken this attempt's outcome, if it does."""
+    attempt_of(job).on_stored = callback
 
 
 def has_substitute_store(app: App) -> bool:

@@ -1,25 +1,26 @@
 """One claim of one job, from the claim to its outcome. A RunningJob is the user's handle on this."""
 
 import asyncio
+import json
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from treadle.context import AppContext
 from treadle.enqueue.transactions.provided import provided_transaction, write_after_commit
 from treadle.enqueue.transactions.reading import reader_in
 from treadle.enqueue.transactions.within import Work, arun_in_transaction, run_in_transaction
-from treadle.jobs.outcomes import Fail, StopReason
+from treadle.jobs.outcomes import ErrorInfo, Fail, StopReason
 from treadle.model.errors import LeaseLost, TreadleError
 from treadle.model.names import new_id
 from treadle.model.times import Duration
 from treadle.stores.protocol import TransactionalStore, UserTransaction
-from treadle.stores.types import SECOND, Claim, LeaseOwner, Micros, Outcome, Progress, StoredJob
+from treadle.stores.types import SECOND, Claim, LeaseOwner, Micros, Outcome, Progress, State, StoredJob
 from treadle.tasks.definition import TaskDefinition
 from treadle.workflows.failed_steps import FailedStep
 from treadle.workflows.uncommitted_steps import UncommittedSteps
@@ -40,6 +41,14 @@ class PendingOutput(Protocol):
         """Stores them unless the attempt has lost its job, and waits out an outage."""
 
 
+class StoredOutcome(NamedTuple):
+    """How an attempt ended, once the store has confirmed it."""
+
+    state: State  # the job's, which a stop request may have made another than the attempt asked for
+    errors: Sequence[ErrorInfo]  # the job's, as far as the worker knows them
+    raised: BaseException | None  # by the handler or a middleware
+
+
 class Attempt(ABC):
     """What a worker's attempt and a fetched job share: the arguments, the request to stop, and completing early."""
 
@@ -58,6 +67,7 @@ class Attempt(ABC):
     replay_error: str | None = None  # why a step could not be replayed, which fails the job whatever its handler does
     started_at: Micros | None = None  # on this process's clock
     asyncio_task: "asyncio.Task[Any] | None" = None  # the handler's; the loop keeps only a weak reference to it
+    on_stored: Callable[[StoredOutcome], object] | None = None
     is_in_fork = False  # this is the copy in a process that the handler forked
     _args: dict[str, Any] | None = None
     _stop_callbacks: tuple[Callable[[], object], ...] = ()
@@ -74,7 +84,8 @@ class Attempt(ABC):
     def args(self) -> Mapping[str, Any]:
         """The validated arguments, by parameter name. Raises InvalidArguments."""
         if self._args is None:
-            self._args = self.definition.signature.decode(self.claim.args)
+            decode = self.definition.signature.decode if self.definition.validates_at_start else json.loads
+            self._args = decode(self.claim.args)
         return self._args
 
     @property

@@ -66,6 +66,7 @@ class TaskDefinition:
         self.batching = declared.get("batching")
         self.isolated = declared.get("isolated", False)
         self.needs_isolation = self.isolated  # False where an embedded worker may run an isolated task in a thread
+        self.validates_at_start = True  # False where the handler takes the arguments as they were stored
         self.signature = signature or (BatchSignature if self.batching else Signature)(fn, name)
         self.handler = Handler(fn, self.signature)  # the test kit may replace it
         own_name = declared.get("name") or str(getattr(fn, "__name__", name))

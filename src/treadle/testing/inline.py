@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Coroutine, Sequence
 from contextvars import Context, copy_context
+from functools import partial
 from typing import Any
 
 from treadle.context import AppContext
@@ -80,6 +81,10 @@ class InlineRunner(Runner):
         if error is not None:
             self.errors[outcome.id] = error
         super().finish(attempt, outcome, error)
+
+    def _call_back(self, callback: Callable[[], object]) -> None:
+        """Calls in the test's thread, where its transaction is."""
+        self.threads.submit([partial(self._new_variables().run, callback)])
 
     def _release(self, error: BaseException) -> None:
         """Keeps the frames whole, for the test's debugger."""

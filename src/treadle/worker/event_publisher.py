@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -21,6 +22,7 @@ class EventPublisher:
         self._context = context
         self._loop = loop
         self._thread = DaemonThreadPool(1, "treadle-events")
+        self.has_had_calls = False
 
     def during(self, kind: EventKind, claim: Claim, progress: str | None = None) -> None:
         """Queues an event of an attempt that is still running."""
@@ -41,6 +43,11 @@ class EventPublisher:
             if state == "retrying":
                 as_it_was |= {"errors": outcome.errors or claim.errors, "result": None, "finished_at": None}
             self._thread.submit([partial(self._emit, state, claim, as_it_was)])
+
+    def call(self, callback: Callable[[], object]) -> None:
+        """Queues a call among the events."""
+        self.has_had_calls = True
+        self._thread.submit([callback])
 
     def flush(self, timeout: float | None) -> None:
         """Waits until the events that are queued have been emitted."""

@@ -11,7 +11,8 @@ from functools import partial
 from typing import Any, TypeVar
 
 from treadle.context import AppContext
-from treadle.jobs.outcomes import StopReason, unstarted
+from treadle.jobs.attempt import StoredOutcome
+from treadle.jobs.outcomes import StopReason, read_errors, unstarted
 from treadle.model.call_threads import in_own_thread
 from treadle.model.exception_trees import release_frames
 from treadle.model.logs import flush_logs, has_queued_logs
@@ -118,14 +119,16 @@ class Runner:
         else:
             if outcome.state != "completed" or error is not None or context.logger.is_enabled_for(logging.DEBUG):
                 log_outcome(context.logger, attempt.claim, outcome, None if attempt.stop_reason else error)
-            if context.events.listeners and not ENDINGS.isdisjoint(context.events.listeners):
+            if attempt.on_stored:
+                confirm = partial(self._confirmed, attempt, outcome, error)
+            elif context.events.listeners and not ENDINGS.isdisjoint(context.events.listeners):
                 confirm = partial(self._confirmed, attempt, outcome, None)
         if attempt.observation:
             attempt.observation.close()
         self._attempts.pop(attempt.key, None)
         if attempt.deadline is not None:
             self._timer.clear(attempt.key)
-        if error is not None:
+        if error is not None and not attempt.on_stored:
             self._release(error)
         self.sink.finished(outcome, confirm)
 
@@ -146,12 +149,30 @@ class Runner:
             logged = Outcome(outcome.id, outcome.token, state) if state == "completed" else outcome
             log_outcome(self.context.logger, attempt.claim, logged, None if attempt.stop_reason else error)
         self.publisher.after(attempt.claim, outcome, state)
+        if attempt.on_stored:
+            self._call_back(partial(self._tell_stored, attempt, outcome, error, state))
+
+    def _call_back(self, callback: Callable[[], object]) -> None:
+        """Makes a call that may be slow, in a thread where it holds up no job."""
+        self.publisher.call(callback)
+
+    def _tell_stored(
+        self, attempt: WorkerAttempt, outcome: Outcome, error: BaseException | None, state: State | None
+    ) -> None:
+        on_stored, attempt.on_stored = attempt.on_stored, None
+        try:
+            if on_stored and state:
+                on_stored(StoredOutcome(state, read_errors(outcome.errors or attempt.claim.errors), error))
+        except BaseException as fault:
+            self.context.report(fault)
+        if error is not None:
+            self._release(error)
 
     async def close(self) -> None:
         """Ends the runner's threads, once the listeners have heard all that happened."""
         self._timer.close()
         self.threads.close()
-        if self.context.events.listeners:
+        if self.context.events.listeners or self.publisher.has_had_calls:
             await in_own_thread(self.publisher.flush, DEADLINE)
         self.publisher.close()
         if has_queued_logs():

@@ -31,7 +31,7 @@ def no_outer_settings(monkeypatch):
 def test_the_scenarios_on_django_6(tmp_path):
     project = Project(python_with_django_6(), tmp_path).start()
     project.configure(SETTINGS)
-    assert "Ran 12 tests" in project.manage("test", "lab.named_scenarios")
+    assert "Ran 16 tests" in project.manage("test", "lab.named_scenarios")
 
 
 def test_a_worker_discovers_and_isolates_the_backports_tasks(tmp_path):

@@ -17,10 +17,11 @@ from treadle.contrib.django.lookup import find_task
 from treadle.contrib.django.project import app
 from treadle.contrib.django.stored_call import BY_PATH, StoredCall
 from treadle.contrib.django.task_options import enqueue_options, task_options
-from treadle.contrib.django.tasks_api import TasksApi, api_of, apis
+from treadle.contrib.django.tasks_api import TasksApi, api_of, apis, check_backport
 from treadle.extensions import has_substitute_store, local_now
 
 if not apis():
+    check_backport()
     raise ImportError("Treadle's backend needs Django 6, or django-tasks 0.12 or later.")
 _BaseTaskBackend: Any = apis()[0].base_backend
 
@@ -29,6 +30,10 @@ class Backend(_BaseTaskBackend):
     """The backend for django.tasks and for django_tasks."""
 
     supports_defer = supports_async_task = supports_get_result = supports_priority = True
+
+    def __init__(self, alias: str, params: dict[str, Any]) -> None:
+        check_backport()
+        super().__init__(alias, params)
 
     @property
     def task_class(self) -> Any:

@@ -17,7 +17,7 @@ from treadle.contrib.django.project import app
 from treadle.contrib.django.stored_call import BY_PATH
 from treadle.contrib.django.task_options import isolates, options_of_backend, task_options
 from treadle.contrib.django.tasks_api import apis, is_django_task
-from treadle.extensions import prefer_isolation, suggest
+from treadle.extensions import pass_arguments_as_stored, prefer_isolation, suggest
 
 _declared: dict[str, Task[..., Any]] = {}
 _lock = threading.Lock()
@@ -98,6 +98,8 @@ def _declare(name: str, handler: Callable[..., Any], options: Mapping[str, Any],
             if name in app.tasks:
                 raise InvalidOption(f"A native task is named {name!r}, as a Django task is. Rename the native one.")
             _declared[name] = app.task(handler, name=name, **options)
+            if name != BY_PATH:  # a job may be from before a parameter was renamed
+                pass_arguments_as_stored(_declared[name])
             if isolate and "isolated" not in options:
                 prefer_isolation(_declared[name])
         return _declared[name]

@@ -5,7 +5,8 @@ import sys
 from collections.abc import Mapping, Sequence
 from functools import partial
 from inspect import Parameter, Signature
-from typing import Any
+from itertools import takewhile
+from typing import Any, NamedTuple
 
 if sys.version_info >= (3, 14):
     from annotationlib import Format
@@ -23,6 +24,21 @@ class _OwnDefault:
 
     def __repr__(self) -> str:
         return "<the function's default>"
+
+
+class Layout(NamedTuple):
+    """The names under which a call's arguments were stored. A job keeps them, since the function's may change."""
+
+    positional: list[str]
+    rest: str  # of *args
+    extra: str  # of **kwargs
+
+    def as_call(self, values: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        """The args and kwargs that `Parameters.by_name` was given."""
+        kwargs = dict(values)
+        args = [kwargs.pop(name) for name in takewhile(values.__contains__, self.positional)]
+        rest, extra = kwargs.pop(self.rest, ()), kwargs.pop(self.extra, {})
+        return [*args, *rest], kwargs | extra
 
 
 class Parameters:
@@ -58,16 +74,15 @@ class Parameters:
                 values.setdefault(self._extra, {})[name] = value
         return values
 
-    def as_call(self, values: Mapping[str, Any], positional: int) -> tuple[list[Any], dict[str, Any]]:
-        """The args and kwargs that `by_name` was given. `positional` is how many args there were, if that is known."""
-        kwargs = dict(values)
-        rest, extra = kwargs.pop(self._rest, ()), kwargs.pop(self._extra, {})
-        args = []
-        for index, name in enumerate(self._positional):
-            if name not in kwargs or (index >= positional and not rest and name in self._keywords):
-                break
-            args.append(kwargs.pop(name))
-        return [*args, *rest], kwargs | extra
+    def layout(self, positional: int) -> Layout:
+        """The layout of a call with this many args."""
+        return Layout(self._positional[:positional], self._rest, self._extra)
+
+    def layout_for(self, values: Mapping[str, Any]) -> Layout:
+        """The layout for arguments that were given by name: by position only where Python needs that."""
+        given = takewhile(values.__contains__, self._positional)
+        names = [name for name in given if values.get(self._rest) or name not in self._keywords]
+        return self.layout(len(names))
 
 
 def _for_any_call(parameters: list[Parameter]) -> list[Parameter]:

@@ -1,6 +1,7 @@
 """The project's one app, tied to Django's transactions and connections."""
 
 from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
 from asgiref.sync import SyncToAsync, ThreadSensitiveContext, sync_to_async
@@ -58,10 +59,10 @@ class _Atomic:
 provide_transactions(app, _Atomic())
 
 
-@app.middleware
-def _fresh_connections(job: RunningJob) -> Iterator[None]:
+@contextmanager
+def fresh_connections() -> Iterator[None]:
     """Treats connections as a request does, except under `isolate`, where closing would end a test's transaction."""
-    if has_substitute_store(app) or has_async_handler(job):
+    if has_substitute_store(app):
         yield
         return
     reset_queries()
@@ -71,6 +72,12 @@ def _fresh_connections(job: RunningJob) -> Iterator[None]:
         yield
     finally:
         close_old_connections()
+
+
+@app.middleware
+def _fresh_connections(job: RunningJob) -> Iterator[None]:
+    with nullcontext() if has_async_handler(job) else fresh_connections():
+        yield
 
 
 @app.middleware

@@ -67,13 +67,23 @@ def add_error(result: Any, exception: str, traceback: str) -> None:
     result.errors.append(api_of(result.task).base.TaskError(exception_class_path=exception, traceback=traceback))
 
 
+def add_stored_error(result: Any, error: ErrorInfo) -> None:
+    """Adds one of a job's errors to a TaskResult."""
+    add_error(result, Origin.of(error).exception, _NOTE.sub("", error.traceback) or f"{error.type}: {error.message}")
+
+
+def add_cancellation(result: Any) -> None:
+    """Adds the error of a cancelled job to a TaskResult."""
+    add_error(result, class_path(JobCancelled), "It was cancelled.")
+
+
 def describe(info: JobInfo[Any]) -> Any:
     """The TaskResult for a job."""
     call = StoredCall.of(info, info.args)
     result = new_result(info.id, stored_task(call, info.queue), call)
     add_attempts(result, info.attempt, info.errors, worker_of(info), info.started_at)
     if info.state == "cancelled":
-        add_error(result, class_path(JobCancelled), "It was cancelled.")
+        add_cancellation(result)
     value = result_or_stand_in(info) if info.result_error else from_stored(info.result)
     set_status(result, _STATUSES.get(info.state, "READY"), finished_at=_local(info.finished_at), _return_value=value)
     return result
@@ -112,8 +122,7 @@ def add_attempts(
     """Adds the attempts so far to a TaskResult. `worker` and `started_at` are those of the latest."""
     origins = {error.attempt: Origin.of(error) for error in errors}
     for error in errors:
-        trace = _NOTE.sub("", error.traceback) or f"{error.type}: {error.message}"
-        add_error(result, Origin.of(error).exception, trace)
+        add_stored_error(result, error)
     result.worker_ids.extend(origins[n].worker if n in origins else "unknown" for n in range(1, attempts + 1))
     if attempts and worker:
         result.worker_ids[-1] = worker

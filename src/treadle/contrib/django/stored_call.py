@@ -1,12 +1,13 @@
 """How a job holds a call of a Django task."""
 
+import json
 from collections.abc import Mapping
 from datetime import datetime
 from typing import Any, NamedTuple
 
 from treadle import JobInfo, RunningJob
 from treadle.contrib.django.lookup import find_task
-from treadle.contrib.django.parameters import Parameters
+from treadle.contrib.django.parameters import Layout, Parameters
 from treadle.contrib.django.values import from_stored, to_stored
 
 BY_PATH = "django.task"  # the task whose jobs name their Django task in an argument
@@ -25,12 +26,13 @@ class StoredCall(NamedTuple):
 
     def own_arguments(self) -> tuple[dict[str, Any], dict[str, str]]:
         """The arguments and the meta for a job under the task's own name."""
-        values = Parameters(self.task).by_name(self.args, self.kwargs)
+        parameters = Parameters(self.task)
+        values = parameters.by_name(self.args, self.kwargs)
         meta = {
             "django.enqueued_at": self.enqueued_at.isoformat(),
             "django.backend": self.backend,
             "django.priority": str(self.priority),
-            "django.positional": str(len(self.args)),
+            "django.layout": json.dumps(parameters.layout(len(self.args))),
         }
         if self.run_after:
             meta["django.run_after"] = self.run_after.isoformat()
@@ -59,7 +61,9 @@ class StoredCall(NamedTuple):
             backend, priority, run_after = values["backend"], values["priority"], values["run_after"]
         else:
             task = find_task(job.task)
-            args, kwargs = Parameters(task).as_call(values, int(meta.get("django.positional", 0)))
+            stored = meta.get("django.layout")
+            layout = Layout(*json.loads(stored)) if stored else Parameters(task).layout_for(values)
+            args, kwargs = layout.as_call(values)
             backend, run_after = meta.get("django.backend", task.backend), meta.get("django.run_after")
             priority = int(meta.get("django.priority", task.priority))
         return cls(task, args, kwargs, backend, priority, _moment(run_after), enqueued_at)

@@ -4,10 +4,12 @@ import sys
 from collections.abc import Callable
 from functools import cache
 from importlib import import_module
+from importlib.metadata import version
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import django
+from django.core.exceptions import ImproperlyConfigured
 
 
 class TasksApi(NamedTuple):
@@ -37,6 +39,15 @@ def api_of(task: Any) -> TasksApi:
 def is_django_task(value: object) -> bool:
     """Whether the value is a task of either API. A lazy object is not evaluated to find out."""
     return any(issubclass(type(value), api.base.Task) for api in apis())
+
+
+def check_backport() -> None:
+    """Refuses a backport that the project has imported and that is too old."""
+    if "django_tasks" in sys.modules and not _backport():
+        raise ImproperlyConfigured(
+            f"Treadle's backend needs django-tasks 0.12 or later, and {version('django-tasks')} is installed. "
+            "If Wagtail pins that version, upgrade to Wagtail 7.4 or later."
+        )
 
 
 @cache

@@ -1,19 +1,24 @@
 """Run by `manage.py test lab.named_scenarios`, with the settings of test_named_tasks.py."""
 
+import functools
 import math
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 from django.conf import settings
+from django.contrib.auth.models import User
 from django.core import checks
+from django.core.exceptions import ImproperlyConfigured
 from django.db import models, transaction
 from django.tasks import default_task_backend, signals
 from django.test import SimpleTestCase, override_settings
 from django.utils.safestring import mark_safe
 
-from treadle import Concurrency, Fail
-from treadle.contrib.django import app
+from treadle import App, Concurrency, Fail, JobCancelled, TreadleError
+from treadle.contrib.django import Backend, app
+from treadle.contrib.django.stored_call import StoredCall
 from treadle.testing import isolate
 
 from . import named
@@ -21,6 +26,15 @@ from . import named
 
 class Size(models.TextChoices):
     SMALL = "s"
+
+
+@app.middleware
+def after_the_task_returns(job):
+    yield
+    if job.args == {"value": {"late": "cancel"}}:
+        app.job(job.id).cancel()
+    elif job.args == {"value": {"late": "raise"}}:
+        raise KeyError("late")
 
 
 class Listening(SimpleTestCase):
@@ -81,6 +95,23 @@ class InTheKit(Listening):
             named.send.enqueue(user)
         assert sorted(job.args["user"] for job in app.tasks["lab.named.send"].fetch(3)) == [1, 2]
 
+    def test_a_job_outlives_a_renaming_of_its_positional_parameters(self):
+        def earlier(subject, user, *rest, **others): ...
+
+        now = named.send.func
+        object.__setattr__(named.send, "func", functools.update_wrapper(earlier, now, updated=()))
+        del earlier.__wrapped__
+        values, meta = StoredCall(named.send, [1, 2, 3], {"x": 4}, "default", 0, None, self.sandbox.now).own_arguments()
+        object.__setattr__(named.send, "func", now)
+        older = App(app.store).task(lambda subject, user, rest, others: None, name="lab.named.send")
+        found = self.ran(named.send.get_result(older.using(meta=meta).enqueue(**values).id))
+        assert (found.args, found.return_value) == ([1, 2, 3], [1, 2, [3], None, {"x": 4}])
+
+    def test_django_logs_the_error(self):
+        with self.assertLogs("django.tasks", "ERROR") as logs:
+            self.ran(named.fail_in_a_group.enqueue())
+        assert logs.records[0].exc_info[0] is ExceptionGroup
+
     def test_a_job_under_the_shared_name_runs(self):
         stored = {"args": [[1]], "kwargs": {}, "backend": "default", "priority": 2, "run_after": None}
         job = app.enqueue("django.task", {"path": "lab.named.same", **stored})
@@ -110,6 +141,20 @@ class InAnEmbeddedWorker(Listening):
         result.refresh()
         assert (result.status, self.finished) == ("FAILED", [("FAILED", [TimeoutError])])
 
+    def test_task_finished_tells_what_the_store_has(self):
+        def read(task_result, **_):
+            found = default_task_backend.get_result(task_result.id)
+            seen.append((found.status, [each.exception_class for each in found.errors], User.objects.count()))
+
+        seen = []
+        signals.task_finished.connect(read)
+        self.addCleanup(signals.task_finished.disconnect, read)
+        for late in "nothing", "cancel", "raise":
+            named.same.enqueue({"late": late})
+        app.worker(concurrency=1).run(until_empty=True)
+        assert self.finished == [("SUCCESSFUL", []), ("FAILED", [JobCancelled]), ("FAILED", [TreadleError])]
+        assert seen == [(*each, 0) for each in self.finished]
+
     def test_a_task_that_no_worker_would_discover_goes_by_its_path(self):
         folder = self.enterContext(tempfile.TemporaryDirectory())
         Path(folder, "library.py").write_text("from django.tasks import task\n@task\ndef one(): return {1: 1}")
@@ -122,6 +167,17 @@ class InAnEmbeddedWorker(Listening):
 
 
 class Checks(SimpleTestCase):
+    def test_an_old_backport_is_named(self):
+        folder = self.enterContext(tempfile.TemporaryDirectory())
+        for name, text in ("django_tasks/__init__.py", ""), ("django_tasks-0.9.0.dist-info/METADATA", "Version: 0.9.0"):
+            Path(folder, name).parent.mkdir()
+            Path(folder, name).write_text(text)
+        self.enterContext(mock.patch.object(sys, "path", [folder, *sys.path]))
+        self.enterContext(mock.patch.dict(sys.modules))
+        __import__("django_tasks")
+        with self.assertRaisesMessage(ImproperlyConfigured, "needs django-tasks 0.12 or later, and 0.9.0 is installed"):
+            Backend("default", {})
+
     def test_wrong_options_are_named(self):
         for options, message in [
             ({"TASKS": {"lab.named.sned": {}}}, "Did you mean 'lab.named.send'"),
