@@ -17,7 +17,7 @@ from treadle.contrib.django.lookup import find_task
 from treadle.contrib.django.project import app
 from treadle.contrib.django.stored_call import BY_PATH, StoredCall
 from treadle.contrib.django.task_options import enqueue_options, task_options
-from treadle.contrib.django.tasks_api import TasksApi, api_of, apis, check_backport
+from treadle.contrib.django.tasks_api import TasksApi, api_of, apis, check_backport, is_django_task, is_of_old_backport
 from treadle.extensions import has_substitute_store, local_now
 
 if not apis():
@@ -31,17 +31,17 @@ class Backend(_BaseTaskBackend):
 
     supports_defer = supports_async_task = supports_get_result = supports_priority = True
 
-    def __init__(self, alias: str, params: dict[str, Any]) -> None:
-        check_backport()
-        super().__init__(alias, params)
-
     @property
     def task_class(self) -> Any:
         """The class of the tasks that `@task` makes."""
+        if is_of_old_backport(self):
+            check_backport()
         return self._api.base.Task
 
     def validate_task(self, task: Any) -> None:
         """Refuses a task that this backend's settings rule out. Django calls it as each task is made."""
+        if not is_django_task(task):
+            check_backport()
         api_of(task).base_backend.validate_task(self, task)
         note_task(task)
 

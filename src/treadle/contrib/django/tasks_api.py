@@ -50,6 +50,15 @@ def check_backport() -> None:
         )
 
 
+def is_of_old_backport(backend: object) -> bool:
+    """Whether a backport that is too old made the backend. Beside one, Django's own tasks still work."""
+    if "django_tasks" not in sys.modules or _backport():
+        return False
+    names = vars(sys.modules["django_tasks"])
+    backends = names.get("task_backends") or names["tasks"]  # its name before 0.9
+    return any(each is backend for each in backends.all(True))
+
+
 @cache
 def _own() -> TasksApi:
     return _read("django.tasks", "InvalidTask", "django.utils.json")

@@ -12,12 +12,12 @@ from django.contrib.auth.models import User
 from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
 from django.db import models, transaction
-from django.tasks import default_task_backend, signals
+from django.tasks import default_task_backend, signals, task_backends
 from django.test import SimpleTestCase, override_settings
 from django.utils.safestring import mark_safe
 
 from treadle import App, Concurrency, Fail, JobCancelled, TreadleError
-from treadle.contrib.django import Backend, app
+from treadle.contrib.django import app
 from treadle.contrib.django.stored_call import StoredCall
 from treadle.testing import isolate
 
@@ -174,9 +174,10 @@ class Checks(SimpleTestCase):
             Path(folder, name).write_text(text)
         self.enterContext(mock.patch.object(sys, "path", [folder, *sys.path]))
         self.enterContext(mock.patch.dict(sys.modules))
-        __import__("django_tasks")
+        __import__("django_tasks").tasks = backends = type(task_backends)()
+        assert default_task_backend.task_class is type(named.same)
         with self.assertRaisesMessage(ImproperlyConfigured, "needs django-tasks 0.12 or later, and 0.9.0 is installed"):
-            Backend("default", {})
+            backends["default"].task_class  # noqa: B018
 
     def test_wrong_options_are_named(self):
         for options, message in [
