@@ -51,7 +51,7 @@ from django.contrib import admin
 from django.contrib.auth.models import Group, Permission, User
 from django.core.management import call_command
 from django.test import AsyncClient, Client, modify_settings, override_settings
-from django.urls import include, path, set_script_prefix
+from django.urls import get_resolver, include, path, set_script_prefix
 
 from treadle.contrib.django import app
 
@@ -85,6 +85,9 @@ def is_paused():
 
 def check_visitors_are_sent_to_log_in():
     assert Client().get("/ops/jobs/workers").url == "/admin/login/?next=/ops/jobs/workers"
+    for route, login in ("<path:page>", "/admin/login/"), ("accounts/login/", "/accounts/login/"):
+        with override_settings(ROOT_URLCONF=(*get_resolver().url_patterns, path(route, print))):
+            assert Client().get("/ops/jobs/").url == f"{login}?next=/ops/jobs/"
     with override_settings(LOGIN_URL="/enter/"):
         assert pause(Client(), origin="http://testserver").url.startswith("/enter/?next=")
     with modify_settings(MIDDLEWARE={"append": "django.contrib.auth.middleware.LoginRequiredMiddleware"}):

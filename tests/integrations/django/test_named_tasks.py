@@ -45,6 +45,7 @@ def test_a_worker_discovers_and_isolates_the_backports_tasks(tmp_path):
 import os, subprocess, sys
 from lab import named
 from mysite import elsewhere, newer
+named.be_heard_slowly.using(priority=1).enqueue()  # just before the crash, in its process
 made = [each.enqueue() for each in (named.crash, elsewhere.on_main_thread, named.threaded, newer.threaded)]
 os.remove(newer.__file__)  # so the worker is of an older release
 subprocess.run([sys.executable, "manage.py", "treadle", "worker", "--until-empty", "--isolated=1"], check=True)
@@ -52,4 +53,6 @@ for each in made:
     each.refresh()
 print([each.return_value if each.status == "SUCCESSFUL" else str(each.status) for each in made])
 """
-    assert "['FAILED', True, False, 'READY']" in project.shell(script)
+    output = project.shell(script)
+    assert "['FAILED', True, False, 'READY']" in output
+    assert "heard" in output.splitlines()

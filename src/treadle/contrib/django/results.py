@@ -1,5 +1,6 @@
 """A job as django.tasks describes it."""
 
+import builtins
 import re
 from collections.abc import Sequence
 from datetime import datetime
@@ -36,7 +37,9 @@ class Origin(NamedTuple):
         """Reads the note back from a stored error."""
         for exception, worker, started in _NOTE.findall(error.traceback)[-1:]:
             return cls(_importable(exception), worker, datetime.fromisoformat(started))
-        return cls(class_path(TimeoutError if error.type == "TimeoutError" else TreadleError), "unknown", None)
+        kind = vars(builtins).get(error.type)  # the error is from outside the task: a timeout, a crash or a middleware
+        is_builtin = isinstance(kind, type) and issubclass(kind, BaseException)
+        return cls(f"builtins.{error.type}" if is_builtin else class_path(TreadleError), "unknown", None)
 
 
 def class_path(kind: type) -> str:

@@ -19,12 +19,18 @@ from treadle.contrib.django.project import app
 
 def _login_url() -> Any:
     """The project's login page. A stock project has nothing at the default address, so there it is the admin's."""
-    if settings.LOGIN_URL == global_settings.LOGIN_URL and not is_valid_path(settings.LOGIN_URL):
+    if settings.LOGIN_URL == global_settings.LOGIN_URL and not _has_own_view(settings.LOGIN_URL):
         try:
             return reverse("admin:login")
         except NoReverseMatch:
             pass
     return settings.LOGIN_URL
+
+
+def _has_own_view(url: str) -> bool:
+    """False too where only a catch-all takes the address, as Wagtail's pattern for its pages does."""
+    match = is_valid_path(url)
+    return bool(match and not (match.args or match.captured_kwargs))
 
 
 @cache

@@ -4,13 +4,15 @@ import asyncio
 import inspect
 import time
 from collections.abc import Coroutine
+from concurrent.futures import Future
 from typing import Any, cast
 
 from treadle.context import AppContext
 from treadle.jobs.outcomes import StopReason
+from treadle.stores.types import Outcome, State
 from treadle.worker.attempt import TIME_TO_RETURN, WorkerAttempt
 from treadle.worker.batch_attempt import BatchAttempt
-from treadle.worker.executor import OutcomeSink
+from treadle.worker.executor import AttemptKey, OutcomeSink
 from treadle.worker.processes.interrupter import Interrupter, await_interruptibly, call_interruptibly
 from treadle.worker.processes.main_thread import MainThread
 from treadle.worker.processes.signal_state import SignalState
@@ -18,6 +20,7 @@ from treadle.worker.runner import Runner
 from treadle.worker.threads import start_thread
 
 _RETRY_SECONDS = 0.02  # between tries to interrupt a handler that is in a call of Treadle's
+_TIME_FOR_CALLBACKS = 5  # seconds that a job waits for the `on_stored` of the one before
 _TIME_TO_AWAIT = 0.1  # seconds that an async handler gets to reach an `await`, where it can be cancelled
 
 
@@ -30,6 +33,11 @@ class _IsolatedAttempt(WorkerAttempt):
     @property
     def _runner(self) -> "IsolatedRunner":
         return cast(IsolatedRunner, self._host)
+
+    async def run_on_loop(self) -> None:
+        """Lets the `on_stored` of earlier jobs run first, since this job may kill the process."""
+        await self._runner.wait_for_callbacks()
+        await super().run_on_loop()
 
     def ask_to_stop(self, reason: StopReason) -> None:
         """Tells the handler to stop, and then interrupts it."""
@@ -106,6 +114,24 @@ class IsolatedRunner(Runner):
         self.interrupter = Interrupter()
         self.interrupter.watch(lambda: None)
         self.signals = SignalState(self.loop)
+        self._callbacks: dict[AttemptKey, Future[None]] = {}  # for each `on_stored` that has yet to return
+
+    def finish(self, attempt: WorkerAttempt, outcome: Outcome, error: BaseException | None) -> None:
+        """Notes that the attempt's `on_stored` is to come, and then finishes as any runner does."""
+        if attempt.on_stored:
+            self._callbacks[attempt.key] = Future()
+        super().finish(attempt, outcome, error)
+
+    async def wait_for_callbacks(self) -> None:
+        """Waits, for a few seconds at most, until each finished attempt's `on_stored` has returned."""
+        if pending := list(self._callbacks.values()):
+            await asyncio.wait([asyncio.wrap_future(each) for each in pending], timeout=_TIME_FOR_CALLBACKS)
+
+    def _tell_stored(
+        self, attempt: WorkerAttempt, outcome: Outcome, error: BaseException | None, state: State | None
+    ) -> None:
+        super()._tell_stored(attempt, outcome, error, state)
+        self._callbacks.pop(attempt.key).set_result(None)
 
     def run_from_thread(self, pending: Coroutine[Any, Any, Any]) -> Any:
         """Runs a coroutine that a blocking handler returned, on the main thread."""

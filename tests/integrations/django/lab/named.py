@@ -5,10 +5,11 @@ import functools
 import os
 import signal
 import threading
+import time
 
 from asgiref.sync import sync_to_async
 from django.db import connection
-from django.tasks import task
+from django.tasks import signals, task
 
 from treadle import Fail, current_job
 
@@ -53,6 +54,15 @@ def fail_in_a_group():
 def outstay():
     current_job().wait_for_stop(5)
     return "partial"
+
+
+@task
+def be_heard_slowly():
+    def hear(**_):
+        time.sleep(0.2)
+        print("heard", flush=True)
+
+    signals.task_finished.connect(hear, weak=False)
 
 
 @task

@@ -16,7 +16,7 @@ from django.tasks import default_task_backend, signals, task_backends
 from django.test import SimpleTestCase, override_settings
 from django.utils.safestring import mark_safe
 
-from treadle import App, Concurrency, Fail, JobCancelled, TreadleError
+from treadle import App, Concurrency, Fail, JobCancelled
 from treadle.contrib.django import app
 from treadle.contrib.django.stored_call import StoredCall
 from treadle.testing import isolate
@@ -152,7 +152,7 @@ class InAnEmbeddedWorker(Listening):
         for late in "nothing", "cancel", "raise":
             named.same.enqueue({"late": late})
         app.worker(concurrency=1).run(until_empty=True)
-        assert self.finished == [("SUCCESSFUL", []), ("FAILED", [JobCancelled]), ("FAILED", [TreadleError])]
+        assert self.finished == [("SUCCESSFUL", []), ("FAILED", [JobCancelled]), ("FAILED", [KeyError])]
         assert seen == [(*each, 0) for each in self.finished]
 
     def test_a_task_that_no_worker_would_discover_goes_by_its_path(self):
