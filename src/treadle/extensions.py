@@ -24,7 +24,7 @@ from treadle.jobs.unstored import UnstoredResult
 from treadle.model.constants import LARGEST_META, LARGEST_PAYLOAD
 from treadle.model.errors import suggest
 from treadle.model.exception_trees import leaves
-from treadle.model.names import check_count
+from treadle.model.names import check_count, new_id
 from treadle.model.times import to_datetime
 from treadle.model.worker_hooks import WorkerDefaults, WorkerHooks
 from treadle.stores.protocol import Store
@@ -69,9 +69,11 @@ __all__ = [
     "is_in_handler",
     "is_observed",
     "is_registered",
+    "joins_transaction",
     "leaves",
     "local_now",
     "mark_as_seen",
+    "new_id",
     "on_interruption",
     "outside_the_loop",
     "pass_arguments_as_stored",
@@ -126,6 +128,12 @@ def provide_store(app: App, find_store: Callable[[], Store]) -> None:
 def provide_transactions(app: App, provider: TransactionProvider) -> None:
     """Makes enqueues, `send` and `complete` that name no transaction use the one that the provider finds."""
     context_of(app).transactions = provider
+
+
+def joins_transaction(app: App) -> bool:
+    """Whether an enqueue from the calling thread would be written in a framework's open transaction."""
+    provider = context_of(app).transactions
+    return provider is not None and provider.current(must_wait=False).tx is not None
 
 
 def before_tasks_are_read(app: App, hook: Callable[[], object]) -> None:

@@ -364,3 +364,20 @@ def test_what_a_task_returns_or_raises_past_its_hard_limit_is_dropped(celery, er
     sandbox.drain(raises=False)
     assert (result.state, job_of(memory_app, result).state) == ("FAILURE", "failed")
     assert [type(each).__name__ for each in (result.result, *errors)] == ["TimeLimitExceeded"] * 2
+
+
+def test_a_task_waits_out_an_outage_and_sends_once(celery, add, memory_app, sandbox, monkeypatch):
+    celery.conf.task_publish_retry = False
+    result = (add.s(1, 1) | add.s(1)).delay()
+    enqueue_many, lost_replies = memory_app.enqueue_many, [1, 2]
+
+    def lose_the_reply(calls):
+        jobs = enqueue_many(calls)
+        if lost_replies and lost_replies.pop():
+            raise StoreUnavailable("It is down.")
+        return jobs
+
+    monkeypatch.setattr(memory_app, "enqueue_many", lose_the_reply)
+    monkeypatch.setattr("treadle.contrib.celery.outages._PAUSE", 0)
+    sandbox.drain()
+    assert (result.get(timeout=1), memory_app.jobs.filter(task="add").count(), lost_replies) == (3, 2, [])

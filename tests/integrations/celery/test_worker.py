@@ -54,6 +54,8 @@ def test_limits_a_terminate_a_crash_and_a_stop(tmp_path, monkeypatch):
             until(lambda: running.state == "STARTED")
             [[active]] = celery.control.inspect().active().values()
             assert (active["id"], active["name"], len(celery.control.ping())) == (running.id, "sleep", 1)
+            [registered] = celery.control.inspect().registered().values()
+            assert registered == ["crash", "late", "note", "sleep"]
             crash = project.crash.apply_async(link_error=errback, priority=9)
             running.revoke(terminate=True)
             with pytest.raises(TaskRevokedError, match="terminated"):

@@ -67,10 +67,13 @@ def declare_schedules(celery_app: Celery, app: App) -> None:
         else:
             _logger.warning("A tick of %r is dropped, since beat_schedule has no such entry.", entry)
 
-    # The Celery app's name keeps the entries of two apps in one store apart.
-    name = f"beat.{celery_app.main or 'celery'}"
     timings, queue = [each.timing for each in ticked.values()], celery_app.conf.task_default_queue
-    app.task(send_entry, name=name, queue=queue, schedule=timings, keep=3600, dedupe=None)
+    app.task(send_entry, name=tick_task_name(celery_app), queue=queue, schedule=timings, keep=3600, dedupe=None)
+
+
+def tick_task_name(celery_app: Celery) -> str:
+    """The name of the task that sends entries. The Celery app's name keeps two apps in one store apart."""
+    return f"beat.{celery_app.main or 'celery'}"
 
 
 def guard_beat(celery_app: Celery) -> None:

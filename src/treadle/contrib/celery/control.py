@@ -8,6 +8,7 @@ from celery.app import control
 from celery.utils.functional import maybe_list
 
 from treadle import App, JobInfo, State, TreadleError, WorkerInfo
+from treadle.contrib.celery.beat import tick_task_name
 from treadle.contrib.celery.messages import META, Message
 from treadle.contrib.celery.revocations import UNSTARTED, add_revocations, keys_of, keys_of_message, messages_in
 from treadle.extensions import store_access, worker_of
@@ -86,7 +87,8 @@ class Control(control.Control):
             case "ping":
                 return [{"ok": "pong"} for _ in workers]
             case "registered":
-                return [sorted(name for name in each.tasks if not name.startswith("celery.")) for each in workers]
+                own = "celery.", tick_task_name(self.app)
+                return [sorted(name for name in each.tasks if not name.startswith(own)) for each in workers]
             case "active_queues":
                 every = [queue.name for queue in self._treadle_app.queues()]
                 return [[{"name": name} for name in each.queues or every] for each in workers]

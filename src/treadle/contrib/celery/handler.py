@@ -16,6 +16,7 @@ from celery.worker import strategy
 from treadle import App, current_job
 from treadle.contrib.celery.delivery import Delivery, fail_unread, fields_of, tell_chord
 from treadle.contrib.celery.messages import Message
+from treadle.contrib.celery.outages import despite_outage
 from treadle.contrib.celery.revocations import is_revoked
 from treadle.contrib.celery.sender import Sender
 from treadle.contrib.celery.soft_limit import soft_limit
@@ -49,11 +50,13 @@ class Handler:
             fail_unread(celery_app, message, error)
             mark_as_seen(error)
             raise
-        if is_revoked(self._app, message, job) or (delivery.has_expired and not was_retried(job)):
-            self._app.job(job.id).cancel()
+        was_revoked = despite_outage(self._app, partial(is_revoked, self._app, message, job))
+        if was_revoked or (delivery.has_expired and not was_retried(job)):
+            despite_outage(self._app, self._app.job(job.id).cancel)
             return None
         if was_retried(job) and not (is_redelivered and celery_app.conf.worker_deduplicate_successful_tasks):
-            task.backend.forget(message.id)  # or the earlier run's state would stand while this one runs
+            # The earlier run's state would stand while this one runs.
+            despite_outage(self._app, partial(task.backend.forget, message.id))
         text, failure = self._trace(delivery.request)
         if delivery.is_requeued:
             self._sender.send(message.redelivered(), [job.queue])

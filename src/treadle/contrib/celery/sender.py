@@ -10,8 +10,9 @@ from celery import Celery
 from treadle import App, Call, EnqueueOptions, JobOptions, Task, UnknownTask, task
 from treadle.contrib.celery.messages import META, Message
 from treadle.contrib.celery.once import next_job_id
+from treadle.contrib.celery.outages import despite_outage
 from treadle.contrib.celery.stopping import refuse_if_stopped
-from treadle.extensions import for_enqueue_only
+from treadle.extensions import for_enqueue_only, new_id
 
 _AT_ONCE = 1e-6  # seconds; the least that `expires` takes
 
@@ -28,7 +29,13 @@ class Sender:
     def send(self, message: Message, queues: Sequence[str]) -> None:
         """Stores a job in each of the queues, all or none."""
         refuse_if_stopped()
-        self._app.enqueue_many([self._prepare(message, self._options_of(message, queue)) for queue in queues])
+        ids = {queue: next_job_id() or new_id() for queue in queues}  # so that another try stores no second job
+
+        def enqueue() -> None:
+            calls = [self._prepare(message, self._options_of(message, queue, id)) for queue, id in ids.items()]
+            self._app.enqueue_many(calls)
+
+        despite_outage(self._app, enqueue)
 
     def _prepare(self, message: Message, options: EnqueueOptions) -> Call[Any]:
         name = message.headers["task"]
@@ -39,16 +46,15 @@ class Sender:
                 self._unknown[name] = for_enqueue_only(self._app, task(_parameters, name=name, **self._options))
             return self._unknown[name].using(**options).prepare(**asdict(message))
 
-    def _options_of(self, message: Message, queue: str) -> EnqueueOptions:
+    def _options_of(self, message: Message, queue: str, id: str) -> EnqueueOptions:
         celery_app, headers, now = self._celery_app, message.headers, datetime.now(UTC)
         options = EnqueueOptions(
+            id=id,
             queue=queue,
             priority=-message.priority if _runs_highest_first(celery_app) else message.priority,
             correlation_id=message.id,
             meta=META | {"celery_retries": str(headers.get("retries") or 0)},
         )
-        if id := next_job_id():
-            options["id"] = id
         # Celery made a countdown into a time by this machine's clock, which need not be the store's or a sandbox's.
         due = max(message.time("eta", celery_app) or now, now)
         if due > now:

@@ -13,11 +13,17 @@ from treadle.extensions import call_interruptibly
 _lock = threading.Lock()
 
 
+def is_in_task() -> bool:
+    """Whether the caller is in the job of a Celery task."""
+    with suppress(LookupError):  # outside a job
+        return META.items() <= current_job().meta.items()
+    return False
+
+
 def refuse_if_stopped() -> None:
     """Raises in the job of a Celery task that was asked to stop."""
-    with suppress(LookupError):  # outside a job
-        if (job := current_job()).stopping and META.items() <= job.meta.items():
-            raise asyncio.CancelledError("The task was asked to stop, so it sends no task and stores no result.")
+    if is_in_task() and current_job().stopping:
+        raise asyncio.CancelledError("The task was asked to stop, so it sends no task and stores no result.")
 
 
 def drop_late_outcomes(task: Any) -> None:
