@@ -11,7 +11,6 @@ from typing import Any
 
 from treadle.app import App, Lifespan, as_lifespan, context_of
 from treadle.context import OpenTransaction, TransactionProvider
-from treadle.enqueue.transactions.access import StoreAccess
 from treadle.enqueue.transactions.drivers import TransactionAdapter
 from treadle.enqueue.transactions.drivers import adapt as adapt_transaction
 from treadle.jobs.attempt import StoredOutcome
@@ -33,6 +32,7 @@ from treadle.tasks.task import Task, definition_of, new_task, registered_in
 from treadle.worker.processes.cpus import usable_cpus
 from treadle.worker.processes.interrupter import call_interruptibly, is_in_handler
 from treadle.worker.running_loop import outside_the_loop
+from treadle.workflows import interruptions
 from treadle.workflows.interruptions import Interruption, InterruptionHandler, mark_as_seen
 
 __all__ = [
@@ -72,6 +72,7 @@ __all__ = [
     "joins_transaction",
     "leaves",
     "local_now",
+    "mark_as_begun",
     "mark_as_seen",
     "new_id",
     "on_interruption",
@@ -86,7 +87,6 @@ __all__ = [
     "provide_transactions",
     "result_or_stand_in",
     "stop_reason",
-    "store_access",
     "stub_of",
     "suggest",
     "usable_cpus",
@@ -141,9 +141,9 @@ def before_tasks_are_read(app: App, hook: Callable[[], object]) -> None:
     context_of(app).task_loaders.append(hook)
 
 
-def store_access(app: App) -> StoreAccess:
-    """A way to change records that never waits for the calling thread's own transaction, as SQLite's store would."""
-    return StoreAccess(context_of(app))
+def mark_as_begun(job: RunningJob) -> None:
+    """Stores that the handler begins its work, for `Interruption.has_begun`. Raises LeaseLost."""
+    interruptions.mark_as_begun(attempt_of(job))
 
 
 def provide_task_finder(app: App, find: Callable[[object], Task[..., Any] | None]) -> None:

@@ -19,7 +19,7 @@ from treadle.jobs.outcomes import ErrorInfo, Fail, StopReason
 from treadle.model.errors import LeaseLost, TreadleError
 from treadle.model.names import new_id
 from treadle.model.times import Duration
-from treadle.stores.protocol import TransactionalStore, UserTransaction
+from treadle.stores.protocol import Reader, TransactionalStore, UserTransaction
 from treadle.stores.types import SECOND, Claim, LeaseOwner, Micros, Outcome, Progress, State, StoredJob
 from treadle.tasks.definition import TaskDefinition
 from treadle.workflows.failed_steps import FailedStep
@@ -184,6 +184,13 @@ class Attempt(ABC):
     def retake_slot(self) -> Future[None] | None:
         """Asks for a slot again. The future, if there is one, is done once the handler has it."""
         return None
+
+    def held_job(self, reader: Reader) -> StoredJob:
+        """Reads the job, for a write that must land only while this attempt holds it. Raises LeaseLost."""
+        job = reader.get([self.claim.id], payloads=False).get(self.claim.id)
+        if job is None or job.state != "running" or job.token != self.claim.token:
+            raise self.lease_lost()
+        return job
 
     def lease_lost(self) -> LeaseLost:
         """The error for a write that this attempt may no longer make."""

@@ -3,14 +3,16 @@
 from dataclasses import asdict, dataclass
 from typing import Literal
 
+from treadle.jobs.attempt import Attempt
 from treadle.jobs.outcomes import LEASE_RAN_OUT, OUTCOME_LOST, TIMED_OUT, ErrorInfo, read_errors
 from treadle.jobs.spec import OnFailure
+from treadle.jobs.updates import expect_unchanged
 from treadle.model.constants import WORKER_LOST
 from treadle.model.names import new_id
 from treadle.model.stored import to_text
 from treadle.model.times import to_datetime
 from treadle.stores.protocol import Store
-from treadle.stores.types import Micros, NewJob, StoredJob
+from treadle.stores.types import Change, Micros, NewJob, Put, StoredJob, job_scope
 from treadle.tasks.manifest import TaskManifest
 from treadle.tasks.settings import FailureHandler, stored_form
 from treadle.workflows.own_jobs import child_of
@@ -19,6 +21,7 @@ from treadle.workflows.own_jobs import child_of
 Cause = Literal["cancel", "expiry", "timeout", "crash", "lost", "fail"]
 
 _SEEN = "The task's framework has recorded this error."
+_BEGUN = "begun"  # a record in the job's scope, whose value is the `started_at` of the run that began
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class Interruption:
     started_at: Micros | None  # None if this run of the job never started
     cause: Cause
     message: str
+    has_begun: bool  # whether this run called `mark_as_begun`
 
 
 class InterruptionHandler(FailureHandler):
@@ -49,6 +53,18 @@ def mark_as_seen(error: BaseException) -> None:
     vars(error).setdefault("__notes__", []).append(_SEEN)  # a frozen dataclass would refuse `add_note`
 
 
+def mark_as_begun(attempt: Attempt) -> None:
+    """Stores that the job's work begins, since a worker that dies may have claimed jobs that it never began."""
+    store = attempt.context.store
+    while True:
+        job = attempt.held_job(store)
+        if (
+            store.apply(Change(expect_unchanged(job), [Put(job_scope(job.id), _BEGUN, str(job.started_at))]))
+            is not None
+        ):
+            return
+
+
 def interruption_jobs(store: Store, job: StoredJob, handler: OnFailure) -> list[NewJob]:
     """The job that tells of this failed or cancelled job's end, unless its handler saw that end."""
     # An error from before `run_at` is of an earlier run, which a person has retried since.
@@ -58,7 +74,10 @@ def interruption_jobs(store: Store, job: StoredJob, handler: OnFailure) -> list[
     if not (whole := store.get([job.id]).get(job.id)):
         return []  # another process has done this follow-up, and removed the job
     message = "".join(f"{each.type}: {each.message}" if each.traceback else each.message for each in errors)
-    ended = Interruption(job.id, job.task, whole.args, job.started_at if job.attempt else None, cause, message)
+    has_begun = store.lookup([(job_scope(job.id), _BEGUN)]) == [str(job.started_at)]
+    ended = Interruption(
+        job.id, job.task, whole.args, job.started_at if job.attempt else None, cause, message, has_begun
+    )
     manifest = TaskManifest(**handler["recipe"]).using({"queue": job.queue})
     return [child_of(store, job, manifest, new_id(), to_text({handler["interruption"]: asdict(ended)}))]
 

@@ -212,10 +212,7 @@ class OutputWriter:
 
     def _check_holder(self, reader: Reader) -> Patch:
         """A patch that lands only while this attempt holds the job. Raises LeaseLost."""
-        claim = self._attempt.claim
-        job = reader.get([claim.id], payloads=False).get(claim.id)
-        if job is None or job.state != "running" or job.token != claim.token:
-            raise self._attempt.lease_lost()
+        job = self._attempt.held_job(reader)
         return Patch(job.id, job.version, {})
 
 

@@ -264,12 +264,10 @@ class StepLog:
         """Applies a change, and these fields to the job, only while this attempt holds the job. Raises LeaseLost."""
         if not (through := _THROUGH.get()):
             self.output.flush()
-        store, claim = self.attempt.context.store, self.attempt.claim
+        store = self.attempt.context.store
         reader, apply = through or (store, store.apply)
         while True:
-            job = reader.get([claim.id], payloads=False).get(claim.id)
-            if job is None or job.state != "running" or job.token != claim.token:
-                raise self.attempt.lease_lost()
+            job = self.attempt.held_job(reader)
             change.patches = [Patch(job.id, job.version, with_first_start(job, fields(job)))]
             if (made := apply(change)) is not None:
                 return made

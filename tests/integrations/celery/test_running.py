@@ -17,7 +17,8 @@ from kombu.exceptions import ContentDisallowed, OperationalError
 
 from treadle import App, InvalidOption, StoreUnavailable, TreadleError, current_job
 from treadle.contrib.celery import adopt
-from treadle.extensions import OpenTransaction, provide_transactions
+from treadle.extensions import OpenTransaction, adapt_transaction, mark_as_begun, provide_transactions
+from treadle.stores import LeaseOwner
 from treadle.testing import isolate
 
 
@@ -218,18 +219,38 @@ def test_a_soft_limit_is_raised_in_the_task(celery, sandbox):
     assert result.get() == "cut short"
 
 
-def test_a_lost_worker_fails_a_task_unless_it_acks_late(celery, add, errors, memory_app, sandbox):
+def test_a_lost_worker_fails_a_task_unless_it_acks_late_or_had_not_begun(celery, add, errors, memory_app, sandbox):
     late = declare(
         celery, lambda self: self.request.delivery_info["redelivered"], name="late", bind=True, acks_late=True
     )
     early, again = add.apply_async((1, 1), link_error=celery.signature("note")), late.delay()
     body = chord([add.s(1, 1)], add.s([])).delay()
     for name in "add", "late":
-        memory_app.tasks[name].fetch(5, lease=1)
+        for job in memory_app.tasks[name].fetch(5, lease=1):
+            mark_as_begun(job)
+    only_claimed = add.delay(2, 2)
+    assert memory_app.tasks["add"].fetch(lease=1)
     sandbox.advance(2)
     sandbox.drain()
     assert (again.get(), early.state, body.state) == (True, "FAILURE", "FAILURE")
     assert [type(each) for each in errors] == [WorkerLostError]
+    assert only_claimed.get() == 4
+
+
+def test_a_task_that_has_begun_is_not_run_again_when_its_worker_is_lost(celery, memory_app, sandbox):
+    runs = []
+
+    def outlive_the_lease():
+        runs.append(True)
+        store = memory_app.store
+        store.heartbeat(LeaseOwner(store.get([id := current_job().id])[id].holder, 0))
+        sandbox.advance(1)
+        memory_app.tasks["once"].fetch()  # whose maintenance finds the job lost
+        raise Ignore
+
+    result = declare(celery, outlive_the_lease, name="once").delay()
+    sandbox.drain()
+    assert (runs, result.state, type(result.result)) == ([True], "FAILURE", WorkerLostError)
 
 
 def test_revoking(celery, add, memory_app, sandbox):
@@ -312,6 +333,7 @@ def test_a_chord_a_purge_and_a_revocation_join_a_transaction_on_the_stores_sqlit
     with closing(sqlite3.connect(tmp_path / "jobs.db", isolation_level=None)) as connection:
         opened = [connection]
         provide_transactions(app, SimpleNamespace(current=lambda must_wait: OpenTransaction(*opened)))
+        app.store.find_transaction = lambda: adapt_transaction(connection) if opened else None
         connection.execute("BEGIN IMMEDIATE")
         assert (celery.control.purge(), celery.control.purge()) == (1, 0)
         result, revoked = chord([add.s(1, 2), add.s(3, 4)], total.s()).delay(), add.delay(0, 0)

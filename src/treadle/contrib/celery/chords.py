@@ -31,7 +31,6 @@ from treadle.contrib.celery.records import (
     time_after,
     write,
 )
-from treadle.extensions import store_access
 from treadle.stores import Change, Put
 
 _DAY = 86400
@@ -100,7 +99,7 @@ class Chord:
 
         def change(counts: Counts) -> list[Put] | None:
             key = self._scope, f"{counts.run} added {name_for(task_id)}"
-            if store_access(self._app).lookup([key])[0]:
+            if self._app.store.lookup([key])[0]:
                 return None
             counts.added += 1
             return [Put(*key, "added")]
@@ -114,7 +113,7 @@ class Chord:
 
         def change(counts: Counts) -> list[Put] | None:
             key = self._scope, f"{counts.run} part {name_for(request.id)}"
-            if text := store_access(self._app).lookup([key])[0]:
+            if text := self._app.store.lookup([key])[0]:
                 if has_failed or read_entry(text).fields["state"] not in states.PROPAGATE_STATES:
                     return None
                 counts.failed -= 1
@@ -145,7 +144,7 @@ class Chord:
             store.apply(Change(puts=replacement(CHORDS, self._name, text, None)))
 
     def _read(self) -> tuple[str | None, Counts]:
-        [text] = store_access(self._app).lookup([(CHORDS, self._name)])
+        [text] = self._app.store.lookup([(CHORDS, self._name)])
         return text, Counts(**read_entry(text).fields) if text else Counts()
 
     def _replacement(self, text: str | None, counts: Counts) -> list[Put]:
@@ -191,11 +190,11 @@ class Chord:
         if write(self._app, decide) and was_sent:
             deletions = [Put(self._scope, f"{counts.run} {name}", None) for name in records]
             for start in range(0, len(deletions), PAGE):
-                store_access(self._app).apply(Change(puts=deletions[start : start + PAGE]))
+                self._app.store.apply(Change(puts=deletions[start : start + PAGE]))
 
     def _records_of(self, run: str) -> dict[str, str]:
         found: dict[str, str] = {}
-        while page := store_access(self._app).records(self._scope, f"{run} ", after=next(reversed(found), "")):
+        while page := self._app.store.records(self._scope, f"{run} ", after=next(reversed(found), "")):
             found |= page
         return {name.removeprefix(f"{run} "): text for name, text in found.items()}
 

@@ -1,17 +1,18 @@
 """Celery's remote control, answered from the store."""
 
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from celery import Celery, states
 from celery.app import control
 from celery.utils.functional import maybe_list
 
-from treadle import App, JobInfo, State, TreadleError, WorkerInfo
+from treadle import App, JobInfo, JobNotFound, State, TreadleError, WorkerInfo
 from treadle.contrib.celery.beat import tick_task_name
 from treadle.contrib.celery.messages import META, Message
 from treadle.contrib.celery.revocations import UNSTARTED, add_revocations, keys_of, keys_of_message, messages_in
-from treadle.extensions import store_access, worker_of
+from treadle.extensions import worker_of
 
 Replies = list[dict[str, Any]] | None  # one for each live worker, if the caller asked for replies
 
@@ -51,8 +52,7 @@ class Control(control.Control):
 
     def purge(self, connection: object = None) -> int:
         """Cancels every Celery task that has yet to start, and returns how many there were."""
-        jobs, access = self._treadle_app.jobs.filter(state=UNSTARTED, meta=META), store_access(self._treadle_app)
-        return sum(access.cancel(job.id) for job in jobs) if access.is_in_transaction else jobs.cancel()
+        return self._treadle_app.jobs.filter(state=UNSTARTED, meta=META).cancel()
 
     discard_all = purge
 
@@ -79,7 +79,8 @@ class Control(control.Control):
             if keys & keys_of_message(message):
                 running.add(message.id)
                 if terminate:
-                    store_access(app).cancel(job.id)
+                    with suppress(JobNotFound):
+                        app.job(job.id).cancel()
         return running
 
     def _answers(self, command: str, workers: list[WorkerInfo]) -> Iterable[Any]:

@@ -31,7 +31,7 @@ def report_ending(celery_app: Celery, app: App, ended: Interruption) -> None:
         fail_unread(celery_app, message, error)
         return
     request, state = delivery.request, task.backend.get_state(message.id)
-    if ended.cause == "lost" and task.acks_late:
+    if ended.cause == "lost" and (task.acks_late or not ended.has_begun):
         delivery.is_requeued = True  # as a broker does when a worker's connection ends
     elif state == states.SUCCESS or (state == states.FAILURE and ended.cause == "fail"):
         tell_chord(request)

@@ -21,7 +21,7 @@ from treadle.contrib.celery.revocations import is_revoked
 from treadle.contrib.celery.sender import Sender
 from treadle.contrib.celery.soft_limit import soft_limit
 from treadle.contrib.celery.stopping import drop_late_outcomes
-from treadle.extensions import call_interruptibly, earlier_errors, has_timeout, mark_as_seen, was_retried
+from treadle.extensions import call_interruptibly, earlier_errors, has_timeout, mark_as_begun, mark_as_seen, was_retried
 
 _UNFINISHED = "WorkerLost", "Interrupted", "TimeoutError"  # the errors after which Celery may deliver again
 
@@ -57,6 +57,8 @@ class Handler:
         if was_retried(job) and not (is_redelivered and celery_app.conf.worker_deduplicate_successful_tasks):
             # The earlier run's state would stand while this one runs.
             despite_outage(self._app, partial(task.backend.forget, message.id))
+        if not task.acks_late:  # as Celery acknowledges a message just before it runs
+            despite_outage(self._app, partial(mark_as_begun, job))
         text, failure = self._trace(delivery.request)
         if delivery.is_requeued:
             self._sender.send(message.redelivered(), [job.queue])

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from celery import current_task
 
 from treadle import App, StoreUnavailable
-from treadle.extensions import local_now, store_access
+from treadle.extensions import local_now
 from treadle.stores import SECOND, Change, Micros, Put
 
 RESULTS = "celery:results"
@@ -93,7 +93,7 @@ def write(app: App, decide: Callable[[], Sequence[Put]]) -> bool:
         try:
             if not (puts := decide()):
                 return False
-            if store_access(app).apply(Change(puts=list(puts))) is not None:
+            if app.store.apply(Change(puts=list(puts))) is not None:
                 return True
         except StoreUnavailable as error:
             if not current_task or current_task.request.called_directly or current_task.request.is_eager:
@@ -108,7 +108,7 @@ def update(app: App, scope: str, name: str, change: Callable[[Entry | None], Ent
     """Replaces a record with what `change` makes of it, where None is no record. False if nothing changed."""
 
     def decide() -> list[Put]:
-        [text] = store_access(app).lookup([(scope, name)])
+        [text] = app.store.lookup([(scope, name)])
         old = read_entry(text) if text else None
         return [] if (new := change(old)) is old else replacement(scope, name, text, new)
 

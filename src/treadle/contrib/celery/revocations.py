@@ -10,7 +10,7 @@ from kombu.utils import json
 
 from treadle import App, JobInfo, RunningJob, State
 from treadle.contrib.celery.messages import META, Message
-from treadle.extensions import store_access, was_retried
+from treadle.extensions import was_retried
 from treadle.stores import Change, Micros, Put
 
 _SCOPE = "celery:revoked"
@@ -34,7 +34,7 @@ def keys_of_message(message: Message) -> set[str]:
 def add_revocations(app: App, keys: Iterable[str]) -> None:
     """Stores revocations, with the time."""
     now = str(app.store.now())
-    store_access(app).apply(Change(puts=[Put(_SCOPE, key, now) for key in keys]))
+    app.store.apply(Change(puts=[Put(_SCOPE, key, now) for key in keys]))
 
 
 def revoked_at(app: App, message: Message) -> Micros | None:
