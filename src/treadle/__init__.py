@@ -39,7 +39,8 @@ from treadle.model.errors import (
     UnknownTask,
 )
 from treadle.model.times import Duration
-from treadle.schedules.schedules import ScheduleInfo, Schedules
+from treadle.schedules.report import ScheduleInfo
+from treadle.schedules.schedules import Schedules
 from treadle.schedules.timing import Cron, Every, ScheduleOptions
 from treadle.stores.protocol import Store
 from treadle.stores.types import State

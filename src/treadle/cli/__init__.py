@@ -16,7 +16,8 @@ from treadle.cli.limits import limits
 from treadle.cli.logs import printable
 from treadle.cli.migrate import migrate
 from treadle.cli.release import release
-from treadle.cli.status import health, queues, schedules, stats, workers
+from treadle.cli.schedules import schedules
+from treadle.cli.status import health, queues, stats, workers
 from treadle.cli.transfer import copy, export, import_, unseal
 from treadle.cli.worker import worker
 

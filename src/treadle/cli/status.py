@@ -1,4 +1,4 @@
-"""The commands that say how the queue is doing: `queues`, `schedules`, `workers`, `stats` and `health`."""
+"""The commands that say how the queue is doing: `queues`, `workers`, `stats` and `health`."""
 
 import socket
 import sys
@@ -66,16 +66,6 @@ def queues(app: App, action: str, names: tuple[str, ...], as_json: bool) -> None
         found = app.queues()
     found = [queue for queue in found if queue.name in names or not names]
     _print(found, as_json, _QUEUE_HEADINGS, list(map(_queue_row, found)), _unused(app))
-
-
-@click.command()
-@json_option
-@with_app
-def schedules(app: App, as_json: bool) -> None:
-    """List the schedules."""
-    found = list(app.schedules)
-    rows = [(each.name, each.task, each.when, each.next_at, each.ticks) for each in found]
-    _print(found, as_json, ("Name", "Task", "When", "Next", "Ticks"), rows, "There are no schedules.")
 
 
 @click.command()

@@ -38,6 +38,7 @@ class JobSpec:
     archive: bool = False  # archive the job once it completes
     archived: bool = False  # the job stays archived, in whichever state it finishes
     tick: Micros | None = None  # of the schedule that made the job
+    schedule_name: str | None = None  # of the schedule whose run this job is
     positional: int | None = None  # how many arguments its enqueue gave by position, if its function is wrapped
     app: str | None = None  # the name of the app whose task it is
     parent: str | None = None  # the job that enqueued this one
@@ -62,6 +63,7 @@ class OptionChanges(TypedDict, total=False):
     app: str | None
     archived: bool
     meta: dict[str, str]
+    schedule_name: str
     trace_id: str | None
 
 
@@ -69,7 +71,7 @@ _OPTIONS = {
     "attempts": int,
     **dict.fromkeys(("timeout", "keep", "keep_failed", "tick", "positional"), int | None),
     **dict.fromkeys(("archive", "archived"), bool),
-    **dict.fromkeys(("app", "parent", "correlation_id", "trace_id"), str | None),
+    **dict.fromkeys(("app", "parent", "correlation_id", "trace_id", "schedule_name"), str | None),
     "backoff": list,
     "meta": dict,
     "on_failure": dict | None,

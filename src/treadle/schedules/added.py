@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from treadle.model.stored import parsed, to_text
 from treadle.schedules.overlap import RecentJobs
+from treadle.schedules.pauses import PAUSES
 from treadle.schedules.scheduled_call import ScheduledCall
 from treadle.schedules.spec import Cursor, ScheduleSpec
 from treadle.stores.protocol import Store
@@ -54,6 +55,7 @@ def remove_added(store: Store, name: str) -> bool:
     while (old := store.lookup([(ADDED, name)])[0]) is not None:
         found = read_added(name, old)
         recent = RecentJobs(store, [name], found.cursor.last_job if found else None)
-        if store.apply(Change(puts=rewrite_added(name, old, None) + recent.removing(store.now()))) is not None:
+        puts = rewrite_added(name, old, None) + recent.removing(store.now()) + [Put(PAUSES, name, None)]
+        if store.apply(Change(puts=puts)) is not None:
             return True
     return False

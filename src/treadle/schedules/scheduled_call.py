@@ -2,14 +2,17 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
 from treadle.jobs.workers import LiveWorker
+from treadle.model.constants import TASKS
 from treadle.schedules.spec import Cursor, ScheduleSpec
-from treadle.stores.types import Micros, Put
+from treadle.stores.protocol import Store
+from treadle.stores.types import Micros, NewJob, Put
+from treadle.tasks.declarations import own_job, stored_rules
 from treadle.tasks.manifest import TaskManifest
 
 CURSORS = "cursors"  # the record scope for the cursors of schedules that are declared in code
@@ -67,6 +70,27 @@ class ScheduledCall:
     def cursor_keys(self) -> list[tuple[str, str]]:
         """Where to read the cursor: its copies, and the records under the schedule's names that format 1 has."""
         return [(CURSORS, name) for name in (*self.cursor_ids, *self.names)]
+
+    @property
+    def pause_names(self) -> list[str]:
+        """What a pause is stored under: its names outlast a change of timing, and its cursors' a change of name."""
+        return self.names if self.is_added else [*self.names, *self.cursor_ids]
+
+    def current_manifest(self, store: Store) -> TaskManifest:
+        """The manifest for its next jobs."""
+        manifest = self.manifest.using(self.spec.settings)
+        if self.is_added and (newer := TaskManifest.load(store.lookup([(TASKS, manifest.task)])[0])):
+            return manifest.with_limits_of(newer)  # an added schedule outlives the code that added it
+        return manifest
+
+    def jobs(self, store: Store, manifest: TaskManifest, ticks: Mapping[str, Micros]) -> list[NewJob]:
+        """A job for each id and its tick. Each has follow-up, which notes its outcome."""
+        rules = stored_rules(store, manifest.queue)
+        jobs = (
+            own_job(manifest.using({"at": tick, "tick": tick, "schedule_name": self.name}), rules, id, self.args)
+            for id, tick in ticks.items()
+        )
+        return [job._replace(template=job.template._replace(has_followup=True)) for job in jobs]
 
     def rewrite_cursor(self, copies: Sequence[str | None], cursor: Cursor) -> list[Put]:
         """The writes that replace what was read from `cursor_keys` with this cursor."""

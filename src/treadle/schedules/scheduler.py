@@ -9,16 +9,16 @@ from typing import NamedTuple
 
 from treadle.context import AppContext
 from treadle.jobs.workers import live_workers
-from treadle.model.constants import TASKS
 from treadle.model.errors import IncompatibleStore, StoreUnavailable, TreadleError
 from treadle.model.names import new_id
 from treadle.schedules.added import ADDED, AGENDA, AddedSchedule, read_added, rewrite_added
-from treadle.schedules.overlap import RecentJobs, TickMade, forget_removed, in_use
+from treadle.schedules.last_run import follow
+from treadle.schedules.overlap import JOBS, RecentJobs, TickMade, forget_removed, in_use
+from treadle.schedules.pauses import PAUSES
 from treadle.schedules.scheduled_call import CURSORS, ScheduledCall, fingerprint
 from treadle.schedules.spec import Cursor, DueTicks
 from treadle.schedules.withdrawal import review_declared, take_up
 from treadle.stores.types import SECOND, Change, Enqueued, Micros, NewJob, Put
-from treadle.tasks.declarations import own_job, stored_rules
 from treadle.tasks.manifest import TaskManifest
 
 _MAX_LATENESS = 60 * SECOND  # a tick that is older than this was missed, even if a worker was up
@@ -190,8 +190,11 @@ class Scheduler:
         store = self._context.store
         absorbed = {job.id: each.id for job, each in zip(jobs, made, strict=True) if not each.created}
         while absorbed:
-            puts = RecentJobs(store, schedule.names).replacing(absorbed)
+            recent = RecentJobs(store, schedule.names)
+            puts = recent.replacing(absorbed)
             if store.apply(Change(puts=puts + (recount(schedule, -len(absorbed)) if recount else []))) is not None:
+                if others := [id for id in absorbed.values() if id not in recent]:
+                    follow(self._context, schedule.name, others)
                 return True
         return False
 
@@ -241,22 +244,20 @@ class Scheduler:
         cursor = replace(cursor, passed=passed)
         if not ticks:
             return Change(), cursor
-        recent = RecentJobs(store, schedule.names, cursor.last_job)
+        keys = [*((JOBS, name) for name in schedule.names), *((PAUSES, name) for name in schedule.pause_names)]
+        texts, count = store.lookup(keys), len(schedule.names)
+        recent = RecentJobs(store, schedule.names, cursor.last_job, texts[:count])
+        if any(texts[count:]):  # it is paused
+            return Change(), cursor
         if spec.overlap == "skip":
-            if recent.any_unfinished(now):
+            if recent.unfinished(now):
                 return Change(), cursor
             ticks = ticks[-1:]
-        manifest = schedule.manifest.using(spec.settings)
-        if schedule.is_added and (newer := TaskManifest.load(store.lookup([(TASKS, manifest.task)])[0])):
-            manifest = manifest.with_limits_of(newer)  # an added schedule outlives the code that added it
-        rules = stored_rules(store, manifest.queue)
+        manifest = schedule.current_manifest(store)
         work = fingerprint([manifest.oldest_name, manifest.queue, json.loads(schedule.args)])
         timing = fingerprint(spec.timing)
         new = {new_id(): made for tick in ticks if not recent.has_twin(made := TickMade(tick, work, timing))}
-        jobs = [
-            own_job(manifest.using({"at": made.tick, "tick": made.tick}), rules, id, schedule.args)
-            for id, made in new.items()
-        ]
+        jobs = schedule.jobs(store, manifest, {id: made.tick for id, made in new.items()})
         cursor = replace(cursor.counted(spec, schedule.call, len(ticks)), last_job=None)
         return Change(puts=recent.adding(new), jobs=jobs), cursor
 

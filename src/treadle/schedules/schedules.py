@@ -1,40 +1,23 @@
 """An app's schedules."""
 
-import json
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from datetime import datetime
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from treadle.context import AppContext
 from treadle.enqueue.call import Call, reusable
-from treadle.jobs.workers import live_workers
+from treadle.jobs.job import Job
 from treadle.model.asynchronous import Stream, async_version
-from treadle.model.constants import TASKS
 from treadle.model.errors import InvalidOption
 from treadle.model.names import check_name
-from treadle.model.times import to_datetime
-from treadle.schedules.added import ADDED, read_added, remove_added
+from treadle.schedules import controls
+from treadle.schedules.added import remove_added
+from treadle.schedules.report import ScheduleInfo, read_schedules
 from treadle.schedules.scheduled_call import ScheduledCall
 from treadle.schedules.scheduler import Scheduler
-from treadle.schedules.spec import Cursor
-from treadle.schedules.timing import Cron, Every, check_schedule, schedule_of
-from treadle.schedules.withdrawal import own_schedules, stored_schedules, take_up
-from treadle.stores.records import all_records
+from treadle.schedules.timing import Cron, Every, check_schedule
 from treadle.tasks.definition import storable_spec
-from treadle.tasks.manifest import TaskManifest
 
-
-@dataclass(frozen=True)
-class ScheduleInfo:
-    """A snapshot of one schedule."""
-
-    name: str
-    task: str
-    when: Cron | Every
-    args: Mapping[str, Any]
-    next_at: datetime | None
-    ticks: int
+_PAGE = 500
 
 
 class Schedules(Stream[ScheduleInfo]):
@@ -63,43 +46,32 @@ class Schedules(Stream[ScheduleInfo]):
         self._refuse_declared(name)
         return False
 
+    def run_now(self, name: str) -> Job[Any]:
+        """Enqueues a schedule's call, even if it is paused or has ended. Its timing and its count stay as they are.
+
+        Under `overlap="skip"`, an unfinished job of the schedule is returned, and no other is made.
+        """
+        job = controls.run_now(self._context, name)
+        return Job(self._context, job.id, created=job.created)
+
+    def pause(self, name: str) -> None:
+        """Drops a schedule's ticks until `resume`, whatever is deployed meanwhile. Its jobs so far still run."""
+        controls.pause(self._context, name)
+
+    def resume(self, name: str) -> None:
+        """Ends a pause. The schedule goes on from its next tick, and makes up for none."""
+        controls.resume(self._context, name)
+
     aadd = async_version(add)
     aremove = async_version(remove)
+    arun_now = async_version(run_now)
+    apause = async_version(pause)
+    aresume = async_version(resume)
 
     def _refuse_declared(self, name: str) -> None:
         for definition in self._context.definitions.values():
             if name in definition.schedules:
                 raise InvalidOption(f"The schedule {name!r} is declared on task {definition.name}. Change it there.")
 
-    def _declared(self) -> list[ScheduledCall]:
-        """The app's own schedules, and those of other apps and versions that a live worker ticks."""
-        store, workers = self._context.store, live_workers(self._context.store)
-        texts = store.lookup([(TASKS, task) for task in {task for worker in workers for task in worker.tasks}])
-        latest = [
-            each
-            for manifest in map(TaskManifest.load, texts)
-            if manifest
-            for each in ScheduledCall.declared_by(manifest)
-        ]
-        found = own_schedules(self._context)
-        seen = {id for each in found for id in each.cursor_ids}
-        for each in *latest, *stored_schedules(store):
-            if seen.isdisjoint(each.cursor_ids) and any(map(each.is_ticked_by, workers)):
-                found.append(each)
-                seen.update(each.cursor_ids)
-        return found
-
     def _chunks(self) -> Iterator[Sequence[ScheduleInfo]]:
-        store, declared = self._context.store, self._declared()
-        copies, now = iter(store.lookup([key for each in declared for key in each.cursor_keys])), store.now()
-        found = [(each, take_up(each, [next(copies) for _ in each.cursor_keys], now)) for each in declared]
-        found += filter(None, (read_added(*each) for each in all_records(store, ADDED).items()))
-        yield sorted((_described(*each) for each in found), key=lambda info: info.name)
-
-
-def _described(schedule: ScheduledCall, cursor: Cursor) -> ScheduleInfo:
-    tick = schedule.next_tick(cursor)
-    next_at = None if tick is None else to_datetime(tick)
-    ticks = cursor.ticks if schedule.spec.times is None else cursor.spent_by(schedule.call)
-    when = schedule_of(schedule.spec)
-    return ScheduleInfo(schedule.name, schedule.manifest.task, when, json.loads(schedule.args), next_at, ticks)
+        return read_schedules(self._context, _PAGE)

@@ -18,6 +18,7 @@ from treadle.context import AppContext
 from treadle.jobs.workers import live_workers
 from treadle.model.stored import parsed, to_text
 from treadle.schedules.overlap import RecentJobs
+from treadle.schedules.pauses import PAUSES
 from treadle.schedules.scheduled_call import CURSORS, ScheduledCall, fingerprint
 from treadle.schedules.spec import Cursor
 from treadle.stores.protocol import Store
@@ -117,8 +118,10 @@ def review_declared(context: AppContext, since: Micros, now: Micros) -> set[str]
     old -= own.cursor_ids
     puts += [Put(CURSORS, id, None, cursors[id]) for id in old]
     in_use = {cursor.name or id for id, cursor in loaded.items() if id not in old}
-    for name in {loaded[id].name or id for id in old} - in_use:
+    gone = {loaded[id].name or id for id in old} - in_use
+    for name in gone:
         puts += RecentJobs(store, [name]).removing(now)
+    puts += [Put(PAUSES, name, None) for name in old | gone]
     if puts and store.apply(Change(puts=puts)) is None:
         return review_declared(context, since, now)
     withdrawn = {id for id, cursor in loaded.items() if cursor.withdrawn is not None}

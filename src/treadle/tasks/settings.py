@@ -55,6 +55,7 @@ class Settings(TypedDict, total=False):
     positional: int
     parent: str
     tick: Micros
+    schedule_name: str
     # These steer one enqueue, and are never stored.
     id: str
     after: tuple[Dependency, ...]

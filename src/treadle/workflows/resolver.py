@@ -22,8 +22,8 @@ sweeps up the flagged jobs and passes them to `run_followups`. One round of *fol
    A job that waits for a signal has no links to check. `inbox.py` reviews it.
 5. Cancel the jobs that a cancelled job enqueued with `gather`. If a failed or cancelled job has undo calls, do the
    same, and then begin its undo. `undo_calls.py` has the writes. Step 3 goes on with it as each undo job finishes.
-6. Clear the flags of the jobs that are not waiting. The same write enqueues a failed job's `on_failure` handler, and
-   deletes a job that a person asked to remove.
+6. Clear the flags of the jobs that are not waiting. The same write enqueues a failed job's `on_failure` handler, notes
+   the outcome of a schedule's last job, and deletes a job that a person asked to remove.
 
 Ending or reviving a job that has dependants flags it, so the change travels down a chain one round at a time.
 `gather` writes its own links, of a kind that any finish meets: the handler then runs again, and sees the failure.
@@ -52,6 +52,7 @@ from treadle.limits.missing_keys import add_missing_keys
 from treadle.model.errors import TreadleError
 from treadle.model.names import new_id
 from treadle.model.stored import to_text
+from treadle.schedules.last_run import noting_outcomes
 from treadle.stores.types import FINISHED, NEEDS_KEYS, Change, Fields, NewJob, Patch, Put, StoredJob
 from treadle.tasks.manifest import TaskManifest
 from treadle.workflows import dependant, inbox, links, undo_calls
@@ -279,7 +280,7 @@ class DependencyResolver:
 
     def _clear_flags(self, jobs: list[StoredJob]) -> None:
         """Ends the jobs' follow-up in one write. The version check makes `on_failure` run once for each failure."""
-        change = Change()
+        change = Change(puts=noting_outcomes(self._store, jobs))
         for job in jobs:
             if self._missed_a_retry(job):
                 change.patches.append(dependant.revive(job))
