@@ -5,6 +5,7 @@ from treadle.enqueue.call import Call
 from treadle.enqueue.middleware import OutgoingJob
 from treadle.enqueue.topics import Topic
 from treadle.events import EventKind
+from treadle.jobs.history import TaskHistory
 from treadle.jobs.info import JobFailed, JobInfo
 from treadle.jobs.job import Job
 from treadle.jobs.outcomes import ErrorInfo, Fail, Retry
@@ -121,6 +122,7 @@ __all__ = [
     "SyncTask",
     "Task",
     "TaskDecorator",
+    "TaskHistory",
     "TaskOptions",
     "Throttle",
     "Topic",

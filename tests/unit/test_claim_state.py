@@ -5,6 +5,7 @@ from math import inf
 import pytest
 
 from treadle import App
+from treadle.jobs.history_recorder import HistoryRecorder
 from treadle.stores.types import SECOND, LeaseOwner, Outcome
 from treadle.worker.claim_state import ClaimState
 from treadle.worker.executor import key_of
@@ -23,7 +24,9 @@ class Worker:
         task = app.task(name="nothing")(lambda: None)
         app.enqueue_many([task.prepare() for _ in range(jobs)])
         self.store, self.running, self.receipts, self.stopped = app.store, [], [], []
-        self.state = ClaimState(app._context, WorkerSettings(None, None, SLOTS, 30, 600, 1), self, self.receipts.append)
+        self.state = ClaimState(
+            app._context, WorkerSettings(None, None, SLOTS, 30, 600, 1), self, self.receipts.append, HistoryRecorder()
+        )
         self.state.start_claiming(one_round=False)
 
     def capacity(self):

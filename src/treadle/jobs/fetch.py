@@ -4,19 +4,24 @@ import random
 import threading
 
 from treadle.context import AppContext
+from treadle.enqueue.transactions.reading import reader_in
+from treadle.enqueue.transactions.within import Work
 from treadle.jobs import outcomes
 from treadle.jobs.attempt import Attempt
+from treadle.jobs.history_counts import Counts, Histogram
+from treadle.jobs.history_records import put_report, report_name
 from treadle.jobs.maintenance import run_maintenance, run_maintenance_until_idle
 from treadle.jobs.running import RunningJob
 from treadle.jobs.spec import read_spec
 from treadle.jobs.updates import update_with_retry
 from treadle.limits.retry_pauses import write_pauses
 from treadle.model.constants import FETCHER_PREFIX
-from treadle.model.errors import InvalidArguments, InvalidOption, StoreUnavailable
+from treadle.model.errors import InvalidArguments, InvalidOption, StoreUnavailable, TreadleError
 from treadle.model.names import check_count, new_id
 from treadle.model.times import Duration, to_micros
 from treadle.schedules.scheduler import Scheduler
-from treadle.stores.types import NEEDS_KEYS, Claim, ClaimRequest, LeaseOwner, Outcome, Patch, StoredJob
+from treadle.stores.protocol import Reader, TransactionalStore, UserTransaction
+from treadle.stores.types import NEEDS_KEYS, Change, Claim, ClaimRequest, LeaseOwner, Micros, Outcome, Patch, StoredJob
 from treadle.tasks.declarations import declare
 from treadle.tasks.definition import TaskDefinition
 from treadle.workflows.failed_steps import final_outcome
@@ -29,20 +34,36 @@ def fetch(context: AppContext, definition: TaskDefinition, limit: int, lease: Du
     held = declare(context.store, context.declarations([definition.name]))
     run_maintenance_until_idle(context, Scheduler(context, [definition.manifest]))
     claims: list[Claim] = []
+    waits: list[Micros] = []
     number = 0
     while len(claims) < limit:
         number += 1
         request = ClaimRequest([definition.name], None, limit - len(claims), random.randrange(2**30))
         reply = context.aliases.exchange(context.store, owner, number, [], [request])
         claims += held.adopt(reply.claims)
+        waits += [reply.now - max(claim.enqueued_at, claim.run_at) for claim in reply.claims]
         if reply.next_at is not None and reply.next_at <= reply.now:
             continue
         # The claim may have met jobs that lack a limit's key. They can start once follow-up has given them one.
         if len(claims) >= limit or not reply.needs_followup or not _gave_keys(context):
             break
+    if waits:
+        _write_report(context, _report(context, definition.name, Counts(wait=Histogram.of(waits))))
     context.announce("started", [claim.id for claim in claims])
     fetched = [FetchedAttempt(context, definition, claim) for claim in claims]
     return [RunningJob(attempt) for attempt in fetched if attempt.check_arguments()]
+
+
+def _report(context: AppContext, task: str, counts: Counts) -> Change:
+    return Change(puts=[put_report(report_name(context.local_now()), {task: counts})])
+
+
+def _write_report(context: AppContext, report: Change) -> None:
+    """Adds to the task's history at once, since a caller of `fetch` has no shutdown at which to do so."""
+    try:
+        context.store.apply(report)
+    except TreadleError as error:  # what it counts has landed, so the caller must not see a failure
+        context.report(error)
 
 
 def _gave_keys(context: AppContext) -> bool:
@@ -101,9 +122,36 @@ class FetchedAttempt(Attempt):
 
     def _settle(self, outcome: Outcome) -> None:
         self._flush()
+        report = self._report_of(outcome, self.context.store)
         super()._settle(outcomes.with_start(outcome, self.started_at))
+        if report:
+            _write_report(self.context, report)
         if outcome.state in ("completed", "retrying", "failed"):
             self.context.announce(outcome.state, [self.claim.id])
+
+    def _settle_in(self, outcome: Outcome) -> Work[bool]:
+        settle = super()._settle_in(outcome)
+
+        def settle_and_report(store: TransactionalStore, user: UserTransaction) -> bool:
+            report = self._report_of(outcome, reader_in(self.context, user))
+            if (landed := settle(store, user)) and report:
+                store.apply_in(user, report)
+            return landed
+
+        return settle_and_report
+
+    def _report_of(self, outcome: Outcome, reader: Reader) -> Change | None:
+        """What the outcome adds to the task's history. None if an earlier outcome of this attempt has landed."""
+        if self._is_settled:
+            return None
+        if self.completed_in_tx:  # that transaction may have rolled back
+            job = reader.get([self.claim.id], payloads=False).get(self.claim.id)
+            if job is None or job.state != "running":
+                return None
+        counts = Counts(failed=int(outcome.state == "failed"), retried=int(outcome.state == "retrying"))
+        if outcome.state == "completed":
+            counts = Counts(completed=1, run_time=Histogram.of([self.context.local_now() - (self.started_at or 0)]))
+        return _report(self.context, self.definition.name, counts)
 
     def report_progress(self, progress: str) -> None:
         """Has a thread write the progress."""

@@ -6,6 +6,7 @@ from functools import partial
 from treadle.context import AppContext
 from treadle.jobs.clock_watch import SMALLEST_STEP, ClockWatch
 from treadle.jobs.controls import carry_out_stop
+from treadle.jobs.history_merge import merge_history
 from treadle.jobs.observers import OBSERVED, observe_error
 from treadle.jobs.outcomes import LEASE_RAN_OUT, OUTCOME_LOST, add_error, crashed
 from treadle.jobs.updates import update_with_retry
@@ -61,6 +62,7 @@ def run_maintenance_until_idle(
         watch.wait_until_steady()
     shorten_future_leases(context, first.now)
     delete_ended_pauses(context.store)
+    merge_history(context.store)
     for _ in range(_MAX_ROUNDS):
         swept = run_maintenance(context, trusts_leases, watch if has_lost_workers else None)
         if scheduler.tick() > 0 and not (swept.more or swept.lost or swept.expired or swept.needs_followup):

@@ -1,8 +1,10 @@
 """Changes jobs with no lock and no leader: decide from what was read, and decide again if that went stale."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from treadle.context import AppContext
+from treadle.jobs.history_recorder import report_patches
 from treadle.stores.types import MAX_WRITE_CHARS, Change, Patch, StoredJob
 
 UpdateRule = Callable[[StoredJob], Patch | None]  # gives the patch for a job, or None to leave the job alone
@@ -41,6 +43,7 @@ def _patches_for_one_write(jobs: Sequence[StoredJob], rule: UpdateRule) -> tuple
 
 def apply_and_announce(context: AppContext, change: Change) -> bool:
     """Applies a change, and tells listeners of the jobs that it failed, cancelled or enqueued. False if stale."""
+    change = replace(change, puts=change.puts + report_patches(context, change.patches))
     if (made := context.store.apply(change)) is None:
         return False
     for state in "failed", "cancelled":

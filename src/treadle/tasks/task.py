@@ -9,6 +9,7 @@ from treadle.context import AppContext
 from treadle.enqueue.call import Call, make_call
 from treadle.enqueue.target import EnqueueTarget
 from treadle.jobs.fetch import fetch
+from treadle.jobs.history import TaskHistory, read_history
 from treadle.jobs.job import Job
 from treadle.jobs.query import Jobs
 from treadle.jobs.running import RunningJob
@@ -126,6 +127,12 @@ class Task(FailureHandler, Generic[P, R]):
         return fetch(self._app_context(), definition_of(self), limit, lease)
 
     afetch = async_version(fetch)
+
+    def history(self, span: Duration = 86_400) -> TaskHistory:
+        """What became of this task's jobs over the last `span`, up to 30 days. Pruning jobs does not change it."""
+        return read_history(self._app_context(), self.name, span)
+
+    ahistory = async_version(history)
 
     def _wrapped_target(self, definition: TaskDefinition, positional: int) -> EnqueueTarget:
         """The target for jobs that say how their enqueue was written, which a wrapper can tell."""

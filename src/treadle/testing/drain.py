@@ -5,6 +5,7 @@ from functools import partial
 from itertools import count
 
 from treadle.context import AppContext
+from treadle.jobs.history_recorder import HistoryRecorder
 from treadle.jobs.maintenance import run_maintenance_until_idle
 from treadle.jobs.outcomes import read_errors
 from treadle.limits.retry_pauses import write_pauses
@@ -24,16 +25,33 @@ async def run_due_jobs(
     context: AppContext, scheduler: Scheduler, on_error: Callable[[Outcome, BaseException | None], object]
 ) -> int:
     """Returns the number of attempts. `on_error` gets each outcome that recorded an error, with what was raised."""
+    history = HistoryRecorder()
+    try:
+        return await _run_due_jobs(context, scheduler, on_error, history)
+    finally:
+        history.close(context.store)
+
+
+async def _run_due_jobs(
+    context: AppContext,
+    scheduler: Scheduler,
+    on_error: Callable[[Outcome, BaseException | None], object],
+    history: HistoryRecorder,
+) -> int:
     attempts, sink = 0, InlineSink(partial(context.store.heartbeat, OWNER))
     declare(context.store, context.declarations(context.definitions))
     async with open_runner(context, sink, 1, InlineRunner) as runner:
-        while claims := _claim(context, attempts) or _claim_after_maintenance(context, attempts, scheduler):
+        while claims := _claim(context, attempts, history) or _claim_after_maintenance(
+            context, attempts, history, scheduler
+        ):
             first, *others = claims
             runner.start([first], {key_of(first): others})
             ended = [await sink.outcomes.get() for _ in claims]
             attempts += len(claims)
             outcomes = write_pauses(context, [outcome for outcome, _ in ended])
-            overruled = context.store.exchange(OWNER, 0, outcomes, []).overruled
+            reply = context.store.exchange(OWNER, 0, outcomes, [])
+            history.note(outcomes, reply)
+            overruled = reply.overruled
             for outcome, confirm in ended:
                 if confirm:
                     confirm(key_of(outcome), overruled.get(key_of(outcome), outcome.state))
@@ -46,21 +64,24 @@ async def run_due_jobs(
     return attempts
 
 
-def _claim_after_maintenance(context: AppContext, turn: int, scheduler: Scheduler) -> list[Claim]:
+def _claim_after_maintenance(
+    context: AppContext, turn: int, history: HistoryRecorder, scheduler: Scheduler
+) -> list[Claim]:
     run_maintenance_until_idle(context, scheduler)
-    return _claim(context, turn)
+    return _claim(context, turn, history)
 
 
-def _claim(context: AppContext, turn: int) -> list[Claim]:
+def _claim(context: AppContext, turn: int, history: HistoryRecorder) -> list[Claim]:
     """Claims one job, or one batch."""
-    claims = _take(context, ClaimRequest(list(context.definitions), None, 1, turn))
+    claims = _take(context, ClaimRequest(list(context.definitions), None, 1, turn), history)
     if claims and (batching := context.definitions[claims[0].task].batching) and batching.size > 1:
-        claims += _take(context, ClaimRequest([claims[0].task], None, batching.size - 1))
+        claims += _take(context, ClaimRequest([claims[0].task], None, batching.size - 1), history)
     return claims
 
 
-def _take(context: AppContext, request: ClaimRequest) -> list[Claim]:
+def _take(context: AppContext, request: ClaimRequest, history: HistoryRecorder) -> list[Claim]:
     while True:
         reply = context.aliases.exchange(context.store, OWNER, next(_numbers), [], [request])
+        history.note([], reply)
         if reply.claims or reply.next_at is None or reply.next_at > reply.now:
             return reply.claims

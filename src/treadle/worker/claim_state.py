@@ -11,6 +11,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from treadle.context import AppContext
+from treadle.jobs.history_recorder import HistoryRecorder
 from treadle.jobs.outcomes import StopReason, unstarted
 from treadle.stores.types import MAX_WRITE_CHARS, SECOND, Claim, ClaimRequest, ExchangeReply, Outcome, State
 from treadle.worker.batches import Batches
@@ -72,7 +73,9 @@ class ClaimState:
         settings: WorkerSettings,
         executor: Executor,
         deliver: Callable[[list[Receipt]], None],
+        history: HistoryRecorder,
     ) -> None:
+        self._history = history
         self._settings = settings
         self._executor = executor
         self._deliver = deliver
@@ -146,6 +149,7 @@ class ClaimState:
         self._claimed += len(reply.claims)
         self._turn += bool(reply.claims)
         answered = self._set_locked_aside(exchange, reply) if reply.overruled or self._locked else exchange.outcomes
+        self._history.note(answered, reply)
         if reply.overruled or self._confirms:
             self._send_receipts(answered, reply)
         cut_short = reply.next_at is not None and reply.next_at <= reply.now

@@ -11,6 +11,7 @@ from contextlib import suppress
 from functools import partial
 
 from treadle.context import AppContext
+from treadle.jobs.history_recorder import HistoryRecorder
 from treadle.jobs.maintenance import recover_forgotten
 from treadle.jobs.outcomes import StopReason
 from treadle.limits.retry_pauses import write_pauses
@@ -48,6 +49,7 @@ class Dispatcher:
         self.tried_store = threading.Event()  # the worker has registered, or failed to
         self.changed = threading.Event()  # wakes the `WorkerRun`, whose wait may be over
         self.needs_followup = threading.Event()  # wakes `Maintenance`
+        self.history = HistoryRecorder()
         self._context = context
         self._settings = settings
         self._declarations = context.declarations(self.tasks)
@@ -124,7 +126,8 @@ class Dispatcher:
         self._in_loop.set()
         self.tried_store.set()
         try:
-            self._loop(ClaimState(self._context, self._settings, executor, self._deliver), listener, senders)
+            state = ClaimState(self._context, self._settings, executor, self._deliver, self.history)
+            self._loop(state, listener, senders)
         finally:
             self._in_loop.clear()
             self._callbacks.close()

@@ -5,6 +5,7 @@ import time
 
 from treadle.context import AppContext
 from treadle.jobs.clock_watch import RECOVERY_DELAY, ClockWatch
+from treadle.jobs.history_merge import merge_history
 from treadle.jobs.maintenance import run_maintenance, shorten_future_leases
 from treadle.limits.pauses import delete_ended_pauses
 from treadle.stores.types import Micros
@@ -13,6 +14,7 @@ from treadle.worker.threads import start_thread
 
 _LONGEST_INTERVAL = 1.0
 _ENDED_PAUSES_INTERVAL = 60.0
+_HISTORY_INTERVAL = 5.0
 _PRUNING_PAUSE = 0.005  # between batches, so that a backlog of old jobs leaves room for new ones
 
 
@@ -52,6 +54,7 @@ class Maintenance:
     def _run(self) -> None:
         dispatcher = self._dispatcher
         prune_at = pauses_at = 0.0
+        history_at = 0.0
         while not self._closing.is_set():
             dispatcher.needs_followup.clear()
             prune = time.monotonic() >= prune_at
@@ -64,6 +67,9 @@ class Maintenance:
                 if time.monotonic() >= pauses_at:
                     delete_ended_pauses(self._context.store)
                     pauses_at = time.monotonic() + _ENDED_PAUSES_INTERVAL
+                if time.monotonic() >= history_at:
+                    history_at = time.monotonic() + _HISTORY_INTERVAL
+                    merge_history(self._context.store)
             except Exception as error:
                 self._context.report(error)
                 time.sleep(self._interval)

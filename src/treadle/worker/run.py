@@ -14,6 +14,7 @@ from treadle.model.errors import IncompatibleStore, StoreUnavailable
 from treadle.stores.protocol import DEADLINE
 from treadle.worker.dispatcher import Dispatcher
 from treadle.worker.executor import Executor
+from treadle.worker.history_writer import HistoryWriter
 from treadle.worker.left_out import unserved
 from treadle.worker.maintenance import Maintenance
 from treadle.worker.settings import STOP_PATIENCE, WorkerSettings
@@ -59,14 +60,19 @@ class WorkerRun:
     def run(self, executor: Executor) -> None:
         """Blocks until the run is over."""
         self.dispatcher.start(executor)
-        maintenance = None
+        maintenance = history = None
         try:
+            history = HistoryWriter(self._context, self.dispatcher.history)
             ends = time.monotonic() + (inf if self._until.max_time is None else self._until.max_time)
             self._begin(ends)
             maintenance = Maintenance(self._context, self.dispatcher, self._settings.poll)
             self._wait_until(lambda: self._is_over(ends), 1 if self._until == StopCondition() else _POLL_SECONDS)
         finally:
-            self._shut_down(executor, maintenance)
+            try:
+                self._shut_down(executor, maintenance)
+            finally:
+                if history:
+                    history.close(0 if self._is_out_of_time() or self.dispatcher.status.fault else STOP_PATIENCE * 2)
         if self._until.until_empty and not self.emptied and self._can_use_store():
             self.emptied = self._has_no_backlog()  # the grace may have been enough
 
