@@ -8,6 +8,7 @@ from treadle.events import EventKind
 from treadle.jobs.history import TaskHistory
 from treadle.jobs.info import JobFailed, JobInfo
 from treadle.jobs.job import Job
+from treadle.jobs.log_records import LogLine
 from treadle.jobs.outcomes import ErrorInfo, Fail, Retry
 from treadle.jobs.query import Jobs
 from treadle.jobs.queue import Queue
@@ -91,6 +92,7 @@ __all__ = [
     "LeaseLost",
     "Limit",
     "LimitInfo",
+    "LogLine",
     "Meta",
     "NoSubscribers",
     "Ordered",

@@ -45,9 +45,9 @@ from treadle.stores.protocol import MigratingStore, Store
 from treadle.stores.urls import default_store, resolve_store
 from treadle.tasks.definition import Batching
 from treadle.tasks.manifest import QueueRules
-from treadle.tasks.options import check_enqueue_options, check_inherit, check_job_options
+from treadle.tasks.options import check_defaults, check_enqueue_options, check_inherit
 from treadle.tasks.registry import Registry, TaskDecorator, TaskOptions
-from treadle.tasks.task import EnqueueOptions, JobOptions, Task
+from treadle.tasks.task import AppDefaults, EnqueueOptions, JobOptions, Task
 from treadle.worker.settings import WorkerSettings
 from treadle.worker.worker import Worker
 
@@ -76,7 +76,7 @@ class App:
         *,
         name: str | None = None,
         namespace: str = "treadle",
-        defaults: JobOptions | None = None,
+        defaults: AppDefaults | JobOptions | None = None,
         inherit: Sequence[str] = (),
         migrate: bool = True,
         max_payload: int = 8 * 2**20,
@@ -89,7 +89,7 @@ class App:
         self._context = AppContext(
             resolve_store(store, namespace, migrate=migrate),
             logger or LOGGER,
-            check_job_options(defaults or {}, "App's defaults"),
+            check_defaults(defaults or {}, "App's defaults"),
             check_count(max_payload, "max_payload", most=LARGEST_PAYLOAD),
         )
         if name is not None:

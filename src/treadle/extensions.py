@@ -27,7 +27,7 @@ from treadle.model.names import check_count, new_id
 from treadle.model.times import to_datetime
 from treadle.model.worker_hooks import WorkerDefaults, WorkerHooks
 from treadle.stores.protocol import Store
-from treadle.tasks.options import check_inherit, check_job_options
+from treadle.tasks.options import check_defaults, check_inherit, check_job_options
 from treadle.tasks.task import Task, definition_of, new_task, registered_in
 from treadle.worker.processes.cpus import usable_cpus
 from treadle.worker.processes.interrupter import call_interruptibly, is_in_handler
@@ -102,7 +102,7 @@ def provide_name(app: App, name: str) -> None:
 
 def provide_defaults(app: App, defaults: Mapping[str, Any], inherit: Sequence[str], max_payload: int | None) -> None:
     """Sets these arguments of App, for a framework whose settings come late. Call it before the app's first use."""
-    context, settings = context_of(app), check_job_options(defaults, "the app's defaults")
+    context, settings = context_of(app), check_defaults(defaults, "the app's defaults")
     if names := check_inherit(inherit, "the app's inherit"):
         settings["inherit"] = names
     if max_payload is not None:

@@ -12,8 +12,10 @@ from treadle import App, InvalidArguments, JobInfo, Jobs, StepInfo
 from treadle.cli import parsing
 from treadle.cli.connect import with_app
 from treadle.cli.exact_json import float_if_equal, loads, with_numbers
+from treadle.cli.job_logs import logs
 from treadle.cli.logs import printable
 from treadle.cli.output import console, json_option, print_json, print_table, progress_bar, shortened
+from treadle.jobs.celery_call import celery_call
 from treadle.jobs.job import send_json
 from treadle.jobs.query import bulk_action
 from treadle.model.errors import suggest
@@ -65,6 +67,9 @@ def jobs() -> None:
     """Find, inspect and mend jobs."""
 
 
+jobs.add_command(logs)
+
+
 @jobs.command("list")
 @_with_filters
 @click.option("--limit", "-n", type=click.IntRange(min=0), help="0 is all. [default: 50, or all with --json]")
@@ -96,7 +101,7 @@ def _note(info: JobInfo[Any]) -> str:
         return shortened(f"{info.errors[-1].type}: {info.errors[-1].message}", 100)
     if info.state == "running" and info.progress is not None:
         return shortened(f"{info.progress:.0f}% {info.progress_message or ''}", 100)
-    return shortened(json.dumps(info.args, ensure_ascii=False), 60)
+    return shortened(celery_call(info) or json.dumps(info.args, ensure_ascii=False), 60)
 
 
 @jobs.command()
@@ -114,7 +119,7 @@ def show(app: App, id: str, as_json: bool) -> None:
     errors, screen = record.pop("errors"), console()
     for name, value in record.items():
         if name == "args" or (name == "result" and record["state"] == "completed" and not record["result_error"]):
-            value = json.dumps(value, ensure_ascii=False)
+            value = (name == "args" and celery_call(info)) or json.dumps(value, ensure_ascii=False)
         if value not in (None, [], {}):
             text = ", ".join(value) if name == "needs" else str(value)
             screen.print(Text.assemble((f"{name.replace('_', ' '):17}", "bold"), printable(text)), soft_wrap=True)
@@ -145,19 +150,24 @@ def _step_note(step: StepInfo) -> str:
 @json_option
 @with_app
 def send(app: App, job_id: str, signal: str, value: str, id: str | None, as_json: bool) -> None:
-    """Give a job a value, in JSON, for a wait. The worker checks its type."""
+    """Give a job a value, in JSON, for a wait."""
     try:
         loads(value)
     except (ValueError, RecursionError) as error:
         advice = "" if isinstance(error, InvalidArguments) else """. Write text in double quotes: '"yes"'."""
         raise click.BadParameter(f"{error}{advice}", param_hint="VALUE") from None
     job = app.job(job_id)
-    job.info()  # raises for a mistyped id
+    steps = job.info().steps  # raises for a mistyped id
     sent = send_json(job, signal, value, id)
     if as_json:
         print_json({"sent": sent})
     elif sent:
         click.echo("Sent.")
+    awaited = {step.signal for step in steps if step.signal and step.state == "waiting"}
+    if sent and awaited and signal not in awaited:
+        names = " and ".join(map(repr, sorted(awaited)))
+        hint = f"The job waits for {names}, so it keeps this value for a later wait.{suggest(signal, awaited)}"
+        click.echo(printable(hint), err=True)
     if not sent:
         repeat = "" if id is None else f", or was sent the id {id!r} before"
         raise click.ClickException(f"Nothing was sent: the job is completed or cancelled{repeat}.")

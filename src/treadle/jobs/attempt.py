@@ -15,6 +15,7 @@ from treadle.context import AppContext
 from treadle.enqueue.transactions.provided import provided_transaction, write_after_commit
 from treadle.enqueue.transactions.reading import reader_in
 from treadle.enqueue.transactions.within import Work, arun_in_transaction, run_in_transaction
+from treadle.jobs.log_writer import LogWriter
 from treadle.jobs.outcomes import ErrorInfo, Fail, StopReason
 from treadle.model.errors import LeaseLost, TreadleError
 from treadle.model.names import new_id
@@ -61,6 +62,7 @@ class Attempt(ABC):
     suspension: Outcome | None = None  # the outcome, once a sleep or a gather has begun to wait
     gather_error: Exception | None = None  # what `gather` last raised for a child
     output: PendingOutput | None = None  # set by the first `emit`
+    log: LogWriter | None = None  # set while the handler of a task with `logs=True` runs
     has_ended = False  # its handler has returned or raised
     failed_steps: dict[str, FailedStep] | None = None  # by name
     uncommitted_steps: UncommittedSteps | None = None  # set by the first step with `tx`
@@ -224,6 +226,8 @@ class Attempt(ABC):
         """Writes an outcome at once, in an exchange of its own."""
         if self.output:
             self.output.flush()
+        if self.log:
+            self.log.flush(self.deadline)
         owner = LeaseOwner(new_id(), SECOND)  # any owner will do, since the token is what the store checks
         if self.context.store.exchange(owner, 1, [outcome], []).overruled:
             raise self.lease_lost()

@@ -10,6 +10,7 @@ from treadle.context import AppContext
 from treadle.jobs import controls
 from treadle.jobs.blockers import explain_blockers
 from treadle.jobs.info import JobFailed, JobInfo, stored_job_of
+from treadle.jobs.log_records import LogLine, read_lines, with_notes
 from treadle.jobs.moves import apply_move
 from treadle.jobs.outcomes import DEPENDENCY_CANCELLED
 from treadle.jobs.spec import read_spec
@@ -23,6 +24,7 @@ from treadle.model.times import Duration, to_seconds
 from treadle.stores.types import FINISHED, StoredJob
 from treadle.tasks.definition import TaskDefinition
 from treadle.tasks.settings import Dependency
+from treadle.workflows.awaited import read_awaited
 from treadle.workflows.from_step import retry_from_step
 from treadle.workflows.graph import Graph, read_graph
 from treadle.workflows.output_reader import OutputStream
@@ -35,6 +37,7 @@ R = TypeVar("R", covariant=True)
 S = TypeVar("S")
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.001, 0.1
+_LOG_PAUSE = 0.25
 
 
 class Job(Dependency, Generic[R]):
@@ -109,6 +112,11 @@ class Job(Dependency, Generic[R]):
         """All that the job has emitted past this cursor, and then each new value, until the job has finished."""
         return OutputStream(self._context, self.id, check_count(after, "The cursor", 0, 2**53), self._checked)
 
+    def logs(self) -> Sequence[LogLine]:
+        """What its handler has logged so far, oldest first, if its task has `logs=True`. Raises JobNotFound."""
+        self._read(payloads=False)
+        return with_notes(read_lines(self._context.store, self.id))
+
     def graph(self, limit: int = 40) -> Graph:
         """Up to `limit` related jobs, nearest first: dependencies, dependants, parents and children."""
         return read_graph(self._context, self._read(payloads=True), check_count(limit, "The limit"))
@@ -171,6 +179,7 @@ class Job(Dependency, Generic[R]):
         return self._control(controls.remove)
 
     ainfo = async_version(info)
+    alogs = async_version(logs)
     agraph = async_version(graph)
     acancel = async_version(cancel)
     aretry = async_version(retry)
@@ -227,11 +236,42 @@ class Job(Dependency, Generic[R]):
         return f"<Job {self.id}{f' of {self._definition.name}' if self._definition else ''}>"
 
 
-def send_json(job: Job[Any], signal: str, text: str, id: str | None) -> bool:
-    """Sends JSON as it is written, for a caller that has no Signal to check it by."""
+def send_json(job: Job[Any], signal: str, text: str, id: str | None, *, wait: str | None = None) -> bool:
+    """Sends JSON as it is written, for a caller that has no Signal to check it by. Raises InvalidArguments.
+
+    With `wait`, a token of the job's, it sends only while the job is in the wait that that claim began.
+    """
     context = job._context
     codec_of(Signal(signal, Any)).encode(json.loads(text), context.max_payload)  # checks its size and depth
-    return Sending(context, job.id, job._checked, signal, text, id).send()
+
+    def checked(found: StoredJob | None) -> StoredJob:
+        stored = job._checked(found)
+        awaited = read_awaited(context.store, stored)
+        if awaited and awaited.name == signal and wait in (None, str(stored.token)):
+            awaited.check(text)
+        elif wait is not None:
+            raise JobNotFound.of(job.id)  # for which a send returns False
+        return stored
+
+    return Sending(context, job.id, checked, signal, text, id).send()
+
+
+def follow_logs(job: Job[Any]) -> Iterator[LogLine]:
+    """A job's log lines, and then each new one, until the job has finished."""
+    last = 0
+    while True:
+        has_finished = job._read(payloads=False).state in FINISHED
+        lines = read_lines(job._context.store, job.id)
+        yield from with_notes(lines, last)
+        if has_finished:
+            return
+        last = lines[-1].number if lines else last
+        time.sleep(_LOG_PAUSE)
+
+
+def snapshot_of(job: Job[R]) -> JobInfo[R]:
+    """As `Job.info`, but it reads no steps until they are asked for."""
+    return job._snapshot()
 
 
 _CANCELLED_BY = ("Expired", DEPENDENCY_CANCELLED)

@@ -74,6 +74,7 @@ class TaskDefinition:
         self.limits = limits_under([name, *self.aliases], declared.get("limits", ()))
         self.schedules = _by_name(name, declared.get("schedule", ()))
         self._settings = layered(defaults or {}, declared)
+        self.keeps_logs = self._settings.get("logs", False)
         self._max_payload = max_payload
         if self.batching and any(limit["kind"] == "Ordered" for limit in self.limits):
             raise InvalidOption(f"{name}() takes batches, so it cannot be Ordered, which runs one job at a time.")
@@ -90,6 +91,7 @@ class TaskDefinition:
     def set_defaults(self, defaults: Settings, max_payload: int) -> None:
         """Takes on the name, the defaults and the limit that its app got after it was registered."""
         self._settings, self._max_payload = layered(defaults, self.declared), max_payload
+        self.keeps_logs = self._settings.get("logs", False)
         for cached in "manifest", "handler_manifest":
             vars(self).pop(cached, None)
 

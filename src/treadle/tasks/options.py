@@ -98,7 +98,8 @@ JOB_CHECKS: dict[str, Check] = {
     "dedupe": optional(check_dedupe),
     "on_failure": optional(_on_failure),
 }
-TASK_CHECKS: dict[str, Check] = JOB_CHECKS | {
+_DEFAULT_CHECKS: dict[str, Check] = JOB_CHECKS | {"logs": check_flag}
+TASK_CHECKS: dict[str, Check] = _DEFAULT_CHECKS | {
     "name": check_name,
     "aliases": check_aliases,
     "retry_on": _exception_types,
@@ -136,6 +137,11 @@ def check_options(options: Mapping[str, Any], checks: Mapping[str, Check], where
 def check_job_options(options: Mapping[str, Any], where: str) -> Settings:
     """The settings for some JobOptions."""
     return cast(Settings, check_options(options, JOB_CHECKS, where))
+
+
+def check_defaults(options: Mapping[str, Any], where: str) -> Settings:
+    """The settings for an app's defaults."""
+    return cast(Settings, check_options(options, _DEFAULT_CHECKS, where))
 
 
 def check_enqueue_options(options: Mapping[str, Any], where: str) -> Settings:

@@ -28,6 +28,7 @@ class TaskOptions(JobOptions, total=False):
     schedule: str | Cron | Every | Sequence[Cron | Every] | None
     retry_on: tuple[type[Exception], ...]  # (Exception,)
     isolated: bool  # False. True runs each job on the main thread of a process that has no other job
+    logs: bool  # False. True keeps the handler's log records with the job, up to 256 KiB
 
 
 _CHECKS = TASK_CHECKS | {"schedule": check_schedules}

@@ -61,9 +61,11 @@ class Settings(TypedDict, total=False):
     after: tuple[Dependency, ...]
     tx: object
     on_commit: object
+    # The worker's own code decides this, so it is never stored.
+    logs: bool
 
 
-_STORABLE = Settings.__annotations__.keys() - {"id", "after", "tx", "on_commit"}
+_STORABLE = Settings.__annotations__.keys() - {"id", "after", "tx", "on_commit", "logs"}
 
 S = TypeVar("S", bound=Settings)
 

@@ -46,6 +46,12 @@ class JobOptions(TypedDict, total=False):
     on_failure: "Task[[str], Any] | Call[Any] | None"  # enqueued when the job fails for good; a task gets its id
 
 
+class AppDefaults(JobOptions, total=False):
+    """What an app's defaults can give: the options for jobs, and `logs`."""
+
+    logs: bool
+
+
 class EnqueueOptions(JobOptions, total=False):
     """Options for one enqueue."""
 

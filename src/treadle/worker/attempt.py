@@ -13,6 +13,8 @@ from typing import Any, Protocol
 from treadle.context import AppContext
 from treadle.jobs import outcomes
 from treadle.jobs.attempt import CURRENT, Attempt
+from treadle.jobs.log_capture import capture_logs
+from treadle.jobs.log_writer import LogWriter
 from treadle.jobs.observers import OBSERVERS, observe_attempt
 from treadle.jobs.outcomes import StopReason
 from treadle.jobs.running import HANDLE, current_job
@@ -117,6 +119,8 @@ class WorkerAttempt(Attempt):
             error = caught
         if self.is_in_fork:
             exit_fork(error)
+        if self.log and (log := self._close_log()):
+            log.flush(self.deadline)
         self.end(value, error)
         del error  # its traceback holds this frame
 
@@ -148,6 +152,8 @@ class WorkerAttempt(Attempt):
                 error = await in_own_thread(self._check_last_steps, error)
             if self.output:
                 error = await in_own_thread(self._close_output, error)
+            if self.log and (log := self._close_log()):
+                await in_own_thread(log.flush, self.deadline)
         finally:
             self.end(value, error)
             del error  # its traceback holds this frame
@@ -246,6 +252,9 @@ class WorkerAttempt(Attempt):
         self.started_at = self.context.local_now()
         CURRENT.set(self)
         HANDLE.set([])
+        if self.definition.keeps_logs:
+            capture_logs()
+            self.log = LogWriter(self.context, self.batch or [self.claim])
         if OBSERVERS:
             self.observation = observe_attempt(self.context.logger, current_job())
         if timeout := self.timeout():
@@ -390,6 +399,11 @@ class WorkerAttempt(Attempt):
         except Exception as unstored:
             return unstored if error is None else error
         return error
+
+    def _close_log(self) -> LogWriter | None:
+        """Ends the log, and returns it if it has lines that are yet to be stored."""
+        log, self.log = self.log, None
+        return log if log and log.close() else None
 
     def _wait_for_subprocesses(self) -> None:
         """If the attempt was asked to stop or has timed out, ends those too that it has started since then."""

@@ -59,6 +59,18 @@ def read_page(store: Reader, id: str, after: int) -> list[Emitted]:
     return [each for name, text in batches.items() for each in read_batch(text, int(name.removeprefix(_BATCH)), after)]
 
 
+def read_stretch(store: Reader, id: str, count: int, last: int | None = None) -> tuple[list[Emitted], int]:
+    """The `count` values that end at a cursor, or the latest; and how many the job has in all."""
+    if not (total := read_head(store.lookup([head_key(id)])[0]).cursor):
+        return [], 0
+    after = max(min(last or total, total) - count, 0)
+    values: list[Emitted] = []
+    for name, text in store.records(job_scope(id), _BATCH, _batch_name(after), count).items():
+        if len(values) < count:
+            values += read_batch(text, int(name.removeprefix(_BATCH)), after)
+    return values[:count], total
+
+
 def batch_key(id: str, last: int) -> tuple[str, str]:
     """The scope and name of the batch that ends at a cursor."""
     return job_scope(id), _batch_name(last)

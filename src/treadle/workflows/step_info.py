@@ -33,7 +33,11 @@ class StepInfo:
 
 def read_step_infos(store: Reader, job: StoredJob) -> list[StepInfo]:
     """The steps of a job's present run, in the order that they began."""
-    steps = read_steps(store, job.id, read_spec(job.spec).workflow.run)
+    return step_infos(store, job, read_steps(store, job.id, read_spec(job.spec).workflow.run))
+
+
+def step_infos(store: Reader, job: StoredJob, steps: dict[str, StepRecord]) -> list[StepInfo]:
+    """These steps of a job, as users see them."""
     for name, step in steps.items():
         if step.kind == "gather" and not step.order and _awaits_children(store, job, step):
             steps[name] = step._replace(state="waiting")

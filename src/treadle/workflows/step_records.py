@@ -45,7 +45,23 @@ def decode_step(value: str) -> StepRecord:
 def read_steps(store: Reader, id: str, run: int) -> dict[str, StepRecord]:
     """The steps of one run of a job, by name, in the order that they began."""
     prefix = _prefix(run)
-    found = all_records(store, job_scope(id), prefix)
+    return _in_order(all_records(store, job_scope(id), prefix), prefix)
+
+
+def read_some_steps(store: Reader, id: str, run: int, most: int, most_chars: int) -> tuple[dict[str, StepRecord], bool]:
+    """As `read_steps`, but it stops at about so many steps or characters. Also returns whether it read them all."""
+    prefix, chars, limit = _prefix(run), 0, 20
+    found: dict[str, str] = {}
+    while page := store.records(job_scope(id), prefix, next(reversed(found), ""), limit):
+        if len(found) >= most or chars >= most_chars:
+            break
+        found |= page
+        chars += sum(map(len, page.values()))
+        limit = min(max((most_chars - chars) * len(found) // chars, 1), 4 * limit, 2000)
+    return _in_order(found, prefix), not page
+
+
+def _in_order(found: dict[str, str], prefix: str) -> dict[str, StepRecord]:
     steps = {name.removeprefix(prefix): decode_step(value) for name, value in found.items()}
     return dict(sorted(steps.items(), key=lambda each: each[1].order))
 

@@ -14,6 +14,7 @@ from treadle.model.errors import InvalidArguments, StoreUnavailable
 from treadle.model.stored import to_text
 from treadle.stores.types import SECOND, Change, Fields, Micros, Patch, Put, StoredJob
 from treadle.workflows import inbox
+from treadle.workflows.awaited import put_awaited
 from treadle.workflows.inbox import SentValue, SignalWait
 from treadle.workflows.signals import Signal, codec_of
 from treadle.workflows.step_records import StepState
@@ -75,7 +76,7 @@ class _OpenWait:
                     raise _timeout(self._name, signal)
             else:
                 spec = with_workflow(job.spec, wait_token=job.token, wait_signal=signal.name, wait_until=until)
-                if self._write(job, [self._record("waiting")], {"spec": spec}):
+                if self._write(job, [self._record("waiting"), put_awaited(job.id, signal)], {"spec": spec}):
                     self._log.suspend("waiting")
 
     def _came_in_time(self, sent: SentValue) -> bool:

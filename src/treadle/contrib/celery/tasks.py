@@ -90,7 +90,10 @@ class AdoptedTasks:
                     queue=queue if isinstance(queue, str) else conf.task_default_queue, timeout=hard_limit(task)
                 )
                 limits = [] if conf.worker_disable_rate_limits else _rate_limits(task)
-                self._app.task(self._handler.run, name=name, isolated=self._isolated, limits=limits, **options)
+                declare = self._app.task(name=name, isolated=self._isolated, limits=limits, **options)
+                if isinstance(logs := getattr(task, "logs", None), bool):  # a task's class may have a method so named
+                    declare = declare(logs=logs)
+                declare(self._handler.run)
                 self._declared.add(name)
 
 

@@ -20,7 +20,7 @@ _UNSET = {
 }
 _OF_A_JOB = "attempts", *_UNSET, "dedupe"
 # The name, the queue and the priority are Django's to give.
-_OF_A_TASK = *_OF_A_JOB, "limits", "schedule", "retry_on", "isolated"
+_OF_A_TASK = *_OF_A_JOB, "limits", "schedule", "retry_on", "isolated", "logs"
 
 
 def task_options() -> dict[str, Mapping[str, Any]]:

@@ -16,6 +16,7 @@ from treadle.model.errors import InvalidArguments, InvalidOption, PayloadTooLarg
 from treadle.tasks.values import remedies
 from treadle.tasks.values.field_order import FieldOrder
 from treadle.tasks.values.lost_fields import VALIDATED, lost_fields, refusing_unknown_keys, unknown_keys
+from treadle.tasks.values.outline import outline
 from treadle.tasks.values.paths import check_fields, encode_at, field_defaults, key_types, may_be_integer, type_at
 from treadle.tasks.values.schema import CONFIG, WITH_FIELDS, for_the_wire, is_exact, kinds_in
 from treadle.tasks.values.shape import TooDeep, attributes, difference, innermost, least_size
@@ -200,6 +201,11 @@ class Codec:
             remedy = remedies.for_change(found, self._survives, is_nested=len(found.path) > self._named)
             raise InvalidArguments(f"{self._place(*found.path)} would arrive changed. {remedy}")
         return False
+
+    @cached_property
+    def outline(self) -> dict[str, Any]:
+        """What a process without the type's code can check of a value."""
+        return outline(self._schema, {})
 
     def check_path(self, path: str) -> None:
         """Refuses a `per` path that no value can have. The path's first step stands for the value itself."""

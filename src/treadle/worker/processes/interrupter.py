@@ -22,6 +22,7 @@ else:
 _SAFE_MODULES = (
     "treadle.tasks.",
     "treadle.jobs.job.",
+    "treadle.jobs.log_capture.",
     "treadle.jobs.running.",
     "treadle.jobs.waiting.",
     "treadle.worker.providers.",
