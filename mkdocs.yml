@@ -69,6 +69,7 @@ nav:
       - steps.md
       - approvals.md
       - output.md
+      - logs.md
       - transactions.md
       - testing.md
   - Run them:

@@ -276,6 +276,9 @@ def test_a_value_is_sent_to_a_job_that_waits(app, treadle):
     assert "signal 'amount'" in treadle("jobs", "show", job.id)
     assert "double quotes" in treadle("jobs", "send", job.id, "amount", "five", code=2)
     assert "missing" in treadle("jobs", "send", "missing", "amount", 5, code=1)
+    assert "takes int" in treadle("jobs", "send", job.id, "amount", '"five"', code=1)
+    assert "Did you mean 'amount'?" in treadle("jobs", "send", job.id, "amuont", 5)
+    assert "logs=True" in treadle("jobs", "logs", job.id)
     assert treadle("jobs", "send", job.id, "amount", -5, "--id", "a", "--json") == [{"sent": True}]
     assert "'a' before" in treadle("jobs", "send", job.id, "amount", 6, "--id", "a", code=1)
     app.worker().drain(30)

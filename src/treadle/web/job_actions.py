@@ -55,6 +55,10 @@ def on_all(action: str, jobs: Jobs[Any], queue: str | None = None) -> BulkAction
 def notice(query: Mapping[str, str]) -> str | None:
     """Says what the last action did. Anyone can write an address, so none of the query's text is shown."""
     did, count = query.get("did", ""), query.get("n", "")
+    if did == "send":
+        return "The signal was sent."
+    if did == "send-late":
+        return "That wait had already ended, so nothing more was sent."
     if did in ("pause", "resume"):
         return f"The queue is {did}d."
     if did in JOB_ACTIONS and count.isdecimal() and len(count) < 13:

@@ -8,7 +8,6 @@ from treadle import App, InvalidArguments
 from treadle.model.times import to_datetime
 from treadle.web import problems
 from treadle.web.charts import charts
-from treadle.web.graph_layout import lay_out
 from treadle.web.job_actions import check_action, on_all
 from treadle.web.metrics import render as render_metrics
 from treadle.web.rendering import render
@@ -62,13 +61,6 @@ def jobs(request: Request) -> Response:
     return render(
         request, "jobs", mistake=None, jobs=found, next_after=next_after, total=total, is_partial=is_partial, **values
     )
-
-
-def job(request: Request) -> Response:
-    """Shows one job, with its graph if it has one."""
-    handle = _app(request).job(request.path_params.get("id") or request.query_params.get("id", ""))
-    info, graph = handle.info(), handle.graph()
-    return render(request, "job", job=info, layout=lay_out(graph) if graph.edges else None)
 
 
 def failures(request: Request) -> Response:

@@ -13,7 +13,7 @@ from starlette.types import ASGIApp
 
 from treadle import App, InvalidArguments, InvalidOption, JobNotFound, TreadleError
 from treadle.app import context_of
-from treadle.web import actions, pages
+from treadle.web import actions, job_page, pages
 from treadle.web.guard import Authorize, Guard
 from treadle.web.rendering import error_page
 
@@ -30,8 +30,9 @@ def dashboard(app: App, *, authorize: Authorize, read_only: bool = False) -> ASG
         routes=[
             Route("/", pages.overview),
             Route("/jobs", pages.jobs),
-            Route("/jobs/{id:path}", pages.job),
-            Route("/job", pages.job),
+            Route("/jobs/{id:path}", job_page.job),
+            Route("/job", job_page.job),
+            Route("/job", job_page.send_signal, methods=["POST"]),
             Route("/failures", pages.failures),
             Route("/schedules", pages.schedules),
             Route("/workers", pages.workers),
