@@ -21,6 +21,7 @@ from treadle.jobs.job import Job
 from treadle.jobs.query import Jobs
 from treadle.jobs.queue import Queue
 from treadle.jobs.sharing import read_warnings, release
+from treadle.jobs.space import read_space
 from treadle.jobs.stats import (
     Activity,
     QueueInfo,
@@ -219,8 +220,9 @@ class App:
         return read_topics(self._context)
 
     def warnings(self) -> list[str]:
-        """A message, with the remedy, for each declaration that keeps changing back, as when two apps share it."""
-        return read_warnings(self.store)
+        """A message, with the remedy, for a nearly full store and for each declaration that keeps changing back."""
+        declarations = read_warnings(self.store)
+        return [*filter(None, [read_space(self.store).warning]), *declarations]
 
     def release(self, *tasks: str) -> list[str]:
         """Frees task names, whichever app holds them, and returns those that were held.

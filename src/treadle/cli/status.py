@@ -16,6 +16,7 @@ from treadle.cli.limits import note
 from treadle.cli.logs import printable
 from treadle.cli.output import console, json_option, print_json, print_table, span, table
 from treadle.jobs.blockers import explain_seal
+from treadle.jobs.space import read_space
 from treadle.model.errors import suggest
 
 if TYPE_CHECKING:
@@ -137,16 +138,23 @@ def _summary(app: App) -> "Group":
 
 @click.command()
 @click.option("--worker", "needs_worker", is_flag=True, help="Also require a live worker on this host.")
-@click.option("--max-wait", callback=parsing.duration, metavar="DURATION", help="Also fail if a job has waited longer.")
+@click.option(
+    "--max-wait",
+    callback=parsing.duration,
+    metavar="DURATION",
+    help="Also fail if a job that could start has waited longer.",
+)
 @json_option
 @with_app
 def health(app: App, needs_worker: bool, max_wait: float | None, as_json: bool) -> None:
-    """Exit with 0 if the store answers and is not sealed, and 1 if not."""
+    """Exit with 0 if the store answers and is neither sealed nor full, and 1 if not."""
     problems = [
         f"a job has waited {span(waited)} in queue {queue.name!r}"
         for queue in app.queues()
-        if max_wait is not None and not queue.paused and (waited := queue.stats.oldest_ready.total_seconds()) > max_wait
+        if max_wait is not None and (waited := queue.stats.oldest_startable.total_seconds()) > max_wait
     ]
+    if read_space(app.store).is_full:
+        problems.append("the store is full, and takes no new jobs")
     if sealed := explain_seal(app.store):
         problems.append(sealed)
     if needs_worker and all(worker.host != socket.gethostname() for worker in app.workers()):

@@ -7,6 +7,7 @@ from datetime import datetime, timedelta
 
 from treadle.context import AppContext
 from treadle.jobs.backlog import paused_among
+from treadle.jobs.startable import LaneName, Startable, read_startable
 from treadle.jobs.workers import live_workers
 from treadle.model.constants import QUEUES
 from treadle.model.errors import InvalidOption
@@ -34,6 +35,8 @@ class Stats:
     queues: Sequence[str]
     tasks: Sequence[str]  # that have had a job
     topics: Sequence[str]
+    startable: int = 0  # ready jobs that no limit or pause holds back; under limits with keys, at least this many
+    oldest_startable: timedelta = timedelta()  # how long the oldest of those has waited
 
 
 @dataclass(frozen=True)
@@ -62,9 +65,11 @@ class Activity:
 def read_stats(context: AppContext, queue: str | None = None) -> Stats:
     """Reads the figures of one queue, or of all."""
     snapshot, queues = _take_snapshot(context)
+    startable = read_startable(context.store, snapshot, paused_among(context.store, queues))
     if queue:
-        return _sum_stats(snapshot, [queue], [])
-    return _sum_stats(snapshot, queues, sorted({*context.subscriptions, *all_records(context.store, TOPICS)}))
+        return _sum_stats(snapshot, startable, [queue], [])
+    topics = sorted({*context.subscriptions, *all_records(context.store, TOPICS)})
+    return _sum_stats(snapshot, startable, queues, topics)
 
 
 def _take_snapshot(context: AppContext) -> tuple[Snapshot, list[str]]:
@@ -74,12 +79,16 @@ def _take_snapshot(context: AppContext) -> tuple[Snapshot, list[str]]:
     return snapshot, sorted(named | {lane.queue for lane in snapshot.lanes})
 
 
-def _sum_stats(snapshot: Snapshot, queues: list[str], topics: list[str]) -> Stats:
+def _sum_stats(
+    snapshot: Snapshot, startable: Mapping[LaneName, Startable], queues: list[str], topics: list[str]
+) -> Stats:
     wanted = set(queues)
     lanes = [lane for lane in snapshot.lanes if lane.queue in wanted]
     totals = _sum_totals(lane.totals for lane in lanes)
     recent = sum(bucket.totals.completed for bucket in snapshot.buckets if bucket.queue in wanted)
     ready_since = min((lane.ready_since for lane in lanes if lane.ready_since is not None), default=snapshot.now)
+    could_start = [each for (queue, _), each in startable.items() if queue in wanted]
+    startable_since = min((each.since for each in could_start), default=snapshot.now)
     return Stats(
         counts={state: sum(lane.counts.get(state, 0) for lane in lanes) for state in STATES},
         total_started=totals.started,
@@ -93,6 +102,8 @@ def _sum_stats(snapshot: Snapshot, queues: list[str], topics: list[str]) -> Stat
         queues=queues,
         tasks=sorted({lane.task for lane in lanes}),
         topics=topics,
+        startable=sum(each.jobs for each in could_start),
+        oldest_startable=timedelta(microseconds=max(0, snapshot.now - startable_since)),
     )
 
 
@@ -104,12 +115,13 @@ def read_queues(context: AppContext) -> list[QueueInfo]:
     """Reads each queue's state and figures, by name."""
     snapshot, names = _take_snapshot(context)
     paused, workers = paused_among(context.store, names), live_workers(context.store)
+    startable = read_startable(context.store, snapshot, paused)
     queues = []
     for name in names:
         serving = [worker for worker in workers if worker.queues is None or name in worker.queues]
         served = {task for worker in serving for task in worker.tasks}
         ready = {lane.task for lane in snapshot.lanes if lane.queue == name and lane.counts.get("ready")}
-        stats = _sum_stats(snapshot, [name], [])
+        stats = _sum_stats(snapshot, startable, [name], [])
         queues.append(QueueInfo(name, name in paused, len(serving), sorted(ready - served), stats))
     return queues
 

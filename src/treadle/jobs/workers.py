@@ -14,7 +14,7 @@ from treadle.stores.protocol import Store
 from treadle.stores.types import SECOND, Micros, WorkerRecord
 
 _ABOUT = {
-    **dict.fromkeys(("pid", "since", "lease"), int),
+    **dict.fromkeys(("pid", "since", "lease", "slots"), int),
     **dict.fromkeys(("tasks", "cursors"), list),
     "host": str,
     "queues": list | None,
@@ -32,6 +32,8 @@ class WorkerInfo:
     tasks: Sequence[str]
     running: int
     seen_at: datetime
+    slots: int = 0  # the most handlers that it runs at once; 0 if it does not say
+    slots_in_use: int = 0  # its running jobs up to `slots`, so each member of a batch counts
 
 
 class LiveWorker(NamedTuple):
@@ -47,12 +49,23 @@ class LiveWorker(NamedTuple):
     since: Micros
     lease: Micros = 60 * SECOND  # a generous guess, for a description that does not say
     cursors: list[str] | None = None  # the cursor ids of the declared schedules that it ticks
+    slots: int = 0
 
 
 def read_workers(context: AppContext) -> list[WorkerInfo]:
     """Lists the live workers in their public form."""
     return [
-        WorkerInfo(each.id, each.host, each.pid, each.queues, each.tasks, each.running, to_datetime(each.seen_at))
+        WorkerInfo(
+            each.id,
+            each.host,
+            each.pid,
+            each.queues,
+            each.tasks,
+            each.running,
+            to_datetime(each.seen_at),
+            each.slots,
+            min(each.running, each.slots),
+        )
         for each in live_workers(context.store)
     ]
 

@@ -1,5 +1,6 @@
 """All that a custom store needs: the protocols, and the values that pass through them. It loads no engine."""
 
+from treadle.stores.gauges import GateUse, MeasuringStore, SamplingStore, Space
 from treadle.stores.protocol import (
     DEADLINE,
     MigratingStore,
@@ -88,12 +89,14 @@ __all__ = [
     "Expect",
     "Fields",
     "Gate",
+    "GateUse",
     "HeldJob",
     "HeldKey",
     "JobTemplate",
     "Lane",
     "LeaseOwner",
     "LimitRule",
+    "MeasuringStore",
     "MetricBucket",
     "Micros",
     "MigratingStore",
@@ -108,10 +111,12 @@ __all__ = [
     "Reader",
     "Record",
     "Retention",
+    "SamplingStore",
     "Seal",
     "Selection",
     "SelfCreatingStore",
     "Snapshot",
+    "Space",
     "SqlScriptStore",
     "State",
     "StopRequest",

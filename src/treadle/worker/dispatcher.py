@@ -190,7 +190,7 @@ class Dispatcher:
                 scheduler = Scheduler(self._context, self._declarations.manifests)
                 about = {"host": socket.gethostname(), "pid": os.getpid(), "queues": self._settings.queues}
                 times = {"since": scheduler.up_since, "lease": self.lease.owner.lease}
-                code = {"tasks": self.stored_names, "cursors": scheduler.cursor_ids}
+                code = {"tasks": self.stored_names, "cursors": scheduler.cursor_ids, "slots": self._settings.slots}
                 limits = self._declarations.record_name
                 self.lease.begin(json.dumps({**about, **code, **times, "limits": limits}), limits)
                 self.declarer.confirm()

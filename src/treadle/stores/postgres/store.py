@@ -7,6 +7,7 @@ from typing import Any, Self
 from psycopg_pool import ConnectionPool
 
 from treadle.model.errors import InvalidOption
+from treadle.stores.gauges import GateUse
 from treadle.stores.postgres import migration, replies, schema
 from treadle.stores.postgres import requests as to_sql
 from treadle.stores.postgres.address import Address
@@ -197,6 +198,12 @@ class PostgresStore:
     def gates(self, names: Sequence[str] | None = None, limit: int = 100) -> list[Gate]:
         request = {"names": None if names is None else list(names), "limit": limit}
         return list(map(Gate._make, self._call("gates", request)))
+
+    def sample_ready(self, queue: str, task: str, limit: int) -> dict[str, int]:
+        return dict(self._call("sample_ready", {"queue": queue, "task": task, "limit": limit}))
+
+    def gate_use(self, gates: Sequence[tuple[str, Micros]]) -> list[GateUse]:
+        return list(map(GateUse._make, self._call("gate_use", list(gates))))
 
     def seal(self, seal: Seal | None) -> None:
         while not self._call("seal", seal):

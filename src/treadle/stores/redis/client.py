@@ -85,6 +85,10 @@ class ScriptClient:
         """Reads fields of one of the namespace's hashes, with no script."""
         return list(self._send_with_retries([b"HMGET", (self.prefix + key).encode(), *map(str.encode, fields)]))
 
+    def command(self, *args: bytes) -> Any:
+        """Sends a command that writes nothing, and returns its reply."""
+        return self._send_with_retries(list(args))
+
     def _send_with_retries(self, args: list[bytes], script: Script | None = None) -> Any:
         """Runs the script with `args`, or with no script sends `args` as a command."""
         deadline, pause, redirected = time.monotonic() + RETRY_SECONDS, 0.0, False

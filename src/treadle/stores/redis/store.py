@@ -9,8 +9,9 @@ from typing import Any, Self
 from treadle.model.errors import StoreSealed, StoreUnavailable
 from treadle.stores.encoding import to_json
 from treadle.stores.formats import not_migrated
+from treadle.stores.gauges import GateUse, Space
 from treadle.stores.protocol import WorkSubscription
-from treadle.stores.redis import wire
+from treadle.stores.redis import memory, wire
 from treadle.stores.redis.addresses import read_client, read_url
 from treadle.stores.redis.batch_size import check_size
 from treadle.stores.redis.client import ScriptClient
@@ -174,6 +175,16 @@ class RedisStore:
 
     def gates(self, names: Sequence[str] | None = None, limit: int = 100) -> list[Gate]:
         return list(map(Gate._make, self._call("gates", names=None if names is None else list(names), limit=limit)))
+
+    def sample_ready(self, queue: str, task: str, limit: int) -> dict[str, int]:
+        return dict(self._call("sample_ready", queue=queue, task=task, limit=limit))
+
+    def gate_use(self, gates: Sequence[tuple[str, Micros]]) -> list[GateUse]:
+        rows = self._call("gate_use", gates=list(gates))
+        return [GateUse(held, spent, float(drawn), *rest) for held, spent, drawn, *rest in rows]
+
+    def space(self) -> Space:
+        return memory.measure(self._scripts)
 
     def listen(self) -> WorkSubscription:
         return ChannelSubscription(self._scripts)

@@ -7,8 +7,10 @@ from functools import partial
 from pathlib import Path
 from typing import Self, TypeVar
 
+from treadle.stores.encoding import to_json
+from treadle.stores.gauges import GateUse, Space
 from treadle.stores.protocol import Reader, UserTransaction, WorkSubscription
-from treadle.stores.sqlite import access, changes, enqueue, exchange, portable, reads, settle, sweep
+from treadle.stores.sqlite import access, changes, disk, enqueue, exchange, portable, reads, settle, sweep
 from treadle.stores.sqlite.database import BroadcastDatabase, FileDatabase, MemoryDatabase, SqliteDatabase
 from treadle.stores.sqlite.statements import Sql
 from treadle.stores.sqlite.subscription import CounterSubscription
@@ -147,6 +149,15 @@ class SqliteStore:
 
     def gates(self, names: Sequence[str] | None = None, limit: int = 100) -> list[Gate]:
         return self._database.read(lambda sql: reads.gates(sql, names, limit))
+
+    def sample_ready(self, queue: str, task: str, limit: int) -> dict[str, int]:
+        return {row[0]: row[1] for row in self._database.read(lambda sql: sql.run("sample_ready", queue, task, limit))}
+
+    def gate_use(self, gates: Sequence[tuple[str, Micros]]) -> list[GateUse]:
+        return list(map(GateUse._make, self._database.read(lambda sql: sql.run("gate_use", to_json(list(gates))))))
+
+    def space(self) -> Space:
+        return disk.measure(Path(file)) if (file := self._database.file) else Space()
 
     def migrate(self, *, force: bool = False) -> None:
         self._database.migrate(force=force)

@@ -205,3 +205,46 @@ BEGIN
         FROM unnest(names) AS wanted
     ));
 END $$;
+
+-- Returns {id: jobs in line behind it} for some of a lane's ready jobs.
+CREATE FUNCTION treadle.entry_sample_ready(request jsonb, now bigint DEFAULT NULL)
+RETURNS json LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    in_lane bigint := treadle.lane_of(request ->> 'queue', request ->> 'task');
+    size bigint := (request ->> 'limit')::bigint;
+BEGIN
+    RETURN (
+        SELECT coalesce(json_object_agg(id, CASE WHEN woken_from IS NULL THEN 0 ELSE (
+            SELECT count(*) FROM (
+                SELECT keys FROM treadle.live WHERE parked_on = treadle.key_line(in_lane, job.priority, job.keys)
+                ORDER BY lane, priority, rank, seq LIMIT ${READY_SAMPLE}
+            ) AS behind WHERE behind.keys = job.keys
+        ) END), '{}')
+        FROM (
+            (SELECT id, priority, keys, woken_from FROM treadle.live
+            WHERE lane = in_lane AND state = 'ready' AND parked_on IS NULL
+            ORDER BY priority, rank, seq LIMIT size)
+            UNION ALL
+            (SELECT id, priority, keys, woken_from FROM treadle.live
+            WHERE lane = in_lane AND state = 'ready' AND holder IS NULL
+                AND (parked_on IS NOT NULL OR priority <> 0 OR rank <> 0)
+            ORDER BY seq LIMIT ${READY_SAMPLE})
+        ) AS job
+    );
+END $$;
+
+-- Returns the fields of `GateUse` for each [gate, time].
+CREATE FUNCTION treadle.entry_gate_use(request jsonb, now bigint DEFAULT NULL)
+RETURNS json LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN to_json(ARRAY(
+        SELECT json_build_array(
+            coalesce(held, 0) - (SELECT coalesce(sum(permits), 0) FROM treadle.wakeups WHERE gate = wanted ->> 0),
+            (SELECT coalesce(sum(cost), 0) FROM treadle.rate_starts
+            WHERE gate = wanted ->> 0 AND at > (wanted ->> 1)::bigint),
+            coalesce(drawn, 0), coalesce(drawn_at, 0), coalesce(idle_at, 0), treadle.ordered_gate_front(wanted ->> 0))
+        FROM jsonb_array_elements(request) WITH ORDINALITY AS asked (wanted, n)
+        LEFT JOIN LATERAL (SELECT * FROM treadle.gates WHERE name = wanted ->> 0 LIMIT 1) AS stored ON true
+        ORDER BY n
+    ));
+END $$;

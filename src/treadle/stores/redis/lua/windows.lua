@@ -5,7 +5,7 @@
 --
 -- import base: call, digits, now
 -- import keys: starts_key
--- export: add_start, forget_old_starts, start_entry, start_past
+-- export: add_start, cost_since, forget_old_starts, start_entry, start_past
 
 local MAX_FORGOTTEN = 10 -- starts that one new start removes
 
@@ -45,6 +45,19 @@ local function start_past(name, room)
     local middle = math.floor((low + high) / 2)
     local time, cost, surplus = read_start(call('LINDEX', key, digits(middle)))
     if middle + newest_surplus - surplus + cost > room then found, high = time, middle - 1 else low = middle + 1 end
+  end
+  return found
+end
+
+-- Returns the sum of the costs of the starts after this time.
+local function cost_since(name, since)
+  local key = starts_key(name)
+  local _, _, newest_surplus = read_start(call('LINDEX', key, '0') or '0')
+  local low, high, found = 0, call('LLEN', key) - 1, 0
+  while low <= high do
+    local middle = math.floor((low + high) / 2)
+    local time, cost, surplus = read_start(call('LINDEX', key, digits(middle)))
+    if time > since then found, low = middle + newest_surplus - surplus + cost, middle + 1 else high = middle - 1 end
   end
   return found
 end

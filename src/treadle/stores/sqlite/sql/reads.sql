@@ -102,3 +102,40 @@ FROM json_each(?) AS wanted LEFT JOIN ns_gates AS gate ON name = wanted.value
 
 -- name: fullest_gates
 SELECT name FROM ns_gates AS gate WHERE parked > 0 ORDER BY {count_waiting} DESC, name LIMIT ?
+
+-- name: sample_ready
+WITH lane AS (SELECT id FROM ns_lanes WHERE queue = ? AND task = ?)
+SELECT id, CASE
+    WHEN line IS NOT NULL THEN (
+        SELECT count(*) FROM (
+            SELECT 1 FROM ns_jobs INDEXED BY ns_lined
+            WHERE line = job.line AND lane = job.lane AND priority = job.priority AND seq > job.seq
+            LIMIT ${READY_SAMPLE}
+        )
+    )
+    ELSE (
+        SELECT count(*) FROM (
+            SELECT keys FROM ns_jobs INDEXED BY ns_fair
+            WHERE fair_line = job.fair_line AND lane = job.lane AND priority = job.priority AND seq > job.seq
+            LIMIT ${READY_SAMPLE}
+        ) WHERE keys = job.keys
+    )
+END
+FROM ns_jobs AS job WHERE seq IN (
+    SELECT seq FROM (
+        SELECT seq FROM ns_jobs INDEXED BY ns_ready
+        WHERE state = 'ready' AND parked_on IS NULL AND lane = (SELECT id FROM lane) ORDER BY priority, rank, seq LIMIT ?
+    )
+    UNION ALL
+    SELECT seq FROM (
+        SELECT seq FROM {listed} AND lane = (SELECT id FROM lane) AND state = 'ready' ORDER BY seq LIMIT ${READY_SAMPLE}
+    )
+)
+
+-- name: gate_use
+SELECT
+    coalesce(held, 0),
+    (SELECT coalesce(sum(cost), 0) FROM ns_starts WHERE gate = name AND at > wanted.value ->> 1),
+    coalesce(drawn, 0), coalesce(drawn_at, 0), coalesce(idle_at, 0),
+    (SELECT id FROM ns_jobs WHERE seq = (SELECT seq FROM ns_ordered WHERE gate = wanted.value ->> 0 ORDER BY place LIMIT 1))
+FROM json_each(?) AS wanted LEFT JOIN ns_gates ON name = wanted.value ->> 0
