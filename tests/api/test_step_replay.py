@@ -354,7 +354,7 @@ def test_the_command_line_shows_and_forgets_steps(tmp_path):
     job = flow.enqueue()
     app.worker().drain(10)
     assert '"two"' in run("show")
-    assert run("retry", "--from-step", "b") == "Retried 1 job.\n"
+    assert run("retry", "--from-step", "b", "--yes") == "Retried 1 job.\n"
     shown = json.loads(run("show", "--json"))
     assert [(each["name"], each["result"]) for each in shown["steps"]] == [("a", "one")]
     assert shown["first_started_at"] == shown["started_at"]

@@ -88,7 +88,18 @@ def test_a_bulk_retry_takes_completed_jobs_only_by_state_or_id(app, charge):
     assert [job.info().state for job in (mended, cancelled, failed)] == ["completed", "ready", "ready"]
     assert app.jobs.filter(state="completed").retry() == 1
     app.worker().run_once()
-    assert "Retried 1 job." in run("jobs", "retry", mended.id)
+    for answer in "n\n", "":
+        assert "erases its result" in run("jobs", "retry", mended.id, input=answer, code=1)
+    assert mended.info().state == "completed"
+    assert "Retried 1 job." in run("jobs", "retry", mended.id, input="y\n")
+
+
+@on_one_store
+def test_a_retry_by_id_leaves_a_job_that_ran_again_during_the_question(app, charge, monkeypatch):
+    job = charge.enqueue()
+    app.worker().run_once()
+    monkeypatch.setattr(click, "confirm", lambda question, **options: (job.retry(), app.worker().run_once()))
+    assert "has changed meanwhile, and is now completed" in run("jobs", "retry", job.id, code=1)
 
 
 @on_each_engine

@@ -15,10 +15,14 @@ from treadle.cli.exact_json import float_if_equal, loads, with_numbers
 from treadle.cli.job_logs import logs
 from treadle.cli.logs import printable
 from treadle.cli.output import console, json_option, print_json, print_table, progress_bar, shortened
+from treadle.jobs.bulk import describe_done
 from treadle.jobs.celery_call import celery_call
+from treadle.jobs.info import stored_job_of
 from treadle.jobs.job import send_json
 from treadle.jobs.query import bulk_action
+from treadle.jobs.stamps import stamp
 from treadle.model.errors import suggest
+from treadle.stores.types import STATES
 
 _FIELDS = [name for name in JobInfo.__annotations__ if not name.startswith("_")] + [
     "first_started_at",
@@ -27,6 +31,7 @@ _FIELDS = [name for name in JobInfo.__annotations__ if not name.startswith("_")]
     "result_error",
     "errors",
 ]
+_ERASES = "Retrying a completed job erases its result."
 _FILTERS = [
     click.option("--state", "-s", multiple=True, callback=parsing.names, help="Repeatable."),
     click.option("--task", "-t"),
@@ -173,7 +178,7 @@ def send(app: App, job_id: str, signal: str, value: str, id: str | None, as_json
         raise click.ClickException(f"Nothing was sent: the job is completed or cancelled{repeat}.")
 
 
-def _add_action(name: str, done: str, summary: str, *options: Callable[[Any], Any]) -> None:
+def _add_action(name: str, summary: str, *options: Callable[[Any], Any]) -> None:
     @click.argument("ids", nargs=-1)
     @_with_filters
     @click.option("--all", "everything", is_flag=True, help="Every job, with no filter.")
@@ -195,15 +200,15 @@ def _add_action(name: str, done: str, summary: str, *options: Callable[[Any], An
         if bool(ids) + bool(filters) + everything != 1:
             raise click.UsageError("Give either job ids, or filters such as --state failed, or --all.")
         if ids:
-            changed = _act_on_each(app, ids, name, arguments | moving)
+            changed, stopping = _act_on_each(app, ids, name, arguments | moving, ask=not yes)
         else:
             query = app.jobs.filter(**filters)
             if name in ("retry", "move") and "state" not in filters:
                 _say_what_is_left(query, "run them again" if name == "retry" else "move them too")
-            changed = _act_on_all(query, name, arguments | moving, ask=not yes)
+            changed, stopping = _act_on_all(query, name, arguments | moving, ask=not yes)
             if not changed and not query.take(1):
                 click.echo(_nothing_matches(app, filters), err=True)
-        print_json({"changed": changed}) if as_json else click.echo(f"{done} {_jobs(changed)}.")
+        print_json({"changed": changed}) if as_json else click.echo(describe_done(name, changed, stopping))
         if changed < len(set(ids)):
             raise SystemExit(1)
 
@@ -212,13 +217,50 @@ def _add_action(name: str, done: str, summary: str, *options: Callable[[Any], An
     jobs.command(name, help=f"{summary} Takes ids, or filters.")(act)
 
 
-def _act_on_each(app: App, ids: tuple[str, ...], action: str, arguments: dict[str, Any]) -> int:
+def _act_on_each(app: App, ids: tuple[str, ...], name: str, arguments: dict[str, Any], *, ask: bool) -> tuple[int, int]:
+    """Returns how many jobs it changed, and how many of those still run."""
     found = [app.job(id).info() for id in dict.fromkeys(ids)]  # so that a mistyped id changes nothing
-    refused = [info for info in found if not getattr(app.job(info.id), action)(**arguments)]
-    for info in refused:
-        is_there = action == "move" and info.queue == arguments["queue"]
-        click.echo(f"Cannot {action} job {info.id}, which is {'in that queue' if is_there else info.state}.", err=True)
-    return len(found) - len(refused)
+    if name == "retry" and ask and (completed := sum(info.state == "completed" for info in found)):
+        _confirm(f"Retry {_jobs(len(found))}? ({completed:,} completed) {_ERASES}")
+    changed = stopping = 0
+    for info in found:
+        if name == "retry":
+            is_changed = _retry_as_seen(app, info, arguments)
+        else:
+            is_changed = getattr(app.job(info.id), name)(**arguments)
+        job = app.store.get([info.id], payloads=False).get(info.id)
+        is_stopping = job is not None and job.state == "running" and job.request is not None
+        if is_changed:
+            changed, stopping = changed + 1, stopping + is_stopping
+            continue
+        if job is None:
+            now = "no longer exists"
+        elif is_stopping:
+            now = "is running, and has already been asked to stop"
+        elif name == "move" and job.queue == arguments["queue"]:
+            now = "is in that queue"
+        elif stamp(job) != stamp(stored_job_of(info)):
+            now = f"has changed meanwhile, and is now {job.state}"
+        else:
+            now = f"is {job.state}"
+        click.echo(f"Cannot {name} job {info.id}, which {now}.", err=True)
+    return changed, stopping
+
+
+def _retry_as_seen(app: App, info: JobInfo[Any], arguments: dict[str, Any]) -> bool:
+    """Retries a job unless it has changed since it was read, so that no result is erased without the question."""
+    seen = stamp(stored_job_of(info))
+    if "from_step" not in arguments:
+        return bool(bulk_action(app.jobs.filter(state=STATES), "retry", **arguments).run_on([{info.id: seen}]))
+    job = app.job(info.id)
+    return stamp(stored_job_of(job.info())) == seen and job.retry(**arguments)
+
+
+def _confirm(question: str) -> None:
+    try:
+        click.confirm(question, abort=True, err=True)
+    except click.Abort:
+        raise click.ClickException("Nothing was changed." + ("" if sys.stdin.isatty() else " Give --yes.")) from None
 
 
 def _say_what_is_left(query: Jobs[Any], purpose: str) -> None:
@@ -226,24 +268,23 @@ def _say_what_is_left(query: Jobs[Any], purpose: str) -> None:
         click.echo(f"Completed jobs are left out. To {purpose}, give --state completed.", err=True)
 
 
-def _act_on_all(query: Jobs[Any], name: str, arguments: dict[str, Any], *, ask: bool) -> int:
+def _act_on_all(query: Jobs[Any], name: str, arguments: dict[str, Any], *, ask: bool) -> tuple[int, int]:
+    """Returns how many jobs it changed, and how many of those were running."""
     action = bulk_action(query, name, **arguments)
     if not ask:  # nobody saw a count, so a job that starts meanwhile is taken too
         with progress_bar(name.capitalize(), query.count()) as advance:
-            return action.run(advance)
+            return action.run(advance), action.stopping
     states = action.count()
     if not (count := states.total()):
-        return 0
+        return 0, 0
     by_state = ", ".join(f"{number:,} {state}" for state, number in states.most_common())
-    try:
-        click.confirm(f"{name.capitalize()} {_jobs(count)}? ({by_state})", abort=True, err=True)
-    except click.Abort:
-        raise click.ClickException("Nothing was changed." + ("" if sys.stdin.isatty() else " Give --yes.")) from None
+    warning = f" {_ERASES}" if name == "retry" and states["completed"] else ""
+    _confirm(f"{name.capitalize()} {_jobs(count)}? ({by_state}){warning}")
     with progress_bar(name.capitalize(), count) as advance:
         changed = action.run(advance)
     if changed < count:
         click.echo(f"Left {_jobs(count - changed)} that had changed since the count.", err=True)
-    return changed
+    return changed, action.stopping
 
 
 def _jobs(count: int) -> str:
@@ -252,20 +293,16 @@ def _jobs(count: int) -> str:
 
 _add_action(
     "retry",
-    "Retried",
     "Run jobs now, finished ones afresh.",
     click.option("--to-queue", help="Move them."),
     click.option("--from-step", metavar="NAME", help="Forget this step and the later ones."),
 )
-_add_action("move", "Moved", "Put jobs in another queue, as they are.", click.option("--to-queue", required=True))
+_add_action("move", "Put jobs in another queue, as they are.", click.option("--to-queue", required=True))
 _add_action(
     "cancel",
-    "Cancelled",
     "Cancel jobs, running ones too.",
     click.option("--upstream", is_flag=True, help="Also cancel the jobs that only these need."),
 )
-_add_action(
-    "fail", "Failed", "Move jobs to the dead-letter queue.", click.option("--reason", default="Failed by hand.")
-)
-_add_action("archive", "Archived", "Keep finished jobs for ever.")
-_add_action("remove", "Removed", "Delete jobs.")
+_add_action("fail", "Move jobs to the dead-letter queue.", click.option("--reason", default="Failed by hand."))
+_add_action("archive", "Keep finished jobs for ever.")
+_add_action("remove", "Delete jobs.")

@@ -4,7 +4,7 @@ import json
 
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
-from starlette.responses import RedirectResponse, Response
+from starlette.responses import Response
 
 from treadle import App, InboxFull, InvalidArguments
 from treadle.jobs.celery_call import celery_call
@@ -12,6 +12,7 @@ from treadle.jobs.info import stored_job_of
 from treadle.jobs.job import send_json, snapshot_of
 from treadle.web.graph_layout import lay_out
 from treadle.web.links import Links
+from treadle.web.notices import back_with_notice
 from treadle.web.rendering import render
 from treadle.workflows.awaited import read_awaited
 from treadle.workflows.output_records import read_stretch
@@ -47,7 +48,8 @@ def _send(request: Request, id: str, signal: str, value: str, wait: str) -> Resp
             mistake = str(error)
         else:
             link = Links(request)
-            return RedirectResponse(link.back(link.here, did="send" if is_sent else "send-late"), 303)
+            said = "The signal was sent." if is_sent else "That wait had already ended, so nothing more was sent."
+            return back_with_notice(request, {"back": link.here}, said, is_warning=not is_sent)
     return _page(request, id, mistake, value)
 
 

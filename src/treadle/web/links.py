@@ -28,14 +28,13 @@ class Links:
     @property
     def here(self) -> str:
         """This page, without the prefix, for a form to come back to."""
-        query = {name: value for name, value in self._request.query_params.items() if name not in ("did", "n")}
-        return _address(quote(self.path), query)
+        return _address(quote(self.path), dict(self._request.query_params))
 
-    def back(self, to: str, **query: object) -> str:
+    def back(self, to: str) -> str:
         """The address to return to after a change. `to` comes from a form, so only a path on this site is accepted."""
         if not to.startswith("/") or to[1:2] in ("/", "\\") or not to.isprintable():
             to = "/"
-        return self._root + (f"{to}{'&' if '?' in to else '?'}{urlencode(query)}" if query else to)
+        return self._root + to
 
 
 def _address(path: str, query: dict[str, object] | dict[str, str]) -> str:

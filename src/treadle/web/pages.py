@@ -1,14 +1,11 @@
 """The pages. Each reads a bounded amount, however many jobs are stored."""
 
-from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
 from treadle import App, InvalidArguments
-from treadle.model.times import to_datetime
 from treadle.web import problems
 from treadle.web.charts import charts
-from treadle.web.job_actions import check_action, on_all
 from treadle.web.metrics import render as render_metrics
 from treadle.web.rendering import render
 from treadle.web.search import Search
@@ -71,26 +68,6 @@ def failures(request: Request) -> Response:
         problems.failures(app, "retrying", _SAMPLE_SIZE),
     )
     return render(request, "failures", failed=failed, retrying=retrying, after=after)
-
-
-def confirm(request: Request) -> Response:
-    """Asks before an action on all matching jobs. Only this page reads them all, since its count must be true."""
-    if request.app.state.read_only:
-        raise HTTPException(403, "This dashboard is read-only.")
-    app, search = _app(request), Search(request.query_params)
-    action, task = check_action(request.query_params.get("action")), search.given.get("task")
-    able = [worker for worker in app.workers() if task is None or task in worker.tasks]
-    served = {name for worker in able for name in worker.queues or app.stats().queues} - {search.given.get("queue")}
-    return render(
-        request,
-        "confirm",
-        action=action,
-        given=search.given,
-        counted_at=to_datetime(app.store.now() + 1).isoformat(),
-        total=on_all(action, search.jobs(app)).count().total(),
-        served=sorted(served),
-        back=request.query_params.get("back", "/jobs"),
-    )
 
 
 def schedules(request: Request) -> Response:

@@ -6,8 +6,9 @@ from starlette.responses import HTMLResponse, Response
 
 from treadle.stores.types import STATES
 from treadle.web import display
-from treadle.web.job_actions import JOB_ACTIONS, notice
+from treadle.web.job_actions import JOB_ACTIONS, stamped_id
 from treadle.web.links import Links
+from treadle.web.notices import clear_notice, read_notice
 
 _templates = Environment(
     loader=PackageLoader("treadle.web"),
@@ -25,19 +26,24 @@ _templates.filters.update(
     counted=display.counted,
     cut=display.cut,
     payload=display.payload,
+    stamped_id=stamped_id,
 )
 
 
 def render(request: Request, template: str, status: int = 200, /, **values: object) -> Response:
     """Renders a template, with the values that every page has."""
+    notice = read_notice(request)
     common = {
         "link": Links(request),
         "read_only": request.app.state.read_only,
-        "notice": notice(request.query_params),
+        "notice": notice,
         "closed": False,
     }
     text = _templates.get_template(f"{template}.html").render(common | values)
-    return HTMLResponse(text.encode(errors="backslashreplace"), status)  # a job's text may hold lone surrogates
+    response = HTMLResponse(text.encode(errors="backslashreplace"), status)  # a job's text may hold lone surrogates
+    if notice:
+        clear_notice(request, response)
+    return response
 
 
 def error_page(request: Request, status: int, title: str, detail: str, *, closed: bool = False) -> Response:

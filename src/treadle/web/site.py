@@ -13,7 +13,7 @@ from starlette.types import ASGIApp
 
 from treadle import App, InvalidArguments, InvalidOption, JobNotFound, TreadleError
 from treadle.app import context_of
-from treadle.web import actions, job_page, pages
+from treadle.web import actions, confirm, job_page, pages
 from treadle.web.guard import Authorize, Guard
 from treadle.web.rendering import error_page
 
@@ -38,7 +38,8 @@ def dashboard(app: App, *, authorize: Authorize, read_only: bool = False) -> ASG
             Route("/workers", pages.workers),
             Route("/topics", pages.topics),
             Route("/limits", pages.limits),
-            Route("/confirm", pages.confirm),
+            Route("/confirm", confirm.page),
+            Route("/confirm/next", confirm.next_slice),
             Route("/metrics", pages.metrics),
             Route("/change/jobs", actions.on_chosen, methods=["POST"]),
             Route("/change/matching", actions.on_matching, methods=["POST"]),

@@ -102,7 +102,7 @@ def check_permissions(staff, viewer, operator):
     for headers in {}, {"origin": "http://other.test"}, {"sec_fetch_site": "same-site"}:
         assert pause(operator, **headers).status_code == 403
     assert not is_paused()
-    assert pause(operator, origin="http://testserver")["location"] == "/ops/jobs/?did=pause"
+    assert pause(operator, origin="http://testserver")["location"] == "/ops/jobs/"
     assert is_paused()
 
 

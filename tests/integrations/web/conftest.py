@@ -1,5 +1,7 @@
 """Three incidents, and a dashboard to look at them through."""
 
+import html
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +20,14 @@ on_each_store = pytest.mark.parametrize("backend", ["sqlite", "postgres", "redis
 def mounted(app: App, **options: Any) -> TestClient:
     site = dashboard(app, **{"authorize": lambda request: True, **options})
     return TestClient(Starlette(routes=[Mount("/ops/queue", site)]), base_url="http://testserver/ops/queue")
+
+
+def fields(response) -> dict[str, list[str]]:
+    """The values of a page's hidden fields and checkboxes, by name."""
+    found = {}
+    for name, value in re.findall(r'type="(?:hidden|checkbox)" name="(\w+)" value="(.*?)"', response.text):
+        found.setdefault(name, []).append(html.unescape(value))
+    return found
 
 
 @dataclass

@@ -68,7 +68,7 @@ def test_a_change_must_come_from_the_dashboard(app, headers, allowed):
 def test_a_change_leads_back_only_to_the_dashboard(app):
     client = TestClient(dashboard(app, authorize=lambda request: True), follow_redirects=False)
     response = client.post("/change/queue", data={**PAUSE, "back": "//elsewhere.invalid"})
-    assert response.headers["location"] == "/?did=pause"
+    assert response.headers["location"] == "/"
 
 
 def test_read_only_offers_and_allows_no_change(app, incidents):

@@ -8,7 +8,7 @@ from support.waiting import until
 
 from treadle import App, Rate
 
-from .conftest import mounted, on_each_store, on_sqlite
+from .conftest import fields, mounted, on_each_store, on_sqlite
 
 PAGES = "/", "/jobs", "/failures", "/schedules", "/workers", "/topics", "/limits"
 
@@ -39,7 +39,9 @@ def test_the_overview_names_each_incident_and_its_links_lead_somewhere(app, inci
         for address in addresses(text):
             assert client.get(f"http://testserver{address}").status_code == 200, address
     redrive = {"action": "retry", "state": "failed", "error": "ConnectionError"}
-    assert "Retried 3 jobs." in client.post("/change/matching", data=redrive).text
+    assert (
+        "Retried 3 jobs." in client.post("/change/matching", data=fields(client.get("/confirm", params=redrive))).text
+    )
     assert app.stats().counts["failed"] == 1
 
 
@@ -71,7 +73,8 @@ def test_any_id_and_queue_name_can_be_followed_and_acted_on(app):
     shown = {html.unescape(id) for page in pages for id in re.findall(r"</h1><p><code>(.*?)</code>", page)}
     assert shown == set(ids)
     assert not any("<i>" in page for page in pages)
-    assert "Cancelled 6 jobs." in client.post("/change/jobs", data={"action": "cancel", "id": ids}).text
+    chosen = {"action": "cancel", "id": fields(client.get("/jobs"))["id"]}
+    assert "Cancelled 6 jobs." in client.post("/change/jobs", data=chosen).text
 
 
 @on_sqlite
@@ -108,36 +111,6 @@ def test_a_search_says_when_it_looked_at_only_a_part(app):
     assert "looked at only about 1,000 jobs" in text
     (older,) = (each for each in addresses(text) if "after=" in each)
     assert f"/jobs/{needle.id}" in client.get(f"http://testserver{older}").text
-
-
-@on_sqlite
-def test_a_bulk_action_spares_jobs_that_came_after_the_count(app, clock):
-    echo, client = echo_task(app), mounted(app)
-    echo.enqueue()
-    text = client.get("/confirm?action=remove&task=echo").text
-    assert "Remove 1 job?" in text
-    clock.advance(1)
-    later = echo.enqueue()
-    form = dict(re.findall(r'type="hidden" name="(\w+)" value="(.*?)"', text))
-    client.post("/change/matching", data={**form, "action": "remove"})
-    assert [job.id for job in app.jobs] == [later.id]
-
-
-@on_sqlite
-def test_a_bulk_action_counts_what_it_can_change_and_spares_what_changed_since(app, clock):
-    echo, client = echo_task(app), mounted(app)
-    done = echo.enqueue()
-    app.worker().run_once()
-    dead, late = echo.enqueue(), echo.enqueue()
-    dead.fail("before")
-    assert "Retry 2 jobs?" in client.get("/confirm?action=retry").text
-    text = client.get("/confirm?action=retry&state=failed").text
-    clock.advance(1)
-    late.fail("after")
-    form = dict(re.findall(r'type="hidden" name="(\w+)" value="(.*?)"', text))
-    assert client.post("/change/matching", data={**form, "action": "retry", "counted": "0"}).status_code == 400
-    client.post("/change/matching", data={**form, "action": "retry"})
-    assert [job.info().state for job in (done, dead, late)] == ["completed", "ready", "failed"]
 
 
 @pytest.mark.parametrize(

@@ -82,9 +82,4 @@ for (const name of ["pointerdown", "pointerup", "pointercancel", "contextmenu"])
 }
 addEventListener("pageshow", reflectSelection);
 
-// So that reloading the page does not repeat what the last action did.
-const address = new URL(location.href);
-for (const name of ["did", "n"]) address.searchParams.delete(name);
-history.replaceState(null, "", address);
-
 plan();
