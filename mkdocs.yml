@@ -69,7 +69,6 @@ nav:
       - steps.md
       - approvals.md
       - output.md
-      - logs.md
       - transactions.md
       - testing.md
   - Run them:
