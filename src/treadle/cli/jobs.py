@@ -11,10 +11,11 @@ import click
 from treadle import App, InvalidArguments, JobInfo, Jobs, StepInfo
 from treadle.cli import parsing
 from treadle.cli.connect import with_app
-from treadle.cli.exact_json import float_if_equal, loads, with_numbers
+from treadle.cli.exact_json import loads
 from treadle.cli.job_logs import logs
 from treadle.cli.logs import printable
 from treadle.cli.output import console, json_option, print_json, print_table, progress_bar, shortened
+from treadle.jobs.arguments import readable_arguments
 from treadle.jobs.bulk import describe_done
 from treadle.jobs.celery_call import celery_call
 from treadle.jobs.info import stored_job_of
@@ -36,8 +37,8 @@ _FILTERS = [
     click.option("--state", "-s", multiple=True, callback=parsing.names, help="Repeatable."),
     click.option("--task", "-t"),
     click.option("--queue", "-q"),
-    click.option("--arg", "args", multiple=True, callback=parsing.json_pairs, metavar="NAME=VALUE", help="Repeatable."),
-    click.option("--meta", multiple=True, callback=parsing.pairs, metavar="NAME=VALUE", help="Repeatable."),
+    click.option("--arg", "args", multiple=True, callback=parsing.terms, metavar="NAME=VALUE", help="Repeatable."),
+    click.option("--meta", multiple=True, callback=parsing.terms, metavar="NAME=VALUE", help="Repeatable."),
     click.option("--error", metavar="TYPE", help="The type of the last error."),
     click.option("--parent", metavar="ID"),
     click.option("--correlation-id"),
@@ -54,7 +55,7 @@ def _with_filters(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _given(filters: dict[str, Any]) -> dict[str, Any]:
-    return {name: with_numbers(value, float_if_equal) for name, value in filters.items() if value is not None}
+    return {name: value for name, value in filters.items() if value is not None}
 
 
 def _nothing_matches(app: App, filters: dict[str, Any]) -> str:
@@ -106,7 +107,7 @@ def _note(info: JobInfo[Any]) -> str:
         return shortened(f"{info.errors[-1].type}: {info.errors[-1].message}", 100)
     if info.state == "running" and info.progress is not None:
         return shortened(f"{info.progress:.0f}% {info.progress_message or ''}", 100)
-    return shortened(celery_call(info) or json.dumps(info.args, ensure_ascii=False), 60)
+    return shortened(celery_call(info) or json.dumps(readable_arguments(stored_job_of(info)), ensure_ascii=False), 60)
 
 
 @jobs.command()
@@ -121,6 +122,7 @@ def show(app: App, id: str, as_json: bool) -> None:
     record = _record(info)
     if as_json:
         return print_json(record | {"steps": info.steps})
+    record["args"] = readable_arguments(stored_job_of(info))
     errors, screen = record.pop("errors"), console()
     for name, value in record.items():
         if name == "args" or (name == "result" and record["state"] == "completed" and not record["result_error"]):

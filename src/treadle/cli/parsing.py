@@ -9,6 +9,7 @@ import click
 
 from treadle import InvalidArguments
 from treadle.cli import exact_json
+from treadle.jobs.terms import Terms
 
 _UNITS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400}
 
@@ -73,6 +74,17 @@ def pairs(ctx: click.Context, parameter: click.Parameter, given: Sequence[str]) 
         if found.setdefault(name.strip(), value.strip()) != value.strip():
             raise click.BadParameter(f"{name.strip()!r} is given twice, with different values.")
     return found or None
+
+
+def terms(ctx: click.Context, parameter: click.Parameter, given: Sequence[str]) -> Terms | None:
+    """Parses a repeatable filter, of which each is NAME=VALUE or a JSON object."""
+    objects = [each for each in given if each.lstrip().startswith("{")]
+    wanted = dict(Terms.of(pairs(ctx, parameter, [each for each in given if each not in objects]) or {}).wanted)
+    for each in objects:
+        for name, values in Terms.parse(each, parameter.opts[0]).wanted.items():
+            if wanted.setdefault(name, values) != values:
+                raise click.BadParameter(f"{name!r} is given twice, with different values.")
+    return Terms(wanted) if wanted else None
 
 
 def json_pairs(ctx: click.Context, parameter: click.Parameter, given: Sequence[str]) -> dict[str, Any] | None:

@@ -10,15 +10,18 @@ from itertools import chain, islice
 from typing import Any, Self, TypedDict
 
 from treadle.context import AppContext
+from treadle.jobs.arguments import readable_arguments
 from treadle.jobs.backlog import read_pages
 from treadle.jobs.controls import is_archived
 from treadle.jobs.outcomes import read_errors
 from treadle.jobs.spec import read_spec
-from treadle.model.errors import InvalidOption
+from treadle.jobs.terms import Terms
+from treadle.jobs.time_range import back_to, position_at
+from treadle.model.errors import InvalidOption, TreadleError
 from treadle.model.names import check_choice, check_name
 from treadle.model.times import to_datetime, to_moment
 from treadle.stores.protocol import Store
-from treadle.stores.types import STATES, Selection, State, StoredJob
+from treadle.stores.types import STATES, Micros, Selection, State, StoredJob
 from treadle.tasks.options import Check, check_arguments, check_meta, check_options
 
 PAGE = 200
@@ -30,8 +33,8 @@ class Filters(TypedDict, total=False):
     task: str
     queue: str
     state: State | Sequence[State]
-    args: Mapping[str, Any]  # the arguments contain these values
-    meta: Mapping[str, str]
+    args: Mapping[str, Any] | Terms  # the arguments contain these values
+    meta: Mapping[str, str] | Terms
     error: str  # the type of the last error
     parent: str
     correlation_id: str
@@ -49,6 +52,8 @@ class Conditions:
     tests_of_state: tuple[Callable[[StoredJob], bool], ...] = ()  # those of `tests` whose answer can change
     reads_args: bool = False
     aliases: Sequence[str] = ()  # other names of the selection's task, whose jobs match too
+    since: Micros | None = None  # these two bound what is read; `tests` has the exact conditions
+    until: Micros | None = None
 
     def narrowed(self, context: AppContext, filters: Mapping[str, Any]) -> Self:
         """These conditions and the filters together."""
@@ -71,10 +76,18 @@ class Conditions:
             tests=(*self.tests, *tests.values()),
             tests_of_state=(*self.tests_of_state, *(tests[name] for name in ("error", "archived") if name in tests)),
             reads_args=self.reads_args or "args" in given,
+            since=given.get("since", self.since),
+            until=given.get("until", self.until),
         )
 
     def pages(self, store: Store, before: int | None, *, payloads: bool, size: int) -> Iterator[list[StoredJob]]:
         """Reads the jobs that the selection covers, newest first. It runs no test on them."""
+        if self.until is not None:
+            before = position_at(store, self.until, before)
+        pages = self._selected(store, before, payloads=payloads, size=size)
+        return pages if self.since is None else back_to(self.since, pages)
+
+    def _selected(self, store: Store, before: int | None, *, payloads: bool, size: int) -> Iterator[list[StoredJob]]:
         selections = [self.selection, *(self.selection._replace(task=alias) for alias in self.aliases)]
         pages = [read_pages(store, each, before, payloads=payloads, size=size) for each in selections]
         if not self.aliases:
@@ -121,13 +134,17 @@ def _archived(value: object, what: str) -> bool | date:
     return value
 
 
+def _or_terms(check: Check) -> Check:
+    return lambda value, what: value if isinstance(value, Terms) else check(value, what)
+
+
 _INDEXED = "task", "queue", "state"
 _CHECKS: dict[str, Check] = {
     "task": check_name,
     "queue": check_name,
     "state": _states,
-    "args": check_arguments,
-    "meta": check_meta,
+    "args": _or_terms(check_arguments),
+    "meta": _or_terms(check_meta),
     "error": check_name,
     "parent": check_name,
     "correlation_id": check_name,
@@ -139,6 +156,10 @@ _CHECKS: dict[str, Check] = {
 
 def _test(context: AppContext, name: str, wanted: Any) -> Callable[[StoredJob], bool]:
     match name:
+        case "args" if isinstance(wanted, Terms):
+            return _terms_test(context, wanted)
+        case "meta" if isinstance(wanted, Terms):
+            return lambda job: wanted.match(read_spec(job.spec).meta)
         case "args":
             return _arguments_test(context, wanted)
         case "meta":
@@ -154,6 +175,20 @@ def _test(context: AppContext, name: str, wanted: Any) -> Callable[[StoredJob], 
         case "until":
             return lambda job: job.enqueued_at < wanted
     return lambda job: getattr(read_spec(job.spec), name) == wanted
+
+
+def _terms_test(context: AppContext, terms: Terms) -> Callable[[StoredJob], bool]:
+    """A test that the terms match the arguments as they are shown, or as the handler would get them."""
+
+    def test(job: StoredJob) -> bool:
+        with suppress(TreadleError, ValueError, RecursionError):  # arguments that cannot be read match nothing
+            if terms.match(readable_arguments(job)):
+                return True
+            if definition := context.find_definition(job.task):
+                return terms.match(definition.signature.decode(job.args))
+        return False
+
+    return test
 
 
 def _arguments_test(context: AppContext, wanted: Mapping[str, Any]) -> Callable[[StoredJob], bool]:

@@ -7,10 +7,10 @@ from typing import Any, Self, TypeVar, Unpack
 from treadle.context import AppContext
 from treadle.jobs.blockers import explain_blockers
 from treadle.jobs.bulk import BulkAction
+from treadle.jobs.cursors import cursor_after, read_position, remember_page_end
 from treadle.jobs.filters import PAGE, Conditions, Filters
 from treadle.jobs.info import JobInfo
 from treadle.model.asynchronous import Stream, async_version
-from treadle.model.errors import JobNotFound
 from treadle.model.names import check_count, check_name
 from treadle.stores.types import StoredJob
 from treadle.tasks.signature import Signature
@@ -39,19 +39,21 @@ class Jobs(Stream[JobInfo[R]]):
     def take(self, limit: int, *, after: str | None = None) -> list[JobInfo[R]]:
         """The first `limit` jobs. `after` is the id of the last job of the page before."""
         check_count(limit, "The limit", least=0)
-        before = self._position(after)
+        before = read_position(self._context.store, after)
         taken: list[StoredJob] = []
         found = self._pages(before, payloads=True, size=PAGE if self._conditions.tests else min(limit, PAGE))
         while len(taken) < limit and (page := next(found, None)):
             taken += page
-        return self._described(taken[:limit])
+        if taken := taken[:limit]:
+            remember_page_end(self._context.store, taken[-1])
+        return self._described(taken)
 
     def search(
         self, limit: int, *, after: str | None = None, within: int = 2000
     ) -> tuple[list[JobInfo[R]], str | None]:
         """Like `take`, but it looks at about `within` jobs at most, so it is quick however few match.
 
-        It also returns the `after` to go on from, or None at the end.
+        It also returns the `after` to go on from, or None at the end. That holds whichever jobs are deleted meanwhile.
         """
         check_count(limit, "The limit")
         conditions = self._conditions
@@ -59,12 +61,12 @@ class Jobs(Stream[JobInfo[R]]):
         size = PAGE if conditions.tests else min(limit + 1, PAGE)
         onward = None
         for page in conditions.pages(
-            self._context.store, self._position(after), payloads=conditions.reads_args, size=size
+            self._context.store, read_position(self._context.store, after), payloads=conditions.reads_args, size=size
         ):
             found += filter(conditions.passes, page)
             within -= len(page)
             if len(found) > limit or within <= 0:
-                onward = (found[limit - 1] if len(found) > limit else page[-1]).id
+                onward = cursor_after(found[limit - 1] if len(found) > limit else page[-1])
                 break
         whole = self._context.store.get([job.id for job in found[:limit]])
         return self._described([whole[job.id] for job in found[:limit] if job.id in whole]), onward
@@ -131,14 +133,6 @@ class Jobs(Stream[JobInfo[R]]):
 
     def _chunks(self) -> Iterator[Sequence[JobInfo[R]]]:
         return map(self._described, self._pages(payloads=True))
-
-    def _position(self, after: str | None) -> int | None:
-        if after is None:
-            return None
-        after = check_name(after, "after")
-        if not (last := self._context.store.get([after], payloads=False).get(after)):
-            raise JobNotFound.of(after)
-        return last.seq
 
     def _described(self, jobs: list[StoredJob]) -> list[JobInfo[R]]:
         reasons = explain_blockers(self._context.store, jobs)

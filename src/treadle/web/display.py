@@ -1,10 +1,17 @@
 """Values as the pages show them."""
 
 import json
+import re
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from treadle import JobInfo, TreadleError
+from treadle.jobs.arguments import readable_arguments
+from treadle.jobs.celery_call import celery_call
+from treadle.jobs.info import stored_job_of
+
+# "job ID" as reasons, errors and placeholders write it. What follows the id tells it from prose such as "job is".
+_MENTION = re.compile(r"(?<=\b[Jj]ob )([^\s\"]+?)(?=\)\"|,? (?:of \S+(?:,| failed| was)|is ahead|which is)|, which )")
 
 
 def span(length: timedelta | float) -> str:
@@ -20,6 +27,17 @@ def relative(moment: datetime) -> str:
     """A time in words, such as "5 min ago" or "in 3 s"."""
     seconds = (datetime.now(UTC) - moment).total_seconds()
     return "just now" if abs(seconds) < 2 else f"{span(seconds)} ago" if seconds > 0 else f"in {span(seconds)}"
+
+
+def exact(moment: datetime) -> str:
+    """A time to the second, with its zone."""
+    return f"{moment:%Y-%m-%d %H:%M:%S %Z}"
+
+
+def job_mentions(text: str) -> list[tuple[str, str]]:
+    """The text in parts: some words, and then the id of a job that it names, or "" at the end."""
+    parts = [*_MENTION.split(text), ""]
+    return list(zip(parts[::2], parts[1::2], strict=True))
 
 
 def number(count: float) -> str:
@@ -39,9 +57,12 @@ def cut(text: str, most: int) -> str:
 
 def payload(job: JobInfo[Any], part: str, most: int = 20_000, indent: int | None = 2) -> str:
     """A job's "args" or "result" as JSON. Encoding stops at `most` characters, since a value can be megabytes."""
+    if part == "args" and (call := celery_call(job)):
+        return cut(call, most)
     text = ""
     try:
-        for piece in json.JSONEncoder(indent=indent, ensure_ascii=False, default=str).iterencode(getattr(job, part)):
+        value = readable_arguments(stored_job_of(job)) if part == "args" else getattr(job, part)
+        for piece in json.JSONEncoder(indent=indent, ensure_ascii=False, default=str).iterencode(value):
             text += piece[: most + 1]
             if len(text) > most:
                 return cut(text, most) + (f"\n\nCut at {most:,} characters." if indent else "")

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from treadle import Graph, JobInfo
 
-_WIDTH, _HEIGHT = 176, 48  # of a box
-_ACROSS, _DOWN = 232, 62  # from one box's corner to the next
+_WIDTH, _HEIGHT = 200, 64  # of a box
+_ACROSS, _DOWN = 256, 78  # from one box's corner to the next
 
 
 class Box(NamedTuple):
@@ -27,10 +27,14 @@ class GraphLayout(NamedTuple):
     boxes: list[Box]
     curves: list[str]  # SVG paths
     is_whole: bool
+    opening: JobInfo[Any]  # the job to scroll to
 
 
-def lay_out(graph: Graph) -> GraphLayout:
-    """Places a box for each job, and an arrow for each of the graph's edges."""
+def lay_out(graph: Graph, current: str) -> GraphLayout:
+    """Places a box for each job, and an arrow for each of the graph's edges.
+
+    The picture opens on the job that failed first, or else on the `current` one.
+    """
     columns = {job.id: 0 for job in graph.jobs}
     for _ in graph.jobs:  # bounded, since reused ids can make a cycle
         for source, target in graph.edges:
@@ -44,7 +48,9 @@ def lay_out(graph: Graph) -> GraphLayout:
         placed[column] += 1
     curves = [_curve(boxes[source], boxes[target]) for source, target in graph.edges]
     width, height = max(sizes) * _ACROSS + _WIDTH + 4, (tallest - 1) * _DOWN + _HEIGHT + 4
-    return GraphLayout(width, height, list(boxes.values()), curves, graph.is_whole)
+    failed = [job for job in graph.jobs if job.state == "failed"]
+    opening = min(failed, key=lambda job: job.finished_at or job.enqueued_at, default=boxes[current].job)
+    return GraphLayout(width, height, list(boxes.values()), curves, graph.is_whole, opening)
 
 
 def _curve(source: Box, target: Box) -> str:

@@ -3,15 +3,12 @@
 from starlette.requests import Request
 from starlette.responses import Response
 
-from treadle import App, InvalidArguments
+from treadle import App
 from treadle.web import problems
 from treadle.web.charts import charts
 from treadle.web.metrics import render as render_metrics
 from treadle.web.rendering import render
-from treadle.web.search import Search
 
-_PAGE = 50  # jobs in a list
-_MAX_SCANNED = 1000  # jobs that one search reads
 _FAILURES_PAGE = 500  # failed jobs that the failures page groups
 _SAMPLE_SIZE = 100  # jobs that any other summary of failures groups
 _MAX_LIMITS = 50
@@ -41,22 +38,6 @@ def overview(request: Request) -> Response:
         blocked=[each for each in problems.limit_backlogs(app, _MAX_LIMITS) if each.is_blocked],
         warnings=app.warnings(),
         unserved_tasks=problems.unserved_tasks(queues, workers),
-    )
-
-
-def jobs(request: Request) -> Response:
-    """Shows one page of the jobs that match the filters."""
-    app, search, after = _app(request), Search(request.query_params), request.query_params.get("after") or None
-    values = {"given": search.given, "stats": app.stats(), "after": after, "scanned": _MAX_SCANNED}
-    try:
-        query = search.jobs(app)
-    except InvalidArguments as error:
-        return render(request, "jobs", 400, mistake=str(error), **values)
-    found, next_after = query.search(_PAGE, after=after, within=_MAX_SCANNED)
-    total = query.count() if search.is_indexed else None
-    is_partial = next_after is not None and len(found) < _PAGE
-    return render(
-        request, "jobs", mistake=None, jobs=found, next_after=next_after, total=total, is_partial=is_partial, **values
     )
 
 

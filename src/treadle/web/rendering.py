@@ -27,6 +27,8 @@ _templates.filters.update(
     cut=display.cut,
     payload=display.payload,
     stamped_id=stamped_id,
+    exact=display.exact,
+    job_mentions=display.job_mentions,
 )
 
 

@@ -1,11 +1,11 @@
 """A job query, from the fields of a form."""
 
-import json
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any
 
 from treadle import App, InvalidOption, Jobs
+from treadle.jobs.terms import Terms
 
 _INDEXED = "state", "task", "queue"
 _FIELDS = *_INDEXED, "error", "args", "meta", "parent", "correlation_id", "archived", "since", "until"
@@ -22,17 +22,20 @@ class Search:
         """The query for the matching jobs."""
         return app.jobs.filter(**self.filters())
 
+    def candidates(self, app: App) -> Jobs[Any]:
+        """The query for the jobs that the search may have to read, which is quick to count."""
+        return app.jobs.filter(**{name: value for name, value in self.filters().items() if name in _INDEXED})
+
     def filters(self) -> dict[str, Any]:
         """The keywords for `Jobs.filter`. Raises InvalidOption for a field that cannot be parsed."""
         return {name: _value(name, text) for name, text in self.given.items()}
 
 
 def _value(name: str, text: str) -> Any:
+    if name in ("args", "meta"):
+        return Terms.parse(text, f"The filter {name!r}")
     try:
         match name:
-            case "args" | "meta":
-                expected = 'a JSON object, such as {"customer": "acme"}'
-                return {**json.loads(text)}
             case "archived":
                 expected = "yes or no"
                 return {"yes": True, "no": False}[text]
@@ -40,6 +43,6 @@ def _value(name: str, text: str) -> Any:
                 expected = "a time, such as 2030-01-31T09:00"
                 moment = datetime.fromisoformat(text)
                 return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
-    except (ValueError, TypeError, KeyError, RecursionError):
+    except (ValueError, KeyError):
         raise InvalidOption(f"The filter {name!r} must be {expected}, not {text!r:.80}.") from None
     return text

@@ -13,7 +13,7 @@ from starlette.types import ASGIApp
 
 from treadle import App, InvalidArguments, InvalidOption, JobNotFound, TreadleError
 from treadle.app import context_of
-from treadle.web import actions, confirm, job_page, pages
+from treadle.web import actions, confirm, job_list, job_page, pages
 from treadle.web.guard import Authorize, Guard
 from treadle.web.rendering import error_page
 
@@ -29,7 +29,8 @@ def dashboard(app: App, *, authorize: Authorize, read_only: bool = False) -> ASG
     site = Starlette(
         routes=[
             Route("/", pages.overview),
-            Route("/jobs", pages.jobs),
+            Route("/jobs", job_list.jobs),
+            Route("/jobs/", job_list.jobs),
             Route("/jobs/{id:path}", job_page.job),
             Route("/job", job_page.job),
             Route("/job", job_page.send_signal, methods=["POST"]),

@@ -108,7 +108,7 @@ def test_a_search_says_when_it_looked_at_only_a_part(app):
     needle = echo.enqueue("needle")
     app.enqueue_many(echo.prepare("hay") for _ in range(1100))
     text = client.get("/jobs", params={"args": '{"value": "needle"}'}).text
-    assert "looked at only about 1,000 jobs" in text
+    assert "Looked at about 1,000 of 1,101 jobs" in text
     (older,) = (each for each in addresses(text) if "after=" in each)
     assert f"/jobs/{needle.id}" in client.get(f"http://testserver{older}").text
 
@@ -117,7 +117,6 @@ def test_a_search_says_when_it_looked_at_only_a_part(app):
     ("path", "status", "words"),
     [
         ("/jobs/gone", 404, "No such job"),
-        ("/jobs?after=gone", 404, "No such job"),
         ("/nowhere", 404, "No such page"),
         ("/jobs?state=faild", 400, "Did you mean"),
         ("/jobs?args=[1]", 400, "a JSON object"),

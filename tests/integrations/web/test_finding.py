@@ -1,0 +1,141 @@
+"""Searching, graphs, and how an open page keeps up."""
+
+import re
+import socket
+import threading
+
+import pytest
+import uvicorn
+from click.testing import CliRunner
+from playwright.sync_api import expect
+
+from treadle.cli.jobs import jobs as jobs_command
+from treadle.web import dashboard
+
+from .conftest import mounted, on_sqlite
+from .test_browser import page  # noqa: F401
+
+pytestmark = on_sqlite
+
+
+@pytest.fixture
+def bill(app):
+    @app.task(name="bill", attempts=1)
+    def bill(customer=None):
+        if customer == "bad":
+            raise ValueError(customer)
+
+    return bill
+
+
+@pytest.fixture
+def site(app):
+    server = uvicorn.Server(uvicorn.Config(dashboard(app, authorize=lambda request: True), log_config=None))
+    with socket.create_server(("127.0.0.1", 0)) as listening:
+        thread = threading.Thread(target=server.run, args=([listening],))
+        thread.start()
+        yield f"http://127.0.0.1:{listening.getsockname()[1]}"
+        server.should_exit = True
+        thread.join()
+
+
+def refresh(tab):
+    """Runs the page's clock until it has refreshed once more."""
+    tab.evaluate("window.done = false; addEventListener('refreshed', () => (window.done = true), {once: true})")
+    while not tab.evaluate("window.done"):
+        tab.clock.run_for(500)
+
+
+def test_an_open_page_keeps_up_and_says_when_it_cannot(app, bill, site, page):  # noqa: F811
+    first = bill.enqueue(1)
+    page.clock.install()
+    page.goto(f"{site}/jobs")
+    rows, paused, stale = page.locator("tbody tr"), page.locator("#paused"), page.locator("#stale")
+
+    page.get_by_label("Task").fill("half typ")
+    page.locator("tbody code").first.select_text()
+    bill.enqueue(2)
+    refresh(page)
+    assert rows.count() == 2
+    assert page.evaluate("getSelection().toString()") == first.id
+    assert page.get_by_label("Task").input_value() == "half typ"
+
+    rows.last.hover()
+    place = rows.last.bounding_box()
+    bill.enqueue(3)
+    refresh(page)
+    assert rows.count() == 2 and rows.last.bounding_box() == place
+    expect(paused).to_contain_text("paused while")
+
+    rows.last.get_by_role("checkbox").check()
+    page.mouse.move(0, 0)
+    refresh(page)
+    assert rows.count() == 2 and rows.last.get_by_role("checkbox").is_checked()
+    rows.last.get_by_role("checkbox").press("Space")
+    page.evaluate("getSelection().removeAllRanges()")
+    refresh(page)
+    assert rows.count() == 3
+    expect(paused).to_be_hidden()
+
+    hung = []
+    for answer, words in [
+        (lambda route: route.fulfill(status=503), "The store is not answering"),
+        (lambda route: route.abort(), "The dashboard is not answering"),
+        (lambda route: hung.append(route), "slow to answer"),
+    ]:
+        page.route("**/jobs", answer)
+        while not (stale.is_visible() and words in stale.inner_text()):
+            page.clock.run_for(1000)
+        assert re.search(r"is \d+ s old", stale.inner_text())
+        while hung:
+            hung.pop().continue_()
+        page.unroute("**/jobs")
+        refresh(page)
+        expect(stale).to_be_hidden()
+
+
+def test_a_search_goes_on_by_itself_and_a_graph_opens_on_its_failure(app, bill, site, page):  # noqa: F811
+    needle = bill.enqueue(4711)
+    app.enqueue_many(bill.using(queue="other").prepare(n) for n in range(2100))
+    waiting = []
+    page.route("**/jobs?after=*", lambda route: waiting.append(route))
+    page.goto(f"{site}/jobs?args=customer%3D4711")
+    expect(page.get_by_text("Looked at about 1,000 of 2,101 jobs")).to_be_visible()
+    page.get_by_role("button", name="Stop").click()
+    expect(page.get_by_text("Stopped.")).to_be_visible()
+    page.unroute("**/jobs?after=*")
+    page.get_by_role("button", name="Go on").click()
+    expect(page.locator("#searching")).to_have_count(0)
+    expect(page.locator("tbody tr")).to_contain_text([needle.id])
+
+    parts = [bill.enqueue("bad" if n == 18 else n) for n in range(20)]
+    last = bill.using(after=parts).enqueue()
+    app.worker(queues=["default"]).drain()
+    page.set_viewport_size({"width": 360, "height": 740})
+    page.goto(f"{site}/jobs/{last.id}")
+    page.locator(".graph").scroll_into_view_if_needed()
+    expect(page.locator(".graph a", has_text="customer: bad")).to_be_in_viewport(ratio=0.9)
+    time = page.locator("time").last
+    time.focus()
+    assert "UTC" in time.evaluate("time => getComputedStyle(time, '::after').content")
+
+    parts[18].cancel() or parts[18].remove()
+    expect(page.locator(".graph a.failed", has_text="customer: bad")).to_have_count(0)
+
+
+def test_placeholders_read_as_words_and_link_to_their_jobs(app, backend, bill):
+    first = bill.enqueue(4711)
+    second = bill.enqueue(first.future_result)
+    client = mounted(app)
+    assert f'(the result of job <a href="/ops/queue/jobs/{first.id}">' in client.get("/jobs/").text
+    assert "future_result" not in client.get(f"/jobs/{second.id}").text
+    assert first.id in client.get("/jobs?after=gone").text
+
+    def run(*words):
+        where = "--store", backend.url, "--namespace", backend.namespace
+        return CliRunner().invoke(jobs_command, [*words, *where], catch_exceptions=False).output
+
+    assert f"(the result of job {first.id})" in run("show", second.id)
+    third = bill.enqueue("4711")
+    for typed, ids in ("customer=4711", {first.id, third.id}), ('{"customer": 4711}', {first.id}):
+        assert set(re.findall(r'"id": "(.*?)"', run("list", "--json", "--arg", typed))) == ids
