@@ -43,7 +43,16 @@ def crowd(app: App, jobs: int) -> str:
 
 def measure(app: App, id: str) -> None:
     searches = "", "?state=failed", "?queue=queue-3&task=work", f"?after={id}", '?args={"number":-1}', "?error=OSError"
-    others = f"/jobs/{id}", "/failures", "/limits", "/workers", "/schedules", "/topics", "/metrics"
+    others = (
+        f"/jobs/{id}",
+        "/failures",
+        "/limits",
+        "/workers",
+        "/schedules",
+        "/schedules?show=overdue",
+        "/topics",
+        "/metrics",
+    )
     with TestClient(dashboard(app, authorize=lambda request: True)) as client:
         for path in "/", *(f"/jobs{each}" for each in searches), *others:
             times = []

@@ -26,6 +26,7 @@ from treadle.model.exception_trees import leaves
 from treadle.model.names import check_count, new_id
 from treadle.model.times import to_datetime
 from treadle.model.worker_hooks import WorkerDefaults, WorkerHooks
+from treadle.schedules.last_run import pass_run_on
 from treadle.stores.protocol import Store
 from treadle.tasks.options import check_defaults, check_inherit, check_job_options
 from treadle.tasks.task import Task, definition_of, new_task, registered_in
@@ -78,6 +79,7 @@ __all__ = [
     "on_interruption",
     "outside_the_loop",
     "pass_arguments_as_stored",
+    "pass_schedule_run_on",
     "prefer_isolation",
     "provide_defaults",
     "provide_lifespan",
@@ -278,6 +280,11 @@ def on_interruption(task: Task[[Interruption], Any]) -> Any:
 def has_timeout(job: RunningJob) -> bool:
     """Whether the job was stored with a timeout."""
     return read_spec(attempt_of(job).claim.spec).timeout is not None
+
+
+def pass_schedule_run_on(app: App, job: RunningJob, id: str) -> None:
+    """If the job is a schedule's run, the job `id` that carries on its work takes its place, and gives the outcome."""
+    pass_run_on(context_of(app), job.id, id)
 
 
 def was_retried(job: RunningJob | JobInfo[Any]) -> bool:

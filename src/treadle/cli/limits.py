@@ -11,7 +11,7 @@ from treadle.limits.given_keys import TypedText, gates_for
 from treadle.limits.limit import find_rules
 from treadle.limits.report import describe_gates, read_limits
 
-_HEADINGS = "Limit", "Declared", "Set to", "Running", "Backlog", "Note"
+_HEADINGS = "Limit", "Declared", "Set to", "Running", "Backlog", "Share", "Note"
 _TAKES = {
     "list": (),
     "set": ("VALUE", "--key"),
@@ -63,14 +63,16 @@ def limits(
             app.limit(name).set(value, key=key)
     if name is not None and key is not ...:
         keyed = [each for each, rule in find_rules(context, name.strip()).items() if rule["keyed"]]
-        found = describe_gates(context, [gate for each in keyed for gate in gates_for(context, each, key)])
+        found = describe_gates(
+            context, [gate for each in keyed for gate in gates_for(context, each, key)], with_shares=True
+        )
     else:
         found = read_limits(context, most, name and name.strip(), idle=True, must_exist=action == "list")
     if as_json:
         for each in found:
             print_json(each)
     else:
-        print_table(_HEADINGS, list(map(_row, found)), "No limit has a name, or holds a job back.")
+        print_table(_HEADINGS, list(map(_row, found)), "No limit is declared.")
 
 
 def _key(texts: tuple[str, ...], key_json: str | None) -> object:
@@ -85,7 +87,8 @@ def _key(texts: tuple[str, ...], key_json: str | None) -> object:
 
 
 def _row(limit: LimitInfo) -> list[object]:
-    return [limit.name, limit.declared, limit.override, limit.running, limit.backlog, note(limit)]
+    share = None if limit.share is None else f"{limit.share * 100:.3g}%"
+    return [limit.name, limit.declared, limit.override, limit.running, limit.backlog, share, note(limit)]
 
 
 def note(limit: LimitInfo) -> str:

@@ -29,6 +29,10 @@ class TypedText(str):
     """A key from the command line, where 42 and "42" look the same."""
 
 
+class StoredKey(str):
+    """A key as the store spells it, which is how `LimitInfo.key` gives it."""
+
+
 class _KeyedTask(NamedTuple):
     """A task under a keyed rule, with the paths that its keys come from."""
 
@@ -39,6 +43,8 @@ class _KeyedTask(NamedTuple):
 
 def gates_for(context: AppContext, rule: str, key: object) -> list[str]:
     """The gates of a keyed rule for this key. There are several only if its tasks give the key different types."""
+    if isinstance(key, StoredKey):
+        return [f"{rule}#{key}"]
     keys, refusals = set(), []
     for task in _keyed_tasks(context, rule):
         try:
@@ -105,7 +111,7 @@ def _as_json(task: _KeyedTask, path: str, given: object) -> str:
     if hint is Any and isinstance(given, TypedText) and parsed(given, lambda _: True):
         raise InvalidOption(
             f"{place} has no single type, so {given:.80} could be text or JSON. "
-            "Give it with --key-json, where text is in double quotes."
+            "Give it as JSON, where text is in double quotes. The command line takes that as --key-json."
         )
     value = given.value if isinstance(given, Enum) else given
     if isinstance(value, TypedText) or (hint is str and type(value) in (int, UUID)):

@@ -1,6 +1,7 @@
 """A handle on a named limit, to change it at run time."""
 
 from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 from treadle.context import AppContext
 from treadle.limits.carry_over import are_versions, scaled
@@ -8,13 +9,14 @@ from treadle.limits.given_keys import gates_for
 from treadle.limits.pauses import pause_gates
 from treadle.limits.rules import describe_gate, rules_of
 from treadle.limits.stored_keys import rule_name_of
-from treadle.limits.stored_limits import given_name, is_named, read_pauses, rules_by_owner, rules_in
+from treadle.limits.stored_limits import given_name, is_named, numbers_in, read_pauses, rules_by_owner, rules_in
 from treadle.model.asynchronous import async_version
 from treadle.model.errors import InvalidOption, suggest
 from treadle.model.names import check_count, check_flag
+from treadle.model.rule_names import digest
 from treadle.model.times import Duration, to_micros
 from treadle.stores.records import all_records
-from treadle.stores.types import GATE_PAUSES, OVERRIDES, UNTIL_RESUMED, Change, LimitRule, Put
+from treadle.stores.types import GATE_PAUSES, OVERRIDES, SECOND, UNTIL_RESUMED, Change, LimitRule, Micros, Put
 
 
 class Limit:
@@ -51,8 +53,8 @@ class Limit:
     def pause(self, duration: Duration | None = None, *, key: object = ...) -> None:
         """Starts no job for this long, or until `resume`. Running jobs go on, and a longer pause is not cut short."""
         micros = None if duration is None else to_micros(duration, "A pause's duration")
-        gates, store = self._gates(self._find_rules(), key), self._context.store
-        pause_gates(store, dict.fromkeys(gates, UNTIL_RESUMED if micros is None else store.now() + micros))
+        gates = self._gates(self._find_rules(), key)
+        self._pause(gates, UNTIL_RESUMED if micros is None else self._context.store.now() + micros)
 
     def resume(self, *, key: object = ..., all_keys: bool = False) -> None:
         """Ends the pause of the same `key`. With `all_keys`, it ends every pause of this limit."""
@@ -94,6 +96,65 @@ class Limit:
 
     def _write(self, puts: Iterable[Put]) -> None:
         self._context.store.apply(Change(puts=list(puts)))
+
+    def _pause(self, gates: list[str], until: Micros) -> None:
+        pause_gates(self._context.store, dict.fromkeys(gates, until))
+
+
+class LimitChanged(InvalidOption):
+    """A limit is no longer as a person saw it."""
+
+
+class Reading(NamedTuple):
+    """Some of a limit's overrides, or of its pauses, at one moment."""
+
+    size: int
+    version: str
+
+
+class ShownLimit(Limit):
+    """A limit that a person has seen. A change raises LimitChanged unless what it replaces is at the version `seen`."""
+
+    def __init__(self, context: AppContext, name: str, seen: str) -> None:
+        super().__init__(context, name)
+        self._seen = seen
+
+    def gates(self, key: object = ...) -> list[str]:
+        """The gates that a change for this key is written to."""
+        return self._gates(self._find_rules(), key)
+
+    def read(self, scope: str, key: object = ..., *, all_keys: bool = False) -> Reading:
+        """Reads the records of OVERRIDES or GATE_PAUSES that a change with these arguments would replace."""
+        store = self._context.store
+        if all_keys:
+            return _reading(
+                {gate: text for gate, text in all_records(store, scope).items() if is_named(gate, self.name)}
+            )
+        gates = self.gates(key)
+        return _reading(dict(zip(gates, store.lookup([(scope, gate) for gate in gates]), strict=True)))
+
+    def _write(self, puts: Iterable[Put]) -> None:
+        store, puts = self._context.store, list(puts)
+        texts = store.lookup([(put.scope, put.name) for put in puts])
+        puts = [put._replace(expect=text) for put, text in zip(puts, texts, strict=True)]
+        if all(put.value == put.expect for put in puts):  # as on the second click of a double click
+            return
+        is_as_seen = _reading({put.name: text for put, text in zip(puts, texts, strict=True)}).version == self._seen
+        if not is_as_seen or store.apply(Change(puts=puts)) is None:
+            raise LimitChanged("The limit has changed since you saw it, so nothing was done. This is how it is now.")
+
+    def _pause(self, gates: list[str], until: Micros) -> None:
+        ends = numbers_in(
+            dict(zip(gates, self._context.store.lookup([(GATE_PAUSES, each) for each in gates]), strict=True))
+        )
+        # A pause that ends at about the same time is that of a double click.
+        ends = {gate: end for gate, end in ends.items() if end > until - 5 * SECOND}
+        self._write(Put(GATE_PAUSES, gate, str(ends.get(gate, until))) for gate in gates)
+
+
+def _reading(records: Mapping[str, str | None]) -> Reading:
+    stored = sorted((gate, text) for gate, text in records.items() if text is not None)
+    return Reading(len(stored), digest(repr(stored)))
 
 
 def known_rules(context: AppContext, owners: Mapping[str, list[LimitRule] | None]) -> dict[str, LimitRule]:

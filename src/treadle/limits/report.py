@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from treadle.context import AppContext
 from treadle.limits.carry_over import are_versions
 from treadle.limits.limit import find_rules, known_rules
 from treadle.limits.rules import describe_gate
+from treadle.limits.shares import read_shares
 from treadle.limits.stored_keys import rule_name_of
 from treadle.limits.stored_limits import (
     given_name,
@@ -17,6 +18,7 @@ from treadle.limits.stored_limits import (
     read_pauses,
     rules_by_owner,
 )
+from treadle.model.rule_names import GATE
 from treadle.model.times import to_datetime
 from treadle.stores.protocol import Store
 from treadle.stores.records import all_records
@@ -41,6 +43,10 @@ class LimitInfo:
     paused: bool = False
     paused_until: datetime | None = None  # None also for a pause with no end
     problem: str | None = None  # that its record is damaged, or that nothing declares it any longer
+    kind: str | None = None  # "Concurrency", "Rate", "Ordered" or "Fair"
+    per: Sequence[str] = ()  # what its keys are made from
+    period: timedelta | None = None  # of a Rate
+    share: float | None = None  # under Fair, the key's fraction of the starts, where shares were read
 
 
 def read_limits(
@@ -48,29 +54,36 @@ def read_limits(
 ) -> list[LimitInfo]:
     """Reads up to `most` gates: the damaged, the longest backlogs, the paused, and then those with an override.
 
-    With `idle`, each named limit has an entry for the limit as a whole. With a `name`, only that limit is read.
+    With `idle`, each limit has an entry for the limit as a whole, and under Fair each key with work has its share.
+    With a `name`, only that limit is read.
     """
     store = context.store
     owners = rules_by_owner(store)
     rules = known_rules(context, owners)
     names = [DAMAGED_PREFIX + owner for owner, found in owners.items() if found is None]
-    names += sorted(filter(given_name, rules)) if idle else ()
+    names += sorted(rules, key=describe_gate)[: (most + 1) // 2 if name is None else None] if idle else ()
     names += [gate.name for gate in store.gates(None, most if name is None else max(most, _SEARCHED))]
     changed = _changed(store, most if name is None else None)
     # The records of a Rate's earlier period were carried over to the present one.
     names += [each for each in changed if rule_name_of(each) in rules or not _has_version(rule_name_of(each), rules)]
+    shares = read_shares(store, owners) if idle else {}
+    names += sorted(shares, key=lambda gate: (-shares[gate], gate))
+    names += sorted(rules) if idle else ()
     names = list(dict.fromkeys(each for each in names if name is None or is_named(each, name)))[:most]
     if not names and name is not None and must_exist:
         find_rules(context, name)  # refuses a mistyped name
-    return _describe(store, names, rules)
+    return _describe(store, names, rules, shares)
 
 
-def describe_gates(context: AppContext, names: Sequence[str]) -> list[LimitInfo]:
+def describe_gates(context: AppContext, names: Sequence[str], *, with_shares: bool = False) -> list[LimitInfo]:
     """Reads the state of these gates."""
-    return _describe(context.store, names, known_rules(context, rules_by_owner(context.store)))
+    store, owners = context.store, rules_by_owner(context.store)
+    return _describe(store, names, known_rules(context, owners), read_shares(store, owners) if with_shares else {})
 
 
-def _describe(store: Store, names: Sequence[str], rules: Mapping[str, LimitRule]) -> list[LimitInfo]:
+def _describe(
+    store: Store, names: Sequence[str], rules: Mapping[str, LimitRule], shares: Mapping[str, float]
+) -> list[LimitInfo]:
     overrides, pauses = read_overrides(store, names), read_pauses(store, names)
     found = []
     for gate in store.gates(names) if names else ():
@@ -87,6 +100,10 @@ def _describe(store: Store, names: Sequence[str], rules: Mapping[str, LimitRule]
             paused=until is not None,
             paused_until=None if until in (None, UNTIL_RESUMED) else to_datetime(pauses[gate.name]),
             problem=_problem(gate.name, is_unused=rule is None and (gate.name in overrides or until is not None)),
+            kind=parts["kind"] if (parts := GATE.fullmatch(gate.name)) else None,
+            per=tuple(rule.get("per", ())) if rule else (),
+            period=timedelta(microseconds=period) if rule and (period := rule.get("period")) else None,
+            share=shares.get(gate.name),
         )
         found.append(info)
     return found

@@ -48,7 +48,7 @@ def run_now(context: AppContext, name: str, after: str | EllipsisType | None = .
     while True:
         [schedule, *_], unchanged = _find(context, name)
         recent, now, id = RecentJobs(store, schedule.names, _cursors_job(store, schedule)), store.now(), new_id()
-        earlier = recent.last_manual if after not in (..., recent.last_manual) else None
+        earlier = None if after in (..., recent.last_manual) else recent.last_manual
         if earlier := earlier or (recent.unfinished(now) if schedule.spec.overlap == "skip" else None):
             return Enqueued(earlier, False)
         jobs = schedule.jobs(store, schedule.current_manifest(store), {id: now})

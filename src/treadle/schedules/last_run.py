@@ -37,6 +37,12 @@ def last_runs(store: Store, schedules: Sequence[tuple[Sequence[str], str | None]
     return [run(names, *last) if last else None for (names, _), last in zip(schedules, lasts, strict=True)]
 
 
+def last_manual_runs(store: Store, names: Sequence[str]) -> dict[str, str | None]:
+    """For each schedule's name, the id of the latest job that `run_now` made."""
+    texts = store.lookup([(JOBS, name) for name in names])
+    return {name: RecentJobs(store, [name], texts=[text]).last_manual for name, text in zip(names, texts, strict=True)}
+
+
 def noting_outcomes(store: Store, jobs: Sequence[StoredJob]) -> list[Put]:
     """The writes that note the end of each of these jobs that is finished, and is its schedule's last."""
     ended = [(name, job) for job in jobs if job.state in FINISHED and (name := read_spec(job.spec).schedule_name)]

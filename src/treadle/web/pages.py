@@ -51,11 +51,6 @@ def failures(request: Request) -> Response:
     return render(request, "failures", failed=failed, retrying=retrying, after=after)
 
 
-def schedules(request: Request) -> Response:
-    """Lists the schedules."""
-    return render(request, "schedules", schedules=list(_app(request).schedules))
-
-
 def workers(request: Request) -> Response:
     """Lists the live workers."""
     return render(request, "workers", workers=_app(request).workers())
@@ -64,11 +59,6 @@ def workers(request: Request) -> Response:
 def topics(request: Request) -> Response:
     """Lists the topics and their subscribers."""
     return render(request, "topics", topics=_app(request).topics())
-
-
-def limits(request: Request) -> Response:
-    """Lists the limits that hold jobs back, are paused or have an override."""
-    return render(request, "limits", held=problems.limit_backlogs(_app(request), _MAX_LIMITS), most=_MAX_LIMITS)
 
 
 def metrics(request: Request) -> Response:

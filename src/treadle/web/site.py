@@ -13,7 +13,7 @@ from starlette.types import ASGIApp
 
 from treadle import App, InvalidArguments, InvalidOption, JobNotFound, TreadleError
 from treadle.app import context_of
-from treadle.web import actions, confirm, job_list, job_page, pages
+from treadle.web import actions, confirm, job_list, job_page, limit_pages, pages, schedule_pages
 from treadle.web.guard import Authorize, Guard
 from treadle.web.rendering import error_page
 
@@ -35,16 +35,19 @@ def dashboard(app: App, *, authorize: Authorize, read_only: bool = False) -> ASG
             Route("/job", job_page.job),
             Route("/job", job_page.send_signal, methods=["POST"]),
             Route("/failures", pages.failures),
-            Route("/schedules", pages.schedules),
+            Route("/schedules", schedule_pages.schedules),
             Route("/workers", pages.workers),
             Route("/topics", pages.topics),
-            Route("/limits", pages.limits),
             Route("/confirm", confirm.page),
             Route("/confirm/next", confirm.next_slice),
+            Route("/limits", limit_pages.limits),
+            Route("/limits/change", limit_pages.limit),
             Route("/metrics", pages.metrics),
             Route("/change/jobs", actions.on_chosen, methods=["POST"]),
             Route("/change/matching", actions.on_matching, methods=["POST"]),
             Route("/change/queue", actions.on_queue, methods=["POST"]),
+            Route("/change/schedule", schedule_pages.change, methods=["POST"]),
+            Route("/change/limit", limit_pages.change, methods=["POST"]),
             Mount("/static", StaticFiles(directory=Path(__file__).with_name("static"))),
         ],
         middleware=[Middleware(Guard, authorize=authorize, read_only=read_only)],

@@ -228,3 +228,18 @@ def test_a_bad_entry_is_named(entry):
     _, app, _ = project({"nightly": entry})
     with pytest.raises(InvalidOption, match=r"beat_schedule\['nightly'\]"), isolate(app):
         pass
+
+
+def test_an_entrys_outcome_is_that_of_its_tasks_last_try():
+    celery, app, _ = project({"x": {"task": "flaky", "schedule": 600}})
+
+    @celery.task(name="flaky", autoretry_for=[ValueError], max_retries=1, default_retry_delay=0, shared=False)
+    def flaky():
+        raise ValueError("always")
+
+    with isolate(app) as sandbox:
+        sandbox.advance(600)
+        sandbox.drain(raises=False)
+        [failed] = app.jobs.filter(task="flaky", state="failed")
+        app.job(failed.id).remove()
+        assert [(each.last_job, each.last_state) for each in app.schedules] == [(failed.id, "failed")]

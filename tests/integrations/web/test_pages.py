@@ -58,7 +58,9 @@ def test_the_limits_page_shows_overrides_and_pauses(app):
     echo_task(app, limits=[Rate(5, per="value", name="api")])
     app.limit("api").set(1200, key="<b>")
     app.limit("api").pause(key="held")
-    overridden, paused = sorted(re.findall(r'<th scope="row">.*?</tr>', mounted(app).get("/limits").text, re.DOTALL))
+    rows = re.findall(r'<th scope="row">.*?</tr>', mounted(app).get("/limits").text, re.DOTALL)
+    overridden, paused, whole = sorted(rows)
+    assert "5 per 1 s" in whole and "paused" not in whole
     assert "&lt;b&gt;" in overridden and "1,200" in overridden and "overridden from 5" in overridden
     assert "until it is resumed" in paused and "paused" not in overridden
 

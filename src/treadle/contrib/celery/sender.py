@@ -3,16 +3,29 @@
 from collections.abc import Sequence
 from dataclasses import asdict
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 
 from celery import Celery
 
-from treadle import App, Call, EnqueueOptions, JobOptions, Task, UnknownTask, task
+from treadle import (
+    App,
+    Call,
+    EnqueueOptions,
+    JobOptions,
+    RunningJob,
+    Task,
+    TreadleError,
+    UnknownTask,
+    current_job,
+    task,
+)
+from treadle.contrib.celery.beat import tick_task_name
 from treadle.contrib.celery.messages import META, Message
 from treadle.contrib.celery.once import next_job_id
 from treadle.contrib.celery.outages import despite_outage
 from treadle.contrib.celery.stopping import refuse_if_stopped
-from treadle.extensions import for_enqueue_only, new_id
+from treadle.extensions import for_enqueue_only, new_id, pass_schedule_run_on
 
 _AT_ONCE = 1e-6  # seconds; the least that `expires` takes
 
@@ -36,6 +49,16 @@ class Sender:
             self._app.enqueue_many(calls)
 
         despite_outage(self._app, enqueue)
+        if ids and (job := self._job_carried_on_by(message)):
+            despite_outage(self._app, partial(pass_schedule_run_on, self._app, job, next(iter(ids.values()))))
+
+    def _job_carried_on_by(self, message: Message) -> RunningJob | None:
+        """The running job, if it is a tick of beat, or if the message is its retry or its replacement."""
+        try:
+            job = current_job()
+        except TreadleError:  # no handler is running
+            return None
+        return job if job.correlation_id == message.id or job.task == tick_task_name(self._celery_app) else None
 
     def _prepare(self, message: Message, options: EnqueueOptions) -> Call[Any]:
         name = message.headers["task"]
