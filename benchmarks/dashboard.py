@@ -53,8 +53,9 @@ def measure(app: App, id: str) -> None:
         "/topics",
         "/metrics",
     )
+    questions = "/confirm?action=retry", '/confirm?action=remove&args={"number":-1}'
     with TestClient(dashboard(app, authorize=lambda request: True)) as client:
-        for path in "/", *(f"/jobs{each}" for each in searches), *others:
+        for path in "/", *(f"/jobs{each}" for each in searches), *others, *questions:
             times = []
             for _ in range(ROUNDS):
                 began = time.perf_counter()

@@ -6,15 +6,9 @@
   setTimeout(() => notice?.remove(), notice?.matches(".completed") ? 8000 : 20000);
   addEventListener("pagehide", () => notice?.remove());
 
-  // A second POST would change nothing, but its notice would replace the one that says what the first did.
-  let sentAt = -Infinity;
-  addEventListener("pageshow", () => (sentAt = -Infinity));
+  // The second click would replace the notice of the first, or land on another job's button on the next page.
   addEventListener("click", (event) => {
-    const isRepeat = event.detail > 1 && event.timeStamp - sentAt < 2000;
-    if (isRepeat && event.target.closest("form[method=post] button")) event.preventDefault();
-  });
-  addEventListener("submit", (event) => {
-    if (!event.defaultPrevented) sentAt = event.timeStamp;
+    if (event.detail > 1 && event.target.closest("form[method=post] button")) event.preventDefault();
   });
 
   const form = document.querySelector("#bulk[method=post]");
