@@ -31,7 +31,7 @@ def test_a_bulk_action_takes_the_counted_jobs_once_in_any_process(app, clock, ec
     same, again, reused, late = (echo.using(id=id).enqueue() for id in ("same", "again", "reused", "late"))
     for job in same, again, reused:
         job.fail("before")
-    form = fields(mounted(app).get("/confirm", params={"action": action, "state": "failed"}))
+    form = fields(mounted(app).get("/confirm", params={"action": action, "state": "failed"})) | {"action": action}
     again.retry()
     reused.remove()
     for job in again, late, echo.using(id="reused").enqueue():

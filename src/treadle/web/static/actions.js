@@ -68,6 +68,7 @@ function runInSlices(form) {
     find("[name=to]")?.setAttribute("readonly", "");
     isStopped = false;
     bar.max = total;
+    find("[data-back]").hidden = true; // Stop says how far the action got, and leaving would not
     while (pages.length && !isStopped) {
       bar.value = done();
       show(`${done().toLocaleString("en")} of ${jobs(total)} done. Keep this page open.`, true);
@@ -77,6 +78,7 @@ function runInSlices(form) {
       try {
         sums = await ask(form.getAttribute("action"), { method: "POST", body });
       } catch (error) {
+        find("[data-back]").hidden = false;
         if (!done()) find("[name=to]")?.removeAttribute("readonly");
         return show(`It failed after ${jobs(done())} (${error.message}). Press the button to go on.`, false);
       }
