@@ -45,6 +45,8 @@ def measure(app: App, id: str) -> None:
     searches = "", "?state=failed", "?queue=queue-3&task=work", f"?after={id}", '?args={"number":-1}', "?error=OSError"
     others = (
         f"/jobs/{id}",
+        "/tasks?span=30d",
+        "/task?name=work",
         "/failures",
         "/limits",
         "/workers",

@@ -18,6 +18,7 @@ from treadle.cli.migrate import migrate
 from treadle.cli.release import release
 from treadle.cli.schedules import schedules
 from treadle.cli.status import health, queues, stats, workers
+from treadle.cli.tasks import tasks
 from treadle.cli.transfer import copy, export, import_, unseal
 from treadle.cli.worker import worker
 
@@ -57,6 +58,7 @@ class _Commands(click.Group):
         release,
         schedules,
         stats,
+        tasks,
         unseal,
         worker,
         workers,

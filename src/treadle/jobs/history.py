@@ -67,16 +67,17 @@ def read_history(context: AppContext, task: str, span: Duration) -> TaskHistory:
     return _between(context, task, [_start(now, _minutes(span))], now)[0]
 
 
+def known_tasks(context: AppContext) -> set[str]:
+    """The tasks that the app declares, and those that the store has ever had a job of."""
+    return {*context.definitions, *(context.aliases.current(lane.task) for lane in context.store.stats().lanes)}
+
+
 def compare_tasks(context: AppContext, span: Duration, task: str | None = None) -> list[Comparison]:
     """Compares the latest span with the one before, for one task or for all that are known, in order of name."""
     now, minutes = context.store.now(), _minutes(span)
     starts = [_start(now, 2 * minutes), _start(now, minutes)]
     found = _totals_at(context, task, starts, now)
-    if task is None:
-        lanes = [context.aliases.current(lane.task) for lane in context.store.stats().lanes]
-        names = sorted({*found, *context.definitions, *lanes})
-    else:
-        names = [context.aliases.current(task)]
+    names = sorted({*found, *known_tasks(context)}) if task is None else [context.aliases.current(task)]
     pairs = (_differences(name, found.get(name), starts, now) for name in names)
     return [Comparison(latest, before) for before, latest in pairs]
 

@@ -13,7 +13,7 @@ from starlette.types import ASGIApp
 
 from treadle import App, InvalidArguments, InvalidOption, JobNotFound, TreadleError
 from treadle.app import context_of
-from treadle.web import actions, confirm, job_list, job_page, limit_pages, pages, schedule_pages
+from treadle.web import actions, confirm, job_list, job_page, limit_pages, pages, schedule_pages, task_pages
 from treadle.web.guard import Authorize, Guard
 from treadle.web.rendering import error_page
 
@@ -34,6 +34,9 @@ def dashboard(app: App, *, authorize: Authorize, read_only: bool = False) -> ASG
             Route("/jobs/{id:path}", job_page.job),
             Route("/job", job_page.job),
             Route("/job", job_page.send_signal, methods=["POST"]),
+            Route("/tasks", task_pages.tasks),
+            Route("/tasks/{name:path}", task_pages.task),
+            Route("/task", task_pages.task),
             Route("/failures", pages.failures),
             Route("/schedules", schedule_pages.schedules),
             Route("/workers", pages.workers),
