@@ -80,6 +80,7 @@ class AppContext:
         self.adapt_transaction: Callable[[object], TransactionAdapter] = adapt
         self.worker_hooks: list[WorkerHooks] = []
         self.maintenance_steps: list[Callable[[], bool]] = []
+        self.is_retry_result: Callable[[str], bool] | None = None
         self.task_finders: list[Callable[[object], Any]] = []  # from a framework's task to its Task, or None
         self.stubs: Stubs = {}  # for providers
         self.framework_stubs: dict[str, Callable[..., Any]] = {}  # for a framework's tasks, by name

@@ -59,6 +59,7 @@ __all__ = [
     "before_tasks_are_read",
     "call_interruptibly",
     "check_job_options",
+    "count_as_retried",
     "deciding_error",
     "earlier_errors",
     "fails_for_good",
@@ -195,6 +196,14 @@ def add_maintenance(app: App, step: Callable[[], bool]) -> None:
     A step does a bounded amount of work, and may run in several workers at the same time.
     """
     context_of(app).maintenance_steps.append(step)
+
+
+def count_as_retried(app: App, is_retry: Callable[[str], bool]) -> None:
+    """Has the tasks' history count a completed job as a retry if `is_retry` is true of its result's JSON.
+
+    This is for a framework whose retry is a new job. `is_retry` must be quick, and must not raise.
+    """
+    context_of(app).is_retry_result = is_retry
 
 
 def add_observer(observer: Observer) -> None:

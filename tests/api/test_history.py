@@ -4,6 +4,7 @@ import asyncio
 import math
 import random
 import sqlite3
+import time
 from contextlib import closing
 from datetime import timedelta
 
@@ -49,6 +50,8 @@ def test_a_short_run_counts_each_end_and_removing_the_jobs_changes_nothing(app):
         job = current_job()
         if kind == "early":
             job.complete(None)
+        elif kind == "slow":
+            time.sleep(0.02)
         elif kind == "sleeps":
             job.sleep("nap", 0.001)
         elif kind == "broken" or (kind == "flaky" and job.attempt == 1):
@@ -56,16 +59,17 @@ def test_a_short_run_counts_each_end_and_removing_the_jobs_changes_nothing(app):
 
     for kind in "fine", "early", "sleeps", "flaky", "broken":
         work.enqueue(kind)
+    work.using(timeout=0.01, attempts=1).enqueue("slow")
     while work.jobs.filter(state=["ready", "scheduled", "retrying"]).count():
         app.worker().run(until_empty=True)
-    assert ends(work) == (4, 1, 3)
-    assert app.jobs.remove() == 5
+    assert ends(work) == (4, 2, 3)
+    assert app.jobs.remove() == 6
     later = app.store.now() + 60 * SECOND
     app.store.clock = lambda: later
     before = read_totals(context_of(app))
     merge_history(app.store)
     assert stored(app)[:3] == [0, 0, 1]
-    assert ends(work) == (4, 1, 3)
+    assert ends(work) == (4, 2, 3)
     assert read_totals(context_of(app)) == before
 
 
@@ -126,7 +130,7 @@ def test_thinning_keeps_every_span_exact_and_the_size_bounded(kit):
 
 def test_a_write_whose_reply_was_lost_counts_once_and_a_refused_outcome_never(kit, monkeypatch):
     app, sandbox = kit
-    recorder, now, apply = HistoryRecorder(), app.store.now(), app.store.apply
+    recorder, now, apply = HistoryRecorder(context_of(app)), app.store.now(), app.store.apply
     claims = [Claim(id, "token", "task", "default", "", "", 1, None, now, now) for id in "abc"]
     recorder.note([], ExchangeReply(now, claims, {}, None, False))
     overruled = {("b", "token"): None, ("c", "token"): "cancelled"}
@@ -138,10 +142,10 @@ def test_a_write_whose_reply_was_lost_counts_once_and_a_refused_outcome_never(ki
 
     with monkeypatch.context() as patch, pytest.raises(StoreUnavailable):
         patch.setattr(app.store, "apply", lose_reply)
-        recorder.write(app.store)
+        recorder.write()
     sandbox.advance(60)
     assert stored(app) == [0, 1, 1, 1]
-    recorder.close(app.store)
+    recorder.close()
     assert read_totals(context_of(app))["task"].completed == 1
     assert stored(app) == [0, 0, 1, 1]
 

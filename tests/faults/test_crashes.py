@@ -5,6 +5,9 @@ import pytest
 from support.platforms import linux, posix
 from support.waiting import until
 
+from treadle.app import context_of
+from treadle.jobs.history import read_totals
+
 from .harness import PATIENCE, errors, is_alive, reach
 
 
@@ -19,6 +22,7 @@ def test_a_killed_workers_job_runs_again_whatever_its_timeout(fleet):
     assert fleet.worker("--until-empty").wait() == 0
     assert (job.result(0), job.info().attempt, errors(job)) == (fleet.started("a", 2), 2, ["WorkerLost"])
     assert (once.info().state, len(fleet.pids("start", "once"))) == ("failed", 1)
+    assert read_totals(context_of(fleet.app))["hold"][:3] == (1, 1, 1)  # completed, failed and retried
 
 
 @posix
@@ -44,6 +48,9 @@ def test_a_job_that_kills_its_process_fails_and_its_neighbours_complete(fleet, h
     assert all(job.result(PATIENCE) for job in neighbours)
     assert errors(poison) == ["WorkerLost"] * attempts
     assert f"Job {poison.id} of die, attempt {attempts}, failed for good after WorkerLost" in worker.output
+    worker.signal(signal.SIGTERM)
+    worker.wait()
+    assert read_totals(context_of(fleet.app))["die"][:3] == (0, 1, attempts - 1)
 
 
 @posix

@@ -2,6 +2,9 @@
 
 import pytest
 
+from treadle.app import context_of
+from treadle.jobs.history import read_totals
+
 from .harness import PATIENCE, errors, on_servers
 
 pytestmark = on_servers
@@ -26,6 +29,8 @@ def test_a_job_runs_once_and_is_not_stranded(proxy, proxied, lost):
     assert dropped.is_set()
     assert (job.result(0), job.info().attempt, errors(job)) == ("NEEDLE", 1, [])
     assert (len(proxied.pids("start")), proxied.app.stats().total_completed) == (1, 1)
+    totals = read_totals(context_of(proxied.app))["shout"]
+    assert (totals.completed, totals.wait.size) == (1, 1)
 
 
 def test_a_control_takes_effect_once_and_says_that_it_did(proxy, proxied):

@@ -25,7 +25,11 @@ class Worker:
         app.enqueue_many([task.prepare() for _ in range(jobs)])
         self.store, self.running, self.receipts, self.stopped = app.store, [], [], []
         self.state = ClaimState(
-            app._context, WorkerSettings(None, None, SLOTS, 30, 600, 1), self, self.receipts.append, HistoryRecorder()
+            app._context,
+            WorkerSettings(None, None, SLOTS, 30, 600, 1),
+            self,
+            self.receipts.append,
+            HistoryRecorder(app._context),
         )
         self.state.start_claiming(one_round=False)
 

@@ -8,14 +8,16 @@ from treadle.context import AppContext
 from treadle.jobs.history_counts import Counts, Histogram, add_counts
 from treadle.jobs.history_records import RECEIPT_KEEP, RECEIPTS, put_report, report_name, time_of
 from treadle.stores.protocol import Store
-from treadle.stores.types import Change, ExchangeReply, Micros, Outcome, Patch, Put
+from treadle.stores.types import Change, ExchangeReply, Micros, Outcome, Patch, Put, State
 
 
 class HistoryRecorder:
     """One worker's counts. One thread may call `note` while another calls the rest."""
 
-    def __init__(self) -> None:
-        self._running: dict[tuple[str, str], tuple[str, Micros]] = {}  # each attempt's task and start, by id and token
+    def __init__(self, context: AppContext) -> None:
+        self._context = context
+        # By the token that one exchange's claims share: when they started, and the task of each that has yet to end.
+        self._running: dict[str, tuple[Micros, dict[str, str]]] = {}
         self._lock = threading.Lock()  # for the next four
         self._waits: defaultdict[str, list[Micros]] = defaultdict(list)
         self._run_times: defaultdict[str, list[Micros]] = defaultdict(list)
@@ -26,28 +28,17 @@ class HistoryRecorder:
         self._receipt: str | None = None  # of the last report
 
     def note(self, outcomes: Sequence[Outcome], reply: ExchangeReply) -> None:
-        """Counts an exchange's outcomes as the store took them, and its claims. This runs for every job."""
-        now, running, overruled = reply.now, self._running, reply.overruled
+        """Counts an exchange's outcomes as the store took them, and its claims."""
         with self._lock:
-            self._now, waits, run_times = now, self._waits, self._run_times
-            for outcome in outcomes:
-                key = outcome.id, outcome.token
-                if not (attempt := running.pop(key, None)):
-                    continue
-                task, started_at = attempt
-                state = overruled.get(key, outcome.state) if overruled else outcome.state
-                if state == "completed":
-                    run_times[task].append(now - started_at)
-                elif state in ("failed", "retrying") or (state == "ready" and outcome.errors):
-                    self._errors[task, state == "failed"] += 1
-            for claim in reply.claims:
-                task, due, enqueued_at = claim.task, claim.run_at, claim.enqueued_at
-                running[claim.id, claim.token] = task, now
-                waits[task].append(now - (due if due > enqueued_at else enqueued_at))
+            self._now = reply.now
+            if outcomes:
+                self._note_outcomes(outcomes, reply)
+            if reply.claims:
+                self._note_claims(reply)
 
-    def write(self, store: Store) -> None:
+    def write(self) -> None:
         """Writes what has been noted. If this raises, a later call writes it, and nothing counts twice."""
-        now = self._collect()
+        store, now = self._context.store, self._collect()
         if self._unconfirmed:
             if time_of(self._unconfirmed.name) > store.now() - RECEIPT_KEEP // 2:  # or its receipt may be gone
                 self._send(store, self._unconfirmed)
@@ -57,12 +48,46 @@ class HistoryRecorder:
             self._send(store, self._unconfirmed)
             self._unconfirmed = None
 
-    def close(self, store: Store) -> None:
+    def close(self) -> None:
         """Writes what is left, and deletes the last receipt."""
-        self.write(store)
+        self.write()
         if self._receipt:
-            store.apply(Change(puts=[Put(RECEIPTS, self._receipt, None)]))
+            self._context.store.apply(Change(puts=[Put(RECEIPTS, self._receipt, None)]))
             self._receipt = None
+
+    # The next two run for every job. They read columns, which is quicker than reading each tuple's fields.
+
+    def _note_claims(self, reply: ExchangeReply) -> None:
+        ids, tokens, tasks, _, _, _, _, _, enqueued, due = zip(*reply.claims, strict=True)
+        now, waits = reply.now, self._waits
+        self._running[tokens[0]] = now, dict(zip(ids, tasks, strict=True))
+        for task, enqueued_at, run_at in zip(tasks, enqueued, due, strict=True):
+            waits[task].append(now - (run_at if run_at > enqueued_at else enqueued_at))
+
+    def _note_outcomes(self, outcomes: Sequence[Outcome], reply: ExchangeReply) -> None:
+        now, running, run_times = reply.now, self._running, self._run_times
+        ids, tokens, states, *_ = zip(*outcomes, strict=True)
+        if reply.overruled or self._context.is_retry_result or "ready" in states:
+            states = tuple(self._counted_state(outcome, reply) for outcome in outcomes)
+        for id, token, state in zip(ids, tokens, states, strict=True):
+            try:
+                started_at, tasks = running[token]
+                task = tasks.pop(id)
+            except KeyError:  # a second outcome of one attempt
+                continue
+            if state == "completed":
+                run_times[task].append(now - started_at)
+            elif state in ("failed", "retrying"):
+                self._errors[task, state == "failed"] += 1
+            if not tasks:
+                del running[token]
+
+    def _counted_state(self, outcome: Outcome, reply: ExchangeReply) -> State | None:
+        """The state that the job took, or "retrying" for any other way to run again after an error."""
+        state, is_retry = reply.overruled.get((outcome.id, outcome.token), outcome.state), self._context.is_retry_result
+        if state == "completed" and outcome.result and is_retry and is_retry(outcome.result):
+            return "retrying"
+        return "retrying" if state == "ready" and outcome.errors else state
 
     def _collect(self) -> Micros:
         """Moves what has been noted into `_unwritten`, and returns the time of the latest reply."""

@@ -25,11 +25,11 @@ async def run_due_jobs(
     context: AppContext, scheduler: Scheduler, on_error: Callable[[Outcome, BaseException | None], object]
 ) -> int:
     """Returns the number of attempts. `on_error` gets each outcome that recorded an error, with what was raised."""
-    history = HistoryRecorder()
+    history = HistoryRecorder(context)
     try:
         return await _run_due_jobs(context, scheduler, on_error, history)
     finally:
-        history.close(context.store)
+        history.close()
 
 
 async def _run_due_jobs(

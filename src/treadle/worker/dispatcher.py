@@ -49,7 +49,7 @@ class Dispatcher:
         self.tried_store = threading.Event()  # the worker has registered, or failed to
         self.changed = threading.Event()  # wakes the `WorkerRun`, whose wait may be over
         self.needs_followup = threading.Event()  # wakes `Maintenance`
-        self.history = HistoryRecorder()
+        self.history = HistoryRecorder(context)
         self._context = context
         self._settings = settings
         self._declarations = context.declarations(self.tasks)

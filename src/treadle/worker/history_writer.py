@@ -29,9 +29,9 @@ class HistoryWriter:
     def _run(self) -> None:
         while not self._closing.wait(_INTERVAL):
             with self._reporting():
-                self._recorder.write(self._context.store)
+                self._recorder.write()
         with self._reporting():
-            self._recorder.close(self._context.store)
+            self._recorder.close()
 
     @contextmanager
     def _reporting(self) -> Iterator[None]:

@@ -86,6 +86,8 @@ def test_a_retry_is_a_new_job_with_its_own_arguments(celery, memory_app, sandbox
         sandbox.advance(5)
         assert sandbox.drain() == 1
     assert result.get() == 2
+    history = memory_app.tasks[count.name].history()
+    assert (history.completed, history.retried) == (1, 2)
 
 
 def test_retrying_a_job_gives_its_task_a_new_state(celery, memory_app, sandbox):

@@ -8,10 +8,11 @@ from treadle import App, InvalidOption
 from treadle.contrib.celery.backend import store_results
 from treadle.contrib.celery.beat import declare_schedules, guard_beat
 from treadle.contrib.celery.control import Control
+from treadle.contrib.celery.handler import is_retry
 from treadle.contrib.celery.lifecycle import Lifecycle
 from treadle.contrib.celery.tasks import AdoptedTasks
 from treadle.contrib.celery.transport import replace_broker
-from treadle.extensions import add_worker_hooks, before_tasks_are_read
+from treadle.extensions import add_worker_hooks, before_tasks_are_read, count_as_retried
 
 
 def adopt(celery_app: Celery, app: App, *, isolated: bool = True) -> None:
@@ -31,4 +32,5 @@ def adopt(celery_app: Celery, app: App, *, isolated: bool = True) -> None:
     before_tasks_are_read(app, tasks.declare_all)
     before_tasks_are_read(app, partial(declare_schedules, celery_app, app))
     guard_beat(celery_app)
+    count_as_retried(app, is_retry)
     add_worker_hooks(app, Lifecycle(celery_app, isolated=isolated))

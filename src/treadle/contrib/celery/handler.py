@@ -24,6 +24,7 @@ from treadle.contrib.celery.stopping import drop_late_outcomes
 from treadle.extensions import call_interruptibly, earlier_errors, has_timeout, mark_as_begun, mark_as_seen, was_retried
 
 _UNFINISHED = "WorkerLost", "Interrupted", "TimeoutError"  # the errors after which Celery may deliver again
+_RETRIED = "The retry is a new job."
 
 
 class Handler:
@@ -98,10 +99,15 @@ class Handler:
             raise ending.retval
         request.on_failure(value, return_ok=True)
         if isinstance(ending.retval, Retry):
-            return _storable(f"{ending.retval}. The retry is a new job."), None
+            return _storable(f"{ending.retval}. {_RETRIED}"), None
         if isinstance(ending.retval, Ignore):
             return "The task replaced itself, or raised Ignore.", None
         return None, ending.retval
+
+
+def is_retry(result: str) -> bool:
+    """Whether a job's result, as JSON, says that its task asked for a retry."""
+    return result.endswith(f'{_RETRIED}"')
 
 
 def hard_limit(task: Any) -> float | None:
