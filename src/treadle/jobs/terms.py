@@ -10,7 +10,7 @@ from typing import Any, Self
 from treadle.model.errors import InvalidOption
 
 _NAME = r'[^\s=,"{}\[\]]+'
-_TERM = re.compile(rf'({_NAME})\s*=\s*("(?:[^"\\]|\\.)*"|.*?)(?:[\s,]+(?={_NAME}\s*=)|$)', re.DOTALL)
+_TERM = re.compile(rf'({_NAME})\s*=\s*("(?:[^"\\]|\\.)*"|.*?)(?:[\s,]++(?={_NAME}\s*=)|$)', re.DOTALL)
 _LONGEST = 4000
 _KEYWORD_HOLDERS = "kwargs", "**"  # where Django's and Celery's tasks keep keywords that have no parameter
 

@@ -8,6 +8,7 @@ import pytest
 import uvicorn
 from click.testing import CliRunner
 from playwright.sync_api import expect
+from support.waiting import until
 
 from treadle.cli.jobs import jobs as jobs_command
 from treadle.web import dashboard
@@ -42,8 +43,7 @@ def site(app):
 def refresh(tab):
     """Runs the page's clock until it has refreshed once more."""
     tab.evaluate("window.done = false; addEventListener('refreshed', () => (window.done = true), {once: true})")
-    while not tab.evaluate("window.done"):
-        tab.clock.run_for(500)
+    until(lambda: tab.clock.run_for(500) or tab.evaluate("window.done"))
 
 
 def test_an_open_page_keeps_up_and_says_when_it_cannot(app, bill, site, page):  # noqa: F811
@@ -84,8 +84,7 @@ def test_an_open_page_keeps_up_and_says_when_it_cannot(app, bill, site, page):  
         (lambda route: hung.append(route), "slow to answer"),
     ]:
         page.route("**/jobs", answer)
-        while not (stale.is_visible() and words in stale.inner_text()):
-            page.clock.run_for(1000)
+        until(lambda words=words: page.clock.run_for(1000) or (stale.is_visible() and words in stale.inner_text()))
         assert re.search(r"is \d+ s old", stale.inner_text())
         while hung:
             hung.pop().continue_()
@@ -119,7 +118,7 @@ def test_a_search_goes_on_by_itself_and_a_graph_opens_on_its_failure(app, bill, 
     time.focus()
     assert "UTC" in time.evaluate("time => getComputedStyle(time, '::after').content")
 
-    parts[18].cancel() or parts[18].remove()
+    parts[18].remove()
     expect(page.locator(".graph a.failed", has_text="customer: bad")).to_have_count(0)
 
 
@@ -128,7 +127,9 @@ def test_placeholders_read_as_words_and_link_to_their_jobs(app, backend, bill):
     second = bill.enqueue(first.future_result)
     client = mounted(app)
     assert f'(the result of job <a href="/ops/queue/jobs/{first.id}">' in client.get("/jobs/").text
-    assert "future_result" not in client.get(f"/jobs/{second.id}").text
+    text = client.get(f"/jobs/{second.id}").text
+    assert "future_result" not in text
+    assert f'job <a href="/ops/queue/jobs/{first.id}">{first.id}</a> of bill' in text
     assert first.id in client.get("/jobs?after=gone").text
 
     def run(*words):

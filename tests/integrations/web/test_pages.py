@@ -85,7 +85,7 @@ def test_a_job_shows_its_graph_and_reason_and_cuts_large_values(app):
     first = echo.enqueue("x" * 500_000)
     second = echo.enqueue(first.future_result)
     text = client.get(f"/jobs/{second.id}").text
-    assert f"It waits for job {first.id}" in text
+    assert f"It waits for job {first.id}" in re.sub("<.*?>", "", text)
     assert text.count("<rect") == 2
     app.worker().drain()
     text = client.get(f"/jobs/{first.id}").text
