@@ -50,9 +50,16 @@ DEDUPES = {
     "debounced": Debounce(SOON, per="key"),
 }
 FIELDS = (
-    "id task queue state attempt attempts priority args result meta needs parent progress progress_message blocked_by "
+    "id task queue state attempt attempts priority args result meta needs parent progress progress_message "
     "enqueued_at run_at started_at finished_at"
 )
+
+
+def reason(info):
+    """As much of `blocked_by` as 0.1.0 gives, which leaves out lost and due jobs, and a dependency's cause."""
+    if info.state in ("ready", "waiting") or (info.blocked_by or "").startswith(("signal ", "job ")):
+        return info.blocked_by and info.blocked_by.partition(" (no worker")[0]
+    return None
 
 
 class Shop:
@@ -199,7 +206,11 @@ class Shop:
         app, stats, jobs = self.app, self.app.stats(), list(self.app.jobs)
         return {
             **{
-                info.id: [*(getattr(info, name) for name in FIELDS.split()), [vars(each) for each in info.errors]]
+                info.id: [
+                    *(getattr(info, name) for name in FIELDS.split()),
+                    reason(info),
+                    [vars(each) for each in info.errors],
+                ]
                 for info in jobs
             },
             "order": [info.id for info in jobs],

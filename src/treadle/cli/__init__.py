@@ -15,6 +15,7 @@ from treadle.cli.jobs import jobs
 from treadle.cli.limits import limits
 from treadle.cli.logs import printable
 from treadle.cli.migrate import migrate
+from treadle.cli.problems import show_problems
 from treadle.cli.release import release
 from treadle.cli.schedules import schedules
 from treadle.cli.status import health, queues, stats, workers
@@ -58,6 +59,7 @@ class _Commands(click.Group):
         release,
         schedules,
         stats,
+        show_problems,
         tasks,
         unseal,
         worker,

@@ -40,6 +40,7 @@ _FILTERS = [
     click.option("--arg", "args", multiple=True, callback=parsing.terms, metavar="NAME=VALUE", help="Repeatable."),
     click.option("--meta", multiple=True, callback=parsing.terms, metavar="NAME=VALUE", help="Repeatable."),
     click.option("--error", metavar="TYPE", help="The type of the last error."),
+    click.option("--error-group", metavar="GROUP", help="One error, as `treadle status` names it."),
     click.option("--parent", metavar="ID"),
     click.option("--correlation-id"),
     click.option("--archived/--not-archived", default=None),
@@ -91,13 +92,17 @@ def list_jobs(app: App, limit: int | None, as_json: bool, **filters: Any) -> Non
     limit = 50 if limit is None else limit
     found = query.take(limit + 1) if limit else list(query)
     rows = [
-        (each.id, each.task, each.queue, each.state, f"{each.attempt}/{each.attempts}", each.enqueued_at, _note(each))
+        (each.id, each.task, each.queue, _state(each), f"{each.attempt}/{each.attempts}", each.enqueued_at, _note(each))
         for each in found[: limit or None]
     ]
     headings = "ID", "Task", "Queue", "State", "Try", "Enqueued", "Note"
     print_table(headings, rows, "" if rows else _nothing_matches(app, filters))
     if len(found) > len(rows):
         click.echo(f"These are the newest {limit}. For all, give --limit 0.", err=True)
+
+
+def _state(info: JobInfo[Any]) -> str:
+    return "lost" if info.lost else info.state
 
 
 def _note(info: JobInfo[Any]) -> str:
@@ -124,6 +129,7 @@ def show(app: App, id: str, as_json: bool) -> None:
         return print_json(record | {"steps": info.steps})
     record["args"] = readable_arguments(stored_job_of(info))
     errors, screen = record.pop("errors"), console()
+    record |= {"state": _state(info), "lost": None}
     for name, value in record.items():
         if name == "args" or (name == "result" and record["state"] == "completed" and not record["result_error"]):
             value = (name == "args" and celery_call(info)) or json.dumps(value, ensure_ascii=False)

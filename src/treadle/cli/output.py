@@ -23,7 +23,14 @@ if TYPE_CHECKING:
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object a line.")
 
 _GAP = "  "
-_COLOURS = {"failed": "red", "retrying": "yellow", "running": "cyan", "completed": "green", "paused": "yellow"}
+_COLOURS = {
+    "failed": "red",
+    "lost": "red",
+    "retrying": "yellow",
+    "running": "cyan",
+    "completed": "green",
+    "paused": "yellow",
+}
 
 
 def console() -> "Console":

@@ -10,12 +10,15 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from treadle import App, QueueInfo, State
+from treadle.app import context_of
 from treadle.cli import parsing
 from treadle.cli.connect import with_app
 from treadle.cli.limits import note
 from treadle.cli.logs import printable
 from treadle.cli.output import console, json_option, print_json, print_table, span, table
 from treadle.jobs.blockers import explain_seal
+from treadle.jobs.lost import Attendance
+from treadle.jobs.problems import schedule_problems, worker_problems
 from treadle.jobs.space import read_space
 from treadle.model.errors import suggest
 
@@ -73,8 +76,9 @@ def queues(app: App, action: str, names: tuple[str, ...], as_json: bool) -> None
 @json_option
 @with_app
 def workers(app: App, as_json: bool) -> None:
-    """List the live workers."""
-    found = app.workers()
+    """List the live workers, and those that were lost."""
+    attendance = Attendance(app.store)
+    found = [worker for worker in app.workers() if worker.id not in attendance.silent]
     rows = [
         (
             each.id,
@@ -88,6 +92,10 @@ def workers(app: App, as_json: bool) -> None:
         for each in found
     ]
     _print(found, as_json, ("ID", "Host", "PID", "Running", "Seen", "Queues", "Tasks"), rows, "No worker is running.")
+    if not as_json and (lost := attendance.lost_workers()):
+        click.echo("\nLost workers:")
+        traces = [(each.id, each.host, str(each.pid), each.held, each.recovered, each.seen_at) for each in lost]
+        print_table(("ID", "Host", "PID", "Held", "Taken back", "Seen"), traces, "")
 
 
 @click.command()
@@ -157,9 +165,12 @@ def health(app: App, needs_worker: bool, max_wait: float | None, as_json: bool) 
         problems.append("the store is full, and takes no new jobs")
     if sealed := explain_seal(app.store):
         problems.append(sealed)
-    if needs_worker and all(worker.host != socket.gethostname() for worker in app.workers()):
+    attendance = Attendance(app.store)
+    if needs_worker and all(worker.host != socket.gethostname() for worker in attendance.present):
         problems.append("no worker is running on this host")
     warnings = app.warnings()  # these fail no probe, since a restart would not mend them
+    noticed = worker_problems(attendance, attendance.lost_workers()) + schedule_problems(context_of(app))
+    warnings += [f"{each.title}. {each.detail}" for each in noticed]
     if as_json:
         print_json({"healthy": not problems, "problems": problems, **({"warnings": warnings} if warnings else {})})
     else:

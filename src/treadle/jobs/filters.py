@@ -13,6 +13,7 @@ from treadle.context import AppContext
 from treadle.jobs.arguments import readable_arguments
 from treadle.jobs.backlog import read_pages
 from treadle.jobs.controls import is_archived
+from treadle.jobs.error_groups import error_group
 from treadle.jobs.outcomes import read_errors
 from treadle.jobs.spec import read_spec
 from treadle.jobs.terms import Terms
@@ -36,6 +37,7 @@ class Filters(TypedDict, total=False):
     args: Mapping[str, Any] | Terms  # the arguments contain these values
     meta: Mapping[str, str] | Terms
     error: str  # the type of the last error
+    error_group: str  # the last error's group, as `treadle status --json` and the dashboard name it
     parent: str
     correlation_id: str
     archived: bool | date
@@ -74,7 +76,10 @@ class Conditions:
             selection=Selection(names[0] if names else old.task, queue, states),
             aliases=names[1:],
             tests=(*self.tests, *tests.values()),
-            tests_of_state=(*self.tests_of_state, *(tests[name] for name in ("error", "archived") if name in tests)),
+            tests_of_state=(
+                *self.tests_of_state,
+                *(tests[name] for name in ("error", "error_group", "archived") if name in tests),
+            ),
             reads_args=self.reads_args or "args" in given,
             since=given.get("since", self.since),
             until=given.get("until", self.until),
@@ -146,6 +151,7 @@ _CHECKS: dict[str, Check] = {
     "args": _or_terms(check_arguments),
     "meta": _or_terms(check_meta),
     "error": check_name,
+    "error_group": check_name,
     "parent": check_name,
     "correlation_id": check_name,
     "archived": _archived,
@@ -170,6 +176,8 @@ def _test(context: AppContext, name: str, wanted: Any) -> Callable[[StoredJob], 
             return lambda job: is_archived(job) and to_datetime(job.finished_at or 0).date() == wanted
         case "error":
             return lambda job: any(last.type.casefold() == wanted.casefold() for last in read_errors(job.errors)[-1:])
+        case "error_group":
+            return lambda job: error_group(read_errors(job.errors)) == wanted
         case "since":
             return lambda job: job.enqueued_at >= wanted
         case "until":

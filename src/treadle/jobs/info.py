@@ -35,6 +35,7 @@ class JobInfo(Generic[R]):
     progress: float | None  # 0 to 100
     progress_message: str | None
     blocked_by: str | None  # why it is not running, in words
+    lost: bool  # its state is "running", but its worker has stopped sending heartbeats
     enqueued_at: datetime
     run_at: datetime
     started_at: datetime | None  # of its latest attempt
@@ -74,6 +75,7 @@ class JobInfo(Generic[R]):
             progress=progress,
             progress_message=message,
             blocked_by=blocked_by,
+            lost=job.state == "running" and blocked_by is not None,
             enqueued_at=to_datetime(job.enqueued_at),
             run_at=to_datetime(job.run_at),
             started_at=None if job.started_at is None else to_datetime(job.started_at),

@@ -9,6 +9,7 @@ from treadle.jobs.controls import carry_out_stop
 from treadle.jobs.history_merge import merge_history
 from treadle.jobs.observers import OBSERVED, observe_error
 from treadle.jobs.outcomes import LEASE_RAN_OUT, OUTCOME_LOST, add_error, crashed
+from treadle.jobs.roster import note_recovered
 from treadle.jobs.updates import update_with_retry
 from treadle.jobs.workers import parse_worker
 from treadle.limits.pauses import delete_ended_pauses
@@ -113,6 +114,8 @@ def _recover(context: AppContext, lost: list[StoredJob], now: Micros, cause: str
         observe_error(context.logger, job, crashed(job, now, cause), None)
         context.logger.warning("Job %s of %s lost its worker in attempt %d", job.id, job.task, job.attempt, extra=about)
     context.announce("stalled", recovered)
+    if cause == LEASE_RAN_OUT:
+        note_recovered(context.store, [by_id[id] for id in recovered])
 
 
 def _expire(job: StoredJob, now: Micros) -> Patch | None:

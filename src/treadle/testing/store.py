@@ -14,6 +14,7 @@ from unittest.mock import NonCallableMock
 from treadle.context import AppContext, OpenTransaction, TransactionProvider
 from treadle.enqueue.transactions.drivers import TransactionAdapter, adapt
 from treadle.enqueue.transactions.within import transactional
+from treadle.model.constants import FETCHER_PREFIX
 from treadle.model.errors import QueueFull, TreadleError
 from treadle.stores.protocol import Store, UserTransaction
 from treadle.stores.sqlite import SqliteStore
@@ -26,7 +27,7 @@ from treadle.testing.watches import DjangoWatch, JointWatch, Watch, start_watch
 
 T = TypeVar("T")
 
-OWNER = LeaseOwner("sandbox", 50 * 365 * 86_400 * SECOND)
+OWNER = LeaseOwner(FETCHER_PREFIX + "sandbox", 50 * 365 * 86_400 * SECOND)
 _START_WATCH = "start a watch"  # the one statement that the kit's adapters run
 
 

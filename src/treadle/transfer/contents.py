@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
+from treadle.jobs.roster import stays_behind
 from treadle.model.errors import TreadleError
 from treadle.stores import Contents, PortableStore, Seal, Selection, State, Store
 from treadle.transfer.seals import has_role
@@ -58,7 +59,7 @@ def read_all_but_jobs(source: Namespace) -> Iterator[Contents]:
     store = source.portable
     last_record = None
     while records := store.dump_records(last_record, PAGE):
-        yield Contents(records=records)
+        yield Contents(records=[record for record in records if not stays_behind(record)])
         last_record = records[-1].scope, records[-1].name
     last_gate = ""
     while rates := store.dump_rates(last_gate, PAGE):

@@ -8,7 +8,7 @@ from treadle import App, InvalidOption, Jobs
 from treadle.jobs.terms import Terms
 
 _INDEXED = "state", "task", "queue"
-_FIELDS = *_INDEXED, "error", "args", "meta", "parent", "correlation_id", "archived", "since", "until"
+_FIELDS = *_INDEXED, "error", "error_group", "args", "meta", "parent", "correlation_id", "archived", "since", "until"
 
 
 class Search:

@@ -13,7 +13,17 @@ from starlette.types import ASGIApp
 
 from treadle import App, InvalidArguments, InvalidOption, JobNotFound, TreadleError
 from treadle.app import context_of
-from treadle.web import actions, confirm, job_list, job_page, limit_pages, pages, schedule_pages, task_pages
+from treadle.web import (
+    actions,
+    confirm,
+    job_list,
+    job_page,
+    limit_pages,
+    pages,
+    problem_pages,
+    schedule_pages,
+    task_pages,
+)
 from treadle.web.guard import Authorize, Guard
 from treadle.web.rendering import error_page
 
@@ -28,7 +38,7 @@ def dashboard(app: App, *, authorize: Authorize, read_only: bool = False) -> ASG
     context_of(app).load_tasks()
     site = Starlette(
         routes=[
-            Route("/", pages.overview),
+            Route("/", problem_pages.overview),
             Route("/jobs", job_list.jobs),
             Route("/jobs/", job_list.jobs),
             Route("/jobs/{id:path}", job_page.job),
@@ -37,9 +47,9 @@ def dashboard(app: App, *, authorize: Authorize, read_only: bool = False) -> ASG
             Route("/tasks", task_pages.tasks),
             Route("/tasks/{name:path}", task_pages.task),
             Route("/task", task_pages.task),
-            Route("/failures", pages.failures),
+            Route("/failures", problem_pages.failures),
             Route("/schedules", schedule_pages.schedules),
-            Route("/workers", pages.workers),
+            Route("/workers", problem_pages.workers),
             Route("/topics", pages.topics),
             Route("/confirm", confirm.page),
             Route("/confirm/next", confirm.next_slice),

@@ -14,6 +14,7 @@ from treadle.context import AppContext
 from treadle.jobs.history_recorder import HistoryRecorder
 from treadle.jobs.maintenance import recover_forgotten
 from treadle.jobs.outcomes import StopReason
+from treadle.jobs.roster import join_roster, leave_roster
 from treadle.limits.retry_pauses import write_pauses
 from treadle.model.errors import IncompatibleStore, StoreUnavailable
 from treadle.schedules.scheduler import Scheduler
@@ -137,6 +138,7 @@ class Dispatcher:
             self.lease.close()
         if not self.status.fault:
             with suppress(StoreUnavailable):  # the lease then runs out by itself
+                leave_roster(self._context.store, self.lease.owner.id)
                 self.lease.give_up()
 
     def _loop(self, state: ClaimState, listener: WorkListener, senders: DaemonThreadPool | None) -> None:
@@ -194,6 +196,7 @@ class Dispatcher:
                 limits = self._declarations.record_name
                 self.lease.begin(json.dumps({**about, **code, **times, "limits": limits}), limits)
                 self.declarer.confirm()
+                join_roster(self._context.store, self.lease.owner.id)
                 listener = WorkListener(self._context, self.nudge)
             except Exception as error:
                 self._report(error)

@@ -7,6 +7,7 @@ from treadle.context import AppContext
 from treadle.jobs.clock_watch import RECOVERY_DELAY, ClockWatch
 from treadle.jobs.history_merge import merge_history
 from treadle.jobs.maintenance import run_maintenance, shorten_future_leases
+from treadle.jobs.roster import RENEWAL_SECONDS, join_roster
 from treadle.limits.pauses import delete_ended_pauses
 from treadle.stores.types import Micros
 from treadle.worker.dispatcher import Dispatcher
@@ -55,6 +56,7 @@ class Maintenance:
         dispatcher = self._dispatcher
         prune_at = pauses_at = 0.0
         history_at = 0.0
+        roster_at = time.monotonic() + RENEWAL_SECONDS
         while not self._closing.is_set():
             dispatcher.needs_followup.clear()
             prune = time.monotonic() >= prune_at
@@ -70,6 +72,9 @@ class Maintenance:
                 if time.monotonic() >= history_at:
                     history_at = time.monotonic() + _HISTORY_INTERVAL
                     merge_history(self._context.store)
+                if time.monotonic() >= roster_at and dispatcher.lease.trusts_others() and not self._closing.is_set():
+                    join_roster(self._context.store, dispatcher.lease.owner.id)
+                    roster_at = time.monotonic() + RENEWAL_SECONDS
             except Exception as error:
                 self._context.report(error)
                 time.sleep(self._interval)
