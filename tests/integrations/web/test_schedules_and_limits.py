@@ -6,11 +6,14 @@ import re
 
 import pytest
 from click.testing import CliRunner
+from playwright.sync_api import expect
 
 from treadle import App, Concurrency, Cron, Fair, Rate
 from treadle.cli import main
 
 from .conftest import mounted, on_each_store, on_sqlite
+from .test_actions_browser import root  # noqa: F401
+from .test_browser import page  # noqa: F401
 
 
 def words(response):
@@ -54,19 +57,19 @@ def treadle(backend):
 @on_sqlite
 def test_a_schedule_is_run_once_paused_and_resumed_without_its_code(shop):
     client = mounted(App(shop.store))
-    page = client.get("/schedules")
-    assert "-01-01 08:30 JST" in words(page)
-    first, second = (client.post("/change/schedule", data=form(page, "Run now")) for _ in "12")
+    shown = client.get("/schedules")
+    assert "-01-01 08:30 JST" in words(shown)
+    first, second = (client.post("/change/schedule", data=form(shown, "Run now")) for _ in "12")
     assert ("Enqueued a job of report" in words(first), "No second job" in words(second)) == (True, True)
     [job] = shop.jobs.filter(task="report")
     assert f'/jobs/{job.id}"' in second.text
     shop.job(job.id).fail("No.")
     shop.job(job.id).remove()
-    page = client.post("/change/schedule", data=form(second, "Pause"))
-    assert "failed Its job is no longer kept" in words(page)
+    shown = client.post("/change/schedule", data=form(second, "Pause"))
+    assert "failed Its job is no longer kept" in words(shown)
     assert [each.paused for each in shop.schedules] == [True]
-    page = client.post("/change/schedule", data=form(page, "Resume"))
-    client.post("/change/schedule", data=form(page, "Run now"))
+    shown = client.post("/change/schedule", data=form(shown, "Resume"))
+    client.post("/change/schedule", data=form(shown, "Run now"))
     assert [(each.paused, each.last_state) for each in shop.schedules] == [(False, "ready")]
     assert "<button name" not in mounted(shop, read_only=True).get("/schedules").text
 
@@ -103,8 +106,8 @@ def test_a_limit_is_changed_but_not_from_a_stale_page(shop):
     def show(**key):
         return client.get("/limits/change", params={"name": "sends", **key})
 
-    def send(page, label, **typed):
-        return client.post("/change/limit", data=form(page, label) | typed)
+    def send(shown, label, **typed):
+        return client.post("/change/limit", data=form(shown, label) | typed)
 
     def changes():
         return {each.key: (each.override, each.paused) for each in shop.limits()}
@@ -139,3 +142,21 @@ def test_the_command_line_pauses_resumes_and_runs_a_schedule(shop, treadle):
     ran = json.loads(treadle("schedules", "run", "report", "--json"))
     assert (ran["paused"], ran["last_state"], shop.job(ran["last_job"]).info().task) == (True, "ready", "report")
     assert "paused" not in treadle("schedules", "resume", "report")
+
+
+@on_sqlite
+def test_a_double_click_runs_once_and_a_tenants_weight_is_changed_by_keyboard(shop, root, page):  # noqa: F811
+    errors = []
+    page.on("console", lambda message: errors.append(message.text))  # a breach of the content policy shows here
+    page.goto(f"{root}/schedules")
+    page.get_by_role("button", name="Run now").dblclick()
+    expect(page.locator("tbody .badge")).to_have_text("ready")
+    assert len(list(shop.jobs.filter(task="report"))) == 1
+
+    page.goto(f"{root}/limits")
+    row = page.get_by_role("row").filter(has_text='"<b>"')
+    row.get_by_role("link", name="Change").press("Enter")
+    page.get_by_label("New weight").fill("8")
+    page.keyboard.press("Enter")
+    expect(row).to_contain_text("80%")
+    assert errors == []
