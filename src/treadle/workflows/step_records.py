@@ -45,11 +45,22 @@ def decode_step(value: str) -> StepRecord:
 def read_steps(store: Reader, id: str, run: int) -> dict[str, StepRecord]:
     """The steps of one run of a job, by name, in the order that they began."""
     prefix = _prefix(run)
-    return _in_order(all_records(store, job_scope(id), prefix), prefix)
+    found = all_records(store, job_scope(id), prefix)
+    steps = {name.removeprefix(prefix): decode_step(value) for name, value in found.items()}
+    return dict(sorted(steps.items(), key=lambda each: each[1].order))
 
 
-def read_some_steps(store: Reader, id: str, run: int, most: int, most_chars: int) -> tuple[dict[str, StepRecord], bool]:
-    """As `read_steps`, but it stops at about so many steps or characters. Also returns whether it read them all."""
+class ListedStep(NamedTuple):
+    """A step of which only the place and the state have been read, which is far quicker than `decode_step`."""
+
+    order: int
+    name: str
+    is_completed: bool
+    value: str  # its record's
+
+
+def list_steps(store: Reader, id: str, run: int, most: int, most_chars: int) -> tuple[list[ListedStep], bool]:
+    """A run's steps in order, up to about so many steps or characters; and whether those are all."""
     prefix, chars, limit = _prefix(run), 0, 20
     found: dict[str, str] = {}
     while page := store.records(job_scope(id), prefix, next(reversed(found), ""), limit):
@@ -58,12 +69,12 @@ def read_some_steps(store: Reader, id: str, run: int, most: int, most_chars: int
         found |= page
         chars += sum(map(len, page.values()))
         limit = min(max((most_chars - chars) * len(found) // chars, 1), 4 * limit, 2000)
-    return _in_order(found, prefix), not page
-
-
-def _in_order(found: dict[str, str], prefix: str) -> dict[str, StepRecord]:
-    steps = {name.removeprefix(prefix): decode_step(value) for name, value in found.items()}
-    return dict(sorted(steps.items(), key=lambda each: each[1].order))
+    headers = ",".join(value.partition(" ")[0] if value.startswith("{") else "{}" for value in found.values())
+    steps = [
+        ListedStep(header.get("order", 0), name[len(prefix) :], header.get("state", "completed") == "completed", value)
+        for (name, value), header in zip(found.items(), json.loads(f"[{headers}]"), strict=True)
+    ]
+    return sorted(steps), not page
 
 
 def put_step(id: str, run: int, name: str, step: StepRecord | None) -> Put:

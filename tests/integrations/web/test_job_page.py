@@ -55,7 +55,7 @@ def test_steps_output_and_log_are_shown_as_text(app, refund):
     page = mounted(app).get("/job?id=a/b&steps=x&output=99999999999999999999&log=0")
     assert "<i>" not in page.text
     assert re.search(
-        r'load</i> completed .* took .* {"total": 12} first waiting .* signal approved', text_of(page, "steps")
+        r'load</i> completed .* took .* {"total": 12} first waiting .* signal “approved”', text_of(page, "steps")
     )
     assert '{"note": "<i>begun</i>"}' in text_of(page, "output")
     assert "WARNING shop <i>checking</i>" in text_of(page, "log")
