@@ -66,7 +66,7 @@ def _page(request: Request, id: str, mistake: str | None = None, typed: str = ""
         400 if mistake else 200,
         job=info,
         layout=lay_out(graph, info.id) if graph.edges else None,
-        call=celery_call(info),
+        is_celery=celery_call(info) is not None,  # so its result is in Celery's backend, and not in the job
         meta={name: text for name, text in info.meta.items() if name not in _HIDDEN_META},
         timeline=read_timeline(app.store, stored, _ROWS, _place(request, "steps")),
         values=values,
