@@ -16,7 +16,7 @@ DATABASES["other"] = {"ENGINE": "django.db.backends.sqlite3", "NAME": ":memory:"
 OF_TASKS = {
     "lab.named.send": {"attempts": 3, "limits": [Concurrency(1, per="user")]},
     "lab.named.report": {"dedupe": Unique(), "schedule": Every(3600, args={"kind": "hourly"})},
-    "lab.named.outstay": {"timeout": 0.05},
+    "lab.named.outstay": {"timeout": 0.05, "logs": True},
     "lab.named.threaded": {"isolated": False},
 }
 TASKS = {"default": {"BACKEND": "treadle.contrib.django.Backend", "QUEUES": [], "OPTIONS": {"TASKS": OF_TASKS}}}

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import logging
 import os
 import signal
 import threading
@@ -52,6 +53,7 @@ def fail_in_a_group():
 
 @task
 def outstay():
+    logging.getLogger("lab").info("waiting")
     current_job().wait_for_stop(5)
     return "partial"
 

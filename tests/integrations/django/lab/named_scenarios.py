@@ -140,6 +140,7 @@ class InAnEmbeddedWorker(Listening):
         app.worker().run(until_empty=True)
         result.refresh()
         assert (result.status, self.finished) == ("FAILED", [("FAILED", [TimeoutError])])
+        assert "waiting" in [line.message for line in app.job(result.id).logs()]
 
     def test_task_finished_tells_what_the_store_has(self):
         def read(task_result, **_):
