@@ -11,7 +11,7 @@ from contextlib import closing
 from starlette.testclient import TestClient
 from support.servers.shared import shared as servers
 
-from treadle import App, Ordered
+from treadle import App, Ordered, current_job
 from treadle.web import dashboard
 
 BATCH, ROUNDS = 5000, 9
@@ -29,11 +29,23 @@ def crowd(app: App, jobs: int) -> str:
     async def ordered(key: int) -> None:
         raise KeyError(key)
 
+    @app.task(name="long", logs=True)
+    def long() -> None:
+        job = current_job()
+        for number in range(10_000):
+            job.step(f"step-{number}", int)
+        for number in range(10_000):
+            job.emit(number)
+            logging.getLogger("benchmark").info("line %d", number)
+
+    long.using(id="long").enqueue()
+    app.worker().run(until_empty=True)
+    logging.disable()  # only now, since the long job's log is part of its page
     ran = jobs // 25
     app.enqueue_many(ordered.prepare(number % 100) for number in range(300))
     middle = app.enqueue_many(work.prepare(number) for number in range(ran))[ran // 2]
     with app.worker(concurrency=200):
-        while app.stats().total_failed + app.stats().total_completed < ran + 100:
+        while app.stats().total_failed + app.stats().total_completed < ran + 101:
             time.sleep(0.1)
     for start in range(ran + 300, jobs, BATCH):
         task = work.using(queue=f"queue-{start // BATCH % 10}")
@@ -47,6 +59,7 @@ def measure(app: App, id: str) -> None:
         f"/jobs/{id}",
         "/tasks?span=30d",
         "/task?name=work",
+        "/jobs/long",
         "/failures",
         "/limits",
         "/workers",
@@ -71,7 +84,6 @@ def main() -> None:
     parser.add_argument("store", nargs="?", choices=["sqlite", "postgres", "redis"], default="sqlite")
     parser.add_argument("--jobs", type=int, default=1_000_000)
     options = parser.parse_args()
-    logging.disable()
     with tempfile.TemporaryDirectory() as folder, closing(servers):
         url = f"sqlite:///{folder}/jobs.db" if options.store == "sqlite" else servers.url(options.store)
         with closing(App(url, namespace=f"treadle_benchmark_{secrets.token_hex(4)}")) as app:
