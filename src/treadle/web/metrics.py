@@ -1,6 +1,7 @@
 """The store's figures in Prometheus's text format."""
 
 from collections.abc import Callable, Iterator
+from datetime import timedelta
 from typing import NamedTuple
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -8,6 +9,15 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector, CollectorRegistry
 
 from treadle import App, QueueInfo
+from treadle.app import context_of
+from treadle.jobs.lost import Attendance
+from treadle.jobs.space import read_space
+from treadle.model.times import to_datetime
+from treadle.schedules.report import overdue_schedules
+from treadle.web.task_metrics import task_metrics
+
+_LOST_LATELY = timedelta(minutes=15)  # how long a lost worker counts, once it holds no job
+_MAX_OVERDUE = 100
 
 
 class _QueueMetric(NamedTuple):
@@ -34,6 +44,18 @@ _BY_QUEUE = [
         "oldest_ready_age_seconds",
         "How long the oldest ready job has waited.",
         lambda queue: queue.stats.oldest_ready.total_seconds(),
+    ),
+    _QueueMetric(
+        GaugeMetricFamily,
+        "startable_jobs",
+        "Ready jobs that no limit or pause holds back.",
+        lambda queue: queue.stats.startable,
+    ),
+    _QueueMetric(
+        GaugeMetricFamily,
+        "oldest_startable_age_seconds",
+        "How long the oldest job that could start has waited.",
+        lambda queue: queue.stats.oldest_startable.total_seconds(),
     ),
     _QueueMetric(GaugeMetricFamily, "queue_paused", "1 if the queue is paused.", lambda queue: queue.paused),
     _QueueMetric(GaugeMetricFamily, "queue_workers", "Live workers that serve the queue.", lambda queue: queue.workers),
@@ -71,7 +93,41 @@ class QueueCollector(Collector):
             for queue in queues:
                 family.add_metric([queue.name], metric.read(queue))
             yield family
-        yield GaugeMetricFamily("treadle_workers", "Live workers.", value=len(self._app.workers()))
+        yield from _worker_metrics(self._app, queues)
+        yield from _space_metrics(self._app)
+        context = context_of(self._app)
+        overdue = len(overdue_schedules(context, _MAX_OVERDUE))
+        yield GaugeMetricFamily("treadle_overdue_schedules", "Schedules whose time passed with no job.", value=overdue)
+        yield from task_metrics(context)
+
+
+def _worker_metrics(app: App, queues: list[QueueInfo]) -> Iterator[Metric]:
+    attendance, leased = Attendance(app.store), app.workers()
+    yield GaugeMetricFamily("treadle_workers", "Live workers.", value=len(leased))
+    since = to_datetime(attendance.now) - _LOST_LATELY
+    lost = sum(1 for worker in attendance.lost_workers() if worker.held or worker.seen_at > since)
+    yield GaugeMetricFamily("treadle_lost_workers", "Workers that were lost lately, or still hold jobs.", value=lost)
+
+    workers = [worker for worker in leased if worker.id not in attendance.silent]
+    yield GaugeMetricFamily("treadle_slots", "Slots of the live workers.", value=sum(each.slots for each in workers))
+    in_use = sum(each.slots_in_use for each in workers)
+    yield GaugeMetricFamily("treadle_slots_in_use", "Slots that have a job.", value=in_use)
+    slots = GaugeMetricFamily("treadle_queue_slots", "Slots of the workers that serve the queue.", labels=["queue"])
+    busy = GaugeMetricFamily("treadle_queue_slots_in_use", "Those that have a job, of any queue.", labels=["queue"])
+    for queue in queues:
+        serving = [each for each in workers if each.queues is None or queue.name in each.queues]
+        slots.add_metric([queue.name], sum(each.slots for each in serving))
+        busy.add_metric([queue.name], sum(each.slots_in_use for each in serving))
+    yield from (slots, busy)
+
+
+def _space_metrics(app: App) -> Iterator[Metric]:
+    space = read_space(app.store)
+    yield GaugeMetricFamily("treadle_store_full", "1 if the store is known to be out of space.", value=space.is_full)
+    if space.used is not None:
+        yield GaugeMetricFamily("treadle_store_used_bytes", "Memory or disk that the store takes.", value=space.used)
+    if space.limit is not None:
+        yield GaugeMetricFamily("treadle_store_limit_bytes", "The most that the store can take.", value=space.limit)
 
 
 def render(app: App) -> tuple[bytes, str]:

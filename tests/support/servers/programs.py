@@ -18,6 +18,7 @@ class Package(NamedTuple):
     oldest: int  # the lowest major version
     debian: tuple[str, ...]
     conda: tuple[str, ...]  # tried in order
+    unpacked: bool = False  # one program is taken from any of the Debian packages, which are not installed
 
 
 PACKAGES = {
@@ -26,8 +27,14 @@ PACKAGES = {
     "pgbouncer": Package(("pgbouncer",), 1, ("pgbouncer",), ("pgbouncer",)),
     "node": Package(("node",), 20, ("nodejs", "npm"), ("nodejs",)),
     "chromium": Package(("chromium", "chromium-browser", "google-chrome"), 111, ("chromium",), ()),
+    "promtool": Package(("promtool",), 2, ("prometheus", "promtool"), (), unpacked=True),
 }
 BESIDE = {"initdb": "postgres", "psql": "postgres", "pg_dump": "postgres", "npm": "node"}
+
+_UNPACK = (  # given a folder, a package and a program
+    'mkdir -p "$1" && cd "$1" && apt-get download -qq "$2" && '
+    'dpkg-deb --fsys-tarfile "$2"_*.deb | tar -x --strip-components=2 "./usr/bin/$3" && rm *.deb && touch installed'
+)
 
 _forbidden = False
 
@@ -102,7 +109,10 @@ def _install(name: str, package: Package) -> str:
 
 
 def _installers(package: Package) -> Iterator[list[str]]:
-    if os.geteuid() == 0 and shutil.which("apt-get"):
+    if package.unpacked:
+        unpack = [["sh", "-c", _UNPACK, "sh", str(TOOLS / name), name, package.programs[0]] for name in package.debian]
+        yield from (*unpack, ["sh", "-c", "apt-get update -qq"], *unpack)
+    elif os.geteuid() == 0 and shutil.which("apt-get"):
         yield ["apt-get", "update", "-qq"]
         if _debian_major_version(package.debian[0]) >= package.oldest:
             yield ["apt-get", "install", "-qq", "--no-install-recommends", *package.debian]
