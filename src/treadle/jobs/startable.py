@@ -17,7 +17,8 @@ from treadle.stores.protocol import Store
 from treadle.stores.types import COST_PREFIX, GATE_PAUSES, LIMITS, Lane, LimitRule, Micros, Snapshot, StoredJob
 
 SAMPLE = 500  # unparked jobs that are read, shared among the lanes that need a sample
-_LEAST_SAMPLE = 20  # for each of those lanes
+_LEAST_SAMPLE = 10  # for each of those lanes
+_IN_LINE = 6  # jobs that are counted in line, for each job of the sample
 
 LaneName = tuple[str, str]  # queue and task
 
@@ -70,7 +71,8 @@ def _read_groups(store: Store, sampler: SamplingStore, lanes: Sequence[Lane], no
         else:
             yield _Group((lane.queue, lane.task), lane.counts["ready"], lane.ready_since or now, holding)
     for lane in sampled:
-        behind = sampler.sample_ready(lane.queue, lane.task, max(SAMPLE // len(sampled), _LEAST_SAMPLE))
+        size = max(SAMPLE // len(sampled), _LEAST_SAMPLE)
+        behind = sampler.sample_ready(lane.queue, lane.task, size, size * _IN_LINE)
         yield from _sampled_groups(store, behind, now)
 
 

@@ -32,11 +32,12 @@ class Space(NamedTuple):
 class SamplingStore(Protocol):
     """A store that can show what its limits hold back, at a cost that does not grow with the number of jobs."""
 
-    def sample_ready(self, queue: str, task: str, limit: int) -> dict[str, int]:
-        """Returns the ids of up to `limit` of a lane's unparked ready jobs, and of its first READY_SAMPLE ready jobs.
+    def sample_ready(self, queue: str, task: str, limit: int, in_line: int) -> dict[str, int]:
+        """Returns the ids of a lane's next `limit` unparked jobs, and of as many of its oldest other ready jobs, though
+        no more than READY_SAMPLE of those.
 
-        Each has the number of jobs with the same keys that are in line behind it, or any lower number. A store may stop
-        counting at READY_SAMPLE, and need not count for a job that is itself in line.
+        Each has the number of jobs with the same keys that are in line behind it, or any lower number. A store that
+        must read jobs to count them reads no more than `in_line` in all.
         """
 
     def gate_use(self, gates: Sequence[tuple[str, Micros]]) -> list[GateUse]:

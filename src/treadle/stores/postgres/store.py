@@ -199,8 +199,8 @@ class PostgresStore:
         request = {"names": None if names is None else list(names), "limit": limit}
         return list(map(Gate._make, self._call("gates", request)))
 
-    def sample_ready(self, queue: str, task: str, limit: int) -> dict[str, int]:
-        return dict(self._call("sample_ready", {"queue": queue, "task": task, "limit": limit}))
+    def sample_ready(self, queue: str, task: str, limit: int, in_line: int) -> dict[str, int]:
+        return dict(self._call("sample_ready", {"queue": queue, "task": task, "limit": limit, "in_line": in_line}))
 
     def gate_use(self, gates: Sequence[tuple[str, Micros]]) -> list[GateUse]:
         return list(map(GateUse._make, self._call("gate_use", list(gates))))

@@ -176,7 +176,7 @@ class RedisStore:
     def gates(self, names: Sequence[str] | None = None, limit: int = 100) -> list[Gate]:
         return list(map(Gate._make, self._call("gates", names=None if names is None else list(names), limit=limit)))
 
-    def sample_ready(self, queue: str, task: str, limit: int) -> dict[str, int]:
+    def sample_ready(self, queue: str, task: str, limit: int, in_line: int) -> dict[str, int]:
         return dict(self._call("sample_ready", queue=queue, task=task, limit=limit))
 
     def gate_use(self, gates: Sequence[tuple[str, Micros]]) -> list[GateUse]:

@@ -150,8 +150,9 @@ class SqliteStore:
     def gates(self, names: Sequence[str] | None = None, limit: int = 100) -> list[Gate]:
         return self._database.read(lambda sql: reads.gates(sql, names, limit))
 
-    def sample_ready(self, queue: str, task: str, limit: int) -> dict[str, int]:
-        return {row[0]: row[1] for row in self._database.read(lambda sql: sql.run("sample_ready", queue, task, limit))}
+    def sample_ready(self, queue: str, task: str, limit: int, in_line: int) -> dict[str, int]:
+        rows = self._database.read(lambda sql: sql.run("sample_ready", queue, task, limit, in_line))
+        return {row[0]: row[1] for row in rows}
 
     def gate_use(self, gates: Sequence[tuple[str, Micros]]) -> list[GateUse]:
         return list(map(GateUse._make, self._database.read(lambda sql: sql.run("gate_use", to_json(list(gates))))))

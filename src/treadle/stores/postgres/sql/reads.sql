@@ -212,23 +212,25 @@ RETURNS json LANGUAGE plpgsql STABLE AS $$
 DECLARE
     in_lane bigint := treadle.lane_of(request ->> 'queue', request ->> 'task');
     size bigint := (request ->> 'limit')::bigint;
+    in_line bigint := (request ->> 'in_line')::bigint;
 BEGIN
     RETURN (
         SELECT coalesce(json_object_agg(id, CASE WHEN woken_from IS NULL THEN 0 ELSE (
             SELECT count(*) FROM (
                 SELECT keys FROM treadle.live WHERE parked_on = treadle.key_line(in_lane, job.priority, job.keys)
-                ORDER BY lane, priority, rank, seq LIMIT ${READY_SAMPLE}
+                ORDER BY lane, priority, rank, seq LIMIT in_line / job.sampled
             ) AS behind WHERE behind.keys = job.keys
         ) END), '{}')
         FROM (
-            (SELECT id, priority, keys, woken_from FROM treadle.live
-            WHERE lane = in_lane AND state = 'ready' AND parked_on IS NULL
-            ORDER BY priority, rank, seq LIMIT size)
-            UNION ALL
-            (SELECT id, priority, keys, woken_from FROM treadle.live
-            WHERE lane = in_lane AND state = 'ready' AND holder IS NULL
-                AND (parked_on IS NOT NULL OR priority <> 0 OR rank <> 0)
-            ORDER BY seq LIMIT ${READY_SAMPLE})
+            SELECT *, count(*) OVER () AS sampled FROM (
+                (SELECT id, priority, keys, woken_from FROM treadle.live
+                WHERE lane = in_lane AND state = 'ready' AND parked_on IS NULL ORDER BY priority, rank, seq LIMIT size)
+                UNION ALL
+                (SELECT id, priority, keys, woken_from FROM treadle.live
+                WHERE lane = in_lane AND state = 'ready' AND holder IS NULL
+                    AND (parked_on IS NOT NULL OR priority <> 0 OR rank <> 0)
+                ORDER BY seq LIMIT least(size, ${READY_SAMPLE}))
+            ) AS sample
         ) AS job
     );
 END $$;

@@ -104,33 +104,35 @@ FROM json_each(?) AS wanted LEFT JOIN ns_gates AS gate ON name = wanted.value
 SELECT name FROM ns_gates AS gate WHERE parked > 0 ORDER BY {count_waiting} DESC, name LIMIT ?
 
 -- name: sample_ready
-WITH lane AS (SELECT id FROM ns_lanes WHERE queue = ? AND task = ?)
+WITH of_lane AS (SELECT id FROM ns_lanes WHERE queue = ?1 AND task = ?2), sample AS (
+    SELECT seq FROM (
+        SELECT seq FROM ns_jobs INDEXED BY ns_ready
+        WHERE state = 'ready' AND parked_on IS NULL AND lane = (SELECT id FROM of_lane)
+        ORDER BY priority, rank, seq LIMIT ?3
+    )
+    UNION
+    SELECT seq FROM (
+        SELECT seq FROM {listed} AND lane = (SELECT id FROM of_lane) AND state = 'ready'
+        ORDER BY seq LIMIT min(?3, ${READY_SAMPLE})
+    )
+), depth AS (SELECT ?4 / max(count(*), 1) AS jobs FROM sample)
 SELECT id, CASE
     WHEN line IS NOT NULL THEN (
         SELECT count(*) FROM (
             SELECT 1 FROM ns_jobs INDEXED BY ns_lined
             WHERE line = job.line AND lane = job.lane AND priority = job.priority AND seq > job.seq
-            LIMIT ${READY_SAMPLE}
+            LIMIT (SELECT jobs FROM depth)
         )
     )
     ELSE (
         SELECT count(*) FROM (
             SELECT keys FROM ns_jobs INDEXED BY ns_fair
             WHERE fair_line = job.fair_line AND lane = job.lane AND priority = job.priority AND seq > job.seq
-            LIMIT ${READY_SAMPLE}
+            LIMIT (SELECT jobs FROM depth)
         ) WHERE keys = job.keys
     )
 END
-FROM ns_jobs AS job WHERE seq IN (
-    SELECT seq FROM (
-        SELECT seq FROM ns_jobs INDEXED BY ns_ready
-        WHERE state = 'ready' AND parked_on IS NULL AND lane = (SELECT id FROM lane) ORDER BY priority, rank, seq LIMIT ?
-    )
-    UNION ALL
-    SELECT seq FROM (
-        SELECT seq FROM {listed} AND lane = (SELECT id FROM lane) AND state = 'ready' ORDER BY seq LIMIT ${READY_SAMPLE}
-    )
-)
+FROM sample CROSS JOIN ns_jobs AS job USING (seq)
 
 -- name: gate_use
 SELECT

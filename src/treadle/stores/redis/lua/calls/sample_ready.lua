@@ -12,9 +12,8 @@ if #ids < request.limit then
     table.insert(ids, id_of(ref))
   end
 end
-for _, id in ipairs(call('ZRANGE', state_key(lane_name, ${READY}), '0', digits(${READY_SAMPLE} - 1))) do
-  table.insert(ids, id)
-end
+local last = digits(math.min(request.limit, ${READY_SAMPLE}) - 1)
+for _, id in ipairs(call('ZRANGE', state_key(lane_name, ${READY}), '0', last)) do table.insert(ids, id) end
 
 local found = {}
 for at, packed in ipairs(fetch(JOBS, ids)) do
