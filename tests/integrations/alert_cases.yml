@@ -2,6 +2,7 @@
 rule_files: [../../examples/prometheus/alerts.yml]
 tests:
   - name: all is well, with a held backlog, a paused queue and a few failures
+    interval: 1m
     input_series:
       - {series: 'up{job="treadle"}', values: 1x20}
       - {series: treadle_store_full, values: 0x20}
@@ -21,6 +22,7 @@ tests:
       - {expr: ALERTS, eval_time: 20m, exp_samples: []}
 
   - name: all is wrong
+    interval: 1m
     input_series:
       - {series: 'up{job="treadle"}', values: 0x20}
       - {series: treadle_store_full, values: 0x17 1 0 0}

@@ -1,5 +1,6 @@
 """What fails `treadle health`, and what does not."""
 
+import json
 import shutil
 from contextlib import closing
 
@@ -14,7 +15,11 @@ def health(url, *arguments):
     return CliRunner().invoke(main, ["health", "--store", url, *arguments])
 
 
-def test_max_wait_passes_over_jobs_that_a_limit_holds(tmp_path):
+def status(url):
+    return CliRunner().invoke(main, ["status", "--store", url]).output
+
+
+def test_max_wait_and_status_pass_over_jobs_that_a_limit_holds(tmp_path):
     url = f"sqlite:///{tmp_path}/jobs.db"
     with closing(App(url)) as app:
 
@@ -22,12 +27,18 @@ def test_max_wait_passes_over_jobs_that_a_limit_holds(tmp_path):
         def work() -> None: ...
 
         app.worker().run(until_empty=True)
+        about = {"host": "h", "pid": 1, "queues": None, "tasks": ["work"], "since": 0}
+        owner = LeaseOwner("w", 3600 * SECOND, json.dumps(about))
         earlier = app.store.now() - 600 * SECOND
         app.store.clock = lambda: earlier
         app.enqueue_many(work.prepare() for _ in range(50))
+        app.store.clock = None
+        app.store.heartbeat(owner)
+        assert "At least 2 jobs could start, and the oldest has waited 10 min" in status(url)
         assert "a job has waited" in health(url, "--max-wait", "5m").output
-        app.store.exchange(LeaseOwner("w", 3600 * SECOND), 1, [], [ClaimRequest(["work"], None, 50)])
+        app.store.exchange(owner, 1, [], [ClaimRequest(["work"], None, 50)])
         assert health(url, "--max-wait", "5m").exit_code == 0
+        assert "Nothing needs attention" in status(url)
 
 
 def test_a_disk_warns_when_it_is_low_and_fails_health_when_it_is_full(tmp_path, monkeypatch):

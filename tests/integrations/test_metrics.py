@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry
 from prometheus_client.parser import text_string_to_metric_families
 from support.servers.programs import program
 
-from treadle import App, Concurrency, Fail
+from treadle import App, Backoff, Concurrency, Every, Fail
 from treadle.stores.types import SECOND, ClaimRequest, LeaseOwner
 from treadle.web.metrics import QueueCollector, render
 
@@ -65,7 +65,7 @@ def test_registering_the_collector_does_not_connect(tmp_path: Path) -> None:
 def test_a_scrape_counts_each_task_up_to_a_bound(monkeypatch):
     app = App("memory://")
 
-    @app.task(name="check", attempts=2, backoff=0)
+    @app.task(name="check", attempts=2, backoff=Backoff.fixed(0))
     def check(n: int) -> None:
         if n < 0:
             raise ValueError(n)
@@ -100,7 +100,7 @@ def test_held_jobs_ask_for_no_slots_and_a_lost_worker_has_none():
     owner = LeaseOwner("w", 60 * SECOND, json.dumps({**json.loads(about), "lease": 60 * SECOND}))
     app.store.heartbeat(owner)
     app.store.exchange(owner, 1, [], [ClaimRequest(["work"], None, 7)])
-    app.schedules.add("often", work.prepare(), every=5)
+    app.schedules.add("often", work.prepare(), Every(5))
     found = scrape(app)
     assert (found["treadle_jobs", "default", "ready"], found["treadle_startable_jobs", "default"]) == (48, 0)
     assert (found["treadle_queue_slots", "default"], found["treadle_queue_slots_in_use", "default"]) == (7, 2)

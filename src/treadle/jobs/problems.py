@@ -25,10 +25,11 @@ _MAX_GATES = 500
 _MAX_OVERDUE = 50
 _FAILING: tuple[Literal["failed", "retrying"], ...] = "failed", "retrying"
 _RECENT = timedelta(hours=1)  # how long a lost worker stays a problem, once it holds no job
+_LONG_WAIT = timedelta(minutes=5)  # for a job that could start
 
 Kind = Literal[
     "sealed", "lost_worker", "lost_jobs", "no_worker", "warning", "damaged", "blocked", "overdue", "failed", "retrying",
-    "unserved", "misqueued", "paused", "unread",
+    "unserved", "misqueued", "slow", "paused", "unread",
 ]  # fmt: skip
 
 
@@ -169,6 +170,14 @@ def _queue_problems(queues: Sequence[QueueInfo], attendance: Attendance) -> list
                 problems.append(Problem("misqueued", title, detail, about))
             else:
                 problems.append(Problem("unserved", title, "No live worker has this task. Start one that does.", about))
+        if queue.stats.oldest_startable > _LONG_WAIT and not queue.unserved:
+            minutes = queue.stats.oldest_startable // timedelta(minutes=1)
+            detail = (
+                f"At least {_counted(queue.stats.startable)} could start, and the oldest has waited {minutes:,} min. "
+                "Add workers, or give them more slots."
+            )
+            about = {"state": "ready", "queue": queue.name}
+            problems.append(Problem("slow", f"Jobs in queue {queue.name} wait for a slot", detail, about))
     for queue in queues:
         if queue.paused:
             detail = f"It holds {_counted(queue.stats.counts['ready'], 'ready job')}."

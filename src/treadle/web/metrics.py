@@ -1,7 +1,6 @@
 """The store's figures in Prometheus's text format."""
 
 from collections.abc import Callable, Iterator
-from datetime import timedelta
 from typing import NamedTuple
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -11,12 +10,11 @@ from prometheus_client.registry import Collector, CollectorRegistry
 from treadle import App, QueueInfo
 from treadle.app import context_of
 from treadle.jobs.lost import Attendance
+from treadle.jobs.problems import worker_problems
 from treadle.jobs.space import read_space
-from treadle.model.times import to_datetime
 from treadle.schedules.report import overdue_schedules
 from treadle.web.task_metrics import task_metrics
 
-_LOST_LATELY = timedelta(minutes=15)  # how long a lost worker counts, once it holds no job
 _MAX_OVERDUE = 100
 
 
@@ -104,8 +102,7 @@ class QueueCollector(Collector):
 def _worker_metrics(app: App, queues: list[QueueInfo]) -> Iterator[Metric]:
     attendance, leased = Attendance(app.store), app.workers()
     yield GaugeMetricFamily("treadle_workers", "Live workers.", value=len(leased))
-    since = to_datetime(attendance.now) - _LOST_LATELY
-    lost = sum(1 for worker in attendance.lost_workers() if worker.held or worker.seen_at > since)
+    lost = len(worker_problems(attendance, attendance.lost_workers()))
     yield GaugeMetricFamily("treadle_lost_workers", "Workers that were lost lately, or still hold jobs.", value=lost)
 
     workers = [worker for worker in leased if worker.id not in attendance.silent]
