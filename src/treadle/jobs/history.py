@@ -140,11 +140,8 @@ def _percentiles(histogram: Histogram) -> dict[Percentile, timedelta]:
 def _totals_at(context: AppContext, task: str | None, minutes: Sequence[int], now: Micros) -> dict[str, list[Counts]]:
     """For one task or all, the totals from before each minute, and then the present ones. Aliases count as the task."""
     store, names = context.store, None if task is None else context.aliases.all_names([context.aliases.current(task)])
-    while True:
-        reports = read_scope(store, REPORTS)
-        merged = _merged_at(store, names, minutes)
-        if None not in store.lookup([(REPORTS, name) for name in reports]):
-            break  # otherwise a merge came in between, and its reports might count twice
+    reports, texts = _read_together(store, names)
+    merged = _merged_at(store, texts, minutes)
     columns: list[dict[str, Counts]] = [{} for _ in range(len(minutes) + 1)]
     for name, totals in merged.items():
         for column, counts in zip(columns, totals, strict=True):
@@ -156,12 +153,20 @@ def _totals_at(context: AppContext, task: str | None, minutes: Sequence[int], no
     return {name: [column.get(name, Counts()) for column in columns] for name in columns[-1]}
 
 
-def _merged_at(store: Store, tasks: Sequence[str] | None, minutes: Sequence[int]) -> dict[str, list[Counts]]:
-    texts: Mapping[str, str | None]
-    if tasks is None:
-        texts = read_scope(store, TOTALS)
-    else:
-        texts = dict(zip(tasks, store.lookup([(TOTALS, task) for task in tasks]), strict=True))
+def _read_together(store: Store, tasks: Sequence[str] | None) -> tuple[dict[str, str], Mapping[str, str | None]]:
+    """Reads the reports and the totals. It reads again if a merge came in between, since a report might be in both."""
+    totals: Mapping[str, str | None]
+    while True:
+        reports = read_scope(store, REPORTS)
+        if tasks is None:
+            totals = read_scope(store, TOTALS)
+        else:
+            totals = dict(zip(tasks, store.lookup([(TOTALS, task) for task in tasks]), strict=True))
+        if None not in store.lookup([(REPORTS, name) for name in reports]):
+            return reports, totals
+
+
+def _merged_at(store: Store, texts: Mapping[str, str | None], minutes: Sequence[int]) -> dict[str, list[Counts]]:
     totals = {task: parse_totals(text) for task, text in texts.items()}
     # Nothing was counted between a minute and the next checkpoint, so that one has the minute's totals.
     wanted = {
