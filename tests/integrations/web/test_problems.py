@@ -3,6 +3,7 @@
 import html
 import json
 import re
+import shutil
 import subprocess
 import sys
 import threading
@@ -16,7 +17,9 @@ from treadle import App, ErrorInfo, Ordered
 from treadle.cli import main
 from treadle.jobs import failures, roster
 from treadle.jobs.error_groups import error_group
+from treadle.jobs.lost import Attendance
 from treadle.stores.types import SECOND, ClaimRequest, LeaseOwner
+from treadle.transfer.contents import Namespace, read_all_but_jobs
 
 from .conftest import mounted, on_each_store, on_sqlite
 
@@ -228,3 +231,23 @@ def test_a_ready_job_says_that_all_slots_are_busy(app):
         reason = second.info().blocked_by
         release.set()
     assert reason.startswith("all slots are busy")
+
+
+@on_sqlite
+def test_a_store_that_is_nearly_full_is_a_problem(app, backend, tmp_path, monkeypatch):
+    app.migrate()
+    usage = shutil.disk_usage(tmp_path)._replace(total=1 << 40, free=30 << 20)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
+    assert "The store needs attention" in mounted(app).get("/").text
+    assert "The store needs attention" in treadle(backend, "status")
+
+
+def test_a_copy_takes_the_trace_of_recovered_jobs_and_makes_no_live_worker_lost():
+    old, new = App("memory://"), App("memory://")
+    job = old.task(nothing).enqueue()
+    pretend_worker(old.store, "dead", claim=1)
+    pretend_worker(old.store, "live")
+    roster.note_recovered(old.store, [old.store.get([job.id])[job.id]])
+    for part in read_all_but_jobs(Namespace(old.store, "old")):
+        new.store.restore(part)
+    assert [(each.id, each.recovered) for each in Attendance(new.store).lost_workers()] == [("dead", 1)]
