@@ -77,7 +77,6 @@ nav:
       - serverless.md
       - jobs.md
       - dashboard.md
-      - history.md
       - monitoring.md
       - retention.md
   - Stores:
