@@ -7,7 +7,6 @@ import re
 import shutil
 import subprocess
 import sys
-import tarfile
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -31,10 +30,9 @@ def download(python):
         (HOME / "requirements.txt").write_text(pinned[0])
         options = ["--quiet", "--disable-pip-version-check", "--no-deps", "--no-binary", "celery"]
         subprocess.run([python, "-m", "pip", "download", *options, "-r", "requirements.txt"], cwd=HOME, check=True)
-        with tarfile.open(HOME / f"{source.name}.tar.gz") as archive:
-            for wanted in ("t/", "pyproject.toml"):  # not the package itself, which must be the installed one
-                members = [each for each in archive if each.name.startswith(f"{source.name}/{wanted}")]
-                archive.extractall(HOME, members, filter="data")
+        # Not the package itself, which must be the installed one.
+        wanted = [f"{source.name}/t", f"{source.name}/pyproject.toml"]
+        subprocess.run(["tar", "-xzf", f"{source.name}.tar.gz", *wanted], cwd=HOME, check=True)
     return source
 
 
