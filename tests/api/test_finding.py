@@ -87,3 +87,13 @@ def test_a_large_graph_keeps_its_failed_job(app, shape):
         graph = root.graph(limit=4)
         assert {root.id, jobs[20].id} <= {job.id for job in graph.jobs} <= {job.id for job in (*jobs, last)}
         assert len(graph.jobs) == 4 and not graph.is_whole
+
+
+@on_sqlite
+def test_newer_failures_do_not_hide_a_graphs_failed_job(app):
+    task = app.task(echo, attempts=1)
+    first = task.enqueue()
+    rest = app.enqueue_many(task.using(after=[first]).prepare("bad" if n == 240 else n) for n in range(250))
+    app.enqueue_many(task.prepare("bad") for _ in range(320))
+    app.worker().drain()
+    assert [job.id for job in first.graph(limit=4).jobs if job.state == "failed"] == [rest[240].id]
