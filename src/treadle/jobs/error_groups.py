@@ -19,12 +19,19 @@ _ID = re.compile(
     re.IGNORECASE | re.VERBOSE,
 )
 _NUMBERS = re.compile(r"-?\d+(?:(?:[-.:]|, ?)-?\d+)*")  # a decimal, a date, an address or a list is one value
+# An HTTP status is a number, but says which error it is.
+_STATUS = re.compile(r"\b(?:http|status|status_code|code|error|returned)\W{1,3}([45]\d\d)\b", re.IGNORECASE)
 
 
 def error_group(errors: Sequence[ErrorInfo]) -> str:
     """A short name for the last of a job's errors, which jobs with the same error share."""
-    text = "".join(f"{last.type}\n{_without_ids(last.message)}" for last in errors[-1:])
+    text = "".join(f"{last.type}\n{_status(last.message)}{_without_ids(last.message)}" for last in errors[-1:])
     return hashlib.blake2b(text.encode(errors="backslashreplace"), digest_size=6).hexdigest()
+
+
+def _status(message: str) -> str:
+    found = _STATUS.search(message[:_LONGEST])
+    return f"{found[1]} " if found else ""
 
 
 def _without_ids(message: str) -> str:

@@ -11,7 +11,17 @@ from treadle.jobs.celery_call import celery_call
 from treadle.jobs.info import stored_job_of
 
 # "job ID" as reasons, errors and placeholders write it. What follows the id tells it from prose such as "job is".
-_MENTION = re.compile(r"(?<=\b[Jj]ob )([^\s\"]+?)(?=\)\"|,? (?:of \S+(?:,| failed| was)|is ahead|which is)|, which )")
+_MENTION = re.compile(
+    r"""
+    (?<=\b[Jj]ob[ ])
+    (
+        (?:(?!\b[Jj]ob[ ]|,[ ]which[ ])[^"\n]){1,200}?  # a custom id may have spaces
+        (?=\)"|[ ]is[ ]ahead,|[ ]of[ ]\S+(?:,[ ]which[ ]|[ ]failed|[ ]was[ ]cancelled))
+      | [^\s"]{1,200}?(?=,[ ]which[ ]|,[ ]but[ ]both|[ ]of[ ][^,]{1,200},[ ]which[ ])
+    )
+    """,
+    re.VERBOSE,
+)
 
 
 def span(length: timedelta | float) -> str:

@@ -176,8 +176,12 @@ def test_each_error_has_its_own_group_and_redrive(app):
         ("7 " * 3000, "4711 " * 3000, True),
         ("'address1'", "'surname1'", False),
         ("bad \ud800", "", False),
+        ("HTTP 404 for customer 7", "HTTP 503 for customer 7", False),
+        ("Error code: 429", "Error code: 401", False),
+        ("HTTP Error 503 for customer 404", "HTTP Error 503 for customer 500", True),
+        ("no zip code 40210", "no zip code 50667", True),
     ],
-    ids=range(8),
+    ids=range(12),
 )
 def test_messages_that_differ_only_in_ids_and_numbers_are_one_error(one, other, is_same):
     first, second = (error_group([ErrorInfo(1, datetime.now(UTC), "KeyError", text, "")]) for text in (one, other))
