@@ -77,6 +77,7 @@ nav:
       - serverless.md
       - jobs.md
       - dashboard.md
+      - history.md
       - monitoring.md
       - retention.md
   - Stores:
