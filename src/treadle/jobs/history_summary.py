@@ -47,11 +47,12 @@ def trend(factor: float | None) -> str | None:
 
 
 def sort_tasks(tasks: Iterable[Comparison], by: str) -> list[Comparison]:
-    """Sorts by one of SORTS: names from A, and figures from the highest."""
+    """Sorts by one of SORTS: names from A, and figures from the highest, with the busier task first in a tie."""
 
-    def key(each: Comparison) -> tuple[float, str]:
+    def key(each: Comparison) -> tuple[float, int, str]:
         figure = None if by == "task" else ratio(each) if by == "change" else FIGURES[by](each.latest)
-        return 1 if figure is None else -figure, each.latest.task
+        activity = 0 if by == "task" else each.latest.started + each.latest.failed
+        return 1 if figure is None else -figure, -activity, each.latest.task
 
     return sorted(tasks, key=key)
 

@@ -7,8 +7,8 @@ from datetime import datetime, timedelta
 
 from treadle.context import AppContext
 from treadle.jobs.backlog import paused_among
+from treadle.jobs.lost import Attendance
 from treadle.jobs.startable import LaneName, Startable, read_startable
-from treadle.jobs.workers import live_workers
 from treadle.model.constants import QUEUES
 from treadle.model.errors import InvalidOption
 from treadle.model.times import Duration, to_datetime, to_micros
@@ -114,7 +114,7 @@ def _sum_totals(parts: Iterable[Totals]) -> Totals:
 def read_queues(context: AppContext) -> list[QueueInfo]:
     """Reads each queue's state and figures, by name."""
     snapshot, names = _take_snapshot(context)
-    paused, workers = paused_among(context.store, names), live_workers(context.store)
+    paused, workers = paused_among(context.store, names), Attendance(context.store).present
     startable = read_startable(context.store, snapshot, paused)
     queues = []
     for name in names:

@@ -61,6 +61,7 @@ def test_a_killed_worker_is_raised_before_its_lease_ends_and_leaves_a_trace(app,
     killed_at = app.store.now()
     app.store.clock = lambda: killed_at + 6 * SECOND
     assert len(app.workers()) == 1  # its lease stands
+    assert [queue.workers for queue in app.queues()] == [0]
     text = client.get("/").text
     assert f"(pid {process.pid}) was lost" in text and "It holds 1 job" in text and "+ 1 lost" in text
     assert "no worker is running to take it back" in job.info().blocked_by
@@ -255,3 +256,15 @@ def test_a_copy_takes_the_trace_of_recovered_jobs_and_makes_no_live_worker_lost(
     for part in read_all_but_jobs(Namespace(old.store, "old")):
         new.store.restore(part)
     assert [(each.id, each.recovered) for each in Attendance(new.store).lost_workers()] == [("dead", 1)]
+
+
+@on_sqlite
+def test_redrive_is_offered_for_the_cause_and_not_for_its_dependants(app):
+    task = app.task(nothing)
+    cause = task.enqueue()
+    task.using(after=[cause]).enqueue()
+    cause.fail("broken")
+    app.worker().drain()
+    text = mounted(app).get("/").text
+    assert "failed with DependencyFailed" in text and text.count(">Redrive<") == 1
+    assert "error=DependencyFailed" not in re.search(r'href="([^"]*)">Redrive<', text)[1]

@@ -65,3 +65,9 @@ def test_the_command_gives_what_the_api_does(app, backend, slower):
     assert treadle(ODD, "--span", "7d").output.splitlines()[-1].endswith("run p95 is 4.0x slower")
     assert "no task 'mial'" in treadle("mial").output
     assert "at most 30 days" in treadle("--span", "31d").output
+
+
+@on_sqlite
+def test_a_task_that_only_fails_is_listed_before_idle_ones(app, slower):
+    app.task(name="idle")(lambda: None)
+    assert re.findall(r'scope="row"><a href=".*?">(\w+)<', mounted(app).get("/tasks").text) == ["mail", "idle"]
