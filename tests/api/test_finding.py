@@ -21,6 +21,8 @@ def echo(value=None):
     ("typed", "matches", "misses"),
     [
         ("customer=4711", [{"customer": 4711}, {"customer": "4711"}, {"kwargs": {"customer": 4711}}], [{"x": 4711}]),
+        ("ids=7", [{"ids": [6, 7]}, {"ids": ["7"]}], [{"ids": [6, 77]}]),
+        ('{"ids": 7}', [{"ids": 7}], [{"ids": [7]}]),
         ('zip="123"', [{"zip": "123"}], [{"zip": 123}]),
         ("on=1", [{"on": 1}], [{"on": True}]),
         ("a.b = New York, c=2", [{"a": {"b": "New York"}, "c": 2}, {"a.b": "New York", "c": 2}], [{"c": 2}]),

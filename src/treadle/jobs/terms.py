@@ -20,11 +20,12 @@ class Terms:
     """Values to look for, each at a dotted path. `filter` takes them for `args` and `meta`."""
 
     wanted: Mapping[str, list[Any]]  # for each path, the values of which any will do
+    in_lists: bool = False  # whether an item of a list at the path will do too
 
     @classmethod
     def of(cls, pairs: Mapping[str, str]) -> Self:
         """Terms from paths and typed values. A value matches as text or as JSON, and in double quotes only as text."""
-        return cls({path: _readings(text) for path, text in pairs.items()})
+        return cls({path: _readings(text) for path, text in pairs.items()}, in_lists=True)
 
     @classmethod
     def parse(cls, text: str, what: str) -> Self:
@@ -50,9 +51,20 @@ class Terms:
 
         places = [values, *(values[name] for name in _KEYWORD_HOLDERS if name in values)]
         return all(
-            any(contains(found, each) for place in places for found in _at(place, path) for each in readings)
+            any(
+                contains(found, each)
+                for place in places
+                for found in self._candidates(place, path)
+                for each in readings
+            )
             for path, readings in self.wanted.items()
         )
+
+    def _candidates(self, place: Any, path: str) -> Iterator[Any]:
+        for found in _at(place, path):
+            yield found
+            if self.in_lists and isinstance(found, list):
+                yield from found
 
 
 def _readings(text: str) -> list[Any]:
