@@ -79,12 +79,13 @@ def pairs(ctx: click.Context, parameter: click.Parameter, given: Sequence[str]) 
 def terms(ctx: click.Context, parameter: click.Parameter, given: Sequence[str]) -> Terms | None:
     """Parses a repeatable filter, of which each is NAME=VALUE or a JSON object."""
     objects = [each for each in given if each.lstrip().startswith("{")]
-    wanted = dict(Terms.of(pairs(ctx, parameter, [each for each in given if each not in objects]) or {}).wanted)
+    typed = Terms.of(pairs(ctx, parameter, [each for each in given if each not in objects]) or {})
+    wanted = dict(typed.wanted)
     for each in objects:
         for name, values in Terms.parse(each, parameter.opts[0]).wanted.items():
             if wanted.setdefault(name, values) != values:
                 raise click.BadParameter(f"{name!r} is given twice, with different values.")
-    return Terms(wanted) if wanted else None
+    return Terms(wanted, typed.in_lists) if wanted else None
 
 
 def json_pairs(ctx: click.Context, parameter: click.Parameter, given: Sequence[str]) -> dict[str, Any] | None:

@@ -20,12 +20,12 @@ class Terms:
     """Values to look for, each at a dotted path. `filter` takes them for `args` and `meta`."""
 
     wanted: Mapping[str, list[Any]]  # for each path, the values of which any will do
-    in_lists: bool = False  # whether an item of a list at the path will do too
+    in_lists: frozenset[str] = frozenset()  # the paths at which an item of a list will do too
 
     @classmethod
     def of(cls, pairs: Mapping[str, str]) -> Self:
         """Terms from paths and typed values. A value matches as text or as JSON, and in double quotes only as text."""
-        return cls({path: _readings(text) for path, text in pairs.items()}, in_lists=True)
+        return cls({path: _readings(text) for path, text in pairs.items()}, frozenset(pairs))
 
     @classmethod
     def parse(cls, text: str, what: str) -> Self:
@@ -63,7 +63,7 @@ class Terms:
     def _candidates(self, place: Any, path: str) -> Iterator[Any]:
         for found in _at(place, path):
             yield found
-            if self.in_lists and isinstance(found, list):
+            if path in self.in_lists and isinstance(found, list):
                 yield from found
 
 

@@ -138,5 +138,6 @@ def test_placeholders_read_as_words_and_link_to_their_jobs(app, backend, bill):
 
     assert f"(the result of job {first.id})" in run("show", second.id)
     third = bill.enqueue("4711")
-    for typed, ids in ("customer=4711", {first.id, third.id}), ('{"customer": 4711}', {first.id}):
+    fourth = bill.enqueue([1, 4711])
+    for typed, ids in ("customer=4711", {first.id, third.id, fourth.id}), ('{"customer": 4711}', {first.id}):
         assert set(re.findall(r'"id": "(.*?)"', run("list", "--json", "--arg", typed))) == ids
