@@ -170,10 +170,14 @@ def deal(items: list[pytest.Item], workers: int) -> list[pytest.Item]:
     """Orders the tests for xdist, which gives each worker one stretch of the list.
 
     Long tests open the stretches, so that none runs alone at the end. PGlite's tests come together at the start of the
-    first stretch, because each worker that meets one spends seconds on starting a PGlite of its own.
+    first stretch, because each worker that meets one spends seconds on starting a PGlite of its own. The browser's
+    tests follow them, and so share one Chromium.
     """
     long = dict.fromkeys(item for part in LONG for item in items if part in item.nodeid)
-    rest = sorted((item for item in items if item not in long), key=lambda item: backend_of(item) != "pglite")
+    rest = sorted(
+        (item for item in items if item not in long),
+        key=lambda item: (backend_of(item) != "pglite", "page" not in item.fixturenames),
+    )
     dealt: list[pytest.Item] = []
     for worker in range(workers):
         first = list(long)[worker::workers]

@@ -1,14 +1,22 @@
-"""Three incidents, and a dashboard to look at them through."""
+"""Three incidents, and a dashboard and a browser to look at them through."""
 
 import html
 import re
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import pytest
+import uvicorn
+from playwright.sync_api import Browser, Page, expect, sync_playwright
 from starlette.applications import Starlette
 from starlette.routing import Mount
 from starlette.testclient import TestClient
+from support.servers.programs import program
 
 from treadle import App, Job, Ordered
 from treadle.web import dashboard
@@ -57,3 +65,44 @@ def incidents(app: App) -> Incidents:
     staged.ordered = [book.enqueue("acme", entry) for entry in range(3)]
     staged.stranded = [mail.using(queue="mial").enqueue(to) for to in "de"]
     return staged
+
+
+@pytest.fixture
+def root(app: App) -> Iterator[str]:
+    """The address of a dashboard that a thread serves."""
+    site = dashboard(app, authorize=lambda request: True)
+    server = uvicorn.Server(uvicorn.Config(site, log_config=None, lifespan="off", ws="none"))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        thread = threading.Thread(target=server.run, args=([listener],))
+        thread.start()
+        yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+        server.should_exit = server.force_exit = True
+        thread.join()
+
+
+_browsing = ExitStack()
+
+
+@cache
+def _browser() -> Browser:
+    _browsing.callback(_browser.cache_clear)
+    expect.set_options(timeout=30_000)
+    chromium = _browsing.enter_context(sync_playwright()).chromium
+    return _browsing.enter_context(chromium.launch(executable_path=program("chromium"), args=["--disable-quic"]))
+
+
+@pytest.fixture
+def page() -> Iterator[Page]:
+    """A tab with its own cookies and clock, in a Chromium that consecutive tests share."""
+    with _browser().new_context() as context:
+        yield context.new_page()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(nextitem: pytest.Item | None):
+    """Closes Chromium unless the next test needs it: Playwright keeps an event loop running in the main thread."""
+    try:
+        return (yield)
+    finally:
+        if "page" not in getattr(nextitem, "fixturenames", ()):
+            _browsing.close()

@@ -1,32 +1,12 @@
 """Double clicks, notices and large bulk actions, in a real browser."""
 
-import socket
-import threading
-
-import pytest
-import uvicorn
 from playwright.sync_api import expect
 
-from treadle.web import dashboard
-
 from .conftest import on_sqlite
-from .test_browser import page  # noqa: F401
-
-
-@pytest.fixture
-def root(app):
-    site = dashboard(app, authorize=lambda request: True)
-    server = uvicorn.Server(uvicorn.Config(site, log_config=None, lifespan="off", ws="none"))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        thread = threading.Thread(target=server.run, args=([listener],))
-        thread.start()
-        yield f"http://127.0.0.1:{listener.getsockname()[1]}"
-        server.should_exit = server.force_exit = True
-        thread.join()
 
 
 @on_sqlite
-def test_a_click_acts_once_and_a_large_action_goes_on_by_itself(app, root, page):  # noqa: F811
+def test_a_click_acts_once_and_a_large_action_goes_on_by_itself(app, root, page):
     errors = []
     page.on("pageerror", lambda error: errors.append(error))
     page.clock.install()

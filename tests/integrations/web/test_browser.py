@@ -5,12 +5,9 @@ import subprocess
 import sys
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
-from support.servers.programs import program
+from playwright.sync_api import expect
 
 from .conftest import on_sqlite
-
-expect.set_options(timeout=30_000)
 
 
 @pytest.fixture
@@ -24,14 +21,6 @@ def address(backend, incidents):
             process.send_signal(signal.SIGINT)
         assert process.stdout.read() == ""  # no access log, and no traceback
     assert process.returncode == 0
-
-
-@pytest.fixture
-def page():
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=program("chromium"), args=["--disable-quic"])
-        yield browser.new_page()
-        browser.close()
 
 
 @on_sqlite

@@ -1,20 +1,15 @@
 """Searching, graphs, and how an open page keeps up."""
 
 import re
-import socket
-import threading
 
 import pytest
-import uvicorn
 from click.testing import CliRunner
 from playwright.sync_api import expect
 from support.waiting import until
 
 from treadle.cli.jobs import jobs as jobs_command
-from treadle.web import dashboard
 
 from .conftest import mounted, on_sqlite
-from .test_browser import page  # noqa: F401
 
 pytestmark = on_sqlite
 
@@ -29,27 +24,16 @@ def bill(app):
     return bill
 
 
-@pytest.fixture
-def site(app):
-    server = uvicorn.Server(uvicorn.Config(dashboard(app, authorize=lambda request: True), log_config=None))
-    with socket.create_server(("127.0.0.1", 0)) as listening:
-        thread = threading.Thread(target=server.run, args=([listening],))
-        thread.start()
-        yield f"http://127.0.0.1:{listening.getsockname()[1]}"
-        server.should_exit = True
-        thread.join()
-
-
 def refresh(tab):
     """Runs the page's clock until it has refreshed once more."""
     tab.evaluate("window.done = false; addEventListener('refreshed', () => (window.done = true), {once: true})")
     until(lambda: tab.clock.run_for(500) or tab.evaluate("window.done"))
 
 
-def test_an_open_page_keeps_up_and_says_when_it_cannot(app, bill, site, page):  # noqa: F811
+def test_an_open_page_keeps_up_and_says_when_it_cannot(app, bill, root, page):
     first = bill.enqueue(1)
     page.clock.install()
-    page.goto(f"{site}/jobs")
+    page.goto(f"{root}/jobs")
     rows, paused, stale = page.locator("tbody tr"), page.locator("#paused"), page.locator("#stale")
 
     page.get_by_label("Task").fill("half typ")
@@ -93,12 +77,12 @@ def test_an_open_page_keeps_up_and_says_when_it_cannot(app, bill, site, page):  
         expect(stale).to_be_hidden()
 
 
-def test_a_search_goes_on_by_itself_and_a_graph_opens_on_its_failure(app, bill, site, page):  # noqa: F811
+def test_a_search_goes_on_by_itself_and_a_graph_opens_on_its_failure(app, bill, root, page):
     needle = bill.enqueue(4711)
     app.enqueue_many(bill.using(queue="other").prepare(n) for n in range(2100))
     waiting = []
     page.route("**/jobs?after=*", lambda route: waiting.append(route))
-    page.goto(f"{site}/jobs?args=customer%3D4711")
+    page.goto(f"{root}/jobs?args=customer%3D4711")
     expect(page.get_by_text("Looked at about 1,000 of 2,101 jobs")).to_be_visible()
     page.get_by_role("button", name="Stop").click()
     expect(page.get_by_text("Stopped.")).to_be_visible()
@@ -111,7 +95,7 @@ def test_a_search_goes_on_by_itself_and_a_graph_opens_on_its_failure(app, bill, 
     last = bill.using(after=parts).enqueue()
     app.worker(queues=["default"]).drain()
     page.set_viewport_size({"width": 360, "height": 740})
-    page.goto(f"{site}/jobs/{last.id}")
+    page.goto(f"{root}/jobs/{last.id}")
     page.locator(".graph").scroll_into_view_if_needed()
     expect(page.locator(".graph a", has_text="customer: bad")).to_be_in_viewport(ratio=0.9)
     time = page.locator("time").last

@@ -7,14 +7,12 @@ from playwright.sync_api import expect
 from treadle import Signal, current_job
 
 from .conftest import on_sqlite
-from .test_actions_browser import root  # noqa: F401
-from .test_browser import page  # noqa: F401
 
 AMOUNT = Signal("amount", int)
 
 
 @on_sqlite
-def test_the_page_follows_the_job_and_a_value_goes_once_to_the_wait_it_was_typed_for(app, root, page):  # noqa: F811
+def test_the_page_follows_the_job_and_a_value_goes_once_to_the_wait_it_was_typed_for(app, root, page):
     @app.task(logs=True)
     def refund() -> None:
         for name in "first", "second", "third":

@@ -12,8 +12,6 @@ from treadle import App, Concurrency, Cron, Fair, Rate
 from treadle.cli import main
 
 from .conftest import mounted, on_each_store, on_sqlite
-from .test_actions_browser import root  # noqa: F401
-from .test_browser import page  # noqa: F401
 
 
 def words(response):
@@ -145,7 +143,7 @@ def test_the_command_line_pauses_resumes_and_runs_a_schedule(shop, treadle):
 
 
 @on_sqlite
-def test_a_double_click_runs_once_and_a_tenants_weight_is_changed_by_keyboard(shop, root, page):  # noqa: F811
+def test_a_double_click_runs_once_and_a_tenants_weight_is_changed_by_keyboard(shop, root, page):
     errors = []
     page.on("console", lambda message: errors.append(message.text))  # a breach of the content policy shows here
     page.goto(f"{root}/schedules")
