@@ -154,3 +154,15 @@ def test_single_enqueues_keep_counting_cheap_with_no_worker(backend, jobs, sql):
         jobs.add(id)
     assert sql(f"SELECT count(*) FROM {backend.namespace}.moves").fetchone() == (0,)
     assert jobs.counts() == {"ready": 3}
+
+
+def test_a_read_folds_the_moves_that_transactions_left_with_no_worker(backend, jobs, sql):
+    jobs.add("a")
+    moves = f"{backend.namespace}.moves"
+    sql(f"INSERT INTO {moves} SELECT moves.* FROM {moves}, generate_series(1, 25000)")  # more than one batch
+    sql("BEGIN READ ONLY")
+    assert sql(f"SELECT {backend.namespace}.entry_fold_for_reader(NULL)").fetchone() == (False,)
+    sql("ROLLBACK")
+    assert jobs.counts() == {"ready": 25_001}
+    assert sql(f"SELECT count(*) FROM {moves}").fetchone() == (0,)
+    assert jobs.counts() == {"ready": 25_001}

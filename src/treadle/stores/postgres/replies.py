@@ -74,7 +74,7 @@ def sweep_result(reply: list[Any]) -> SweepResult:
 
 
 def snapshot(reply: list[Any]) -> Snapshot:
-    """Reads the reply of `entry_stats`."""
+    """Reads the reply of `entry_stats`, without its last item."""
     now, lanes, buckets, needs_followup = reply
     return Snapshot(
         now,

@@ -44,6 +44,7 @@ from treadle.stores.types import (
 )
 
 _SCRIPT_PATIENCE = 60  # seconds that the printed script waits for its locks
+_MAX_FOLDS = 50  # batches of moves that one read of the stats folds
 _SEAL_PAUSE = 0.25  # seconds between tries at a seal, in which the writes that queued behind it go through
 
 
@@ -190,7 +191,12 @@ class PostgresStore:
         return PostgresReader(self._call).records(scope, prefix, after, limit)
 
     def stats(self, span: Micros = 0, step: Micros = SECOND) -> Snapshot:
-        return replies.snapshot(self._call("stats", {"span": span, "step": step}))
+        *reply, has_many_moves = self._call("stats", {"span": span, "step": step})
+        # Enqueues in users' transactions cannot fold their moves, so with no worker up each read would be slower.
+        for _ in range(_MAX_FOLDS if has_many_moves else 0):
+            if not self._call("fold_for_reader", None):
+                break
+        return replies.snapshot(reply)
 
     def workers(self) -> list[WorkerRecord]:
         return list(map(WorkerRecord._make, self._call("workers", None)))

@@ -54,3 +54,12 @@ END $$;
 CREATE FUNCTION treadle.entry_fold() RETURNS boolean LANGUAGE sql AS $$
     SELECT treadle.fold_moves()
 $$;
+
+-- `fold_moves` for a caller that only reads, and so may lack the right to write, or be on a standby.
+CREATE FUNCTION treadle.entry_fold_for_reader(request jsonb, now bigint DEFAULT NULL) RETURNS json
+LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN to_json(treadle.fold_moves());
+EXCEPTION WHEN insufficient_privilege OR read_only_sql_transaction THEN
+    RETURN 'false';
+END $$;

@@ -134,8 +134,8 @@ BEGIN
     );
 END $$;
 
--- Returns [now, lanes, metric buckets, needs_followup]. A lane is [queue, task, sums, ready_since], a bucket is [queue,
--- start, sums], and sums are {state: [jobs, entered, elapsed]}.
+-- Returns [now, lanes, metric buckets, needs_followup, whether many moves are not yet folded]. A lane is [queue, task,
+-- sums, ready_since], a bucket is [queue, start, sums], and sums are {state: [jobs, entered, elapsed]}.
 CREATE FUNCTION treadle.entry_stats(request jsonb, now bigint DEFAULT NULL) RETURNS json LANGUAGE plpgsql STABLE AS $$
 DECLARE
     span bigint := (request ->> 'span')::bigint;
@@ -166,7 +166,7 @@ BEGIN
             WHERE span > 0 AND second > since GROUP BY 1, 2, 3
         ) AS by_state
         GROUP BY began, queue ORDER BY began, queue
-    ), (SELECT at FROM treadle.oldest_followup) IS NOT NULL);
+    ), (SELECT at FROM treadle.oldest_followup) IS NOT NULL, EXISTS (SELECT FROM treadle.moves OFFSET 5000));
 END $$;
 
 -- Returns the fields of `WorkerRecord` for each worker whose lease has not run out.
