@@ -23,6 +23,7 @@ from treadle.jobs.job import send_json
 from treadle.jobs.query import bulk_action
 from treadle.jobs.stamps import stamp
 from treadle.model.errors import suggest
+from treadle.model.words import counted
 from treadle.stores.types import STATES
 
 _FIELDS = [name for name in JobInfo.__annotations__ if not name.startswith("_")] + [
@@ -229,7 +230,7 @@ def _act_on_each(app: App, ids: tuple[str, ...], name: str, arguments: dict[str,
     """Returns how many jobs it changed, and how many of those still run."""
     found = [app.job(id).info() for id in dict.fromkeys(ids)]  # so that a mistyped id changes nothing
     if name == "retry" and ask and (completed := sum(info.state == "completed" for info in found)):
-        _confirm(f"Retry {_jobs(len(found))}? ({completed:,} completed) {_ERASES}")
+        _confirm(f"Retry {counted(len(found))}? ({completed:,} completed) {_ERASES}")
     changed = stopping = 0
     for info in found:
         if name == "retry":
@@ -287,16 +288,12 @@ def _act_on_all(query: Jobs[Any], name: str, arguments: dict[str, Any], *, ask: 
         return 0, 0
     by_state = ", ".join(f"{number:,} {state}" for state, number in states.most_common())
     warning = f" {_ERASES}" if name == "retry" and states["completed"] else ""
-    _confirm(f"{name.capitalize()} {_jobs(count)}? ({by_state}){warning}")
+    _confirm(f"{name.capitalize()} {counted(count)}? ({by_state}){warning}")
     with progress_bar(name.capitalize(), count) as advance:
         changed = action.run(advance)
     if changed < count:
-        click.echo(f"Left {_jobs(count - changed)} that had changed since the count.", err=True)
+        click.echo(f"Left {counted(count - changed)} that had changed since the count.", err=True)
     return changed, action.stopping
-
-
-def _jobs(count: int) -> str:
-    return f"{count:,} job{'' if count == 1 else 's'}"
 
 
 _add_action(

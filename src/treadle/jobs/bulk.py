@@ -13,6 +13,7 @@ from treadle.jobs.moves import apply_move
 from treadle.jobs.stamps import stamp
 from treadle.jobs.updates import UpdateRule
 from treadle.model.names import check_name
+from treadle.model.words import counted
 from treadle.stores.types import FINISHED, Patch, State, StoredJob
 
 Advance = Callable[[int], object]
@@ -140,10 +141,10 @@ class BulkAction:
 def describe_done(name: str, changed: int, stopping: int) -> str:
     """Says what an action did. `stopping` of the changed jobs still run, so it does not claim that they have ended."""
     ended = changed - stopping
-    done = f"{_DONE[name]} {ended:,} job{'' if ended == 1 else 's'}."
+    done = f"{_DONE[name]} {counted(ended)}."
     if not stopping:
         return done
-    asked = f"Asked {stopping:,} running job{'' if stopping == 1 else 's'} to stop."
+    asked = f"Asked {counted(stopping, 'running job')} to stop."
     return f"{done} {asked}" if ended else asked
 
 

@@ -16,6 +16,7 @@ from treadle.limits.report import DAMAGED
 from treadle.limits.rules import describe_gate
 from treadle.limits.stored_limits import rules_by_owner
 from treadle.model.times import to_datetime
+from treadle.model.words import counted
 from treadle.schedules.report import overdue_schedules
 from treadle.stores.protocol import Store
 from treadle.stores.types import DAMAGED_PREFIX, State
@@ -65,9 +66,9 @@ def read_problems(context: AppContext, queues: Sequence[QueueInfo], warnings: Se
     problems += worker_problems(attendance, lost_workers)
     if lost_jobs > sum(worker.held for worker in lost_workers):
         detail = "The worker is gone. Another takes its jobs back."
-        problems.append(Problem("lost_jobs", f"{_counted(lost_jobs)} lost", detail, {"state": "running"}))
+        problems.append(Problem("lost_jobs", f"{counted(lost_jobs)} lost", detail, {"state": "running"}))
     if not attendance.present and (pending := lost_jobs + _count(queues, "waiting", "scheduled", "retrying")):
-        detail = f"{_counted(pending)} cannot go on until one starts."
+        detail = f"{counted(pending)} cannot go on until one starts."
         problems.append(Problem("no_worker", "No worker is running", detail))
     shared = read_warnings(store) if warnings else []
     problems += [
@@ -108,7 +109,7 @@ def schedule_problems(context: AppContext) -> list[Problem]:
 def describe_failure(group: Failure, state: Literal["failed", "retrying"], is_partial: bool) -> Problem:
     """A group of failures in words, with the filters that select exactly its jobs."""
     error = group.error
-    title = f"{group.task}: {'at least ' * is_partial}{_counted(group.size)} {state}"
+    title = f"{group.task}: {'at least ' * is_partial}{counted(group.size)} {state}"
     about = {"job": group.latest, "state": state, "task": group.task, "error_group": group.group}
     if error is None:
         return Problem(state, title, "No error was recorded.", about)
@@ -120,9 +121,9 @@ def describe_failure(group: Failure, state: Literal["failed", "retrying"], is_pa
 def _describe_lost(worker: LostWorker) -> Problem:
     parts = []
     if worker.held:
-        parts.append(f"It holds {_counted(worker.held)}, which a live worker takes back once the lease has run out.")
+        parts.append(f"It holds {counted(worker.held)}, which a live worker takes back once the lease has run out.")
     if worker.recovered:
-        parts.append(f"Other workers took back {_counted(worker.recovered)}.")
+        parts.append(f"Other workers took back {counted(worker.recovered)}.")
     title, about = f"Worker {worker.host} (pid {worker.pid}) was lost", {"state": "running"} if worker.held else {}
     return Problem("lost_worker", title, " ".join(parts) or "It held no job.", about, worker.seen_at)
 
@@ -149,7 +150,7 @@ def _blocked_keys(store: Store, failed: Failures) -> tuple[list[Problem], list[P
         Problem(
             "blocked",
             f"A failed job blocks {describe_gate(gate.name)}",
-            f"It is in front{f' of {_counted(gate.parked)}' if gate.parked else ''}. "
+            f"It is in front{f' of {counted(gate.parked)}' if gate.parked else ''}. "
             "Retry it, or cancel it to let the rest go on.",
             {"job": gate.first or ""},
             stamp=stamps[gate.first],
@@ -173,21 +174,17 @@ def _queue_problems(queues: Sequence[QueueInfo], attendance: Attendance) -> list
         if queue.stats.oldest_startable > _LONG_WAIT and not queue.unserved:
             minutes = queue.stats.oldest_startable // timedelta(minutes=1)
             detail = (
-                f"At least {_counted(queue.stats.startable)} could start, and the oldest has waited {minutes:,} min. "
+                f"At least {counted(queue.stats.startable)} could start, and the oldest has waited {minutes:,} min. "
                 "Add workers, or give them more slots."
             )
             about = {"state": "ready", "queue": queue.name}
             problems.append(Problem("slow", f"Jobs in queue {queue.name} wait for a slot", detail, about))
     for queue in queues:
         if queue.paused:
-            detail = f"It holds {_counted(queue.stats.counts['ready'], 'ready job')}."
+            detail = f"It holds {counted(queue.stats.counts['ready'], 'ready job')}."
             problems.append(Problem("paused", f"Queue {queue.name} is paused", detail, {"queue": queue.name}))
     return problems
 
 
 def _count(queues: Sequence[QueueInfo], *states: State) -> int:
     return sum(queue.stats.counts[state] for queue in queues for state in states)
-
-
-def _counted(count: int, noun: str = "job") -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -11,8 +11,9 @@ from treadle import App, InvalidOption
 from treadle.jobs.bulk import describe_done
 from treadle.jobs.stamps import stamp
 from treadle.model.names import check_choice, check_name
+from treadle.model.words import counted
 from treadle.stores.types import STATES, StoredJob
-from treadle.web.display import counted, cut
+from treadle.web.display import cut
 from treadle.web.job_actions import check_action, on_all
 from treadle.web.notices import back_with_notice
 from treadle.web.rendering import render

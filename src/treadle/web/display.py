@@ -55,11 +55,6 @@ def number(count: float) -> str:
     return f"{count:,.0f}"
 
 
-def counted(count: int, noun: str = "job") -> str:
-    """A count with its noun, such as "2 jobs"."""
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def cut(text: str, most: int) -> str:
     """The text, cut to `most` characters with an ellipsis."""
     return text if len(text) <= most else text[: most - 1] + "…"

@@ -4,6 +4,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
+from treadle.model.words import counted
 from treadle.stores.types import STATES
 from treadle.web import display
 from treadle.web.job_actions import JOB_ACTIONS, stamped_id
@@ -23,7 +24,7 @@ _templates.filters.update(
     span=display.span,
     relative=display.relative,
     number=display.number,
-    counted=display.counted,
+    counted=counted,
     cut=display.cut,
     payload=display.payload,
     stamped_id=stamped_id,

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from treadle.jobs import outcomes
 from treadle.jobs.spec import read_spec
 from treadle.model.constants import WORKER_LOST
+from treadle.model.words import counted
 from treadle.stores.types import Claim, Micros, Outcome
 
 _PARTS = 4  # halves would take seven rounds to find one job in a hundred, and quarters take four
@@ -48,7 +49,7 @@ def suspect_group(claim: Claim) -> Group | None:
 
 def crash_outcomes(claims: Sequence[Claim], now: Micros, cause_of_death: str) -> list[Outcome]:
     """The outcomes of all the jobs that a process had when it died."""
-    message = f"Its process {cause_of_death}, with {len(claims)} job{'s' * (len(claims) != 1)}."
+    message = f"Its process {cause_of_death}, with {counted(len(claims))}."
     ended = []
     for claim in claims:
         outcome = outcomes.crashed(claim, now, message)
