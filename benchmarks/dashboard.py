@@ -15,7 +15,7 @@ from support.servers.shared import shared as servers
 from treadle import App, Concurrency, Ordered, current_job
 from treadle.web import dashboard
 
-BATCH, ROUNDS, TARGET_MS = 5000, 5, 300
+BATCH, ROUNDS, TARGET_MS = 2000, 5, 300
 
 
 def crowd(app: App, jobs: int) -> None:
@@ -48,26 +48,28 @@ def crowd(app: App, jobs: int) -> None:
     long.using(id="long").enqueue()
     app.worker().run(until_empty=True)
     logging.disable()  # only now, since the long job's log is part of its page
-    ran, held = jobs // 25, jobs // 20
+    ran, held = jobs // 25, jobs // 100
     app.limit("customers").pause()
-    app.enqueue_many(limited.prepare(number % 1000) for number in range(held))
+    for start in range(0, held, BATCH):
+        app.enqueue_many(limited.prepare(number % 1000) for number in range(start, min(start + BATCH, held)))
     app.enqueue_many(ordered.prepare(number % 100) for number in range(300))
     work.using(id="old").enqueue(1)
-    app.enqueue_many(work.prepare(number) for number in range(ran))
+    for start in range(0, ran, BATCH):
+        app.enqueue_many(work.prepare(number) for number in range(start, min(start + BATCH, ran)))
     with app.worker(concurrency=200):
         while (stats := app.stats()).total_failed + stats.total_completed < ran + 102:
             time.sleep(0.1)
-    app.limit("customers").resume()
     app.jobs.filter(task="work", state="failed").archive()
     app.enqueue_many(work.prepare(1) for _ in range(1000))
     with app.worker(concurrency=200):
         while app.stats().total_failed < ran // 2 + 1101:
             time.sleep(0.1)
+    app.limit("customers").resume()
     join.using(id="graph").enqueue([work.prepare(number).future_result for number in range(1000)])
     for number in range(200):
         app.schedules.add(f"schedule-{number}", work.prepare(number), "* * * * *")
     for turn, start in enumerate(range(app.jobs.count(), jobs, BATCH)):
-        task = (work if turn % 4 else limited).using(queue=f"queue-{turn % 10}")
+        task = (work if turn % 7 else limited).using(queue=f"queue-{turn % 10}")
         app.enqueue_many(task.prepare(number % 10_000) for number in range(start, min(start + BATCH, jobs)))
 
 
