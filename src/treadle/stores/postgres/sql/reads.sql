@@ -187,11 +187,19 @@ DECLARE
 BEGIN
     IF request -> 'names' = 'null' THEN
         names := ARRAY(
-            SELECT gate FROM (
-                SELECT treadle.real_gate(parked_on) AS gate, count(*) AS jobs FROM treadle.live
-                WHERE parked_on > '' GROUP BY parked_on OFFSET 0
-            ) AS parked
-            WHERE gate NOT IN ('', '${NEEDS_KEYS}') GROUP BY gate ORDER BY sum(jobs) DESC, gate LIMIT most
+            -- It follows lines from the real gates, as `count_parked` does, so a line that is not held costs nothing.
+            WITH RECURSIVE waiting AS (
+                SELECT parked_on AS gate, seq, woken_from FROM treadle.live
+                WHERE parked_on > '${AFTER_LINES}' AND parked_on <> '${NEEDS_KEYS}'
+                UNION ALL
+                SELECT waiting.gate, behind.* FROM waiting, unnest(waiting.woken_from) AS led, LATERAL (
+                    SELECT seq, woken_from FROM treadle.live WHERE parked_on = led
+                        AND waiting.seq = (SELECT seq FROM treadle.leaders WHERE line = led ORDER BY seq LIMIT 1)
+                    OFFSET 0
+                ) AS behind
+                WHERE waiting.woken_from IS NOT NULL
+            )
+            SELECT gate FROM waiting GROUP BY gate ORDER BY count(*) DESC, gate LIMIT most
         );
     ELSE
         names := treadle.text_array(request -> 'names');
