@@ -4,19 +4,16 @@ import argparse
 import json
 import os
 import platform
-import secrets
 import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from functools import cached_property
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from support.servers import PostgresServer, RedisServer
+from fresh_stores import Stores
 
 from .entrants import ENTRANTS, MEASURES, ROOT, STORES, Entrant, Failed, install
 from .report import Row, markdown
@@ -48,38 +45,6 @@ def parse_arguments() -> argparse.Namespace:
         arguments.chart = arguments.chart or CHART
     arguments.measure = [each for each in MEASURES if each in (arguments.measure or MEASURES)]
     return arguments
-
-
-class Stores(ExitStack):
-    """Gives each trial a new store. Not in the system's temporary folder, where a sync often costs nothing."""
-
-    @cached_property
-    def folder(self) -> Path:
-        folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix=".benchmark-", dir=ROOT)))
-        folder.chmod(0o755)  # under root, PostgreSQL runs as another user, who must be able to reach it
-        return folder
-
-    @cached_property
-    def postgres(self) -> PostgresServer:
-        reachable = os.geteuid() or all(each.stat().st_mode & 1 for each in self.folder.parents)
-        return self.enter_context(PostgresServer(durable=True, parent=self.folder if reachable else "/var/tmp"))
-
-    @contextmanager
-    def new(self, store: str) -> Iterator[tuple[str, Path]]:
-        with tempfile.TemporaryDirectory(dir=self.folder) as name:
-            folder = Path(name)
-            if store == "redis":
-                with RedisServer("--appendfsync", "everysec", parent=folder) as server:
-                    yield server.url, folder
-            elif store == "postgres":
-                database = f"bench_{secrets.token_hex(4)}"
-                self.postgres.administer(f"CREATE DATABASE {database} OWNER treadle")
-                try:
-                    yield f"{self.postgres.url.rpartition('/')[0]}/{database}", folder
-                finally:
-                    self.postgres.administer(f"DROP DATABASE {database} WITH (FORCE)")
-            else:
-                yield f"sqlite:///{folder}/jobs.db", folder
 
 
 def job_count(entrant: Entrant, trial: str, scale: float) -> int:
