@@ -34,7 +34,7 @@ BEGIN
         INSERT INTO treadle.dedupe_keys SELECT fields -> 'dedupe_key' ->> 1, id, until FROM treadle.dedupe_keys
         WHERE key = job.dedupe AND id = job.id ON CONFLICT DO NOTHING;
         IF FOUND THEN
-            PERFORM treadle.drop_key(job);
+            PERFORM treadle.drop_keys(ARRAY[job.dedupe], ARRAY[job.id]);
             job.dedupe := fields -> 'dedupe_key' ->> 1;
         END IF;
     END IF;

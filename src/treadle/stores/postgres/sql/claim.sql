@@ -88,6 +88,7 @@ CREATE FUNCTION treadle.start_jobs(claimed treadle.claim_result, chosen tid[], p
 RETURNS treadle.claim_result LANGUAGE plpgsql AS $$
 DECLARE
     batch json;
+    frees_keys boolean;
 BEGIN
     WITH started AS (
         INSERT INTO treadle.running (seq, lane, version, claimed_version, attempt, state, holder, token, started_at,
@@ -103,7 +104,7 @@ BEGIN
             CASE WHEN dedupe_frees = 'started' THEN NULL ELSE dedupe END,
             CASE WHEN permits_taken ? id THEN treadle.text_array(permits_taken -> id) END
         FROM treadle.live WHERE ctid = ANY (chosen)
-        RETURNING priority, rank, seq, id, task, queue, args, spec, attempt, errors, enqueued_at, run_at
+        RETURNING priority, rank, seq, id, task, queue, args, spec, attempt, errors, enqueued_at, run_at, dedupe_frees
     ), counted AS (
         INSERT INTO treadle.moves
         SELECT claimed.now, count(*), queue, task, 'ready', 'running',
@@ -111,8 +112,13 @@ BEGIN
         FROM started GROUP BY queue, task
     )
     SELECT json_build_array(array_agg(id), array_agg(task), array_agg(queue), array_agg(args),
-        array_agg(spec), array_agg(attempt), array_agg(errors), array_agg(enqueued_at), array_agg(run_at))
-    INTO batch FROM (SELECT * FROM started ORDER BY priority, rank, seq) AS ordered;
+        array_agg(spec), array_agg(attempt), array_agg(errors), array_agg(enqueued_at), array_agg(run_at)),
+        bool_or(dedupe_frees = 'started')
+    INTO batch, frees_keys FROM (SELECT * FROM started ORDER BY priority, rank, seq) AS ordered;
+    IF frees_keys THEN
+        PERFORM treadle.drop_keys(array_agg(dedupe), array_agg(id)) FROM treadle.live
+        WHERE ctid = ANY (chosen) AND dedupe_frees = 'started' AND dedupe IS NOT NULL;
+    END IF;
     DELETE FROM treadle.live WHERE ctid = ANY (chosen);
     claimed.jobs := claimed.jobs + cardinality(chosen);
     claimed.batches := claimed.batches || batch;
@@ -135,7 +141,7 @@ DECLARE
     size integer := least(wanted, 1000);  -- of the next window
     candidates record;
     chosen tid[];
-    no_key_or_expiry boolean;
+    none_expired boolean;
     gated boolean;  -- some job of the window has an ordered gate, or was woken from a gate
     cost bigint;
     job record;
@@ -161,12 +167,12 @@ BEGIN
         -- Lock the candidates. A row that has changed since it was read has another ctid, and must be left out. FOR
         -- UPDATE can follow a row to its new ctid, so the outer query tests the ctid again. OFFSET 0 keeps the
         -- planner from merging the two tests.
-        SELECT array_agg(ctid), bool_and(dedupe IS NULL AND coalesce(expires_at > claimed.now, true)),
+        SELECT array_agg(ctid), bool_and(coalesce(expires_at > claimed.now, true)),
             bool_or(ordered_gates IS NOT NULL OR woken_from IS NOT NULL),
             coalesce(sum(treadle.args_cost(id)) FILTER (WHERE large), 0)
-        INTO chosen, no_key_or_expiry, gated, cost
+        INTO chosen, none_expired, gated, cost
         FROM (
-            SELECT ctid, id, args IS NULL AS large, dedupe, expires_at, ordered_gates, woken_from FROM treadle.live
+            SELECT ctid, id, args IS NULL AS large, expires_at, ordered_gates, woken_from FROM treadle.live
             WHERE ctid = ANY (candidates.seen) OFFSET 0 FOR UPDATE SKIP LOCKED
         ) AS locked
         WHERE ctid = ANY (candidates.seen);
@@ -176,7 +182,7 @@ BEGIN
         END IF;
 
         -- No job needs a decision: start the whole window.
-        IF no_key_or_expiry AND NOT gated AND rules IS NULL AND cardinality(chosen) <= goal - claimed.jobs
+        IF none_expired AND NOT gated AND rules IS NULL AND cardinality(chosen) <= goal - claimed.jobs
             AND cost <= claimed.work_budget
         THEN
             claimed.work_budget := claimed.work_budget - cost;
@@ -241,24 +247,27 @@ BEGIN
 END $$;
 
 -- Claims up to `wanted` jobs of the tasks from one queue. The fast path takes the front of the queue as it is. That
--- needs no limit to be declared, and every job there to be of a wanted task, unlocked, with small arguments, and with
--- no dedupe key, expiry or gate. Any other case goes to `claim_slow`.
+-- needs every job there to be of a wanted task, unlocked and unexpired, with small arguments, and under no limit or
+-- gate. Any other case goes to `claim_slow`.
 CREATE FUNCTION treadle.claim_from_queue(claimed treadle.claim_result, in_queue text, tasks jsonb, wanted integer)
 RETURNS treadle.claim_result LANGUAGE plpgsql AS $$
 DECLARE
-    -- A job that rules out the fast path gives a NULL, which sorts first.
-    front tid[] := ARRAY(
-        SELECT address FROM (
-            SELECT CASE WHEN tasks ? task AND args IS NOT NULL
-                AND num_nonnulls(dedupe, expires_at, ordered_gates, woken_from) = 0
-                THEN ctid END AS address
+    front tid[];  -- in order of address, as a scan by ctid returns them
+BEGIN
+    SELECT addresses INTO front FROM (
+        SELECT array_agg(ctid ORDER BY ctid) AS addresses, array_agg('task:' || task) AS limit_names FROM (
+            SELECT ctid, task, tasks ? task AND args IS NOT NULL AND ordered_gates IS NULL AND woken_from IS NULL
+                AND coalesce(expires_at > claimed.now, true) AS can_start
             FROM treadle.live WHERE queue = in_queue AND state = 'ready' AND parked_on IS NULL
             ORDER BY priority, rank, seq LIMIT greatest(wanted, 0)
         ) AS next
-        WHERE NOT EXISTS (SELECT FROM treadle.records WHERE scope = '${LIMITS}') ORDER BY address NULLS FIRST
+        HAVING bool_and(can_start)
+    ) AS found
+    WHERE NOT EXISTS (
+        SELECT FROM treadle.records
+        WHERE scope = '${LIMITS}' AND name = ANY (limit_names || ('queue:' || in_queue)) OFFSET 0
     );
-BEGIN
-    IF front[1] IS NOT NULL THEN
+    IF FOUND THEN
         IF front = ARRAY(SELECT ctid FROM treadle.live WHERE ctid = ANY (front) FOR UPDATE SKIP LOCKED) THEN
             RETURN treadle.start_jobs(claimed, front, NULL);
         END IF;

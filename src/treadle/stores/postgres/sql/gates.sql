@@ -341,9 +341,6 @@ BEGIN
         IF job.ordered_gates IS NOT NULL THEN
             UPDATE treadle.ordered_gate_jobs AS entry SET place = 0 WHERE id = job.id AND entry.place > 0;
         END IF;
-        IF job.dedupe IS NOT NULL AND job.dedupe_frees = 'started' THEN
-            PERFORM treadle.drop_key(job);
-        END IF;
     END IF;
 
     -- In each line that the job leaves, and at each gate that woke it and is still open, wake the next job of its lane.

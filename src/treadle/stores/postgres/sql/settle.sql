@@ -54,38 +54,49 @@ BEGIN
     RETURN NULL;
 END $$;
 
--- Completes as one set the jobs for which `move_job` would only update the counts and release gates, and returns the
--- ids of the others. `tokens` and `results` are objects by job id, since a join with lists would be quadratic in a plan
--- made for an empty table. A row whose xmax is set may be locked, so it is one of the others.
+-- Completes as one set the jobs that have no stop request, as `move_job` would, and returns the ids of the others.
+-- `tokens` and `results` are objects by job id, since a join with lists would be quadratic in a plan made for an empty
+-- table. A row whose xmax is set may be locked, so it is one of the others.
 CREATE FUNCTION treadle.complete_plain(tokens jsonb, results jsonb, now bigint) RETURNS text[] LANGUAGE plpgsql AS $$
 DECLARE
     ids text[] := ARRAY(SELECT jsonb_object_keys(tokens));
     done text[];
     returned text[];  -- a gate for each permit
     has_ordered boolean;
+    freed_keys text[];
+    freed_by text[];
 BEGIN
     WITH gone AS (
         DELETE FROM treadle.running
-        WHERE id = ANY (ids) AND token = tokens ->> id AND xmax = '0' AND NOT has_followup
-            AND request IS NULL AND dedupe IS NULL
+        WHERE id = ANY (ids) AND token = tokens ->> id AND xmax = '0' AND request IS NULL
         RETURNING seq, lane, version, enqueued_at, run_at, started_at, followup_since, claimed_version, keep_completed,
             keep_cancelled, keep_failed, priority, attempt, id, queue, task, token, keys, ordered_gates, spec, args,
-            errors, permits
+            errors, permits, has_followup, dedupe, dedupe_frees
     ), kept AS (
         INSERT INTO treadle.history (seq, lane, version, enqueued_at, run_at, started_at, finished_at, prune_at,
             followup_since, claimed_version, keep_completed, keep_cancelled, keep_failed, priority, attempt,
-            has_followup, id, state, queue, task, token, outcome, keys, ordered_gates, spec, args, errors, result)
-        SELECT seq, lane, version + 1, enqueued_at, run_at, started_at, now, treadle.kept_until(now, keep_completed),
-            followup_since, claimed_version, keep_completed, keep_cancelled, keep_failed, priority, attempt, false, id,
-            'completed', queue, task, token, 'completed', keys, ordered_gates, spec, args, errors, results ->> id
+            has_followup, id, state, queue, task, token, outcome, keys, ordered_gates, spec, args, errors, result,
+            dedupe, dedupe_frees)
+        SELECT seq, lane, version + 1, enqueued_at, run_at, started_at, now,
+            CASE WHEN dedupe IS NULL OR dedupe_frees IS NOT NULL THEN treadle.kept_until(now, keep_completed)
+                ELSE treadle.after_key_expiry(treadle.kept_until(now, keep_completed), dedupe, id) END,
+            coalesce(followup_since, CASE WHEN has_followup THEN now END),
+            claimed_version, keep_completed, keep_cancelled, keep_failed, priority, attempt, has_followup, id,
+            'completed', queue, task, token, 'completed', keys, ordered_gates, spec, args, errors, results ->> id,
+            CASE WHEN dedupe_frees IS NULL THEN dedupe END, dedupe_frees
         FROM gone
     ), counted AS (
         INSERT INTO treadle.moves
         SELECT now, count(*), queue, task, 'running', 'completed', sum(now - started_at) FROM gone GROUP BY queue, task
     )
     SELECT coalesce(array_agg(id), '{}'), bool_or(ordered_gates IS NOT NULL),
-        CASE WHEN count(permits) > 0 THEN ARRAY(SELECT unnest(permits) FROM gone) END
-    INTO done, has_ordered, returned FROM gone;
+        CASE WHEN count(permits) > 0 THEN ARRAY(SELECT unnest(permits) FROM gone) END,
+        array_agg(dedupe) FILTER (WHERE dedupe IS NOT NULL AND dedupe_frees IS NOT NULL),
+        array_agg(id) FILTER (WHERE dedupe IS NOT NULL AND dedupe_frees IS NOT NULL)
+    INTO done, has_ordered, returned, freed_keys, freed_by FROM gone;
+    IF freed_keys IS NOT NULL THEN
+        PERFORM treadle.drop_keys(freed_keys, freed_by);
+    END IF;
     IF returned IS NOT NULL THEN
         INSERT INTO treadle.wakeups (gate, permits) SELECT gate, count(*) FROM unnest(returned) AS gate GROUP BY gate;
     END IF;

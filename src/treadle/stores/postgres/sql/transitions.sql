@@ -103,12 +103,15 @@ BEGIN
     RETURN treadle.unpark(job);
 END $$;
 
--- Deletes the row of a job's dedupe key, unless a producer has it locked. The row may safely stay, since what frees the
--- key is that the caller clears the job's `dedupe`.
-CREATE FUNCTION treadle.drop_key(job treadle.live) RETURNS void LANGUAGE plpgsql AS $$
+-- Deletes the row of each job's dedupe key, unless a producer has it locked. The row may safely stay, since what frees
+-- the key is that the caller clears the job's `dedupe`.
+CREATE FUNCTION treadle.drop_keys(keys text[], job_ids text[]) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    DELETE FROM treadle.dedupe_keys
-    WHERE key = (SELECT key FROM treadle.dedupe_keys WHERE key = job.dedupe AND id = job.id FOR UPDATE SKIP LOCKED);
+    DELETE FROM treadle.dedupe_keys WHERE ctid = ANY (ARRAY(
+        SELECT held.ctid FROM (SELECT unnest(keys) AS key, unnest(job_ids) AS id) AS job, LATERAL (
+            SELECT ctid FROM treadle.dedupe_keys WHERE key = job.key AND id = job.id FOR UPDATE SKIP LOCKED
+        ) AS held
+    ));
 END $$;
 
 -- Puts a job at the back of each of its ordered gates.
@@ -182,17 +185,21 @@ CREATE FUNCTION treadle.kept_until(finished_at bigint, keep bigint) RETURNS bigi
     SELECT finished_at + CASE WHEN keep < ${MIN_KEEP} THEN ${MIN_KEEP} ELSE keep END
 $$;
 
--- Returns when a finished job may be pruned. That is never before its dedupe key expires, so pruning need not look at
--- keys.
+-- Returns the later of `due` and the expiry of a job's dedupe key, or NULL if `due` is. A job is never pruned before
+-- its key expires, so pruning need not look at keys.
+CREATE FUNCTION treadle.after_key_expiry(due bigint, dedupe text, job_id text)
+RETURNS bigint LANGUAGE plpgsql STABLE STRICT AS $$
+BEGIN
+    RETURN greatest(due, (SELECT until FROM treadle.dedupe_keys WHERE key = dedupe AND id = job_id));
+END $$;
+
+-- Returns when a finished job may be pruned.
 CREATE FUNCTION treadle.prune_time(job treadle.live) RETURNS bigint LANGUAGE plpgsql AS $$
 DECLARE
     due bigint := treadle.kept_until(job.finished_at, CASE job.state
         WHEN 'completed' THEN job.keep_completed WHEN 'cancelled' THEN job.keep_cancelled ELSE job.keep_failed END);
 BEGIN
-    IF due IS NULL OR job.dedupe IS NULL THEN
-        RETURN due;
-    END IF;
-    RETURN greatest(due, (SELECT until FROM treadle.dedupe_keys WHERE key = job.dedupe AND id = job.id));
+    RETURN coalesce(treadle.after_key_expiry(due, job.dedupe, job.id), due);
 END $$;
 
 -- Puts the job in a new state, counts the move, and applies the effects of finishing or of becoming unfinished.
@@ -208,7 +215,7 @@ BEGIN
         job.finished_at := now;
         job.expires_at := NULL;
         IF job.dedupe IS NOT NULL AND (new_state = 'cancelled' OR job.dedupe_frees IS NOT NULL) THEN
-            PERFORM treadle.drop_key(job);
+            PERFORM treadle.drop_keys(ARRAY[job.dedupe], ARRAY[job.id]);
             job.dedupe := NULL;
         END IF;
         IF job.ordered_gates IS NOT NULL THEN
@@ -250,7 +257,7 @@ CREATE FUNCTION treadle.delete_job(job treadle.live, now bigint) RETURNS void LA
 BEGIN
     job := treadle.leave_state(job);
     IF job.dedupe IS NOT NULL THEN
-        PERFORM treadle.drop_key(job);
+        PERFORM treadle.drop_keys(ARRAY[job.dedupe], ARRAY[job.id]);
     END IF;
     INSERT INTO treadle.moves VALUES (now, 1, job.queue, job.task, job.state, NULL);
     PERFORM treadle.drop_row(job.id);
