@@ -47,7 +47,7 @@ class InlineSink:
     def progressed(self, progress: Progress) -> None:
         self._write_progress([progress])
 
-    def timing(self, key: AttemptKey, timeout: float) -> None:
+    def timing(self, key: AttemptKey) -> None:
         pass
 
     def completing(self, key: AttemptKey) -> None:

@@ -60,7 +60,7 @@ class AttemptHost(Protocol):
     def run_from_thread(self, pending: Coroutine[Any, Any, Any]) -> Any:
         """Runs a coroutine for a handler's thread, and waits for its result."""
 
-    def start_timeout(self, attempt: "WorkerAttempt", seconds: float) -> None:
+    def start_timeout(self, key: AttemptKey, deadline: float) -> None:
         """Has the attempt asked to stop when its time is up."""
 
     def finish(self, attempt: "WorkerAttempt", outcome: Outcome, error: BaseException | None) -> None:
@@ -177,7 +177,7 @@ class WorkerAttempt(Attempt):
     def end(self, value: Any, error: BaseException | None) -> None:
         """Turns what the handler returned or raised into the outcome, and hands that to the host."""
         self.asyncio_task = None
-        if self.deadline is not None or self.subprocesses:
+        if self.subprocesses or (self.deadline is not None and time.monotonic() >= self.deadline):
             self._wait_for_subprocesses()
         self.has_ended = True
         if self.uncommitted_steps:
@@ -259,8 +259,8 @@ class WorkerAttempt(Attempt):
             self.observation = observe_attempt(self.context.logger, current_job())
         if timeout := self.timeout():
             _ = self.definition.manifest  # loading the task's types is no part of the handler's time
-            self.deadline = time.monotonic() + timeout / SECOND
-            self._host.start_timeout(self, timeout / SECOND)
+            self.deadline = deadline = time.monotonic() + timeout / SECOND
+            self._host.start_timeout(self.key, deadline)
         if self.context.events.listeners:
             self.announce_start()
         return True

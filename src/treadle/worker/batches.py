@@ -1,13 +1,13 @@
 """Gathers the claims of batch tasks. A batch's first job, its leader, takes a slot. The other members take none."""
 
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from treadle.jobs.spec import read_spec
 from treadle.stores.types import Claim, ClaimRequest
 from treadle.tasks.definition import Batching
-from treadle.worker.executor import AttemptKey, key_of
+from treadle.worker.executor import AttemptKey, key_of, task_of
 from treadle.worker.suspects import suspect_group
 
 
@@ -25,10 +25,18 @@ class Batches:
     """The batches that are forming or running. It is part of the claim state."""
 
     def __init__(self, batching: Mapping[str, Batching]) -> None:
-        self.in_use = bool(batching)
         self._batching = batching
         self._forming: dict[str, _Forming] = {}
         self._leaders: dict[AttemptKey, AttemptKey] = {}  # the leader of each other member of a started batch
+
+    @property
+    def in_use(self) -> bool:
+        """Whether a batch is forming, or has members that have yet to end."""
+        return bool(self._forming or self._leaders)
+
+    def takes_any(self, claims: Sequence[Claim]) -> bool:
+        """Whether `add` would have anything to do, given these claims."""
+        return bool(self._forming or (self._batching and not self._batching.keys().isdisjoint(map(task_of, claims))))
 
     @property
     def member_count(self) -> int:
@@ -108,8 +116,8 @@ class Batches:
         self._leaders.update({key_of(claim): leader for leader, batch in members.items() for claim in batch})
         return starting + [leader for leader, *_ in ready], members
 
-    def remove_members(self, keys: Sequence[AttemptKey]) -> None:
-        """Forgets members whose outcomes are on their way to the store."""
+    def remove_members(self, keys: Iterable[AttemptKey]) -> None:
+        """Forgets members that have their outcomes."""
         for key in keys:
             self._leaders.pop(key, None)
 

@@ -125,8 +125,10 @@ class ClaimState:
         self._outcomes += outcomes
         if confirms:
             self._confirms.update(confirms)
-        if self._slots.lent or self._slots.isolated_tasks:
+        if self._slots.in_use:
             self._slots.ended(map(key_of, outcomes))
+        if self._batches.in_use:
+            self._batches.remove_members(map(key_of, outcomes))
 
     def lend(self, loan: Loan, on_answer: Callable[[LoanAnswer], object]) -> None:
         """Frees the slot of a handler that waits. A thread or task that outlived its attempt has none to lend."""
@@ -161,8 +163,8 @@ class ClaimState:
         # After a surplus the batches start as they are, since another top-up would bring the same jobs.
         self._start(claims, [] if cut_short else exchange.top_ups, may_grow=not surplus)
         self._plan_next_poll(exchange, reply)
-        if isolated := self._slots.isolated_tasks:  # more may be ready, though the request for other jobs fell short
-            self._nudged |= any(claim.task in isolated for claim in claims)
+        # More may be ready, though the request for other jobs fell short.
+        self._nudged |= self._slots.has_isolated(claims)
 
     def exchange_failed(self, exchange: Exchange, error: Exception) -> None:
         """Keeps the exchange, to send it again after a pause."""
@@ -221,16 +223,16 @@ class ClaimState:
             return self._failed.pop(0)
         if exchange := self._resend_locked() or self._compose():
             self._unanswered.append(exchange)
-        elif self._batches.in_use and not self._unanswered:
+        elif self._batches.forming and not self._unanswered:
             self._start([], [])
         return exchange
 
     def has_room(self) -> bool:
         """Whether it could take a new job, in a free slot or in a batch that is forming."""
-        if self._batches.in_use and self._batches.forming:
+        if self._batches.forming:
             return True
         free = self._free_slots(self._executor.capacity()) if self._claiming else 0
-        return bool(self._slots.requests(free, 0, ())) if self._slots.isolated_tasks else free > 0
+        return self._slots.has_room(free)
 
     def next_wakeup(self, *, has_room: bool) -> float:
         """When `next_exchange` will have something to do, if nothing is posted before then."""
@@ -288,17 +290,11 @@ class ClaimState:
         if self._unanswered:
             # A few outcomes wait for the exchange in flight, and then share the cost of the next with others.
             worth_overlapping = halves and len(self._outcomes) >= capacity / 4
-            if (
-                not worth_overlapping
-                or batches.in_use
-                or slots.isolated_tasks
-                or len(self._unanswered) >= MAX_IN_FLIGHT
-            ):
+            if not worth_overlapping or batches.in_use or slots.in_use or len(self._unanswered) >= MAX_IN_FLIGHT:
                 return None
         outcomes = self._take_outcomes() if self._outcomes else []
         keys, requests, top_ups = list(map(key_of, outcomes)), [], []
-        if batches.in_use:
-            batches.remove_members(keys)
+        if batches.forming:
             requests = batches.top_ups(self._settings.queues, self._turn) if self._may_top_up else []
             top_ups = [task for request in requests for task in request.tasks]
         claim_is_due = self._nudged or time.monotonic() >= self._poll_at or bool(requests and batches.needs_top_up)
@@ -308,10 +304,9 @@ class ClaimState:
         if self._claiming:
             free = min(self._free_slots(capacity, len(outcomes)), (capacity + 1) // 2 if halves else capacity)
             turn = self._turn + len(self._unanswered)
-            if slots.isolated_tasks:
-                requests += slots.requests(free, turn, batches.forming)
-            elif free > 0:
-                requests.append(ClaimRequest(self._tasks, self._settings.queues, free, turn))
+            is_asking = any(slots.asks_for_isolated(each.requests) for each in self._unanswered)
+            is_busy = bool(outcomes) and time.monotonic() >= self._poll_at
+            requests += slots.requests(free, turn, batches.forming, is_busy=is_busy, is_asking=is_asking)
         if not outcomes and not (requests and claim_is_due):
             return None
         self._nudged = False
@@ -341,12 +336,11 @@ class ClaimState:
 
     def _start(self, claims: list[Claim], topped_up: list[str], *, may_grow: bool = True) -> None:
         members: BatchMembers = {}
-        if self._batches.in_use:
+        if self._batches.takes_any(claims):
             claims, members = self._batches.add(
                 claims, topped_up, may_wait=not self._one_round, may_grow=may_grow and self._may_top_up
             )
-        if self._slots.isolated_tasks:
-            self._slots.started(claims)
+        self._slots.started(claims)
         if self._undelivered:
             self._start_or_postpone([(claim, members.get(key_of(claim), ())) for claim in claims])
         elif claims:
@@ -373,7 +367,7 @@ class ClaimState:
         except Exception:
             for claim in claims:
                 for each in (*members.get(key_of(claim), ()), claim):
-                    self._outcomes.append(unstarted(each)._replace(state="scheduled", delay=SECOND))
+                    self.add_outcomes([unstarted(each)._replace(state="scheduled", delay=SECOND)])
             raise
 
     def _send_receipts(self, outcomes: list[Outcome], reply: ExchangeReply) -> None:
@@ -389,7 +383,8 @@ class ClaimState:
     def _plan_next_poll(self, exchange: Exchange, reply: ExchangeReply) -> None:
         wait = 0.0
         # An exchange that a later one overtook claims nothing, and so does not show that there is no work.
-        if len(reply.claims) < exchange.wanted and exchange.number == self._number:
+        is_short = len(reply.claims) < exchange.wanted and exchange.number == self._number
+        if is_short and not self._slots.passed_over_isolated(exchange.requests, self._batches.forming):
             next_due = inf if reply.next_at is None else (reply.next_at - reply.now) / SECOND
             wait = min(self._settings.poll, next_due)
         self._poll_at = time.monotonic() + wait

@@ -102,7 +102,7 @@ class Dispatcher:
     def progressed(self, progress: Progress) -> None:
         self.lease.add_progress(progress)
 
-    def timing(self, key: AttemptKey, timeout: float) -> None:
+    def timing(self, key: AttemptKey) -> None:
         """Does nothing: only a supervisor can enforce a timeout from outside."""
 
     def completing(self, key: AttemptKey) -> None:

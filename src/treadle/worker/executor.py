@@ -16,6 +16,7 @@ BatchMembers = Mapping[AttemptKey, Sequence[Claim]]  # the rest of each batch, b
 Confirm = Callable[[AttemptKey, State | None], None]  # gets the state that the job took, or None if its lease was lost
 
 key_of: Callable[[Claim | Outcome | Progress | HeldJob], AttemptKey] = itemgetter(0, 1)  # each starts with both
+task_of: Callable[[Claim], str] = itemgetter(Claim._fields.index("task"))
 
 # A slot that cannot be lent is kept if the awaited job is for other workers, and otherwise the wait is refused.
 LoanAnswer = Literal["lent", "kept", "refused"]
@@ -53,8 +54,8 @@ class OutcomeSink(Protocol):
     def progressed(self, progress: Progress) -> None:
         """Takes a handler's latest progress."""
 
-    def timing(self, key: AttemptKey, timeout: float) -> None:
-        """Learns that the handler is about to start, and has this many seconds."""
+    def timing(self, key: AttemptKey) -> None:
+        """Learns that a handler with a timeout is about to start."""
 
     def completing(self, key: AttemptKey) -> None:
         """Learns that the handler is recording its own outcome, so the job will leave without being lost."""

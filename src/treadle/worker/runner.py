@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import sys
-import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from contextvars import Context, copy_context
@@ -106,10 +105,10 @@ class Runner:
         """Runs a coroutine on the loop for a handler's thread, and waits for its result."""
         return asyncio.run_coroutine_threadsafe(pending, self.loop).result()
 
-    def start_timeout(self, attempt: WorkerAttempt, seconds: float) -> None:
+    def start_timeout(self, key: AttemptKey, deadline: float) -> None:
         """Has the attempt asked to stop when its time is up."""
-        self._timer.set(attempt.key, time.monotonic() + seconds)
-        self.sink.timing(attempt.key, seconds)
+        self._timer.set(key, deadline)
+        self.sink.timing(key)
 
     def finish(self, attempt: WorkerAttempt, outcome: Outcome, error: BaseException | None) -> None:
         """Logs an attempt's outcome and gives it to the sink."""
@@ -182,6 +181,7 @@ class Runner:
         """Makes an attempt for each claim. It starts those that run in threads, and returns the others."""
         on_loop, in_threads = [], []
         definitions, attempts = self.context.definitions, self._attempts
+        all_need_loop = bool(self.context.async_middleware)
         for claim in claims:
             definition = definitions.get(claim.task)
             if definition is None or (members and not definition.batching and members.get(key_of(claim))):
@@ -193,7 +193,7 @@ class Runner:
                 else self.attempt_class(self, claim)
             )
             attempts[attempt.key] = attempt
-            if self.context.needs_loop(claim.task):
+            if definition.is_async or all_need_loop:
                 on_loop.append(attempt)
             else:
                 in_threads.append(partial(self._new_variables().run, attempt.run_in_thread))

@@ -14,6 +14,8 @@ from treadle.model.times import Duration, to_seconds
 GRACE = 25  # seconds, by default
 STOP_PATIENCE = 1.0  # seconds that a handler gets to stop, once it is asked
 RETRY_SECONDS = 0.25  # between a call of the store that failed and the next try
+_LOANS_PER_SLOT = 10
+_LEAST_LOANS = 100
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,11 @@ class WorkerSettings:
     def slots(self) -> int:
         """The most handlers that run at once."""
         return self.processes * self.concurrency
+
+    @property
+    def most_loans(self) -> int:
+        """The most handlers that may have lent their slots at once."""
+        return max(_LEAST_LOANS, _LOANS_PER_SLOT * self.slots)
 
     @property
     def exit_grace(self) -> float:

@@ -15,11 +15,13 @@ from typing import Literal, NamedTuple
 from treadle.context import AppContext
 from treadle.jobs import outcomes
 from treadle.jobs.outcomes import StopReason
-from treadle.stores.types import Claim, Micros, Outcome
+from treadle.jobs.spec import read_spec
+from treadle.stores.types import SECOND, Claim, Micros, Outcome
 from treadle.worker.executor import AttemptKey, BatchMembers, key_of
 from treadle.worker.processes.child_main import child_main
 from treadle.worker.processes.messages import Ping, Start, Stop
 from treadle.worker.processes.pipe import NonBlockingPipe, for_child
+from treadle.worker.processes.timed_jobs import TimedJobs
 from treadle.worker.settings import STOP_PATIENCE
 from treadle.worker.signals import hold_stop_signals, kill_group
 from treadle.worker.suspects import Group, crash_outcomes
@@ -56,11 +58,13 @@ class _BatchMember(NamedTuple):
 class Child:
     """Starts one child process, and tracks the jobs that it has. The pool's lock guards all of its fields."""
 
-    def __init__(self, settings: ChildSettings, slots: int, *, isolated: bool) -> None:
+    def __init__(self, settings: ChildSettings, slots: int, most_jobs: int, *, isolated: bool) -> None:
         spawn = multiprocessing.get_context("spawn")
         (ours, theirs), (our_async_end, their_async_end) = _socket_pair(), _socket_pair()
         theirs, their_async_end = for_child(theirs), for_child(their_async_end)
-        arguments = settings.load, theirs, their_async_end, slots, settings.max_memory, isolated
+        memory = TimedJobs.new_memory(spawn, most_jobs)
+        self._timed_jobs = TimedJobs(memory)
+        arguments = settings.load, theirs, their_async_end, memory, slots, settings.max_memory, isolated
         self.process = spawn.Process(target=child_main, args=arguments, name="treadle-child")
         _start(self.process)
         theirs.close()
@@ -121,7 +125,7 @@ class Child:
         """Forgets the jobs that have ended, and returns the outcomes of those that it had."""
         keys = list(map(key_of, reported))
         if self.deadlines or self.stopping or self.completing or self.lent:
-            for key in keys:
+            for key in (self.deadlines.keys() | self.stopping.keys()).intersection(keys):
                 self.deadlines.pop(key, None)
                 self.stopping.pop(key, None)
             self.completing.difference_update(keys)
@@ -137,10 +141,16 @@ class Child:
             self.pipe.send(Stop(key, reason))
 
     def stop_timed_out(self) -> None:
-        """Asks each job that is past its timeout to stop."""
-        now = time.monotonic()
+        """Asks each job that is past its timeout to stop. Its time counts from the first call that finds it begun."""
+        begun, now = self._timed_jobs.begun(self.jobs.keys() - self.deadlines.keys()), time.monotonic()
+        self.deadlines.update({key: now + self._timeout_of(key) for key in begun})
         for key in [key for key, deadline in self.deadlines.items() if deadline <= now]:
             self.ask_to_stop(key, "timeout")
+
+    def _timeout_of(self, key: AttemptKey) -> float:
+        """The seconds that a job has, or the shortest such time in its batch."""
+        claims = [self.jobs[key], *(claim for leader, claim in self._members.values() if leader == key)]
+        return min(filter(None, (read_spec(claim.spec).timeout for claim in claims))) / SECOND
 
     def overdue(self) -> list[AttemptKey]:
         """The jobs that were asked to stop, have had their time to, and still run."""

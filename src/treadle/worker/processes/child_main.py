@@ -22,6 +22,7 @@ from treadle.worker.processes.messages import LendAnswered, Ping, Pong, Quit, Re
 from treadle.worker.processes.outcome_sender import OutcomeSender
 from treadle.worker.processes.output import flush_output
 from treadle.worker.processes.pipe import Pipe, keep_from_subprocesses
+from treadle.worker.processes.timed_jobs import TimedJobs
 from treadle.worker.runner import Runner, open_runner
 from treadle.worker.running_loop import outside_the_loop, separate_greenlets
 from treadle.worker.signals import hold_stop_signals, ignore_stop_signals, kill_group
@@ -32,6 +33,7 @@ def child_main(
     load: Callable[[], AppContext],
     end: socket.socket,
     async_end: socket.socket,
+    timed_jobs: object,
     concurrency: int,
     max_memory: int | None,
     isolated: bool,
@@ -58,7 +60,7 @@ def child_main(
     for hooks in context.worker_hooks:
         hooks.child_starting()
     with _lifespan_outside_the_loop(context):
-        serving = _serve(context, make_runner, Pipe(end), async_end, concurrency, max_memory)
+        serving = _serve(context, make_runner, Pipe(end), async_end, TimedJobs(timed_jobs), concurrency, max_memory)
         if main_thread:
             main_thread.run(serving)
         else:
@@ -114,10 +116,11 @@ async def _serve(
     make_runner: Callable[..., Runner],
     pipe: Pipe,
     async_end: socket.socket,
+    timed_jobs: TimedJobs,
     concurrency: int,
     max_memory: int | None,
 ) -> None:
-    sender, told_to_quit = OutcomeSender(pipe, max_memory), asyncio.Event()
+    sender, told_to_quit = OutcomeSender(pipe, timed_jobs, max_memory), asyncio.Event()
     async with open_runner(context, sender, concurrency, make_runner) as runner:
         transport, async_jobs = await runner.loop.connect_accepted_socket(partial(AsyncJobReader, runner), async_end)
         start_thread("treadle-commands", partial(_read_commands, pipe, runner, async_jobs, sender, told_to_quit))

@@ -75,13 +75,6 @@ class Progressed(NamedTuple):
     reports: list[Progress]
 
 
-class Timing(NamedTuple):
-    """A handler with a timeout is about to start."""
-
-    key: AttemptKey
-    seconds: float
-
-
 class Completing(NamedTuple):
     """A handler is recording its own outcome, so the job will leave this worker without being lost."""
 
@@ -111,5 +104,5 @@ class OverMemory(NamedTuple):
 
 
 _ToChild = Start | Stop | Settled | LendAnswered | Retaken | Ping | Quit
-_FromChild = Ready | Finished | Progressed | Timing | Completing | Lend | Retake | Pong | OverMemory
+_FromChild = Ready | Finished | Progressed | Completing | Lend | Retake | Pong | OverMemory
 Message = _ToChild | _FromChild

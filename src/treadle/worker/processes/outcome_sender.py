@@ -5,15 +5,18 @@ from collections.abc import Callable
 
 from treadle.stores.types import Outcome, Progress, State
 from treadle.worker.executor import AttemptKey, Confirm, Loan, LoanAnswer, key_of
-from treadle.worker.processes.messages import Completing, Finished, Lend, OverMemory, Progressed, Retake, Timing
+from treadle.worker.processes.messages import Completing, Finished, Lend, OverMemory, Progressed, Retake
 from treadle.worker.processes.pipe import Pipe
+from treadle.worker.processes.timed_jobs import TimedJobs
 from treadle.worker.threads import start_thread
 
 
 class OutcomeSender:
     """A child's `OutcomeSink`. Its thread gets the GIL when handlers let go of it, and sends all that is queued."""
 
-    def __init__(self, pipe: Pipe, max_memory: int | None) -> None:
+    def __init__(self, pipe: Pipe, timed_jobs: TimedJobs, max_memory: int | None) -> None:
+        self._timed_jobs = timed_jobs
+        self._has_timed = False
         self._pipe = pipe
         self._is_over_memory = _memory_check(max_memory) if max_memory else None
         self._confirms: dict[AttemptKey, Confirm] = {}
@@ -30,9 +33,9 @@ class OutcomeSender:
     def progressed(self, progress: Progress) -> None:
         self._queued.put(progress)
 
-    def timing(self, key: AttemptKey, timeout: float) -> None:
-        """Sends at once, before the handler can take the GIL and keep it."""
-        self._pipe.send(Timing(key, timeout))
+    def timing(self, key: AttemptKey) -> None:
+        self._has_timed = True
+        self._timed_jobs.add(key)
 
     def completing(self, key: AttemptKey) -> None:
         """Sends at once, so that the supervisor knows before the job leaves it."""
@@ -67,6 +70,8 @@ class OutcomeSender:
             if len(outcomes) < len(reports):
                 self._pipe.send(Progressed([each for each in reports if type(each) is Progress]))
             if outcomes:
+                if self._has_timed:
+                    self._timed_jobs.discard(map(key_of, outcomes))
                 if self._is_over_memory and self._is_over_memory():
                     self._pipe.send(OverMemory())
                 to_confirm = (

@@ -18,7 +18,7 @@ from treadle.stores.types import Claim, State, to_outcome
 from treadle.worker.attempt_log import log_outcome
 from treadle.worker.dispatcher import Dispatcher
 from treadle.worker.event_publisher import ENDINGS
-from treadle.worker.executor import AttemptKey, BatchMembers, LoanAnswer, key_of
+from treadle.worker.executor import AttemptKey, BatchMembers, LoanAnswer, key_of, task_of
 from treadle.worker.processes.child import Child, ChildSettings
 from treadle.worker.processes.hung_jobs import HungJobs
 from treadle.worker.processes.messages import (
@@ -35,7 +35,6 @@ from treadle.worker.processes.messages import (
     Retake,
     Retaken,
     Settled,
-    Timing,
 )
 from treadle.worker.processes.placement import OnDemandPlacement, Placement, SharedPlacement
 from treadle.worker.settings import WorkerSettings
@@ -90,7 +89,8 @@ class Pool:
 
     def start(self, claims: Sequence[Claim], members: BatchMembers) -> None:
         with self._lock:
-            if self._isolated_tasks or any(map(_errors_of, claims)):
+            has_isolated = self._isolated_tasks and not self._isolated_tasks.isdisjoint(map(task_of, claims))
+            if has_isolated or any(map(_errors_of, claims)):
                 for claim in claims:
                     self._queue(claim)
                 if self._isolated.waiting or self._suspects.waiting:
@@ -194,7 +194,8 @@ class Pool:
                 self._spawn(placement)
 
     def _spawn(self, placement: Placement) -> None:
-        child = Child(self._settings, placement.slots, isolated=placement.isolated)
+        most_jobs = self._worker.slots + self._worker.most_loans
+        child = Child(self._settings, placement.slots, most_jobs, isolated=placement.isolated)
         reader = threading.Thread(target=self._read_messages, args=[child], name="treadle-pipe-reader", daemon=True)
         with self._lock:
             self._children[child] = reader
@@ -267,8 +268,6 @@ class Pool:
             case Progressed(reports):
                 for progress in reports:
                     self._dispatcher.progressed(progress)
-            case Timing(key, seconds):
-                child.deadlines[key] = time.monotonic() + seconds
             case Completing(key):
                 child.completing.add(key)
             case Lend(loan):
