@@ -9,7 +9,7 @@ from pathlib import Path
 from delay import delayed
 from feature_apps import KEYS, declare
 from run_log import RunLog
-from workers import Failed, cpu_seconds, descendants, running
+from workers import cpu_seconds, descendants, running, treadle_worker
 
 from treadle import App
 
@@ -38,20 +38,18 @@ def drain(url: str, folder: Path, case: str, jobs: int, *options: str, delay: fl
             numbers = range(first, min(first + BATCH, jobs))
             app.enqueue_many([tasks[number % len(tasks)].prepare(number, f"key-{number % KEYS}") for number in numbers])
         environment = {"TREADLE_URL": distant, "BENCH_CASE": case, "BENCH_NAMESPACE": namespace}
-        with running(folder, environment, "feature_apps:app", *options, count=workers) as started:
+        with running(folder, environment, treadle_worker("feature_apps:app", *options), count=workers) as started:
             if workers > 1:
                 started.wait_until(lambda: len(app.workers()) == workers, "the workers to start", every=0.1)
                 app.queue("default").resume()
             started.wait_until(lambda: log.count(0) < jobs, "the first job", every=0.005)
             ours, everyone = started.pids(), descendants(os.getpid())
             before, left = cpu_seconds(everyone), log.count(0)
-            started.wait_until(lambda: not log.count(0), f"all {jobs} jobs to run")
+            started.wait_for_all(log)
             after = cpu_seconds(everyone | descendants(os.getpid()))
             completed = app.jobs.filter(state="completed")
             started.wait_until(lambda: completed.count() == jobs, f"all {jobs} jobs to complete")
-    if log.count(1) != jobs:
-        raise Failed(f"{jobs - log.count(1)} of {jobs} jobs ran more than once.")
-    seconds = max(log.ends) - min(log.starts)
+    seconds = log.seconds()
     cpu = {pid: (used - before.get(pid, 0)) / left * 1e6 if left else 0 for pid, used in after.items()}
     return Drain(
         rate=jobs / seconds,

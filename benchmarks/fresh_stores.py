@@ -11,6 +11,7 @@ from pathlib import Path
 from support.servers import PostgresServer, RedisServer
 
 ROOT = Path(__file__).parents[1]
+ENGINES = {"sqlite": "SQLite", "postgres": "PostgreSQL", "redis": "Redis"}
 
 
 class Stores(ExitStack):

@@ -31,6 +31,10 @@ class RunLog:
         self._runs[number] += 1
         return number + 1
 
+    def seconds(self) -> float:
+        """Returns the time from the first handler's start to the last one's end."""
+        return max(self.ends) - min(self.starts)
+
     def count(self, runs: int) -> int:
         """Returns how many jobs have run just that many times."""
         return self._runs.tobytes().count(runs)

@@ -1,4 +1,4 @@
-"""Real `treadle worker` processes for the benchmarks, and the CPU that they use."""
+"""Worker processes for the benchmarks, and the CPU that they use."""
 
 import os
 import signal
@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
+from run_log import RunLog
 
 PATIENCE = 60
 
@@ -26,9 +27,8 @@ class Workers:
         self._environment = os.environ | environment | {"PYTHONPATH": str(Path(__file__).parent.absolute())}
         self._supervisors: list[subprocess.Popen[bytes]] = []
 
-    def start(self, *arguments: str) -> None:
-        """Starts one more `treadle worker`."""
-        command = [str(Path(sys.executable).with_name("treadle")), "worker", *arguments]
+    def start(self, command: list[str]) -> None:
+        """Starts one more worker."""
         with (self._folder / "workers.log").open("ab") as log:
             self._supervisors.append(
                 subprocess.Popen(command, cwd=self._folder, env=self._environment, stdout=log, stderr=log)
@@ -41,6 +41,12 @@ class Workers:
             if time.monotonic() > deadline or any(each.poll() is not None for each in self._supervisors):
                 raise Failed(f"Gave up waiting for {what}.\n{(self._folder / 'workers.log').read_text()[-3000:]}")
             time.sleep(every)
+
+    def wait_for_all(self, log: RunLog) -> None:
+        """Waits until each of the log's jobs has run. Raises `Failed` if any ran twice."""
+        self.wait_until(lambda: not log.count(0), f"all {log.jobs} jobs to run")
+        if repeated := log.jobs - log.count(1):
+            raise Failed(f"{repeated} of {log.jobs} jobs ran more than once.")
 
     def pids(self) -> set[int]:
         """Returns the ids of the supervisors and their children."""
@@ -60,15 +66,19 @@ class Workers:
 
 
 @contextmanager
-def running(folder: Path, environment: dict[str, str], *arguments: str, count: int = 1) -> Iterator[Workers]:
-    """Runs that many of `treadle worker` with the arguments."""
+def running(folder: Path, environment: dict[str, str], command: list[str], count: int = 1) -> Iterator[Workers]:
+    """Runs that many workers."""
     workers = Workers(folder, environment)
     try:
         for _ in range(count):
-            workers.start(*arguments)
+            workers.start(command)
         yield workers
     finally:
         workers.kill()
+
+
+def treadle_worker(*arguments: str) -> list[str]:
+    return [str(Path(sys.executable).with_name("treadle")), "worker", *arguments]
 
 
 def descendants(pid: int) -> set[int]:
