@@ -36,7 +36,7 @@ def run_maintenance(
     lost = [job for job in swept.lost if watch.was_steady or _is_fetched(job)] if trusts_leases() else []
     _recover(context, lost, swept.now, LEASE_RAN_OUT)
     update_with_retry(context, swept.expired, partial(_expire, now=swept.now))
-    run_followups(context, swept.needs_followup)
+    run_followups(context, swept.needs_followup, swept.now)
     has_more = [_run_step(context, step) for step in context.maintenance_steps] if prune else []
     return swept._replace(lost=lost, more=swept.more or any(has_more))
 

@@ -20,7 +20,7 @@ from treadle.workflows.links import Link, LinkKind
 from treadle.workflows.placeholder import fill, placeholder_text
 
 _BULK_MAX_DEPENDENCIES = 20  # of one job
-_BULK_MAX_RESULT_CHARS = 16_384  # since one write copies the result into many jobs
+BULK_MAX_RESULT_CHARS = 16_384  # since one write copies the result into many jobs
 
 
 class BrokenDependency(NamedTuple):
@@ -66,13 +66,13 @@ def _release_in_bulk(context: AppContext, jobs: list[StoredJob]) -> set[str]:
     results = {
         id: result
         for id, dependency in links.read_with_payloads(context.store, ids).items()
-        if dependency.state == "completed" and len(result := dependency.result or "null") < _BULK_MAX_RESULT_CHARS
+        if dependency.state == "completed" and len(result := dependency.result or "null") < BULK_MAX_RESULT_CHARS
     }
     jobs = [job for job in jobs if all(id in results for id in job.needs)]
     if not jobs:
         return set()
     now = context.store.now()
-    patches = [_release_with(context, job, [results[id] for id in job.needs], now) for job in jobs]
+    patches = [release_with(context, job, [results[id] for id in job.needs], now) for job in jobs]
     return {job.id for job in jobs} if apply_and_announce(context, Change(patches)) else set()
 
 
@@ -213,12 +213,15 @@ def release(context: AppContext, job: StoredJob, now: Micros) -> Patch:
     if read_spec(job.spec).workflow.placeholder_tag and (with_args := context.store.get([job.id]).get(job.id)):
         inputs = links.read_inputs(context.store, job.id, list(with_args.needs))
         results = [input.result if input else "null" for input in inputs]
-        return _release_with(context, job._replace(args=with_args.args, needs=with_args.needs), results, now)
-    return _release_with(context, job, [], now)
+        return release_with(context, job._replace(args=with_args.args, needs=with_args.needs), results, now)
+    return release_with(context, job, [], now)
 
 
-def _release_with(context: AppContext, job: StoredJob, results: list[str], now: Micros) -> Patch:
-    """`results` are in the order of the job's `needs`. The patch fails it if one has no value or they are too large."""
+def release_with(context: AppContext, job: StoredJob, results: list[str], now: Micros) -> Patch:
+    """The patch that releases a job with these results, in the order of its `needs`.
+
+    It fails the job if a result has no value, or they are too large.
+    """
     fields: Fields = {
         "state": "ready" if job.run_at <= now else "scheduled",
         "run_at": max(job.run_at, now),

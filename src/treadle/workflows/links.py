@@ -31,7 +31,7 @@ LinkKind = Literal[
 ]
 
 PAGE = 500  # links that are read or written at once
-_PAYLOAD_PAGE = 20  # a whole PAGE of large payloads would not arrive within one call's deadline
+PAYLOAD_PAGE = 20  # a whole PAGE of large payloads would not arrive within one call's deadline
 
 _DEPENDANT, _NEED, _INPUT = DEPENDANT_PREFIX, NEED_PREFIX, "input:"
 
@@ -146,8 +146,8 @@ def linked_ids(store: Store, id: str, limit: int) -> Iterator[str]:
 
 def read_inputs(store: Store, dependant: str, dependencies: list[str]) -> Iterator[Input | None]:
     """Reads a job's input from each of these dependencies, in order. None where it has none."""
-    for start in range(0, len(dependencies), _PAYLOAD_PAGE):
-        for text in store.lookup([input_key(dependant, id) for id in dependencies[start : start + _PAYLOAD_PAGE]]):
+    for start in range(0, len(dependencies), PAYLOAD_PAGE):
+        for text in store.lookup([input_key(dependant, id) for id in dependencies[start : start + PAYLOAD_PAGE]]):
             if text is None:
                 yield None
             else:
@@ -160,8 +160,8 @@ def read_with_payloads(store: Store, ids: Collection[str]) -> dict[str, StoredJo
     """Reads jobs with their `args`, `result` and `needs`, a few at a time."""
     ids = list(ids)
     found: dict[str, StoredJob] = {}
-    for start in range(0, len(ids), _PAYLOAD_PAGE):
-        found |= store.get(ids[start : start + _PAYLOAD_PAGE])
+    for start in range(0, len(ids), PAYLOAD_PAGE):
+        found |= store.get(ids[start : start + PAYLOAD_PAGE])
     return found
 
 

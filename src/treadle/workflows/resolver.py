@@ -53,18 +53,22 @@ from treadle.model.errors import TreadleError
 from treadle.model.names import new_id
 from treadle.model.stored import to_text
 from treadle.schedules.last_run import noting_outcomes
-from treadle.stores.types import FINISHED, NEEDS_KEYS, Change, Fields, NewJob, Patch, Put, StoredJob
+from treadle.stores.types import FINISHED, NEEDS_KEYS, Change, Fields, Micros, NewJob, Patch, Put, StoredJob
 from treadle.tasks.manifest import TaskManifest
 from treadle.workflows import dependant, inbox, links, undo_calls
 from treadle.workflows.dependant import BrokenDependency
 from treadle.workflows.interruptions import interruption_jobs
 from treadle.workflows.links import Link
 from treadle.workflows.own_jobs import child_of
+from treadle.workflows.sole_dependants import release_sole_dependants
 
 
-def run_followups(context: AppContext, jobs: Sequence[StoredJob]) -> set[str]:
-    """Runs one round of follow-up. Returns the ids of the jobs that it changed, which may now be flagged."""
-    resolver = DependencyResolver(context)
+def run_followups(context: AppContext, jobs: Sequence[StoredJob], now: Micros | None = None) -> set[str]:
+    """Runs one round of follow-up. Returns the ids of the jobs that it changed, which may now be flagged.
+
+    `now` is the store's time, if the caller has just read it.
+    """
+    resolver = DependencyResolver(context, context.store.now() if now is None else now)
     try:
         add_missing_keys(context, [job for job in jobs if job.parked_on == NEEDS_KEYS])
         resolver.run([job for job in jobs if job.parked_on != NEEDS_KEYS])
@@ -87,11 +91,11 @@ def run_followups(context: AppContext, jobs: Sequence[StoredJob]) -> set[str]:
 class DependencyResolver:
     """One round of follow-up. `run` lists the steps, which the module's docstring explains."""
 
-    def __init__(self, context: AppContext) -> None:
+    def __init__(self, context: AppContext, now: Micros) -> None:
         self.changed: set[str] = set()  # ids of jobs that may need a follow-up in their turn
         self._context = context
         self._store = context.store
-        self._now = context.store.now()
+        self._now = now
         # By dependency, the deletions of `dependant:` records that step 3 has finished with. Step 6 writes them.
         self._spent_records: defaultdict[str, list[Put]] = defaultdict(list)
 
@@ -142,6 +146,12 @@ class DependencyResolver:
             self._notify(batch, dependencies)
 
     def _notify(self, batch: list[Link], dependencies: dict[str, StoredJob]) -> None:
+        released = release_sole_dependants(self._context, batch, dependencies, self._now)
+        for link in released:
+            self.changed.add(link.dependant)
+            self._spent_records[link.dependency].append(link.delete_dependant_record())
+        if not (batch := [link for link in batch if link not in released]):
+            return
         met = [link for link in batch if link.is_met_by(dependencies[link.dependency])]
         self._meet(met, dependencies)
         # Race: a dependant begins to wait just now. Read after the links were met, it is either seen waiting here,
