@@ -27,6 +27,7 @@ from treadle.tasks.manifest import QueueRules, paths_of
 from treadle.tasks.settings import Settings
 from treadle.tasks.subscriptions import Subscription
 from treadle.tasks.supply import Stubs
+from treadle.workflows.shared_writes import SharedWrites
 
 T = TypeVar("T")
 
@@ -74,6 +75,7 @@ class AppContext:
         self.enqueues = RequestBatcher(self._enqueue_together)
         self.status_reads = RequestBatcher(self._read_together)
         self.record_reads = RequestBatcher(self._look_up_together)
+        self.step_writes = SharedWrites(lambda: self.store)
         # `treadle.extensions` sets these, for frameworks and for the test kit.
         self.find_store: Callable[[], Store] = lambda: store
         self.transactions: TransactionProvider | None = None

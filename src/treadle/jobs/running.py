@@ -23,6 +23,7 @@ from treadle.model.times import Duration, to_datetime, to_micros, to_seconds
 from treadle.workflows.gather import gather
 from treadle.workflows.signals import Signal
 from treadle.workflows.step_attempts import StepAttempts
+from treadle.workflows.step_call import Step
 from treadle.workflows.step_options import StepOptions
 from treadle.workflows.step_transaction import StepTransaction, aprepare_in, prepare_in
 from treadle.workflows.steps import StepError, StepLog, Suspended
@@ -187,7 +188,7 @@ class RunningJob:
         """Calls `fn` and stores what it returns, unless an earlier attempt did. Returns the stored value."""
         if self._step_options.begins_in_tx:
             prepare_in(self._steps, name, self._step_options.tx)
-        step = self._steps.begin(name, fn, self._step_options)
+        step = Step(self._steps, name, fn, self._step_options)
         if not step.is_stored:
             transaction = StepTransaction(self._steps, name, step)
             with StepAttempts(self._steps, name, self._step_options), transaction:
@@ -211,19 +212,14 @@ class RunningJob:
                 await aprepare_in(self._steps, name, self._step_options.tx)
             else:
                 await self._steps.aprepare(name)
-            step = self._steps.begin(name, fn, self._step_options)
+            step = Step(self._steps, name, fn, self._step_options)
         if not step.is_stored:
             transaction = StepTransaction(self._steps, name, step)
             async with StepAttempts(self._steps, name, self._step_options), transaction:
                 with step:
                     if inspect.isawaitable(value := fn(*args, **kwargs)):
                         value = await value
-                if step.options.tx is not None:
-                    await transaction.astore(value)
-                elif self.stopping:  # nothing is written, and an await would end the handler before its `aundo`
-                    step.store(value)
-                else:
-                    await in_thread(step.store, value)
+                await transaction.astore(value)
         return step.value
 
     def sleep(self, name: str, duration: Duration) -> None:

@@ -6,6 +6,7 @@ import queue
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
@@ -29,22 +30,31 @@ class RequestBatcher(Generic[Item, Answer]):
         self._reset()
 
     def _reset(self) -> None:
-        self._waiting: queue.SimpleQueue[tuple[Item, asyncio.Future[Answer]]] = queue.SimpleQueue()
+        self._waiting: queue.SimpleQueue[tuple[Item, asyncio.Future[Answer] | Future[Answer]]] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._serving = False
         self._pid = os.getpid()
 
     def submit(self, item: Item) -> "asyncio.Future[Answer]":
         """Queues one request, and returns the future of its answer."""
+        future: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
+        self._queue(item, future)
+        return future
+
+    def submit_from_thread(self, item: Item) -> Future[Answer]:
+        """As `submit`, for a caller that needs no event loop."""
+        future: Future[Answer] = Future()
+        self._queue(item, future)
+        return future
+
+    def _queue(self, item: Item, future: "asyncio.Future[Answer] | Future[Answer]") -> None:
         if self._pid != os.getpid():
             self._reset()  # a fork copies the parent's calls, but not its thread
-        future: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
         with self._lock:
             self._waiting.put((item, future))
             if not self._serving:
                 threading.Thread(target=self._serve, name="treadle-batcher", daemon=True).start()
                 self._serving = True
-        return future
 
     def _serve(self) -> None:
         while True:
@@ -59,7 +69,10 @@ class RequestBatcher(Generic[Item, Answer]):
             batch += [self._waiting.get() for _ in range(min(self._waiting.qsize(), _LARGEST_BATCH))]
             by_loop = defaultdict(list)
             for (_, future), answer in zip(batch, self._answers([item for item, _ in batch]), strict=True):
-                by_loop[future.get_loop()].append((future, answer))
+                if isinstance(future, Future):
+                    _resolve([(future, answer)])
+                else:
+                    by_loop[future.get_loop()].append((future, answer))
             for loop, answered in by_loop.items():
                 with suppress(RuntimeError):  # the loop has closed
                     loop.call_soon_threadsafe(_resolve, answered)
@@ -75,7 +88,7 @@ class RequestBatcher(Generic[Item, Answer]):
         return [self._answers([item])[0] for item in items]
 
 
-def _resolve(answered: list[tuple["asyncio.Future[Any]", Any]]) -> None:
+def _resolve(answered: Sequence[tuple["asyncio.Future[Any] | Future[Any]", Any]]) -> None:
     for future, answer in answered:
         if not future.done():
             (future.set_exception if isinstance(answer, Exception) else future.set_result)(answer)

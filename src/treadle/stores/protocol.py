@@ -127,8 +127,8 @@ class Store(Protocol):
     def apply(self, change: Change) -> list[Enqueued] | None:
         """Writes all of the change, and returns what `enqueue` would for its jobs. Patches land first, in order.
 
-        If a patch's job is gone or has another version, or a record is not as expected, it writes nothing and
-        returns None.
+        If a patch's job is gone or has another version, a job in `held` is not running under its token, or a record is
+        not as expected, it writes nothing and returns None.
         """
 
     def sweep(self, limit: int, *, recover: bool = True, prune: bool = True) -> SweepResult:

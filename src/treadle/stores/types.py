@@ -198,7 +198,7 @@ class StoredJob(NamedTuple):
 
     id: str
     seq: int  # rises in the order stored, and is never used again
-    version: int  # rises with every change but those to `progress` and `parked_on`
+    version: int  # 1 at first; rises with every change but those to `progress` and `parked_on`
     task: str
     queue: str
     state: State
@@ -370,11 +370,16 @@ class Put(NamedTuple):
 
 @dataclass
 class Change:
-    """Writes that land together. It names a job or a record at most once."""
+    """Writes that land together. Its patches name a job, and its puts a record, at most once.
+
+    It lands only while each job in `held` is running under the token given. A store may call it stale, and not wait,
+    if another transaction has such a job locked. The puts of a change with `held` need wake no worker.
+    """
 
     patches: list[Patch] = field(default_factory=list)
     puts: list[Put] = field(default_factory=list)
     jobs: list[NewJob] = field(default_factory=list)
+    held: dict[str, str] = field(default_factory=dict)  # tokens, by job id
 
 
 class SweepResult(NamedTuple):

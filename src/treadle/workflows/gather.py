@@ -37,7 +37,7 @@ def gather(
     if calls:
         Children(log, name, GatherPlan(deadline=_deadline(log, timeout))).start(calls)
         log.suspend("waiting")
-    log.write(Change(puts=[log.record("gather", name, GatherPlan().text)]))
+    log.writer.put([log.record("gather", name, GatherPlan().text)])
     return []
 
 
@@ -134,8 +134,8 @@ class _Replay:
                 for index, each in page
             )
             for puts in links.split_by_size(groups):
-                self._log.write(Change(puts=puts))
-        self._log.write(
+                self._log.writer.put(puts)
+        self._log.writer.write(
             Change(puts=[self._log.record("gather", self._name, plan.text, state=state)]),
             lambda job: {"spec": with_workflow(job.spec, ended_by=None)},
         )
@@ -202,7 +202,7 @@ class _Replay:
         if failures and not self._plan.failures:
             self._log.before_next_step.append(partial(self._store_failures, state, failures))
         if not self._had_ended or self._log.state_of(self._name) != state:
-            self._log.write(
+            self._log.writer.write(
                 Change(puts=[self._log.record("gather", self._name, self._plan.text, state=state)]),
                 lambda job: {"spec": with_workflow(job.spec, gather_deadline=None)},
             )
@@ -226,6 +226,6 @@ class _Replay:
 def _raise_for_child(log: StepLog, error: Exception, child: str) -> NoReturn:
     """Notes which child the error is for, so that retrying that child revives this job."""
     # A job with a stop request is ended by the request, and no child's retry may revive it.
-    log.write(Change(), lambda job: {} if job.request else {"spec": with_workflow(job.spec, ended_by=child)})
+    log.writer.write(Change(), lambda job: {} if job.request else {"spec": with_workflow(job.spec, ended_by=child)})
     log.attempt.gather_error = error
     raise error

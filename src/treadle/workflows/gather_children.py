@@ -109,7 +109,7 @@ class Children:
             # The follow-up of a cancelled job cancels its children.
             return {"has_followup": True, "spec": with_workflow(job.spec, gather_deadline=self._plan.deadline)}
 
-        made = self._log.write(Change(puts=puts, jobs=list(jobs)), fields)
+        made = self._log.writer.write(Change(puts=puts, jobs=list(jobs)), fields)
         self._context.announce("enqueued", [each.id for each in made if each.created])
         return made
 

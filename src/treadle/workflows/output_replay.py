@@ -8,7 +8,6 @@ A value that is emitted in or after a new step is never in doubt. It is held onl
 while the last stored step is still ahead, as when a deploy has added a step before it.
 """
 
-import asyncio
 import threading
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
@@ -16,6 +15,7 @@ from contextvars import ContextVar
 from typing import NamedTuple
 
 from treadle.stores.types import Micros
+from treadle.workflows.failed_steps import current_task
 from treadle.workflows.step_records import StepRecord
 
 _EMITTER: ContextVar[int] = ContextVar("treadle.emitter", default=0)  # the task or thread that emitted last
@@ -128,7 +128,4 @@ class ReplayFilter:
 
 
 def _caller() -> int:
-    try:
-        return id(asyncio.current_task())
-    except RuntimeError:
-        return threading.get_ident()
+    return id(task) if (task := current_task()) else threading.get_ident()

@@ -7,7 +7,7 @@ from treadle.jobs.spec import read_spec
 from treadle.model.call_threads import in_thread
 from treadle.model.errors import TreadleError
 from treadle.model.exception_trees import leaves
-from treadle.stores.types import Change, Micros
+from treadle.stores.types import Micros
 from treadle.workflows.step_options import StepOptions
 from treadle.workflows.steps import ENCLOSING, StepLog
 
@@ -82,7 +82,7 @@ class StepAttempts:
             self._give_up()
             raise error
         log.amend(self._name, state="running", tries=step.tries + 1, retried=workflow.retried, due_at=None)
-        log.write(Change(puts=[log.record("step", self._name, step.text, state="running")]))
+        log.writer.put([log.record("step", self._name, step.text, state="running")])
         return None
 
     def _after_error(self, error: BaseException) -> Micros | None:
@@ -103,7 +103,7 @@ class StepAttempts:
         del log.failed[self._name]  # the handler never sees this error
         due_at = log.attempt.context.store.now() + delay
         log.amend(self._name, tries=tries, due_at=due_at, wakes=self._spec.workflow.wakes)
-        log.write(Change(puts=[log.record("step", self._name, failed.text, state="waiting")]))
+        log.writer.put([log.record("step", self._name, failed.text, state="waiting")])
         return delay
 
     def _is_retried(self, error: Exception) -> bool:
@@ -115,4 +115,4 @@ class StepAttempts:
     def _give_up(self) -> None:
         failed = self._log.failed[self._name]
         failed.is_final = True
-        self._log.write(Change(puts=[self._log.record("step", self._name, failed.text, state="failed")]))
+        self._log.writer.put([self._log.record("step", self._name, failed.text, state="failed")])

@@ -11,15 +11,17 @@ from treadle.model.names import check_name
 from treadle.stores.protocol import TransactionalStore, UserTransaction
 from treadle.stores.types import Change, Fields, StoredJob
 from treadle.workflows.failed_steps import current_task
+from treadle.workflows.step_call import Step
 from treadle.workflows.step_records import decode_step
-from treadle.workflows.steps import Step, StepError, StepLog
+from treadle.workflows.step_writer import writing_through
+from treadle.workflows.steps import StepError, StepLog
 from treadle.workflows.uncommitted_steps import UncommittedStep, UncommittedSteps
 
 _SAVEPOINT = "treadle_step"
 
 
 def prepare_in(log: StepLog, name: str, tx: object) -> None:
-    """Reads all that `StepLog.begin` needs in the transaction, which the store's own calls could have to wait for."""
+    """Reads all that `StepLog.recall` needs in the transaction, which the store's own calls could have to wait for."""
     work = partial(_prepare, log, check_name(name, "A step's name"), log.own_uncommitted())
     with _refusing():
         run_in_transaction(log.attempt.context, tx, work)
@@ -84,7 +86,10 @@ class StepTransaction:
                 run_in_transaction(self._context, self._tx, partial(self._write, text))
 
     async def astore(self, value: object) -> None:
-        """The async form of `store`, for a step that has a transaction."""
+        """The async form of `store`."""
+        if self._tx is None:
+            await self._step.astore(value)
+            return
         text = self._step.accept(value)
         self._log.check_going_on()
         with self._step:
@@ -110,10 +115,10 @@ class StepTransaction:
                 raise StepError(f"Step {self._name!r} was called again, and its first transaction has now committed.")
             return {}
 
-        with log.writing_through(reader, partial(store.apply_in, tx)):
+        with writing_through(reader, partial(store.apply_in, tx)):
             for store_failures in gathered:
                 store_failures()
-            log.write(Change(puts=[*log.error_records(errors), put]), check_unstored)
+            log.writer.write(Change(puts=[*log.error_records(errors), put]), check_unstored)
         log.before_next_step[:] = [each for each in log.before_next_step if each not in gathered]
         for failed in errors.values():
             failed.is_stored = failed.is_final = True

@@ -7,25 +7,22 @@ import asyncio
 import json
 import threading
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, NoReturn
 
 from treadle.jobs.attempt import Attempt
-from treadle.jobs.first_start import with_first_start
 from treadle.jobs.outcomes import Fail
 from treadle.jobs.spec import read_spec
-from treadle.jobs.unstored import UnstoredResult, why_unstored
 from treadle.model.call_threads import in_thread
-from treadle.model.errors import InvalidArguments, TreadleError
+from treadle.model.errors import TreadleError
 from treadle.model.names import check_name
 from treadle.model.stored import to_text
 from treadle.model.times import SECOND
 from treadle.stores.protocol import Reader
-from treadle.stores.types import Change, Enqueued, Fields, Micros, Outcome, Patch, Put, State, StoredJob
-from treadle.tasks.functions import return_type
+from treadle.stores.types import Micros, Outcome, Put, State, StoredJob
 from treadle.workflows.failed_steps import (
     FailedStep,
     cancelled_after,
@@ -34,16 +31,15 @@ from treadle.workflows.failed_steps import (
     read_failure,
     rebuild_error,
 )
-from treadle.workflows.output import Apply, OutputWriter
-from treadle.workflows.step_options import StepOptions
+from treadle.workflows.output import OutputWriter
 from treadle.workflows.step_records import StepKind, StepRecord, StepState, put_step, read_steps
+from treadle.workflows.step_writer import StepWriter
 
+_FIRST_CLAIM_VERSION = 2  # a job's version is 1 at first, and each claim and each outcome raises it
 _CANCEL_GRACE = 5  # seconds that a replay waits for a cancel, beyond twice as long as the step first ran
 
 # The async steps whose functions the calling code is inside: the id of each one's log, and its name.
 ENCLOSING: ContextVar[tuple[tuple[int, str], ...]] = ContextVar("treadle.enclosing_steps", default=())
-# How `StepLog.write` reads and writes, while that is in a user's transaction.
-_THROUGH: ContextVar[tuple[Reader, Apply] | None] = ContextVar("treadle.step_writes", default=None)
 
 _EARLIER_ERRORS: ContextVar[list[FailedStep] | None] = ContextVar("treadle.earlier_errors", default=None)
 _TIME_TO_LET_OUT = 0.05  # seconds
@@ -67,6 +63,7 @@ class StepLog:
     def __init__(self, attempt: Attempt) -> None:
         self.attempt = attempt
         self.output = OutputWriter(attempt)
+        self.writer = StepWriter(attempt, self.output)
         self._stored: dict[str, StepRecord] | None = None  # by name, as they were when this attempt read them
         self._begun: dict[str, StepRecord] = {}  # the order and start of each step that this attempt has begun
         self._last_order = 0
@@ -87,7 +84,7 @@ class StepLog:
 
     @property
     def is_loaded(self) -> bool:
-        """Whether the stored steps have been read, so that `begin` will not block."""
+        """Whether the stored steps have been read, so that `recall` will not block."""
         return self._stored is not None
 
     @property
@@ -104,11 +101,25 @@ class StepLog:
         """Reads the stored steps, the first time."""
         if self.attempt.batch:
             raise StepError("A batch handler serves many jobs, so it cannot have steps.")
+        store, id = self.attempt.context.store, self.attempt.claim.id
+        if self._needs_job and not reader:
+            self._learn_job(store.get([id], payloads=False).get(id))
         if self._stored is None:
-            stored = read_steps(reader or self.attempt.context.store, self.attempt.claim.id, self._run)
+            stored = read_steps(reader or store, id, self._run)
             self._last_order = max([self._last_order, *(step.order for step in stored.values())])
             self._stored = stored
         return self._stored
+
+    @property
+    def _needs_job(self) -> bool:
+        """Whether to read the job before its steps. The first write needs it, and it may show that there are none."""
+        return not (self.is_loaded or self.writer.has_first_start or self.writer.job or self.attempt.batch)
+
+    def _learn_job(self, job: StoredJob | None) -> None:
+        if job and job.token == self.attempt.claim.token:
+            self.writer.job = job
+            if self._stored is None and job.version <= _FIRST_CLAIM_VERSION:
+                self._stored = {}
 
     @asynccontextmanager
     async def beginning(self) -> AsyncIterator[None]:
@@ -127,8 +138,10 @@ class StepLog:
             _EARLIER_ERRORS.reset(token)
 
     async def aprepare(self, name: str) -> None:
-        """Does in a thread all that `begin` would block for, and replays a cancel."""
+        """Does in a thread all that `recall` would block for, and replays a cancel."""
         name = check_name(name, "A step's name")
+        if self._needs_job:
+            self._learn_job(await self.attempt.context.status_reads.submit(self.attempt.claim.id))
         if not self.is_loaded:
             await in_thread(self.load)
         self.check_going_on()
@@ -145,22 +158,18 @@ class StepLog:
         if (text := self._final_error(name)) and (ran := cancelled_after(text)) is not None:
             await asyncio.sleep(2 * ran / SECOND + _CANCEL_GRACE)
 
-    def begin(self, name: str, fn: Callable[..., Any], options: StepOptions) -> "Step":
-        """Starts a step whose result has the type that `fn` is declared to return."""
-        return Step(self, name, fn, options)
-
     def sleep(self, name: str, duration: Micros) -> None:
         """Suspends the attempt until the sleep's stored end, unless that has passed or a person has woken the job."""
         stored, now = self.recall("sleep", name), self.attempt.context.store.now()
         wakes = read_spec(self.attempt.claim.spec).workflow.wakes
         if stored is None:
             stored = to_text([now + duration, wakes])
-            self.write(Change(puts=[self.record("sleep", name, stored, state="waiting")]))
+            self.writer.put([self.record("sleep", name, stored, state="waiting")])
         until, wakes_at_start = json.loads(stored)
         if now < until and wakes == wakes_at_start:
             self.suspend("scheduled", until - now)
         if self.state_of(name) != "completed":
-            self.write(Change(puts=[self.record("sleep", name, stored)]))
+            self.writer.put([self.record("sleep", name, stored)])
 
     def recall(self, kind: StepKind, name: str, *, in_tx: bool = False) -> str | None:
         """Takes a name for this attempt, and returns the JSON that an earlier attempt stored under it, if any.
@@ -260,27 +269,6 @@ class StepLog:
         step = self._begun[name]._replace(kind=kind, text=text, state=state, finished_at=finished_at)
         return put_step(self.attempt.claim.id, self._run, name, step)
 
-    def write(self, change: Change, fields: Callable[[StoredJob], Fields] = lambda job: {}) -> list[Enqueued]:
-        """Applies a change, and these fields to the job, only while this attempt holds the job. Raises LeaseLost."""
-        if not (through := _THROUGH.get()):
-            self.output.flush()
-        store = self.attempt.context.store
-        reader, apply = through or (store, store.apply)
-        while True:
-            job = self.attempt.held_job(reader)
-            change.patches = [Patch(job.id, job.version, with_first_start(job, fields(job)))]
-            if (made := apply(change)) is not None:
-                return made
-
-    @contextmanager
-    def writing_through(self, reader: Reader, apply: Apply) -> Iterator[None]:
-        """Sends the block's calls of `write` through a user's transaction. The caller flushes the output first."""
-        token = _THROUGH.set((reader, apply))
-        try:
-            yield
-        finally:
-            _THROUGH.reset(token)
-
     def error_records(self, errors: Mapping[str, FailedStep]) -> list[Put]:
         """The writes that store these steps' errors for good."""
         for name in errors:
@@ -346,7 +334,7 @@ class StepLog:
     def _store_errors(self, names: list[str]) -> None:
         with self._storing_errors:
             pending = {name: step for name in names if (step := self.failed.get(name)) and not step.is_stored}
-            self.write(Change(puts=self.error_records(pending)))
+            self.writer.put(self.error_records(pending))
             for step in pending.values():
                 step.is_stored = step.is_final = True
 
@@ -372,60 +360,3 @@ class StepLog:
     @property
     def _run(self) -> int:
         return read_spec(self.attempt.claim.spec).workflow.run
-
-
-class Step:
-    """One call of `step`, in parts, so that the blocking and the async form can share them."""
-
-    def __init__(self, log: StepLog, name: str, fn: Callable[..., Any], options: StepOptions) -> None:
-        from treadle.tasks.values.plain import codec_for
-
-        self._log = log
-        self._name = name
-        self.options = options
-        self._codec = codec_for(return_type(fn), f"The result of step {name!r}")
-        text = log.recall("step", name, in_tx=options.begins_in_tx)
-        self.earlier_errors = log.errors_to_store(name.strip())  # for a step with `tx` to store with its result
-        log.raise_if_failed(name)
-        self._text = text if log.state_of(name) == "completed" else None
-        self._returned: list[Any] = []  # holds the function's value, if that ran in this attempt
-
-    @property
-    def is_stored(self) -> bool:
-        """Whether the step has its result, so that its function must not run."""
-        return self._text is not None
-
-    @property
-    def value(self) -> Any:
-        """The result, read back from its stored text so that the first run sees what a replay will.
-
-        One that could not be stored is the function's own value in the attempt that ran it, and a stand-in on a replay.
-        """
-        if reason := why_unstored(self._text, f"Step {self._name!r}"):
-            return self._returned[0] if self._returned else UnstoredResult(reason)
-        return self._codec.decode(str(self._text))
-
-    def __enter__(self) -> None:
-        """Surrounds the call of the step's function. A generator would write to its exception, which may be frozen."""
-
-    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        if error is not None:
-            self._log.note_error(self._name, error)
-
-    def accept(self, value: Any) -> str:
-        """Takes what the function returned, and gives the text to store."""
-        try:
-            self._text = self._codec.encode_result(value, self._log.attempt.context.max_payload)
-        except InvalidArguments as error:
-            raise StepError(str(error)) from None  # a retry would repeat the step's effects
-        self._returned = [value]
-        return self._text
-
-    def store(self, value: Any) -> None:
-        """Stores what the function returned, unless the attempt was asked to stop meanwhile."""
-        text = self.accept(value)
-        if self._log.is_only_stopping:  # the value may be partial, so it is not stored, but an `undo` may need it
-            return
-        if not self._log.may_outlast_wait(self._name):
-            self._log.check_going_on()
-        self._log.write(Change(puts=[self._log.record("step", self._name, text)]))

@@ -26,7 +26,7 @@ def undo(log: StepLog, name: str, call: Call[Any]) -> None:
         # A step that ended after a stop is not stored, and runs again. If it then does other work, both are undone.
         id, stored_digest = json.loads(stored)
         if stored_digest == digest and not log.attempt.is_stopping:
-            log.write(Change(puts=[log.record("undo", name, to_text([id, None]))]))
+            log.writer.put([log.record("undo", name, to_text([id, None]))])
         if stored_digest in (None, digest):
             return
     attempt, new = log.attempt, UndoCall(new_id(), manifest.without_schedules(), args)
@@ -38,7 +38,7 @@ def undo(log: StepLog, name: str, call: Call[Any]) -> None:
         log.record("undo", name, to_text([new.id, digest if attempt.is_stopping else None])),
         new.put(attempt.claim.id, read_spec(attempt.claim.spec).workflow.run, order),
     ]
-    log.write(Change(puts=puts), lambda job: _with_undo(job, gates))
+    log.writer.write(Change(puts=puts), lambda job: _with_undo(job, gates))
 
 
 def checked_call(call: Call[Any]) -> tuple[TaskManifest, str]:

@@ -99,6 +99,8 @@ def _template_args(template: JobTemplate) -> tuple[str | None, ...]:
 def change(change: Change) -> dict[str, Any]:
     """Returns the request that `entry_change` takes."""
     request: dict[str, Any] = {"call": os.urandom(16).hex(), "job_groups": job_groups(change.jobs)}
+    if change.held:
+        request["held"] = change.held
     if change.patches:
         request["patches"] = change.patches
     if change.puts:

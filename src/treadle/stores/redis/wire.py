@@ -79,7 +79,8 @@ def new_jobs(jobs: Sequence[NewJob], origin: int, **more: object) -> tuple[str, 
 
 def change(change: Change, origin: int) -> tuple[str, str]:
     """Returns the arguments of the script `apply`."""
-    return new_jobs(change.jobs, origin, patches=list(map(_patch, change.patches)), puts=list(map(_put, change.puts)))
+    patches, puts = list(map(_patch, change.patches)), list(map(_put, change.puts))
+    return new_jobs(change.jobs, origin, patches=patches, puts=puts, held=change.held)
 
 
 def outcome_columns(outcomes: Sequence[Outcome]) -> dict[str, Sequence[object]]:

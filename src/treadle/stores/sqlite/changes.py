@@ -36,6 +36,10 @@ class StaleChange(Exception):
 
 def apply(tx: Transaction, change: Change) -> list[Enqueued]:
     """Writes a change's patches, records and jobs, or raises StaleChange."""
+    for id, token in change.held.items():
+        job = tx.load(id)
+        if job is None or job.state != "running" or job.token != token:
+            raise StaleChange
     for patch in change.patches:
         job = tx.load(patch.id)  # only now, since an earlier patch may have unparked it
         if job is None or job.version != patch.version:
@@ -46,7 +50,7 @@ def apply(tx: Transaction, change: Change) -> list[Enqueued]:
             _patch(tx, job, patch.fields)
     if change.puts:
         put_records(tx, change.puts)
-    tx.signal = bool(change.patches or change.puts)
+    tx.signal = bool(change.patches or (change.puts and not change.held))
     return enqueue(tx, change.jobs)
 
 

@@ -1,10 +1,11 @@
 """Validates a value against its type, and writes it as JSON only if it would be read back unchanged."""
 
 from collections.abc import Iterator
+from copy import copy
 from functools import cached_property
 from itertools import islice
 from types import AsyncGeneratorType, CoroutineType
-from typing import Any
+from typing import Any, Self
 
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter
 from pydantic_core import SchemaSerializer, SchemaValidator, ValidationError, from_json, to_json
@@ -70,6 +71,12 @@ class Codec:
         self._has_fields = not reads_part and sum(kind in WITH_FIELDS for kind in kinds) > named
         self._has_any = "any" in kinds
         self._order = FieldOrder(schema) if "named-tuple" in kinds else None
+
+    def with_subject(self, subject: str) -> Self:
+        """A codec for the same type, whose errors name another subject. It costs far less than a new one."""
+        other = copy(self)
+        other._subject = subject
+        return other
 
     def encode(self, value: Any, limit: int) -> str:
         """Validates a value and writes it in at most `limit` bytes. Raises InvalidArguments."""

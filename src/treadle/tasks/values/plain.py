@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from functools import cache, lru_cache
 from typing import Any
 
+from treadle.model.errors import InvalidOption
 from treadle.tasks.values.codec import Codec
 from treadle.tasks.values.shape import attributes
 
@@ -22,7 +23,18 @@ def codec_for(hint: Any, subject: str) -> Codec:
         return Codec(hint, subject)
 
 
-_remembered = lru_cache(maxsize=512)(Codec)
+@lru_cache(maxsize=512)
+def _remembered(hint: Any, subject: str) -> Codec:
+    try:
+        return _compiled(hint).with_subject(subject)  # each step of a loop has a subject of its own
+    except InvalidOption:
+        pass
+    return Codec(hint, subject)  # raises the same error, for the right subject
+
+
+@lru_cache(maxsize=512)
+def _compiled(hint: Any) -> Codec:
+    return Codec(hint, "A value")
 
 
 def contains(value: Any, wanted: Any) -> bool:

@@ -26,6 +26,33 @@ from treadle.testing.conformance.outcomes import ENDINGS
 class PatchTests:
     """Tests `apply` and records."""
 
+    def test_a_change_lands_only_while_its_jobs_are_held(self, jobs: Driver) -> None:
+        jobs.add_as("running", "a")
+        jobs.add_as("running", "b")
+        held, version = {id: jobs.tokens[id] for id in "ab"}, jobs["a"].version
+
+        def lands(held: dict[str, str], name: str) -> bool:
+            made = jobs.store.apply(Change(puts=[Put(job_scope("a"), name, "value")], held=held))
+            assert jobs.store.lookup([(job_scope("a"), name)]) == [None if made is None else "value"]
+            return made is not None
+
+        assert lands(held, "both")
+        assert jobs["a"].version == version
+        assert not lands(held | {"b": "another token"}, "wrong")
+        assert not lands(held | {"gone": held["a"]}, "gone")
+        jobs.patch("a", request="cancel")
+        assert lands(held, "asked to stop")
+        jobs.settle("b", "ready")
+        assert not lands(held, "handed back")
+        assert jobs.claim() == ["b"]
+        assert not lands(held, "claimed again")
+
+    def test_a_second_claim_has_a_version_above_two(self, jobs: Driver) -> None:
+        jobs.add_as("running", "a")
+        jobs.settle("a", "ready", refund=True)
+        jobs.claim()
+        assert jobs["a"].version > 2
+
     @pytest.mark.parametrize(
         "fields",
         [

@@ -67,6 +67,19 @@ BEGIN
     PERFORM treadle.save_job(job);
 END $$;
 
+-- Locks the jobs of {id: token}, each of which must be running under its token. It does not wait for a lock, since one
+-- change may carry the steps of many jobs, and a user's open transaction must hold up only its own.
+CREATE FUNCTION treadle.lock_held(held jsonb) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    IF EXISTS (
+        SELECT FROM jsonb_each_text(held) AS wanted WHERE (
+            SELECT token FROM treadle.running WHERE id = wanted.key AND state = 'running' FOR UPDATE SKIP LOCKED
+        ) IS DISTINCT FROM wanted.value
+    ) THEN
+        PERFORM treadle.refuse_stale();
+    END IF;
+END $$;
+
 -- Applies [[id, version, fields], ...] in order. Null fields delete the job, and empty ones only check its version.
 CREATE FUNCTION treadle.patch_jobs(patches jsonb, now bigint) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
@@ -145,12 +158,15 @@ BEGIN
     END IF;
 END $$;
 
--- Applies {"job_groups", "patches", "puts"}, the last two optional. Returns {"absorbed": what `add_jobs` returns}, or
--- {"refused": reason} with nothing written.
+-- Applies {"job_groups", "held", "patches", "puts"}, the last three optional. Returns {"absorbed": what `add_jobs`
+-- returns}, or {"refused": reason} with nothing written.
 CREATE FUNCTION treadle.try_change(request jsonb, now bigint) RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
     reason text;
 BEGIN
+    IF request ? 'held' THEN
+        PERFORM treadle.lock_held(request -> 'held');
+    END IF;
     IF request ? 'patches' THEN
         PERFORM treadle.patch_jobs(request -> 'patches', now);
     END IF;
@@ -182,7 +198,7 @@ BEGIN
     IF request ? 'receipt' THEN
         INSERT INTO treadle.receipts VALUES (call_id::uuid, now, answer);
     END IF;
-    IF request ?| '{patches, puts}' AND answer -> 'refused' IS NULL THEN
+    IF (request ? 'patches' OR (request ? 'puts' AND NOT request ? 'held')) AND answer -> 'refused' IS NULL THEN
         -- The next exchange would open the gates too, but until then a read would show jobs parked on an open gate.
         IF (SELECT number FROM treadle.wakeups ORDER BY number LIMIT 1) IS NOT NULL THEN
             PERFORM treadle.open_gates(now) WHERE pg_try_advisory_xact_lock(treadle.lock_key('gates'));

@@ -1,5 +1,5 @@
 #!lua flags=allow-oom
--- `Store.apply`. The request has `patches` and `puts`, and new jobs as enqueue.lua describes.
+-- `Store.apply`. The request has `held`, `patches` and `puts`, and new jobs as enqueue.lua describes.
 --
 -- import base: NULL, SEP, call, given, listeners, request, sealed_for
 -- import dedupe: rename_key
@@ -23,10 +23,14 @@ local function size_of(state)
   return state and state < ${FIRST_FINISHED} and 1 or 0
 end
 
--- Checks each patch's version and each put's `expect`, and writes nothing. Returns nil if one is stale, and otherwise
--- the `patched`, `growth` and `stops` that `check_batch` takes.
+-- Checks each held job's token, each patch's version and each put's `expect`, and writes nothing. Returns nil if one is
+-- stale, and otherwise the `patched`, `growth` and `stops` that `check_batch` takes.
 local function check_change()
   local patched, growth, stops = {}, {}, {}
+  for id, token in pairs(request.held) do
+    local job = load_job(id)
+    if not job or job.state ~= ${RUNNING} or job.token ~= token then return nil end
+  end
   for _, patch in ipairs(request.patches) do
     local job, fields = load_job(patch.id), given(patch.fields)
     if not job or job.version ~= patch.version then return nil end
@@ -103,7 +107,7 @@ return with_receipt(function()
     end
   end
   for _, put in ipairs(request.puts) do put_record(put.scope, put.name, given(put.value)) end
-  listeners.should_wake = #request.patches + #request.puts > 0
+  listeners.should_wake = #request.patches > 0 or (#request.puts > 0 and not next(request.held))
   store_batch(batch)
   flush_and_commit()
   return batch.reply
