@@ -1,6 +1,11 @@
 SELECT pg_catalog.set_config('search_path', '', false);
 SET check_function_bodies = false;
 CREATE SCHEMA sample_namespace;
+CREATE TYPE sample_namespace.busy_lane AS (
+	lane bigint,
+	queue text COLLATE pg_catalog."C",
+	task text COLLATE pg_catalog."C"
+);
 CREATE TYPE sample_namespace.claim_result AS (
 	holder text,
 	token text,
@@ -229,6 +234,12 @@ PERFORM "sample_namespace".entry_fold();
 END IF;
 RETURN true;
 END $$;
+CREATE FUNCTION sample_namespace.after_key_expiry(due bigint, dedupe text, job_id text) RETURNS bigint
+LANGUAGE plpgsql STABLE STRICT
+AS $$
+BEGIN
+RETURN greatest(due, (SELECT until FROM "sample_namespace".dedupe_keys WHERE key = dedupe AND id = job_id));
+END $$;
 CREATE FUNCTION sample_namespace.after_lock_wait(now bigint) RETURNS bigint
 LANGUAGE sql IMMUTABLE
 AS $$
@@ -263,6 +274,41 @@ CREATE FUNCTION sample_namespace.as_pairs(object jsonb) RETURNS jsonb
 LANGUAGE sql IMMUTABLE
 AS $$
 SELECT jsonb_agg(jsonb_build_array(name, value)) FROM jsonb_each(object) AS each (name, value)
+$$;
+CREATE FUNCTION sample_namespace.busy_lanes(names text[]) RETURNS SETOF sample_namespace.busy_lane
+LANGUAGE sql STABLE
+AS $$
+WITH RECURSIVE busy AS (
+(SELECT lane, queue, task FROM "sample_namespace".live
+WHERE state = 'ready' AND parked_on IS NULL AND task <= names[cardinality(names)] AND lane IS NOT NULL
+ORDER BY task DESC, lane DESC LIMIT 1)
+UNION ALL
+SELECT lower.* FROM busy, LATERAL (SELECT names[width_bucket(busy.task, names)] AS task) AS wanted, LATERAL (
+SELECT lane, queue, task FROM "sample_namespace".live
+WHERE state = 'ready' AND parked_on IS NULL AND task IS NOT NULL AND lane IS NOT NULL
+AND (task, lane)
+< (wanted.task, CASE WHEN busy.task = wanted.task THEN busy.lane ELSE 9223372036854775807 END)
+ORDER BY task DESC, lane DESC LIMIT 1
+) AS lower
+)
+SELECT * FROM busy WHERE task = names[width_bucket(task, names)]
+$$;
+CREATE FUNCTION sample_namespace.busy_queues(names text[], tasks jsonb) RETURNS TABLE(queue text, has_work boolean)
+LANGUAGE sql STABLE
+AS $$
+WITH RECURSIVE busy AS (
+(SELECT queue, tasks ? task AS has_work, true AS goes_on FROM "sample_namespace".live
+WHERE state = 'ready' AND parked_on IS NULL AND queue >= '' ORDER BY queue DESC LIMIT 1)
+UNION ALL
+SELECT lower.queue, lower.has_work, names IS NOT NULL OR (busy.has_work AND lower.has_work) FROM busy, LATERAL (
+SELECT queue, tasks ? task AS has_work FROM "sample_namespace".live
+WHERE state = 'ready' AND parked_on IS NULL AND queue < busy.queue
+AND queue <= CASE WHEN names IS NULL THEN busy.queue ELSE names[width_bucket(busy.queue, names)] END
+ORDER BY queue DESC LIMIT 1
+) AS lower
+WHERE busy.goes_on
+)
+SELECT queue, has_work FROM busy WHERE names IS NULL OR queue = names[width_bucket(queue, names)]
 $$;
 CREATE FUNCTION sample_namespace.cancel(id text) RETURNS boolean
 LANGUAGE plpgsql
@@ -489,18 +535,22 @@ CREATE FUNCTION sample_namespace.claim_from_queue(claimed sample_namespace.claim
 LANGUAGE plpgsql
 AS $$
 DECLARE
-front tid[] := ARRAY(
-SELECT address FROM (
-SELECT CASE WHEN tasks ? task AND args IS NOT NULL
-AND num_nonnulls(dedupe, expires_at, ordered_gates, woken_from) = 0
-THEN ctid END AS address
+front tid[];  -- in order of address, as a scan by ctid returns them
+BEGIN
+SELECT addresses INTO front FROM (
+SELECT array_agg(ctid ORDER BY ctid) AS addresses, array_agg('task:' || task) AS limit_names FROM (
+SELECT ctid, task, tasks ? task AND args IS NOT NULL AND ordered_gates IS NULL AND woken_from IS NULL
+AND coalesce(expires_at > claimed.now, true) AS can_start
 FROM "sample_namespace".live WHERE queue = in_queue AND state = 'ready' AND parked_on IS NULL
 ORDER BY priority, rank, seq LIMIT greatest(wanted, 0)
 ) AS next
-WHERE NOT EXISTS (SELECT FROM "sample_namespace".records WHERE scope = 'limits') ORDER BY address NULLS FIRST
+HAVING bool_and(can_start)
+) AS found
+WHERE NOT EXISTS (
+SELECT FROM "sample_namespace".records
+WHERE scope = 'limits' AND name = ANY (limit_names || ('queue:' || in_queue)) OFFSET 0
 );
-BEGIN
-IF front[1] IS NOT NULL THEN
+IF FOUND THEN
 IF front = ARRAY(SELECT ctid FROM "sample_namespace".live WHERE ctid = ANY (front) FOR UPDATE SKIP LOCKED) THEN
 RETURN "sample_namespace".start_jobs(claimed, front, NULL);
 END IF;
@@ -519,7 +569,7 @@ after float8[] := '{-2147483648, 0, 0}';  -- the place after which to read; this
 size integer := least(wanted, 1000);  -- of the next window
 candidates record;
 chosen tid[];
-no_key_or_expiry boolean;
+none_expired boolean;
 gated boolean;  -- some job of the window has an ordered gate, or was woken from a gate
 cost bigint;
 job record;
@@ -542,12 +592,12 @@ has_gate_lock := true;
 CONTINUE;  -- read the rules again under the lock, or a job could park under a rule that was just replaced
 END IF;
 after := candidates.last;
-SELECT array_agg(ctid), bool_and(dedupe IS NULL AND coalesce(expires_at > claimed.now, true)),
+SELECT array_agg(ctid), bool_and(coalesce(expires_at > claimed.now, true)),
 bool_or(ordered_gates IS NOT NULL OR woken_from IS NOT NULL),
 coalesce(sum("sample_namespace".args_cost(id)) FILTER (WHERE large), 0)
-INTO chosen, no_key_or_expiry, gated, cost
+INTO chosen, none_expired, gated, cost
 FROM (
-SELECT ctid, id, args IS NULL AS large, dedupe, expires_at, ordered_gates, woken_from FROM "sample_namespace".live
+SELECT ctid, id, args IS NULL AS large, expires_at, ordered_gates, woken_from FROM "sample_namespace".live
 WHERE ctid = ANY (candidates.seen) OFFSET 0 FOR UPDATE SKIP LOCKED
 ) AS locked
 WHERE ctid = ANY (candidates.seen);
@@ -555,7 +605,7 @@ IF cardinality(chosen) IS DISTINCT FROM cardinality(candidates.seen) THEN
 PERFORM "sample_namespace".pass_locked_leader(woken_from, claimed.now) FROM "sample_namespace".live
 WHERE ctid = ANY (candidates.seen) AND (ctid = ANY (chosen)) IS NOT TRUE AND woken_from IS NOT NULL;
 END IF;
-IF no_key_or_expiry AND NOT gated AND rules IS NULL AND cardinality(chosen) <= goal - claimed.jobs
+IF none_expired AND NOT gated AND rules IS NULL AND cardinality(chosen) <= goal - claimed.jobs
 AND cost <= claimed.work_budget
 THEN
 claimed.work_budget := claimed.work_budget - cost;
@@ -669,29 +719,40 @@ ids text[] := ARRAY(SELECT jsonb_object_keys(tokens));
 done text[];
 returned text[];  -- a gate for each permit
 has_ordered boolean;
+freed_keys text[];
+freed_by text[];
 BEGIN
 WITH gone AS (
 DELETE FROM "sample_namespace".running
-WHERE id = ANY (ids) AND token = tokens ->> id AND xmax = '0' AND NOT has_followup
-AND request IS NULL AND dedupe IS NULL
+WHERE id = ANY (ids) AND token = tokens ->> id AND xmax = '0' AND request IS NULL
 RETURNING seq, lane, version, enqueued_at, run_at, started_at, followup_since, claimed_version, keep_completed,
 keep_cancelled, keep_failed, priority, attempt, id, queue, task, token, keys, ordered_gates, spec, args,
-errors, permits
+errors, permits, has_followup, dedupe, dedupe_frees
 ), kept AS (
 INSERT INTO "sample_namespace".history (seq, lane, version, enqueued_at, run_at, started_at, finished_at, prune_at,
 followup_since, claimed_version, keep_completed, keep_cancelled, keep_failed, priority, attempt,
-has_followup, id, state, queue, task, token, outcome, keys, ordered_gates, spec, args, errors, result)
-SELECT seq, lane, version + 1, enqueued_at, run_at, started_at, now, "sample_namespace".kept_until(now, keep_completed),
-followup_since, claimed_version, keep_completed, keep_cancelled, keep_failed, priority, attempt, false, id,
-'completed', queue, task, token, 'completed', keys, ordered_gates, spec, args, errors, results ->> id
+has_followup, id, state, queue, task, token, outcome, keys, ordered_gates, spec, args, errors, result,
+dedupe, dedupe_frees)
+SELECT seq, lane, version + 1, enqueued_at, run_at, started_at, now,
+CASE WHEN dedupe IS NULL OR dedupe_frees IS NOT NULL THEN "sample_namespace".kept_until(now, keep_completed)
+ELSE "sample_namespace".after_key_expiry("sample_namespace".kept_until(now, keep_completed), dedupe, id) END,
+coalesce(followup_since, CASE WHEN has_followup THEN now END),
+claimed_version, keep_completed, keep_cancelled, keep_failed, priority, attempt, has_followup, id,
+'completed', queue, task, token, 'completed', keys, ordered_gates, spec, args, errors, results ->> id,
+CASE WHEN dedupe_frees IS NULL THEN dedupe END, dedupe_frees
 FROM gone
 ), counted AS (
 INSERT INTO "sample_namespace".moves
 SELECT now, count(*), queue, task, 'running', 'completed', sum(now - started_at) FROM gone GROUP BY queue, task
 )
 SELECT coalesce(array_agg(id), '{}'), bool_or(ordered_gates IS NOT NULL),
-CASE WHEN count(permits) > 0 THEN ARRAY(SELECT unnest(permits) FROM gone) END
-INTO done, has_ordered, returned FROM gone;
+CASE WHEN count(permits) > 0 THEN ARRAY(SELECT unnest(permits) FROM gone) END,
+array_agg(dedupe) FILTER (WHERE dedupe IS NOT NULL AND dedupe_frees IS NOT NULL),
+array_agg(id) FILTER (WHERE dedupe IS NOT NULL AND dedupe_frees IS NOT NULL)
+INTO done, has_ordered, returned, freed_keys, freed_by FROM gone;
+IF freed_keys IS NOT NULL THEN
+PERFORM "sample_namespace".drop_keys(freed_keys, freed_by);
+END IF;
 IF returned IS NOT NULL THEN
 INSERT INTO "sample_namespace".wakeups (gate, permits) SELECT gate, count(*) FROM unnest(returned) AS gate GROUP BY gate;
 END IF;
@@ -849,7 +910,7 @@ AS $$
 BEGIN
 job := "sample_namespace".leave_state(job);
 IF job.dedupe IS NOT NULL THEN
-PERFORM "sample_namespace".drop_key(job);
+PERFORM "sample_namespace".drop_keys(ARRAY[job.dedupe], ARRAY[job.id]);
 END IF;
 INSERT INTO "sample_namespace".moves VALUES (now, 1, job.queue, job.task, job.state, NULL);
 PERFORM "sample_namespace".drop_row(job.id);
@@ -872,18 +933,21 @@ LANGUAGE sql IMMUTABLE
 AS $$
 SELECT left(encode(sha256(convert_to(plain, 'UTF8')), 'hex'), 32)
 $$;
-CREATE FUNCTION sample_namespace.drop_key(job sample_namespace.live) RETURNS void
-LANGUAGE plpgsql
-AS $$
-BEGIN
-DELETE FROM "sample_namespace".dedupe_keys
-WHERE key = (SELECT key FROM "sample_namespace".dedupe_keys WHERE key = job.dedupe AND id = job.id FOR UPDATE SKIP LOCKED);
-END $$;
 CREATE FUNCTION sample_namespace.drop_key_later(job sample_namespace.live, now bigint) RETURNS void
 LANGUAGE plpgsql
 AS $$
 BEGIN
 INSERT INTO "sample_namespace".dedupe_keys (key, id, until) VALUES ('freed:' || gen_random_uuid(), job.dedupe, now);
+END $$;
+CREATE FUNCTION sample_namespace.drop_keys(keys text[], job_ids text[]) RETURNS void
+LANGUAGE plpgsql
+AS $$
+BEGIN
+DELETE FROM "sample_namespace".dedupe_keys WHERE ctid = ANY (ARRAY(
+SELECT held.ctid FROM (SELECT unnest(keys) AS key, unnest(job_ids) AS id) AS job, LATERAL (
+SELECT ctid FROM "sample_namespace".dedupe_keys WHERE key = job.key AND id = job.id FOR UPDATE SKIP LOCKED
+) AS held
+));
 END $$;
 CREATE FUNCTION sample_namespace.drop_row(job_id text) RETURNS void
 LANGUAGE plpgsql
@@ -972,7 +1036,7 @@ IF "sample_namespace".is_finished(new_state) THEN
 job.finished_at := now;
 job.expires_at := NULL;
 IF job.dedupe IS NOT NULL AND (new_state = 'cancelled' OR job.dedupe_frees IS NOT NULL) THEN
-PERFORM "sample_namespace".drop_key(job);
+PERFORM "sample_namespace".drop_keys(ARRAY[job.dedupe], ARRAY[job.id]);
 job.dedupe := NULL;
 END IF;
 IF job.ordered_gates IS NOT NULL THEN
@@ -1033,7 +1097,7 @@ answer := "sample_namespace".try_change(request, now);
 IF request ? 'receipt' THEN
 INSERT INTO "sample_namespace".receipts VALUES (call_id::uuid, now, answer);
 END IF;
-IF request ?| '{patches, puts}' AND answer -> 'refused' IS NULL THEN
+IF (request ? 'patches' OR (request ? 'puts' AND NOT request ? 'held')) AND answer -> 'refused' IS NULL THEN
 IF (SELECT number FROM "sample_namespace".wakeups ORDER BY number LIMIT 1) IS NOT NULL THEN
 PERFORM "sample_namespace".open_gates(now) WHERE pg_try_advisory_xact_lock("sample_namespace".lock_key('gates'));
 END IF;
@@ -1316,6 +1380,43 @@ SET lock_timeout TO '2000'
 AS $$
 SELECT "sample_namespace".fold_moves()
 $$;
+CREATE FUNCTION sample_namespace.entry_fold_for_reader(request jsonb, now bigint DEFAULT NULL::bigint) RETURNS json
+LANGUAGE plpgsql
+SET enable_seqscan TO 'off'
+SET enable_bitmapscan TO 'off'
+SET enable_hashjoin TO 'off'
+SET enable_mergejoin TO 'off'
+SET jit TO 'off'
+SET plan_cache_mode TO 'force_generic_plan'
+SET lock_timeout TO '2000'
+AS $$
+BEGIN
+RETURN to_json("sample_namespace".fold_moves());
+EXCEPTION WHEN insufficient_privilege OR read_only_sql_transaction THEN
+RETURN 'false';
+END $$;
+CREATE FUNCTION sample_namespace.entry_gate_use(request jsonb, now bigint DEFAULT NULL::bigint) RETURNS json
+LANGUAGE plpgsql STABLE
+SET enable_seqscan TO 'off'
+SET enable_bitmapscan TO 'off'
+SET enable_hashjoin TO 'off'
+SET enable_mergejoin TO 'off'
+SET jit TO 'off'
+SET plan_cache_mode TO 'force_generic_plan'
+SET lock_timeout TO '2000'
+AS $$
+BEGIN
+RETURN to_json(ARRAY(
+SELECT json_build_array(
+coalesce(held, 0) - (SELECT coalesce(sum(permits), 0) FROM "sample_namespace".wakeups WHERE gate = wanted ->> 0),
+(SELECT coalesce(sum(cost), 0) FROM "sample_namespace".rate_starts
+WHERE gate = wanted ->> 0 AND at > (wanted ->> 1)::bigint),
+coalesce(drawn, 0), coalesce(drawn_at, 0), coalesce(idle_at, 0), "sample_namespace".ordered_gate_front(wanted ->> 0))
+FROM jsonb_array_elements(request) WITH ORDINALITY AS asked (wanted, n)
+LEFT JOIN LATERAL (SELECT * FROM "sample_namespace".gates WHERE name = wanted ->> 0 LIMIT 1) AS stored ON true
+ORDER BY n
+));
+END $$;
 CREATE FUNCTION sample_namespace.entry_gates(request jsonb, now bigint DEFAULT NULL::bigint) RETURNS json
 LANGUAGE plpgsql STABLE
 SET enable_seqscan TO 'off'
@@ -1332,11 +1433,18 @@ names text[];
 BEGIN
 IF request -> 'names' = 'null' THEN
 names := ARRAY(
-SELECT gate FROM (
-SELECT "sample_namespace".real_gate(parked_on) AS gate, count(*) AS jobs FROM "sample_namespace".live
-WHERE parked_on > '' GROUP BY parked_on OFFSET 0
-) AS parked
-WHERE gate NOT IN ('', 'needs keys') GROUP BY gate ORDER BY sum(jobs) DESC, gate LIMIT most
+WITH RECURSIVE waiting AS (
+SELECT parked_on AS gate, seq, woken_from FROM "sample_namespace".live
+WHERE parked_on > ' line!' AND parked_on <> 'needs keys'
+UNION ALL
+SELECT waiting.gate, behind.* FROM waiting, unnest(waiting.woken_from) AS led, LATERAL (
+SELECT seq, woken_from FROM "sample_namespace".live WHERE parked_on = led
+AND waiting.seq = (SELECT seq FROM "sample_namespace".leaders WHERE line = led ORDER BY seq LIMIT 1)
+OFFSET 0
+) AS behind
+WHERE waiting.woken_from IS NOT NULL
+)
+SELECT gate FROM waiting GROUP BY gate ORDER BY count(*) DESC, gate LIMIT most
 );
 ELSE
 names := "sample_namespace".text_array(request -> 'names');
@@ -1453,7 +1561,7 @@ BEGIN
 ids := ARRAY(
 SELECT id FROM (
 SELECT job.* FROM (
-SELECT "sample_namespace".lane_of(queue, task) AS lane, state FROM "sample_namespace".current_counts
+SELECT "sample_namespace".lane_of(queue, task) AS lane, task, state FROM "sample_namespace".current_counts
 WHERE task = coalesce(of_task, task) AND queue = coalesce(of_queue, queue)
 AND state <> 'running' AND coalesce(states ? state, true)
 GROUP BY queue, task, state HAVING sum(jobs) > 0 OFFSET 0
@@ -1466,7 +1574,7 @@ AND holder IS NULL AND (state <> 'ready' OR parked_on IS NOT NULL OR priority <>
 ORDER BY seq DESC LIMIT size)
 UNION ALL
 (SELECT seq, id FROM "sample_namespace".live WHERE part.state = 'ready' AND lane = part.lane AND seq < below
-AND state = 'ready' AND parked_on IS NULL AND priority = 0 AND rank = 0
+AND task = part.task AND state = 'ready' AND parked_on IS NULL AND priority = 0 AND rank = 0
 ORDER BY seq DESC LIMIT size)
 ) AS job
 UNION ALL
@@ -1533,6 +1641,42 @@ FROM jsonb_populate_recordset(NULL::"sample_namespace".counts, request -> 'total
 ON CONFLICT (queue, task, state) DO UPDATE
 SET entered = greatest(so_far.entered, excluded.entered), elapsed = greatest(so_far.elapsed, excluded.elapsed);
 RETURN 'null';
+END $$;
+CREATE FUNCTION sample_namespace.entry_sample_ready(request jsonb, now bigint DEFAULT NULL::bigint) RETURNS json
+LANGUAGE plpgsql STABLE
+SET enable_seqscan TO 'off'
+SET enable_bitmapscan TO 'off'
+SET enable_hashjoin TO 'off'
+SET enable_mergejoin TO 'off'
+SET jit TO 'off'
+SET plan_cache_mode TO 'force_generic_plan'
+SET lock_timeout TO '2000'
+AS $$
+DECLARE
+in_lane bigint := "sample_namespace".lane_of(request ->> 'queue', request ->> 'task');
+size bigint := (request ->> 'limit')::bigint;
+in_line bigint := (request ->> 'in_line')::bigint;
+BEGIN
+RETURN (
+SELECT coalesce(json_object_agg(id, CASE WHEN woken_from IS NULL THEN 0 ELSE (
+SELECT count(*) FROM (
+SELECT keys FROM "sample_namespace".live WHERE parked_on = "sample_namespace".key_line(in_lane, job.priority, job.keys)
+ORDER BY lane, priority, rank, seq LIMIT in_line / job.sampled
+) AS behind WHERE behind.keys = job.keys
+) END), '{}')
+FROM (
+SELECT *, count(*) OVER () AS sampled FROM (
+(SELECT id, priority, keys, woken_from FROM "sample_namespace".live
+WHERE task = request ->> 'task' AND lane = in_lane AND state = 'ready' AND parked_on IS NULL
+ORDER BY priority, rank, seq LIMIT size)
+UNION ALL
+(SELECT id, priority, keys, woken_from FROM "sample_namespace".live
+WHERE lane = in_lane AND state = 'ready' AND holder IS NULL
+AND (parked_on IS NOT NULL OR priority <> 0 OR rank <> 0)
+ORDER BY seq LIMIT least(size, 100))
+) AS sample
+) AS job
+);
 END $$;
 CREATE FUNCTION sample_namespace.entry_seal(request jsonb, now bigint DEFAULT NULL::bigint) RETURNS json
 LANGUAGE plpgsql
@@ -1603,7 +1747,7 @@ now := coalesce(now, "sample_namespace".clock());
 since := (now - span) / 1000000;
 RETURN json_build_array(now, ARRAY(
 SELECT json_build_array(queue, task, json_object_agg(state, sums),
-CASE WHEN bool_or(has_ready) THEN "sample_namespace".ready_since("sample_namespace".lane_of(queue, task)) END)
+CASE WHEN bool_or(has_ready) THEN "sample_namespace".ready_since(queue, task) END)
 FROM (
 SELECT queue, task, state, ARRAY[sum(jobs), sum(entered), sum(elapsed)] AS sums,
 state = 'ready' AND sum(jobs) > 0 AS has_ready
@@ -1623,7 +1767,7 @@ WHERE entered > 0 AND "sample_namespace".has_totals(state)
 WHERE span > 0 AND second > since GROUP BY 1, 2, 3
 ) AS by_state
 GROUP BY began, queue ORDER BY began, queue
-), (SELECT at FROM "sample_namespace".oldest_followup) IS NOT NULL);
+), (SELECT at FROM "sample_namespace".oldest_followup) IS NOT NULL, EXISTS (SELECT FROM "sample_namespace".moves OFFSET 5000));
 END $$;
 CREATE FUNCTION sample_namespace.entry_sweep(request jsonb, now bigint DEFAULT NULL::bigint) RETURNS json
 LANGUAGE plpgsql
@@ -1731,12 +1875,13 @@ LANGUAGE plpgsql
 AS $$
 DECLARE
 wanted_tasks jsonb := request -> 0;  -- {task: null, ...}
-wanted_queues jsonb := nullif(request -> 1, 'null');  -- NULL is all
+wanted_queues text[];  -- NULL is all
 job_limit integer := (request ->> 2)::integer;
 turn bigint := (request ->> 3)::bigint;  -- chooses the queue that goes first
 goal integer := claimed.jobs + job_limit;
 queues text[];
 all_have_work boolean;  -- true if the last job of each queue is of a wanted task
+task_names text[];
 nonempty text[];  -- the queues that filled their share in this round
 total integer;
 first integer;
@@ -1745,15 +1890,31 @@ extra integer;  -- the first so many queues get one job more, and go last in the
 wanted integer;
 jobs_before integer;
 BEGIN
-SELECT array_agg(queue ORDER BY queue), bool_and(wanted_tasks ? task) INTO queues, all_have_work
-FROM "sample_namespace".busy_queues
-WHERE coalesce(wanted_queues ? queue, true)
-AND (SELECT name FROM "sample_namespace".records WHERE scope = 'paused' AND name = queue) IS NULL;
+IF request -> 1 <> 'null' THEN
+wanted_queues := ARRAY(SELECT jsonb_array_elements_text(request -> 1) COLLATE "C" ORDER BY 1);
+END IF;
+SELECT array_agg(queue ORDER BY queue COLLATE "C") FILTER (
+WHERE (SELECT name FROM "sample_namespace".records WHERE scope = 'paused' AND name = queue) IS NULL),
+count(*), bool_and(has_work)
+INTO queues, total, all_have_work FROM "sample_namespace".busy_queues(wanted_queues, wanted_tasks);
+IF NOT all_have_work THEN
+IF total > 1 THEN  -- a queue with no work must not count in the turns
+queues := ARRAY(
+SELECT queue FROM "sample_namespace".wanted_lanes(
+CASE WHEN wanted_queues IS NOT NULL THEN coalesce(queues, '{}') END, wanted_tasks)
+GROUP BY queue
+HAVING (SELECT name FROM "sample_namespace".records WHERE scope = 'paused' AND name = queue) IS NULL
+ORDER BY queue
+);
+ELSE
+task_names := "sample_namespace".task_names(wanted_tasks);
+IF NOT EXISTS (SELECT FROM "sample_namespace".busy_lanes(task_names)) THEN
+RETURN claimed;
+END IF;
+END IF;
+END IF;
 IF cardinality(queues) = 1 THEN
 RETURN "sample_namespace".claim_from_queue(claimed, queues[1], wanted_tasks, job_limit);
-END IF;
-IF cardinality(queues) > 1 AND NOT all_have_work THEN  -- a queue with no work must not count in the turns
-queues := ARRAY(SELECT DISTINCT queue FROM "sample_namespace".wanted_lanes(queues, wanted_tasks) ORDER BY 1);
 END IF;
 IF coalesce(cardinality(queues), 0) = 0 THEN
 RETURN claimed;
@@ -1817,15 +1978,18 @@ END IF;
 batch := ARRAY(SELECT ctid FROM "sample_namespace".moves LIMIT bound);
 WITH gone AS (
 DELETE FROM "sample_namespace".moves WHERE ctid = ANY (batch) RETURNING *
+), summed AS (
+SELECT at / 1000000 AS second, queue, task, old_state, state, sum(jobs) AS jobs, sum(elapsed) AS elapsed
+FROM gone GROUP BY 1, 2, 3, 4, 5
 ), sides AS (
-SELECT at, queue, task, old_state AS state, -jobs AS jobs, 0 AS entered, 0 AS elapsed FROM gone
+SELECT second, queue, task, old_state AS state, -jobs AS jobs, 0 AS entered, 0 AS elapsed FROM summed
 WHERE old_state IS NOT NULL
 UNION ALL
-SELECT at, queue, task, state, jobs, CASE WHEN old_state IS NULL THEN 0 ELSE jobs END, elapsed FROM gone
+SELECT second, queue, task, state, jobs, CASE WHEN old_state IS NULL THEN 0 ELSE jobs END, elapsed FROM summed
 WHERE state IS NOT NULL
 ), bucketed AS (
 INSERT INTO "sample_namespace".metric_buckets AS bucket
-SELECT at / 1000000, queue, state, sum(entered), sum(elapsed) FROM sides
+SELECT second, queue, state, sum(entered), sum(elapsed) FROM sides
 WHERE entered > 0 AND "sample_namespace".has_totals(state) GROUP BY 1, 2, 3
 ON CONFLICT (second, queue, state) DO UPDATE
 SET entered = bucket.entered + excluded.entered, elapsed = bucket.elapsed + excluded.elapsed
@@ -1863,7 +2027,7 @@ BEGIN
 RETURN ARRAY(
 SELECT id FROM (
 SELECT job.* FROM (
-SELECT "sample_namespace".lane_of(queue, task) AS lane, state FROM "sample_namespace".current_counts
+SELECT "sample_namespace".lane_of(queue, task) AS lane, task, state FROM "sample_namespace".current_counts
 WHERE state <> 'running' GROUP BY queue, task, state HAVING sum(jobs) > 0 OFFSET 0
 ) AS part, LATERAL (
 (SELECT seq, id FROM "sample_namespace".history
@@ -1876,7 +2040,7 @@ ORDER BY seq LIMIT size)
 UNION ALL
 (SELECT seq, id FROM "sample_namespace".live
 WHERE part.state = 'ready' AND lane = part.lane AND seq > after AND seq <= last
-AND state = 'ready' AND parked_on IS NULL AND priority = 0 AND rank = 0
+AND task = part.task AND state = 'ready' AND parked_on IS NULL AND priority = 0 AND rank = 0
 ORDER BY seq LIMIT size)
 ) AS job
 UNION ALL
@@ -2342,6 +2506,18 @@ LANGUAGE sql
 AS $$
 SELECT pg_advisory_xact_lock("sample_namespace".lock_key('gates'))
 $$;
+CREATE FUNCTION sample_namespace.lock_held(held jsonb) RETURNS void
+LANGUAGE plpgsql
+AS $$
+BEGIN
+IF EXISTS (
+SELECT FROM jsonb_each_text(held) AS wanted WHERE (
+SELECT token FROM "sample_namespace".running WHERE id = wanted.key AND state = 'running' FOR UPDATE SKIP LOCKED
+) IS DISTINCT FROM wanted.value
+) THEN
+PERFORM "sample_namespace".refuse_stale();
+END IF;
+END $$;
 CREATE FUNCTION sample_namespace.lock_job(job_id text) RETURNS sample_namespace.live
 LANGUAGE plpgsql
 AS $$
@@ -2503,7 +2679,7 @@ INTO seen, tasks, last
 FROM (
 SELECT busy.task, job.* FROM "sample_namespace".wanted_lanes(ARRAY[in_queue], wanted) AS busy, LATERAL (
 SELECT ctid, priority, rank, seq FROM "sample_namespace".live
-WHERE lane = busy.lane AND state = 'ready' AND parked_on IS NULL
+WHERE task = busy.task AND lane = busy.lane AND state = 'ready' AND parked_on IS NULL
 AND (priority, rank, seq) > (after_priority, after_rank, after_seq)
 ORDER BY priority, rank, seq LIMIT size
 ) AS job
@@ -2702,7 +2878,7 @@ IF job.dedupe = fields -> 'dedupe_key' ->> 0 THEN
 INSERT INTO "sample_namespace".dedupe_keys SELECT fields -> 'dedupe_key' ->> 1, id, until FROM "sample_namespace".dedupe_keys
 WHERE key = job.dedupe AND id = job.id ON CONFLICT DO NOTHING;
 IF FOUND THEN
-PERFORM "sample_namespace".drop_key(job);
+PERFORM "sample_namespace".drop_keys(ARRAY[job.dedupe], ARRAY[job.id]);
 job.dedupe := fields -> 'dedupe_key' ->> 1;
 END IF;
 END IF;
@@ -2980,10 +3156,7 @@ DECLARE
 due bigint := "sample_namespace".kept_until(job.finished_at, CASE job.state
 WHEN 'completed' THEN job.keep_completed WHEN 'cancelled' THEN job.keep_cancelled ELSE job.keep_failed END);
 BEGIN
-IF due IS NULL OR job.dedupe IS NULL THEN
-RETURN due;
-END IF;
-RETURN greatest(due, (SELECT until FROM "sample_namespace".dedupe_keys WHERE key = job.dedupe AND id = job.id));
+RETURN coalesce("sample_namespace".after_key_expiry(due, job.dedupe, job.id), due);
 END $$;
 CREATE FUNCTION sample_namespace.put_records(puts jsonb, now bigint) RETURNS void
 LANGUAGE plpgsql
@@ -3073,14 +3246,16 @@ cost numeric := CASE jsonb_typeof(value) WHEN 'number' THEN value #>> '{}' END;
 BEGIN
 RETURN CASE WHEN cost = trunc(cost) AND cost BETWEEN 0 AND 2147483647 THEN cost END;
 END $$;
-CREATE FUNCTION sample_namespace.ready_since(in_lane bigint) RETURNS bigint
+CREATE FUNCTION sample_namespace.ready_since(in_queue text, of_task text) RETURNS bigint
 LANGUAGE plpgsql STABLE
 AS $$
+DECLARE
+in_lane bigint := "sample_namespace".lane_of(in_queue, of_task);
 BEGIN
 RETURN (
 SELECT min(greatest(enqueued_at, run_at)) FROM (
 (SELECT seq, enqueued_at, run_at FROM "sample_namespace".live
-WHERE lane = in_lane AND state = 'ready' AND parked_on IS NULL AND priority = 0 AND rank = 0
+WHERE task = of_task AND lane = in_lane AND state = 'ready' AND parked_on IS NULL AND priority = 0 AND rank = 0
 ORDER BY seq LIMIT 100)
 UNION ALL
 (SELECT seq, enqueued_at, run_at FROM "sample_namespace".live
@@ -3619,6 +3794,7 @@ LANGUAGE plpgsql
 AS $$
 DECLARE
 batch json;
+frees_keys boolean;
 BEGIN
 WITH started AS (
 INSERT INTO "sample_namespace".running (seq, lane, version, claimed_version, attempt, state, holder, token, started_at,
@@ -3633,7 +3809,7 @@ id, queue, task, request, dedupe_frees, keys, ordered_gates, spec, args, errors,
 CASE WHEN dedupe_frees = 'started' THEN NULL ELSE dedupe END,
 CASE WHEN permits_taken ? id THEN "sample_namespace".text_array(permits_taken -> id) END
 FROM "sample_namespace".live WHERE ctid = ANY (chosen)
-RETURNING priority, rank, seq, id, task, queue, args, spec, attempt, errors, enqueued_at, run_at
+RETURNING priority, rank, seq, id, task, queue, args, spec, attempt, errors, enqueued_at, run_at, dedupe_frees
 ), counted AS (
 INSERT INTO "sample_namespace".moves
 SELECT claimed.now, count(*), queue, task, 'ready', 'running',
@@ -3641,8 +3817,13 @@ sum(greatest(claimed.now - greatest(enqueued_at, run_at), 0))
 FROM started GROUP BY queue, task
 )
 SELECT json_build_array(array_agg(id), array_agg(task), array_agg(queue), array_agg(args),
-array_agg(spec), array_agg(attempt), array_agg(errors), array_agg(enqueued_at), array_agg(run_at))
-INTO batch FROM (SELECT * FROM started ORDER BY priority, rank, seq) AS ordered;
+array_agg(spec), array_agg(attempt), array_agg(errors), array_agg(enqueued_at), array_agg(run_at)),
+bool_or(dedupe_frees = 'started')
+INTO batch, frees_keys FROM (SELECT * FROM started ORDER BY priority, rank, seq) AS ordered;
+IF frees_keys THEN
+PERFORM "sample_namespace".drop_keys(array_agg(dedupe), array_agg(id)) FROM "sample_namespace".live
+WHERE ctid = ANY (chosen) AND dedupe_frees = 'started' AND dedupe IS NOT NULL;
+END IF;
 DELETE FROM "sample_namespace".live WHERE ctid = ANY (chosen);
 claimed.jobs := claimed.jobs + cardinality(chosen);
 claimed.batches := claimed.batches || batch;
@@ -3748,9 +3929,6 @@ key_rank := "sample_namespace".take_turn(fair, fair_gate, key_rank, now);
 END IF;
 IF job.ordered_gates IS NOT NULL THEN
 UPDATE "sample_namespace".ordered_gate_jobs AS entry SET place = 0 WHERE id = job.id AND entry.place > 0;
-END IF;
-IF job.dedupe IS NOT NULL AND job.dedupe_frees = 'started' THEN
-PERFORM "sample_namespace".drop_key(job);
 END IF;
 END IF;
 IF job.woken_from IS NULL OR stops_lane THEN
@@ -3881,6 +4059,12 @@ INSERT INTO "sample_namespace".ranks VALUES (gate_name, key_rank, (now / minute 
 ON CONFLICT (name) DO UPDATE SET rank = key_rank, forget_at = excluded.forget_at;
 RETURN key_rank;
 END $$;
+CREATE FUNCTION sample_namespace.task_names(tasks jsonb) RETURNS text[]
+LANGUAGE plpgsql IMMUTABLE
+AS $$
+BEGIN
+RETURN ARRAY(SELECT jsonb_object_keys(tasks) COLLATE "C" ORDER BY 1);
+END $$;
 CREATE FUNCTION sample_namespace.text_array(list jsonb) RETURNS text[]
 LANGUAGE plpgsql IMMUTABLE
 AS $$
@@ -3898,6 +4082,9 @@ AS $$
 DECLARE
 reason text;
 BEGIN
+IF request ? 'held' THEN
+PERFORM "sample_namespace".lock_held(request -> 'held');
+END IF;
 IF request ? 'patches' THEN
 PERFORM "sample_namespace".patch_jobs(request -> 'patches', now);
 END IF;
@@ -4072,46 +4259,20 @@ ELSE coalesce(rules -> n ->> 'burst', rules -> n ->> 'max')::bigint END);
 END LOOP;
 RETURN greatest(size, 1);
 END $$;
-CREATE VIEW sample_namespace.busy_lanes AS
-WITH RECURSIVE busy AS (
-( SELECT live.lane,
-live.queue,
-live.task
-FROM sample_namespace.live
-WHERE ((live.state = 'ready'::text) AND (live.parked_on IS NULL) AND (live.lane <= '9223372036854775807'::bigint))
-ORDER BY live.lane DESC
-LIMIT 1)
-UNION ALL
-SELECT lower.lane,
-lower.queue,
-lower.task
-FROM busy busy_1,
-LATERAL ( SELECT live.lane,
-live.queue,
-live.task
-FROM sample_namespace.live
-WHERE ((live.state = 'ready'::text) AND (live.parked_on IS NULL) AND (live.lane < busy_1.lane))
-ORDER BY live.lane DESC
-LIMIT 1) lower
-)
-SELECT busy.lane,
-busy.queue,
-busy.task
-FROM busy;
-CREATE FUNCTION sample_namespace.wanted_lanes(queues text[], tasks jsonb) RETURNS SETOF sample_namespace.busy_lanes
+CREATE FUNCTION sample_namespace.wanted_lanes(queues text[], tasks jsonb) RETURNS SETOF sample_namespace.busy_lane
 LANGUAGE plpgsql STABLE
 AS $$
 DECLARE
-names text[] := ARRAY(SELECT jsonb_object_keys(tasks));
+names text[] := "sample_namespace".task_names(tasks);
 pairs bigint := cardinality(queues)::bigint * cardinality(names);
-busy "sample_namespace".busy_lanes[] := ARRAY(SELECT each FROM "sample_namespace".busy_lanes AS each LIMIT pairs + 1);
+busy "sample_namespace".busy_lane[] := ARRAY(SELECT each FROM "sample_namespace".busy_lanes(names) AS each LIMIT pairs + 1);
 BEGIN
-IF cardinality(busy) <= pairs THEN
-RETURN QUERY SELECT * FROM unnest(busy) WHERE queue = ANY (queues) AND tasks ? task;
+IF queues IS NULL OR cardinality(busy) <= pairs THEN
+RETURN QUERY SELECT * FROM unnest(busy) WHERE queues IS NULL OR queue = ANY (queues);
 ELSE
 RETURN QUERY SELECT found.* FROM unnest(queues) AS in_queue, unnest(names) AS name, LATERAL (
 SELECT lane, queue, task FROM "sample_namespace".live
-WHERE lane = "sample_namespace".lane_of(in_queue, name) AND state = 'ready' AND parked_on IS NULL
+WHERE task = name AND lane = "sample_namespace".lane_of(in_queue, name) AND state = 'ready' AND parked_on IS NULL
 ORDER BY priority DESC, rank DESC, seq DESC LIMIT 1
 ) AS found;
 END IF;
@@ -4222,28 +4383,6 @@ END $$;
 CREATE TABLE sample_namespace.bounded_queues (
 queue text NOT NULL COLLATE pg_catalog."C"
 );
-CREATE VIEW sample_namespace.busy_queues AS
-WITH RECURSIVE busy AS (
-( SELECT live.queue,
-live.task
-FROM sample_namespace.live
-WHERE ((live.state = 'ready'::text) AND (live.parked_on IS NULL) AND (live.queue >= ''::text))
-ORDER BY live.queue DESC
-LIMIT 1)
-UNION ALL
-SELECT lower.queue,
-lower.task
-FROM busy busy_1,
-LATERAL ( SELECT live.queue,
-live.task
-FROM sample_namespace.live
-WHERE ((live.state = 'ready'::text) AND (live.parked_on IS NULL) AND (live.queue < busy_1.queue))
-ORDER BY live.queue DESC
-LIMIT 1) lower
-)
-SELECT busy.queue,
-busy.task
-FROM busy;
 CREATE TABLE sample_namespace.counts (
 queue text NOT NULL COLLATE pg_catalog."C",
 task text NOT NULL COLLATE pg_catalog."C",
@@ -4650,17 +4789,12 @@ INSERT INTO sample_namespace.counts VALUES ('default', 'echo', 'waiting', 1, 0, 
 INSERT INTO sample_namespace.counts VALUES ('default', 'echo', 'scheduled', 1, 0, 0);
 INSERT INTO sample_namespace.counts VALUES ('default', 'ordered', 'ready', 1, 0, 0);
 INSERT INTO sample_namespace.counts VALUES ('default', 'echo', 'cancelled', 1, 1, 0);
+INSERT INTO sample_namespace.counts VALUES ('default', 'early', 'running', 2, 2, 0);
+INSERT INTO sample_namespace.counts VALUES ('default', 'steps', 'running', 1, 1, 0);
 INSERT INTO sample_namespace.counts VALUES ('default', 'steps', 'ready', 0, 0, 0);
+INSERT INTO sample_namespace.counts VALUES ('default', 'echo', 'running', 1, 1, 0);
 INSERT INTO sample_namespace.counts VALUES ('default', 'early', 'ready', 0, 0, 0);
 INSERT INTO sample_namespace.counts VALUES ('default', 'echo', 'ready', 0, 0, 0);
-INSERT INTO sample_namespace.counts VALUES ('default', 'limited', 'ready', 2, 0, 0);
-INSERT INTO sample_namespace.counts VALUES ('default', 'early', 'running', 0, 2, 0);
-INSERT INTO sample_namespace.counts VALUES ('default', 'steps', 'running', 0, 1, 0);
-INSERT INTO sample_namespace.counts VALUES ('default', 'early', 'failed', 1, 1, 0);
-INSERT INTO sample_namespace.counts VALUES ('default', 'early', 'retrying', 1, 1, 0);
-INSERT INTO sample_namespace.counts VALUES ('default', 'echo', 'running', 0, 1, 0);
-INSERT INTO sample_namespace.counts VALUES ('default', 'steps', 'scheduled', 1, 1, 0);
-INSERT INTO sample_namespace.counts VALUES ('default', 'echo', 'completed', 1, 1, 0);
 INSERT INTO sample_namespace.custom_ids VALUES ('completed');
 INSERT INTO sample_namespace.custom_ids VALUES ('failed');
 INSERT INTO sample_namespace.custom_ids VALUES ('retrying');
@@ -4675,26 +4809,30 @@ INSERT INTO sample_namespace.custom_ids VALUES ('parked');
 INSERT INTO sample_namespace.custom_ids VALUES ('ready');
 INSERT INTO sample_namespace.custom_ids VALUES ('keyed');
 INSERT INTO sample_namespace.dedupe_keys VALUES ('a51cc9e6678c025a7aeebaca875f7cfe', 'keyed', NULL);
-INSERT INTO sample_namespace.definitions VALUES ('03f19bd12436567af3dbcc1172396c19', '0.2.0', '{"type": ["claim_result"], "view": ["busy_lanes", "busy_queues", "current_counts", "gates_with_parked_jobs", "oldest_followup", "stored", "unfolded"], "trigger": ["notify_workers ON moves", "notify_workers ON wakeups"], "function": ["absorb(live,jsonb,bigint)", "add_jobs(jsonb,bigint)", "add_missing_keys(text)", "add_plain_job(text,text,text,bigint,text,text,integer,text,bigint,bigint,bigint,bigint,bigint)", "after_lock_wait(bigint)", "any_locked(text[])", "applies(jsonb,jsonb)", "args_cost(text)", "as_pairs(jsonb)", "cancel(text)", "canonical(jsonb)", "check_send_name(text,text)", "check_unique(text[])", "check_values(jsonb,jsonb,jsonb)", "check_writable()", "checked_args(jsonb,text)", "checked_rules(text,text)", "claim(text,integer,interval)", "claim_from_queue(claim_result,text,jsonb,integer)", "claim_slow(claim_result,text,jsonb,integer)", "clear_ranks(text,bigint)", "clock()", "complete(text,text,jsonb)", "complete_plain(jsonb,jsonb,bigint)", "correct_rank(live,double precision,bigint)", "cost_gates_of(jsonb)", "cost_refusal(live,text,jsonb,bigint)", "count_new(live,integer,bigint)", "count_parked(text)", "datetime_key(text)", "decimal_key(text)", "delete_job(live,bigint)", "delete_job_data(text[],bigint[])", "digest(text)", "drop_key(live)", "drop_key_later(live,bigint)", "drop_row(text)", "effective_rule(text,jsonb)", "end_attempt(live,text,text,boolean,bigint)", "end_reservation(text,jsonb,bigint)", "enqueue(text,json,jsonb)", "enqueue(text,jsonb,jsonb)", "enqueue(text,text,jsonb)", "enter_state(live,text,bigint)", "entry_args(jsonb,bigint)", "entry_change(jsonb,bigint)", "entry_change_in(jsonb,bigint)", "entry_claims(jsonb,bigint)", "entry_dump_jobs(jsonb,bigint)", "entry_dump_rates(jsonb,bigint)", "entry_dump_records(jsonb,bigint)", "entry_enqueue_in(jsonb,bigint)", "entry_exchange(jsonb,bigint)", "entry_fold()", "entry_gates(jsonb,bigint)", "entry_get(jsonb,bigint)", "entry_heartbeat(jsonb,bigint)", "entry_lookup(jsonb,bigint)", "entry_now(jsonb,bigint)", "entry_page(jsonb,bigint)", "entry_records(jsonb,bigint)", "entry_restore(jsonb,bigint)", "entry_seal(jsonb,bigint)", "entry_sealed(jsonb,bigint)", "entry_settle_in(jsonb,bigint)", "entry_stats(jsonb,bigint)", "entry_sweep(jsonb,bigint)", "entry_workers(jsonb,bigint)", "fail(text,text,text,boolean)", "fair_line(bigint,integer,jsonb)", "fair_rule(jsonb)", "fill_request(claim_result,jsonb)", "fits_at(gates,jsonb,bigint)", "fold_moves()", "gate_key(jsonb,jsonb)", "has_cost(jsonb,jsonb)", "has_totals(text)", "ids_between(bigint,bigint,bigint)", "insert_row(live)", "is_finished(text)", "is_large(text)", "is_led(text,bigint,boolean)", "is_line(text)", "is_oversized(jsonb,text)", "is_shut(text,jsonb,bigint)", "job_from_template(jsonb,bigint)", "job_group_of(text,text,jsonb)", "job_keys(jsonb,jsonb,jsonb)", "jobs_as_json(text[],boolean)", "join_line(live,text,boolean)", "join_lines(live,boolean)", "join_ordered_gates(live)", "jsonb_or_string(text)", "kept_until(bigint,bigint)", "key_for(jsonb,jsonb)", "key_line(bigint,integer,jsonb)", "keys_of(jsonb,jsonb,jsonb,jsonb,jsonb)", "lane_of(text,text)", "large_args(text)", "later_reservations(jsonb,text)", "leads_kept(live,jsonb,jsonb)", "leave_ordered_gates(text,jsonb,boolean)", "leave_state(live)", "line_name(bigint,integer,jsonb)", "line_up(live)", "linked_ids(text,text)", "lock_contested(jsonb)", "lock_first_parked(text,bigint,integer,bigint)", "lock_gates()", "lock_job(text)", "lock_key(text)", "manifest_of(text)", "max_of(text,jsonb)", "may_replace(live,jsonb)", "merge_into(live,live,jsonb,bigint)", "meta_is_stale()", "meta_parts(jsonb,jsonb)", "move_job(live,text,bigint)", "needs_locked_job(text)", "next_jobs(text,jsonb,double precision[],integer)", "next_work_at(bigint)", "note_fair_rule(text,text,text)", "notify_at_commit()", "notify_workers()", "open_gates(bigint)", "ordered_gate_for(live,jsonb)", "ordered_gate_front(text)", "pass_gate(text,jsonb,bigint)", "pass_leads(live,text[],integer,bigint)", "pass_locked_leader(text[],bigint)", "patch_job(live,jsonb,bigint)", "patch_jobs(jsonb,bigint)", "patch_ordered_gates(live,jsonb)", "paused_until(text,jsonb)", "pick(jsonb,text)", "pin_plans(regproc)", "promote_due(bigint)", "prune(bigint)", "prune_freed_keys(text[])", "prune_gates(bigint,integer)", "prune_jobs(bigint,integer)", "prune_ranks(bigint,integer)", "prune_time(live)", "put_records(jsonb,bigint)", "raise_invalid(text,text[])", "rank_of(text)", "read_absorber(text,bigint)", "read_arguments(jsonb,jsonb)", "read_cost(jsonb,text)", "ready_since(bigint)", "real_gate(text)", "recheck_gates(bigint)", "record_at(text,text)", "record_failure(live,text,text,boolean,bigint)", "record_number(text,text)", "refilled_at(gates,double precision,jsonb)", "refuse(text,json)", "refuse_stale()", "repeat_claims(claim_result)", "reservation(live,text,bigint)", "respelt(jsonb,jsonb,jsonb)", "restore_job(jsonb)", "restore_jobs(jsonb,bigint)", "restore_rate(jsonb)", "retime_buckets(text,text,bigint)", "rules_of(text,text[])", "save_job(live)", "save_reservations(text,jsonb)", "send(text,text,jsonb,text)", "setting_of(text,jsonb)", "settle(jsonb,jsonb,jsonb,boolean,bigint)", "settle_job(jsonb,boolean,bigint)", "share_write_lock()", "shut_cost_gate(live,text[],jsonb[],text,bigint)", "shut_ordered_gate(text,jsonb)", "spec_field(text,text)", "spec_value(text,text)", "start_jobs(claim_result,tid[],jsonb)", "start_or_park(live,jsonb,bigint)", "store_job(live,jsonb,jsonb)", "store_needs(text,jsonb,jsonb)", "store_set(live,jsonb)", "stripped(text)", "take_turn(jsonb,text,double precision,bigint)", "text_array(jsonb)", "to_time(bigint)", "try_change(jsonb,bigint)", "try_lock_job(text)", "unpark(live)", "wait_for_turn(live,jsonb)", "wake_at(text,bigint)", "wake_gate(text,bigint)", "wake_gates_of_rule(text,bigint)", "wake_line(text,integer,double precision,bigint)", "wake_next_in_lane(text,bigint,bigint)", "wake_reserving_job(text,bigint)", "wake_size(jsonb)", "wanted_lanes(text[],jsonb)", "why_unfit(jsonb,jsonb,bigint)", "with_amount(jsonb,text,jsonb)", "with_args(live,text)", "with_defaults(jsonb,jsonb)", "with_error(live,text,text,bigint)", "with_meta(jsonb,jsonb)", "write_refusal(integer[],boolean,boolean)"]}');
+INSERT INTO sample_namespace.definitions VALUES ('8079493e9f42cd453fd9648f49f31b63', '0.2.0', '{"type": ["busy_lane", "claim_result"], "view": ["current_counts", "gates_with_parked_jobs", "oldest_followup", "stored", "unfolded"], "trigger": ["notify_workers ON moves", "notify_workers ON wakeups"], "function": ["absorb(live,jsonb,bigint)", "add_jobs(jsonb,bigint)", "add_missing_keys(text)", "add_plain_job(text,text,text,bigint,text,text,integer,text,bigint,bigint,bigint,bigint,bigint)", "after_key_expiry(bigint,text,text)", "after_lock_wait(bigint)", "any_locked(text[])", "applies(jsonb,jsonb)", "args_cost(text)", "as_pairs(jsonb)", "busy_lanes(text[])", "busy_queues(text[],jsonb)", "cancel(text)", "canonical(jsonb)", "check_send_name(text,text)", "check_unique(text[])", "check_values(jsonb,jsonb,jsonb)", "check_writable()", "checked_args(jsonb,text)", "checked_rules(text,text)", "claim(text,integer,interval)", "claim_from_queue(claim_result,text,jsonb,integer)", "claim_slow(claim_result,text,jsonb,integer)", "clear_ranks(text,bigint)", "clock()", "complete(text,text,jsonb)", "complete_plain(jsonb,jsonb,bigint)", "correct_rank(live,double precision,bigint)", "cost_gates_of(jsonb)", "cost_refusal(live,text,jsonb,bigint)", "count_new(live,integer,bigint)", "count_parked(text)", "datetime_key(text)", "decimal_key(text)", "delete_job(live,bigint)", "delete_job_data(text[],bigint[])", "digest(text)", "drop_key_later(live,bigint)", "drop_keys(text[],text[])", "drop_row(text)", "effective_rule(text,jsonb)", "end_attempt(live,text,text,boolean,bigint)", "end_reservation(text,jsonb,bigint)", "enqueue(text,json,jsonb)", "enqueue(text,jsonb,jsonb)", "enqueue(text,text,jsonb)", "enter_state(live,text,bigint)", "entry_args(jsonb,bigint)", "entry_change(jsonb,bigint)", "entry_change_in(jsonb,bigint)", "entry_claims(jsonb,bigint)", "entry_dump_jobs(jsonb,bigint)", "entry_dump_rates(jsonb,bigint)", "entry_dump_records(jsonb,bigint)", "entry_enqueue_in(jsonb,bigint)", "entry_exchange(jsonb,bigint)", "entry_fold()", "entry_fold_for_reader(jsonb,bigint)", "entry_gate_use(jsonb,bigint)", "entry_gates(jsonb,bigint)", "entry_get(jsonb,bigint)", "entry_heartbeat(jsonb,bigint)", "entry_lookup(jsonb,bigint)", "entry_now(jsonb,bigint)", "entry_page(jsonb,bigint)", "entry_records(jsonb,bigint)", "entry_restore(jsonb,bigint)", "entry_sample_ready(jsonb,bigint)", "entry_seal(jsonb,bigint)", "entry_sealed(jsonb,bigint)", "entry_settle_in(jsonb,bigint)", "entry_stats(jsonb,bigint)", "entry_sweep(jsonb,bigint)", "entry_workers(jsonb,bigint)", "fail(text,text,text,boolean)", "fair_line(bigint,integer,jsonb)", "fair_rule(jsonb)", "fill_request(claim_result,jsonb)", "fits_at(gates,jsonb,bigint)", "fold_moves()", "gate_key(jsonb,jsonb)", "has_cost(jsonb,jsonb)", "has_totals(text)", "ids_between(bigint,bigint,bigint)", "insert_row(live)", "is_finished(text)", "is_large(text)", "is_led(text,bigint,boolean)", "is_line(text)", "is_oversized(jsonb,text)", "is_shut(text,jsonb,bigint)", "job_from_template(jsonb,bigint)", "job_group_of(text,text,jsonb)", "job_keys(jsonb,jsonb,jsonb)", "jobs_as_json(text[],boolean)", "join_line(live,text,boolean)", "join_lines(live,boolean)", "join_ordered_gates(live)", "jsonb_or_string(text)", "kept_until(bigint,bigint)", "key_for(jsonb,jsonb)", "key_line(bigint,integer,jsonb)", "keys_of(jsonb,jsonb,jsonb,jsonb,jsonb)", "lane_of(text,text)", "large_args(text)", "later_reservations(jsonb,text)", "leads_kept(live,jsonb,jsonb)", "leave_ordered_gates(text,jsonb,boolean)", "leave_state(live)", "line_name(bigint,integer,jsonb)", "line_up(live)", "linked_ids(text,text)", "lock_contested(jsonb)", "lock_first_parked(text,bigint,integer,bigint)", "lock_gates()", "lock_held(jsonb)", "lock_job(text)", "lock_key(text)", "manifest_of(text)", "max_of(text,jsonb)", "may_replace(live,jsonb)", "merge_into(live,live,jsonb,bigint)", "meta_is_stale()", "meta_parts(jsonb,jsonb)", "move_job(live,text,bigint)", "needs_locked_job(text)", "next_jobs(text,jsonb,double precision[],integer)", "next_work_at(bigint)", "note_fair_rule(text,text,text)", "notify_at_commit()", "notify_workers()", "open_gates(bigint)", "ordered_gate_for(live,jsonb)", "ordered_gate_front(text)", "pass_gate(text,jsonb,bigint)", "pass_leads(live,text[],integer,bigint)", "pass_locked_leader(text[],bigint)", "patch_job(live,jsonb,bigint)", "patch_jobs(jsonb,bigint)", "patch_ordered_gates(live,jsonb)", "paused_until(text,jsonb)", "pick(jsonb,text)", "pin_plans(regproc)", "promote_due(bigint)", "prune(bigint)", "prune_freed_keys(text[])", "prune_gates(bigint,integer)", "prune_jobs(bigint,integer)", "prune_ranks(bigint,integer)", "prune_time(live)", "put_records(jsonb,bigint)", "raise_invalid(text,text[])", "rank_of(text)", "read_absorber(text,bigint)", "read_arguments(jsonb,jsonb)", "read_cost(jsonb,text)", "ready_since(text,text)", "real_gate(text)", "recheck_gates(bigint)", "record_at(text,text)", "record_failure(live,text,text,boolean,bigint)", "record_number(text,text)", "refilled_at(gates,double precision,jsonb)", "refuse(text,json)", "refuse_stale()", "repeat_claims(claim_result)", "reservation(live,text,bigint)", "respelt(jsonb,jsonb,jsonb)", "restore_job(jsonb)", "restore_jobs(jsonb,bigint)", "restore_rate(jsonb)", "retime_buckets(text,text,bigint)", "rules_of(text,text[])", "save_job(live)", "save_reservations(text,jsonb)", "send(text,text,jsonb,text)", "setting_of(text,jsonb)", "settle(jsonb,jsonb,jsonb,boolean,bigint)", "settle_job(jsonb,boolean,bigint)", "share_write_lock()", "shut_cost_gate(live,text[],jsonb[],text,bigint)", "shut_ordered_gate(text,jsonb)", "spec_field(text,text)", "spec_value(text,text)", "start_jobs(claim_result,tid[],jsonb)", "start_or_park(live,jsonb,bigint)", "store_job(live,jsonb,jsonb)", "store_needs(text,jsonb,jsonb)", "store_set(live,jsonb)", "stripped(text)", "take_turn(jsonb,text,double precision,bigint)", "task_names(jsonb)", "text_array(jsonb)", "to_time(bigint)", "try_change(jsonb,bigint)", "try_lock_job(text)", "unpark(live)", "wait_for_turn(live,jsonb)", "wake_at(text,bigint)", "wake_gate(text,bigint)", "wake_gates_of_rule(text,bigint)", "wake_line(text,integer,double precision,bigint)", "wake_next_in_lane(text,bigint,bigint)", "wake_reserving_job(text,bigint)", "wake_size(jsonb)", "wanted_lanes(text[],jsonb)", "why_unfit(jsonb,jsonb,bigint)", "with_amount(jsonb,text,jsonb)", "with_args(live,text)", "with_defaults(jsonb,jsonb)", "with_error(live,text,text,bigint)", "with_meta(jsonb,jsonb)", "write_refusal(integer[],boolean,boolean)"]}');
 INSERT INTO sample_namespace.gates VALUES ('Concurrency:task:limited:', 1, NULL, 0, 0, 0, 0, NULL);
 INSERT INTO sample_namespace.history VALUES (6, -7405519966032058566, 2, 1800000000000000, 1800000000000000, NULL, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'cancelled', 'cancelled', 'default', 'echo', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"cancelled"}', NULL, NULL, 0);
-INSERT INTO sample_namespace.history VALUES (1, -7405519966032058566, 3, 1800000000000000, 1800000000000000, 1800000000000000, 1800000000000000, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 1, false, 'completed', 'completed', 'default', 'echo', NULL, '01a2cbf21e2094fbefe4b3854508:1', 'completed', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"meta":{"kept":"yes"}}', '{"word":"é \"雪\" \u0000"}', NULL, '"é \"雪\" \u0000"', 0);
-INSERT INTO sample_namespace.history VALUES (2, 7813855322414933651, 4, 1800000000000000, 1800000000000000, 1800000000000000, 1800000000000000, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 1, false, 'failed', 'failed', 'default', 'early', NULL, '01a2cbf21e2094fbefe4b3854508:1', 'failed', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"attempts":1}', '{"word":"failed"}', '[{"attempt":1,"at":1800000000000000,"type":"ValueError","message":"too early","traceback":"Traceback","started":1800000000000000}]', NULL, 0);
-INSERT INTO sample_namespace.lease_owners VALUES ('01a2cbf21e2094fbefe4b3854508', 1, 1800000000000000, 1800000000000000, '{"host": "vm", "pid": 696, "queues": null, "tasks": ["echo", "unique", "limited", "ordered", "early", "steps"], "cursors": [], "since": 1800000000000000, "lease": 15000000, "limits": "d0e21bb41565d768859ee1cb5b412efc"}');
+INSERT INTO sample_namespace.history VALUES (1, -7405519966032058566, 3, 1800000000000000, 1800000000000000, 1800000000000000, 1800000000000000, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 1, false, 'completed', 'completed', 'default', 'echo', NULL, '01a2cc786d64be6888189eba6763:1', 'completed', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"meta":{"kept":"yes"}}', '{"word":"é \"雪\" \u0000"}', NULL, '"é \"雪\" \u0000"', 0);
+INSERT INTO sample_namespace.history VALUES (2, 7813855322414933651, 4, 1800000000000000, 1800000000000000, 1800000000000000, 1800000000000000, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 1, false, 'failed', 'failed', 'default', 'early', NULL, '01a2cc786d64be6888189eba6763:1', 'failed', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"attempts":1}', '{"word":"failed"}', '[{"attempt":1,"at":1800000000000000,"type":"ValueError","message":"too early","traceback":"Traceback","started":1800000000000000}]', NULL, 0);
+INSERT INTO sample_namespace.lease_owners VALUES ('01a2cc786d64be6888189eba6763', 1, 1800000000000000, 1800000000000000, '{"host": "vm", "pid": 24025, "queues": null, "tasks": ["echo", "unique", "limited", "ordered", "early", "steps"], "cursors": [], "slots": 10, "since": 1800000000000000, "lease": 15000000, "limits": "d0e21bb41565d768859ee1cb5b412efc"}');
 INSERT INTO sample_namespace.lease_owners VALUES ('fetch-gone', 1, 1800000000000000, 1800000060000000, NULL);
 INSERT INTO sample_namespace.live VALUES (5, -7405519966032058566, 1, 1800000000000000, 1800000600000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'scheduled', 'scheduled', 'default', 'echo', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"scheduled"}', NULL, NULL, 0);
 INSERT INTO sample_namespace.live VALUES (8, -2262180476507121169, 1, 1800000000000000, 1800000600000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'front', 'scheduled', 'default', 'ordered', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '[["Ordered:task:ordered:", false]]', '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"front"}', NULL, NULL, 0);
 INSERT INTO sample_namespace.live VALUES (10, -2262180476507121169, 1, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, -1, 0, false, 'behind', 'ready', 'default', 'ordered', NULL, NULL, NULL, NULL, 'Ordered:task:ordered:', NULL, NULL, NULL, NULL, NULL, '[["Ordered:task:ordered:", false]]', '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"behind"}', NULL, NULL, 0);
-INSERT INTO sample_namespace.live VALUES (4, -7405519966032058566, 2, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'waiting', 'waiting', 'default', 'echo', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"awaits":true,"tied":null,"holes":"df1495b56c83"}', '{"word":"future_result:df1495b56c83:0"}', NULL, NULL, 0);
-INSERT INTO sample_namespace.live VALUES (7, 821316758099547392, 4, 1800000000000000, 1800000600000000, 1800000000000000, NULL, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 0, false, 'sleeping', 'scheduled', 'default', 'steps', NULL, '01a2cbf21e2094fbefe4b3854508:1', 'scheduled', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"first_started_at":1800000000000000}', '{"word":"sleeping"}', NULL, NULL, 0);
-INSERT INTO sample_namespace.live VALUES (3, 7813855322414933651, 5, 1800000000000000, 1800000600000000, 1800000000000000, NULL, NULL, NULL, NULL, 3, NULL, NULL, NULL, 0, 1, true, 'retrying', 'retrying', 'default', 'early', NULL, '01a2cbf21e2094fbefe4b3854508:1', 'retrying', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"retrying"}', '[{"attempt":1,"at":1800000000000000,"type":"ValueError","message":"too early","traceback":"Traceback","started":1800000000000000}]', NULL, 0);
+INSERT INTO sample_namespace.live VALUES (4, -7405519966032058566, 2, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'waiting', 'waiting', 'default', 'echo', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"awaits":true,"tied":null,"holes":"a9a5e98d554e"}', '{"word":"future_result:a9a5e98d554e:0"}', NULL, NULL, 0);
+INSERT INTO sample_namespace.live VALUES (7, 821316758099547392, 4, 1800000000000000, 1800000600000000, 1800000000000000, NULL, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 0, false, 'sleeping', 'scheduled', 'default', 'steps', NULL, '01a2cc786d64be6888189eba6763:1', 'scheduled', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"first_started_at":1800000000000000}', '{"word":"sleeping"}', NULL, NULL, 0);
+INSERT INTO sample_namespace.live VALUES (3, 7813855322414933651, 5, 1800000000000000, 1800000600000000, 1800000000000000, NULL, NULL, NULL, NULL, 3, NULL, NULL, NULL, 0, 1, true, 'retrying', 'retrying', 'default', 'early', NULL, '01a2cc786d64be6888189eba6763:1', 'retrying', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"retrying"}', '[{"attempt":1,"at":1800000000000000,"type":"ValueError","message":"too early","traceback":"Traceback","started":1800000000000000}]', NULL, 0);
 INSERT INTO sample_namespace.live VALUES (15, -8805055736111364552, 1, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'parked', 'ready', 'default', 'limited', NULL, NULL, NULL, NULL, 'Concurrency:task:limited:', NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"parked"}', NULL, NULL, 0);
 INSERT INTO sample_namespace.live VALUES (16, 5432467961150424718, 1, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 5, 0, false, 'ready', 'ready', 'other', 'echo', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"ready"}', NULL, NULL, 0);
 INSERT INTO sample_namespace.live VALUES (17, 8223053024865652138, 1, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'keyed', 'ready', 'default', 'unique', NULL, NULL, NULL, NULL, NULL, NULL, NULL, 'a51cc9e6678c025a7aeebaca875f7cfe', 'started', NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"keyed"}', NULL, NULL, 0);
 INSERT INTO sample_namespace.meta VALUES (2, '0.2.0', NULL);
 INSERT INTO sample_namespace.metric_buckets VALUES (1800000000, 'default', 'running', 4, 0);
-INSERT INTO sample_namespace.metric_buckets VALUES (1800000000, 'default', 'completed', 1, 0);
-INSERT INTO sample_namespace.metric_buckets VALUES (1800000000, 'default', 'failed', 1, 0);
+INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'default', 'echo', 'running', 'completed', 0);
+INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'default', 'early', 'running', 'failed', 0);
+INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'default', 'early', 'running', 'retrying', 0);
+INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'default', 'steps', 'running', 'scheduled', 0);
+INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'default', 'limited', NULL, 'ready', 0);
+INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'default', 'limited', NULL, 'ready', 0);
 INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'default', 'limited', 'ready', 'running', 0);
 INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'other', 'echo', NULL, 'ready', 0);
 INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'default', 'unique', NULL, 'ready', 0);
@@ -4702,28 +4840,32 @@ INSERT INTO sample_namespace.ordered_gate_jobs VALUES ('front', 'Ordered:task:or
 INSERT INTO sample_namespace.ordered_gate_jobs VALUES ('behind', 'Ordered:task:ordered:', 11);
 INSERT INTO sample_namespace.payloads VALUES ('waiting', NULL, '["retrying"]');
 INSERT INTO sample_namespace.progress VALUES (14, 2, '[40,"under way"]');
-INSERT INTO sample_namespace.receipts VALUES ('1bbfbdde-5380-ad29-5740-2aa4bba6366b', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('f0bf1fff-2e2c-3095-3b8e-70809c58ec17', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('9c00ccc2-8f3c-7b22-651f-3a29d128ae4d', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('e06686cd-8244-a398-4267-68587b2add20', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('622fe51c-86ea-2456-b3c5-4ee4709a8142', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('4b07b84a-440e-3fb6-b68c-dab6b41bf204', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('07fc46b2-4220-fda7-fc42-47ace24bbe98', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('e18222fc-444b-f8d4-db03-418f9ea406cd', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('e71d5312-7aa7-d830-6eea-12ba515dfbdc', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('78c4e7f4-7de2-f6c7-ae5e-312bf25d0019', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('a7df5236-f37f-e418-8d0f-8af7493b419e', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('0dbfe9d1-31b9-06ec-6542-d7491bc0bf26', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('bb014ba5-85a8-1854-38f8-ff03f05c6b3a', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('4dce8b6d-3bc9-56de-711a-88133f366183', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('a0220ade-4ab1-3255-d58e-11d15d071bc5', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('2d4f9ad1-4c73-827d-5b10-5b2120c26b77', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('2ac996b7-87e0-8eb6-3cbb-30df6c5a6058', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('866d6ad0-98b7-e8b7-9359-20d4486bd15c', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('2ebb55e3-309f-0c8a-fa28-471330ab0957', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('0067368e-4340-dbc0-64c2-2cb964d36698', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('27afc9c7-953a-9b4f-bb58-f5c4356539c1', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('4fff7883-9db7-10c2-441a-b9409069cb5d', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('3fd68b4d-b6ba-5e2c-6d41-c54430d98ad1', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('27cf8ab1-ff8a-a906-c703-acf48d1fe3db', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('0f15603e-f30e-04e7-103e-55a1747aec67', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('fc272e82-efea-9b5c-ba27-692ada6c75eb', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('01d267b9-f1d0-393e-744f-5656f216c3d0', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('24f3d22b-9b2e-ee5b-be8b-a875e35d5b77', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('ff5ff6cc-d96b-7370-d50a-45ee54ade26d', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('0e2c668c-de22-306b-d868-21f146821e82', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('5befa3ec-ffda-c795-ce5f-6867e1122fa8', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('ae750f79-b53a-519d-ec72-ae53fb6feb56', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('35bbf64e-c028-16af-445b-7e8a32636deb', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('c7b1b33e-5f77-ab43-4d67-762fd0c5c78a', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('6f35dc5b-c78a-725e-630c-e087cc15ccca', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('da02e420-27ce-1bd1-89f2-8d523a45706d', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('3957cb35-6168-3c3c-bb16-9881d1171fe4', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('426ce00f-b598-89e4-c3d3-539cfd55d157', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('caedfac2-20a5-81f7-c5ed-7a96c415b611', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('e1f8d01a-f7ea-f6a7-2b8c-c56d8773128a', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('99bcf28c-c891-57ee-7b54-f8713d14e398', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('f69f1667-b60e-d405-6665-6e333c0e8a75', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('fc9960d6-bd64-299d-7f9a-04ac5983b1c7', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('79b2add6-deb2-f3cd-2ea3-acf0e46ec18d', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('401afc63-3510-0b3a-6caa-819928c0ee7c', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('e0c8ccd6-1c7c-af9a-8ee9-5a8e16475ff6', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('fcb4cb7e-cedb-3e09-916c-b59c711a052d', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('60bbc710-ad2e-9826-e72b-008b93ee969d', 1800000000000000, '{"absorbed" : []}');
 INSERT INTO sample_namespace.records VALUES ('agenda', '00001800003600000000 hourly', 'hourly');
 INSERT INTO sample_namespace.records VALUES ('schedules', 'hourly', '[{"cron":null,"tz":"UTC","every":3600000000,"start":null,"times":null,"missed":"run","overlap":"allow","settings":{}},{"task":"echo","settings":{"backoff":["fixed",600000000,null,0.0],"keep":null},"parameters":["word"],"required":["word"],"defaults":{},"max_payload":8388608,"limits":[],"schedules":{}},"{\"word\":\"tick\"}","{\"timing\":\"[null,\\\"UTC\\\",3600000000,null]\",\"began\":1800000000000000,\"passed\":1800000000000000,\"ticks\":0,\"last_job\":null,\"spent\":{\"616d268d9c226b44e803\":0},\"ended_by\":null,\"name\":\"\",\"withdrawn\":null,\"grace\":0}"]');
 INSERT INTO sample_namespace.records VALUES ('declared', 'd0e21bb41565d768859ee1cb5b412efc', '{"task:limited":{"max_size":null,"limits":[{"kind":"Concurrency","name":"Concurrency:task:limited:","per":[],"max":1,"period":null,"burst":null,"skip_failed":false}]},"task:ordered":{"max_size":null,"limits":[{"kind":"Ordered","name":"Ordered:task:ordered:","per":[],"max":1,"period":null,"burst":null,"skip_failed":false}]}}');
@@ -4735,11 +4877,12 @@ INSERT INTO sample_namespace.records VALUES ('tasks', 'limited', '{"task":"limit
 INSERT INTO sample_namespace.records VALUES ('tasks', 'ordered', '{"task":"ordered","settings":{"backoff":["fixed",600000000,null,0.0],"keep":null},"parameters":["word"],"required":["word"],"defaults":{},"max_payload":8388608,"limits":[{"kind":"Ordered","name":"Ordered:task:ordered:","per":[],"max":1,"period":null,"burst":null,"skip_failed":false}],"schedules":{}}');
 INSERT INTO sample_namespace.records VALUES ('tasks', 'steps', '{"task":"steps","settings":{"backoff":["fixed",600000000,null,0.0],"keep":null},"parameters":["word"],"required":["word"],"defaults":{},"max_payload":8388608,"limits":[],"schedules":{}}');
 INSERT INTO sample_namespace.records VALUES ('tasks', 'unique', '{"task":"unique","settings":{"backoff":["fixed",600000000,null,0.0],"keep":null,"dedupe":{"kind":"Unique","per":null,"key":null,"frees":"started","pause":null,"max_wait":null}},"parameters":["word"],"required":["word"],"defaults":{},"max_payload":8388608,"limits":[],"schedules":{}}');
-INSERT INTO sample_namespace.records VALUES ('declared', 'edition', '01a2cbf21e252944a8cd3b61c37d 01a2cbf21e2f655f8ee2df1d73ea');
+INSERT INTO sample_namespace.records VALUES ('declared', 'edition', '01a2cc786d77398bf14fe952a1f9 01a2cc786d87ccf286d89e528437');
 INSERT INTO sample_namespace.records VALUES ('job:retrying', 'dependant:waiting', 'result');
 INSERT INTO sample_namespace.records VALUES ('job:waiting', 'need:retrying', 'result');
 INSERT INTO sample_namespace.records VALUES ('job:sleeping', 'step:0:first', '{"kind":"step","state":"completed","order":1,"started_at":1800000000000000,"finished_at":1800000000000000} "step"');
 INSERT INTO sample_namespace.records VALUES ('job:sleeping', 'step:0:nap', '{"kind":"sleep","state":"waiting","order":2,"started_at":1800000000000000} [1800000600000000,0]');
+INSERT INTO sample_namespace.records VALUES ('history:reports', '01800000000000000 01a2cc786ddffd115bb558e1415c', '{"steps":[0,0,0,[0,0],[0,0,1]],"echo":[1,0,0,[0,0,1],[0,0,1]],"early":[0,1,1,[0,0],[0,0,2]]}');
 INSERT INTO sample_namespace.running VALUES (14, -8805055736111364552, 2, 1800000000000000, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 1, false, 'running', 'running', 'default', 'limited', 'fetch-gone', 'fetch-gone:1', NULL, NULL, NULL, NULL, '{Concurrency:task:limited:}', NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"running"}', NULL, NULL, 0);
 SELECT pg_catalog.setval('sample_namespace.seq', 17, true);
 ALTER TABLE ONLY sample_namespace.bounded_queues
@@ -4799,7 +4942,7 @@ CREATE INDEX live_listed ON sample_namespace.live USING btree (lane, state, seq)
 CREATE INDEX live_parked ON sample_namespace.live USING btree (parked_on, lane, priority, rank, seq) WHERE (parked_on IS NOT NULL);
 CREATE INDEX live_queued ON sample_namespace.live USING btree (queue, priority, rank, seq) WHERE ((state = 'ready'::text) AND (parked_on IS NULL) AND (queue IS NOT NULL));
 CREATE INDEX live_ranked ON sample_namespace.live USING btree (rank) WHERE (rank > (0)::double precision);
-CREATE INDEX live_ready ON sample_namespace.live USING btree (lane, priority, rank, seq) WHERE ((state = 'ready'::text) AND (parked_on IS NULL) AND (lane IS NOT NULL));
+CREATE INDEX live_ready ON sample_namespace.live USING btree (task, lane, priority, rank, seq) WHERE ((state = 'ready'::text) AND (parked_on IS NULL) AND (task IS NOT NULL) AND (lane IS NOT NULL));
 CREATE INDEX ordered_gate_jobs_order ON sample_namespace.ordered_gate_jobs USING btree (gate, place);
 CREATE INDEX ranks_idle ON sample_namespace.ranks USING btree (forget_at) WHERE (forget_at IS NOT NULL);
 CREATE INDEX receipts_age ON sample_namespace.receipts USING btree (at);

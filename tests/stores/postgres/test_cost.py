@@ -45,17 +45,18 @@ def cost(backend, jobs, sql):
     numbers = iter(range(1, 1000))
     explain = f"EXPLAIN (ANALYZE, BUFFERS, FORMAT JSON) SELECT {backend.namespace}.entry_exchange(%s, %s)"
 
-    def exchange():
+    def exchange(tasks, queues):
         held = {each.id: each.token for each in jobs.store.heartbeat(WORKER._replace(id="measured"))}
         number = next(numbers)
         jobs.add(*numbered(10, f"measured{number}-"))
-        request = {"owner": ["measured", SECOND], "number": number, "claim_requests": [[{TASKS[0]: None}, None, 10, 0]]}
+        wanted = [dict.fromkeys(tasks), queues, 10, 0]
+        request = {"owner": ["measured", SECOND], "number": number, "claim_requests": [wanted]}
         request |= {"tokens": held, "results": {}, "outcomes": []}
         [[[found]]] = sql(explain, [json.dumps(request), jobs.now])
         assert jobs[f"measured{number}-9"].state == "running"
         return found["Plan"]["Shared Hit Blocks"] + found["Plan"]["Shared Read Blocks"]
 
-    return lambda: min(exchange() for _ in range(3))
+    return lambda tasks=TASKS[:1], queues=None: min(exchange(tasks, queues) for _ in range(3))
 
 
 @pytest.mark.parametrize("analyzed", [False, True], ids=["no statistics", "analyzed when empty"])
@@ -97,6 +98,19 @@ def test_many_busy_tasks_of_other_workers_add_little(jobs, cost):
     alone = cost()
     jobs.store.enqueue([new(f"{task}-{n}", task=task) for task in numbered(500, "other") for n in range(3)])
     assert cost() < 2 * alone
+
+
+@pytest.mark.parametrize(
+    ("queues", "task_in"),
+    [(None, "a{}".format), (None, "z{}".format), (["default", "idle"], lambda _: TASKS[0])],
+    ids=["of earlier tasks", "of later tasks", "that it does not name"],
+)
+def test_many_busy_queues_of_other_workers_add_little(jobs, cost, queues, task_in):
+    tasks = [TASKS[0], *numbered(100, "idle")]
+    alone = cost(tasks, queues)
+    others = numbered(150, "a") + numbered(150, "z")
+    jobs.store.enqueue([new(queue, queue=queue, task=task_in(queue)) for queue in others])
+    assert cost(tasks, queues) < 1.5 * alone
 
 
 def test_claims_work_beside_an_old_snapshot_and_recover_after_it(backend, jobs, sql, cost):

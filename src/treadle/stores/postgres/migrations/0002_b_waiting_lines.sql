@@ -8,8 +8,9 @@ ALTER TABLE treadle.history ADD rank float8 NOT NULL DEFAULT 0;
 DROP INDEX treadle.live_queued, treadle.live_ready, treadle.live_listed, treadle.live_parked;
 CREATE INDEX live_queued ON treadle.live (queue, priority, rank, seq)
     WHERE state = 'ready' AND parked_on IS NULL AND queue IS NOT NULL;
-CREATE INDEX live_ready ON treadle.live (lane, priority, rank, seq)
-    WHERE state = 'ready' AND parked_on IS NULL AND lane IS NOT NULL;
+-- The task comes first, so that a claim finds its own lanes without reading those of other tasks.
+CREATE INDEX live_ready ON treadle.live (task, lane, priority, rank, seq)
+    WHERE state = 'ready' AND parked_on IS NULL AND task IS NOT NULL AND lane IS NOT NULL;
 CREATE INDEX live_listed ON treadle.live (lane, state, seq)
     WHERE holder IS NULL AND (state <> 'ready' OR parked_on IS NOT NULL OR priority <> 0 OR rank <> 0);
 CREATE INDEX live_parked ON treadle.live (parked_on, lane, priority, rank, seq) WHERE parked_on IS NOT NULL;

@@ -281,12 +281,13 @@ CREATE FUNCTION treadle.fill_request(claimed treadle.claim_result, request jsonb
 RETURNS treadle.claim_result LANGUAGE plpgsql AS $$
 DECLARE
     wanted_tasks jsonb := request -> 0;  -- {task: null, ...}
-    wanted_queues jsonb := nullif(request -> 1, 'null');  -- NULL is all
+    wanted_queues text[];  -- NULL is all
     job_limit integer := (request ->> 2)::integer;
     turn bigint := (request ->> 3)::bigint;  -- chooses the queue that goes first
     goal integer := claimed.jobs + job_limit;
     queues text[];
     all_have_work boolean;  -- true if the last job of each queue is of a wanted task
+    task_names text[];
     nonempty text[];  -- the queues that filled their share in this round
     total integer;
     first integer;
@@ -295,15 +296,31 @@ DECLARE
     wanted integer;
     jobs_before integer;
 BEGIN
-    SELECT array_agg(queue ORDER BY queue), bool_and(wanted_tasks ? task) INTO queues, all_have_work
-    FROM treadle.busy_queues
-    WHERE coalesce(wanted_queues ? queue, true)
-        AND (SELECT name FROM treadle.records WHERE scope = '${PAUSED}' AND name = queue) IS NULL;
+    IF request -> 1 <> 'null' THEN
+        wanted_queues := ARRAY(SELECT jsonb_array_elements_text(request -> 1) COLLATE "C" ORDER BY 1);
+    END IF;
+    SELECT array_agg(queue ORDER BY queue COLLATE "C") FILTER (
+            WHERE (SELECT name FROM treadle.records WHERE scope = '${PAUSED}' AND name = queue) IS NULL),
+        count(*), bool_and(has_work)
+    INTO queues, total, all_have_work FROM treadle.busy_queues(wanted_queues, wanted_tasks);
+    IF NOT all_have_work THEN
+        IF total > 1 THEN  -- a queue with no work must not count in the turns
+            queues := ARRAY(
+                SELECT queue FROM treadle.wanted_lanes(
+                    CASE WHEN wanted_queues IS NOT NULL THEN coalesce(queues, '{}') END, wanted_tasks)
+                GROUP BY queue
+                HAVING (SELECT name FROM treadle.records WHERE scope = '${PAUSED}' AND name = queue) IS NULL
+                ORDER BY queue
+            );
+        ELSE
+            task_names := treadle.task_names(wanted_tasks);
+            IF NOT EXISTS (SELECT FROM treadle.busy_lanes(task_names)) THEN
+                RETURN claimed;
+            END IF;
+        END IF;
+    END IF;
     IF cardinality(queues) = 1 THEN
         RETURN treadle.claim_from_queue(claimed, queues[1], wanted_tasks, job_limit);
-    END IF;
-    IF cardinality(queues) > 1 AND NOT all_have_work THEN  -- a queue with no work must not count in the turns
-        queues := ARRAY(SELECT DISTINCT queue FROM treadle.wanted_lanes(queues, wanted_tasks) ORDER BY 1);
     END IF;
     IF coalesce(cardinality(queues), 0) = 0 THEN
         RETURN claimed;

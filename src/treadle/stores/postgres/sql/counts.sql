@@ -30,15 +30,18 @@ BEGIN
     batch := ARRAY(SELECT ctid FROM treadle.moves LIMIT bound);
     WITH gone AS (
         DELETE FROM treadle.moves WHERE ctid = ANY (batch) RETURNING *
+    ), summed AS (
+        SELECT at / ${SECOND} AS second, queue, task, old_state, state, sum(jobs) AS jobs, sum(elapsed) AS elapsed
+        FROM gone GROUP BY 1, 2, 3, 4, 5
     ), sides AS (
-        SELECT at, queue, task, old_state AS state, -jobs AS jobs, 0 AS entered, 0 AS elapsed FROM gone
+        SELECT second, queue, task, old_state AS state, -jobs AS jobs, 0 AS entered, 0 AS elapsed FROM summed
         WHERE old_state IS NOT NULL
         UNION ALL
-        SELECT at, queue, task, state, jobs, CASE WHEN old_state IS NULL THEN 0 ELSE jobs END, elapsed FROM gone
+        SELECT second, queue, task, state, jobs, CASE WHEN old_state IS NULL THEN 0 ELSE jobs END, elapsed FROM summed
         WHERE state IS NOT NULL
     ), bucketed AS (
         INSERT INTO treadle.metric_buckets AS bucket
-        SELECT at / ${SECOND}, queue, state, sum(entered), sum(elapsed) FROM sides
+        SELECT second, queue, state, sum(entered), sum(elapsed) FROM sides
         WHERE entered > 0 AND treadle.has_totals(state) GROUP BY 1, 2, 3
         ON CONFLICT (second, queue, state) DO UPDATE
         SET entered = bucket.entered + excluded.entered, elapsed = bucket.elapsed + excluded.elapsed

@@ -8,7 +8,7 @@ BEGIN
     RETURN ARRAY(
         SELECT id FROM (
             SELECT job.* FROM (
-                SELECT treadle.lane_of(queue, task) AS lane, state FROM treadle.current_counts
+                SELECT treadle.lane_of(queue, task) AS lane, task, state FROM treadle.current_counts
                 WHERE state <> 'running' GROUP BY queue, task, state HAVING sum(jobs) > 0 OFFSET 0
             ) AS part, LATERAL (
                 (SELECT seq, id FROM treadle.history
@@ -21,7 +21,7 @@ BEGIN
                 UNION ALL
                 (SELECT seq, id FROM treadle.live
                 WHERE part.state = 'ready' AND lane = part.lane AND seq > after AND seq <= last
-                    AND state = 'ready' AND parked_on IS NULL AND priority = 0 AND rank = 0
+                    AND task = part.task AND state = 'ready' AND parked_on IS NULL AND priority = 0 AND rank = 0
                 ORDER BY seq LIMIT size)
             ) AS job
             UNION ALL

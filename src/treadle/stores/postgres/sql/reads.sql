@@ -55,7 +55,7 @@ BEGIN
     ids := ARRAY(
         SELECT id FROM (
             SELECT job.* FROM (
-                SELECT treadle.lane_of(queue, task) AS lane, state FROM treadle.current_counts
+                SELECT treadle.lane_of(queue, task) AS lane, task, state FROM treadle.current_counts
                 WHERE task = coalesce(of_task, task) AND queue = coalesce(of_queue, queue)
                     AND state <> 'running' AND coalesce(states ? state, true)
                 GROUP BY queue, task, state HAVING sum(jobs) > 0 OFFSET 0
@@ -68,7 +68,7 @@ BEGIN
                 ORDER BY seq DESC LIMIT size)
                 UNION ALL
                 (SELECT seq, id FROM treadle.live WHERE part.state = 'ready' AND lane = part.lane AND seq < below
-                    AND state = 'ready' AND parked_on IS NULL AND priority = 0 AND rank = 0
+                    AND task = part.task AND state = 'ready' AND parked_on IS NULL AND priority = 0 AND rank = 0
                 ORDER BY seq DESC LIMIT size)
             ) AS job
             UNION ALL
@@ -117,12 +117,14 @@ BEGIN
 END $$;
 
 -- Returns since when the longest-waiting of a lane's first ready jobs has been due.
-CREATE FUNCTION treadle.ready_since(in_lane bigint) RETURNS bigint LANGUAGE plpgsql STABLE AS $$
+CREATE FUNCTION treadle.ready_since(in_queue text, of_task text) RETURNS bigint LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    in_lane bigint := treadle.lane_of(in_queue, of_task);
 BEGIN
     RETURN (
         SELECT min(greatest(enqueued_at, run_at)) FROM (
             (SELECT seq, enqueued_at, run_at FROM treadle.live
-            WHERE lane = in_lane AND state = 'ready' AND parked_on IS NULL AND priority = 0 AND rank = 0
+            WHERE task = of_task AND lane = in_lane AND state = 'ready' AND parked_on IS NULL AND priority = 0 AND rank = 0
             ORDER BY seq LIMIT ${READY_SAMPLE})
             UNION ALL
             (SELECT seq, enqueued_at, run_at FROM treadle.live
@@ -146,7 +148,7 @@ BEGIN
     since := (now - span) / ${SECOND};
     RETURN json_build_array(now, ARRAY(
         SELECT json_build_array(queue, task, json_object_agg(state, sums),
-            CASE WHEN bool_or(has_ready) THEN treadle.ready_since(treadle.lane_of(queue, task)) END)
+            CASE WHEN bool_or(has_ready) THEN treadle.ready_since(queue, task) END)
         FROM (
             SELECT queue, task, state, ARRAY[sum(jobs), sum(entered), sum(elapsed)] AS sums,
                 state = 'ready' AND sum(jobs) > 0 AS has_ready
@@ -232,7 +234,8 @@ BEGIN
         FROM (
             SELECT *, count(*) OVER () AS sampled FROM (
                 (SELECT id, priority, keys, woken_from FROM treadle.live
-                WHERE lane = in_lane AND state = 'ready' AND parked_on IS NULL ORDER BY priority, rank, seq LIMIT size)
+                WHERE task = request ->> 'task' AND lane = in_lane AND state = 'ready' AND parked_on IS NULL
+                ORDER BY priority, rank, seq LIMIT size)
                 UNION ALL
                 (SELECT id, priority, keys, woken_from FROM treadle.live
                 WHERE lane = in_lane AND state = 'ready' AND holder IS NULL

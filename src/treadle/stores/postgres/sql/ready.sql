@@ -1,48 +1,71 @@
 -- Finding the ready jobs that a claim request wants, without reading the others. A lane is one task in one queue.
 
--- The lanes that have a job to claim, found with one index probe for each lane. The probes go backwards, since the
--- front of a lane has dead entries for the jobs that were claimed. The first test of `lane` is always true, and makes
--- the planner use `live_ready`.
-CREATE VIEW treadle.busy_lanes AS
-WITH RECURSIVE busy AS (
-    (SELECT lane, queue, task FROM treadle.live
-    WHERE state = 'ready' AND parked_on IS NULL AND lane <= 9223372036854775807 ORDER BY lane DESC LIMIT 1)
-    UNION ALL
-    SELECT lower.* FROM busy, LATERAL (
-        SELECT lane, queue, task FROM treadle.live
-        WHERE state = 'ready' AND parked_on IS NULL AND lane < busy.lane ORDER BY lane DESC LIMIT 1
-    ) AS lower
-)
-SELECT * FROM busy;
+-- Lists the queues that have a job to claim, and whether the last job of each is of a wanted task. It makes one index
+-- probe for each queue. The probes go backwards, since the front of a queue has dead entries for the jobs that were
+-- claimed. `queue >= ''` is always true, and makes the planner use `live_queued`.
+--
+-- Given `names`, in order, it leaps over all other queues. Given none, it stops once it has two queues and one of them
+-- may have no wanted job, since `busy_lanes` then finds the wanted ones without reading the rest.
+CREATE FUNCTION treadle.busy_queues(names text[], tasks jsonb)
+RETURNS TABLE (queue text, has_work boolean) LANGUAGE sql STABLE AS $$
+    WITH RECURSIVE busy AS (
+        (SELECT queue, tasks ? task AS has_work, true AS goes_on FROM treadle.live
+        WHERE state = 'ready' AND parked_on IS NULL AND queue >= '' ORDER BY queue DESC LIMIT 1)
+        UNION ALL
+        SELECT lower.queue, lower.has_work, names IS NOT NULL OR (busy.has_work AND lower.has_work) FROM busy, LATERAL (
+            SELECT queue, tasks ? task AS has_work FROM treadle.live
+            WHERE state = 'ready' AND parked_on IS NULL AND queue < busy.queue
+                AND queue <= CASE WHEN names IS NULL THEN busy.queue ELSE names[width_bucket(busy.queue, names)] END
+            ORDER BY queue DESC LIMIT 1
+        ) AS lower
+        WHERE busy.goes_on
+    )
+    SELECT queue, has_work FROM busy WHERE names IS NULL OR queue = names[width_bucket(queue, names)]
+$$;
 
--- The queues that have a job to claim, each with the task of its last job. They are found as `busy_lanes` are.
-CREATE VIEW treadle.busy_queues AS
-WITH RECURSIVE busy AS (
-    (SELECT queue, task FROM treadle.live
-    WHERE state = 'ready' AND parked_on IS NULL AND queue >= '' ORDER BY queue DESC LIMIT 1)
-    UNION ALL
-    SELECT lower.* FROM busy, LATERAL (
-        SELECT queue, task FROM treadle.live
-        WHERE state = 'ready' AND parked_on IS NULL AND queue < busy.queue ORDER BY queue DESC LIMIT 1
-    ) AS lower
-)
-SELECT * FROM busy;
-
--- Returns the busy lanes of these queues and tasks. It lists the busy lanes or probes for each (queue, task) pair,
--- whichever are fewer.
-CREATE FUNCTION treadle.wanted_lanes(queues text[], tasks jsonb)
-RETURNS SETOF treadle.busy_lanes LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    names text[] := ARRAY(SELECT jsonb_object_keys(tasks));
-    pairs bigint := cardinality(queues)::bigint * cardinality(names);
-    busy treadle.busy_lanes[] := ARRAY(SELECT each FROM treadle.busy_lanes AS each LIMIT pairs + 1);
+-- Returns the tasks of a claim request in the order of `live_ready`.
+CREATE FUNCTION treadle.task_names(tasks jsonb) RETURNS text[] LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
-    IF cardinality(busy) <= pairs THEN
-        RETURN QUERY SELECT * FROM unnest(busy) WHERE queue = ANY (queues) AND tasks ? task;
+    RETURN ARRAY(SELECT jsonb_object_keys(tasks) COLLATE "C" ORDER BY 1);
+END $$;
+
+CREATE TYPE treadle.busy_lane AS (lane bigint, queue text COLLATE "C", task text COLLATE "C");
+
+-- Lists the lanes of these tasks that have a job to claim. It probes as `busy_queues` does, and leaps over the lanes of
+-- other tasks. `names` comes from `task_names`.
+CREATE FUNCTION treadle.busy_lanes(names text[])
+RETURNS SETOF treadle.busy_lane LANGUAGE sql STABLE AS $$
+    WITH RECURSIVE busy AS (
+        (SELECT lane, queue, task FROM treadle.live
+        WHERE state = 'ready' AND parked_on IS NULL AND task <= names[cardinality(names)] AND lane IS NOT NULL
+        ORDER BY task DESC, lane DESC LIMIT 1)
+        UNION ALL
+        SELECT lower.* FROM busy, LATERAL (SELECT names[width_bucket(busy.task, names)] AS task) AS wanted, LATERAL (
+            SELECT lane, queue, task FROM treadle.live
+            WHERE state = 'ready' AND parked_on IS NULL AND task IS NOT NULL AND lane IS NOT NULL
+                AND (task, lane)
+                    < (wanted.task, CASE WHEN busy.task = wanted.task THEN busy.lane ELSE 9223372036854775807 END)
+            ORDER BY task DESC, lane DESC LIMIT 1
+        ) AS lower
+    )
+    SELECT * FROM busy WHERE task = names[width_bucket(task, names)]
+$$;
+
+-- Returns the busy lanes of these tasks in these queues, where NULL is all. It lists the tasks' busy lanes or probes
+-- for each (queue, task) pair, whichever are fewer.
+CREATE FUNCTION treadle.wanted_lanes(queues text[], tasks jsonb)
+RETURNS SETOF treadle.busy_lane LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    names text[] := treadle.task_names(tasks);
+    pairs bigint := cardinality(queues)::bigint * cardinality(names);
+    busy treadle.busy_lane[] := ARRAY(SELECT each FROM treadle.busy_lanes(names) AS each LIMIT pairs + 1);
+BEGIN
+    IF queues IS NULL OR cardinality(busy) <= pairs THEN
+        RETURN QUERY SELECT * FROM unnest(busy) WHERE queues IS NULL OR queue = ANY (queues);
     ELSE
         RETURN QUERY SELECT found.* FROM unnest(queues) AS in_queue, unnest(names) AS name, LATERAL (
             SELECT lane, queue, task FROM treadle.live
-            WHERE lane = treadle.lane_of(in_queue, name) AND state = 'ready' AND parked_on IS NULL
+            WHERE task = name AND lane = treadle.lane_of(in_queue, name) AND state = 'ready' AND parked_on IS NULL
             ORDER BY priority DESC, rank DESC, seq DESC LIMIT 1
         ) AS found;
     END IF;
@@ -87,7 +110,7 @@ BEGIN
     FROM (
         SELECT busy.task, job.* FROM treadle.wanted_lanes(ARRAY[in_queue], wanted) AS busy, LATERAL (
             SELECT ctid, priority, rank, seq FROM treadle.live
-            WHERE lane = busy.lane AND state = 'ready' AND parked_on IS NULL
+            WHERE task = busy.task AND lane = busy.lane AND state = 'ready' AND parked_on IS NULL
                 AND (priority, rank, seq) > (after_priority, after_rank, after_seq)
             ORDER BY priority, rank, seq LIMIT size
         ) AS job
