@@ -16,12 +16,12 @@ from treadle.stores.types import COST_PREFIX, RESERVATION_GRACE, LimitRule, Micr
 _DIGITS = re.compile(r"[0-9]{1,18}")
 
 
-def costs_of(tx: Transaction, gates: Mapping[str, LimitRule], keys: Mapping[str, str]) -> dict[str, int] | None:
+def costs_of(tx: Transaction, gates: Mapping[str, LimitRule], keys: str | None) -> dict[str, int] | None:
     """A job's cost at each gate that has costs, in the order to try them. None if one is missing or could never fit."""
-    costs = {}
+    costs, key_for = {}, dict(json.loads(keys or "[]"))
     for _, gate in sorted((not rule["keyed"], gate) for gate, rule in gates.items() if "cost" in rule):
         rule = gates[gate]
-        cost = keys.get(COST_PREFIX + rule["name"], "")
+        cost = key_for.get(COST_PREFIX + rule["name"], "")
         if not _DIGITS.fullmatch(cost) or int(cost) > (rule["burst"] or tx.gates.overrides.max_of(gate, rule)):
             return None
         costs[gate] = int(cost)

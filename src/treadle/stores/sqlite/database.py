@@ -31,6 +31,7 @@ _WAL_WRITES = 200  # between checkpoints at most, since a sync of the log is far
 # Seconds of writing, and seconds in all, between checks of the log's size.
 # On Linux, each check makes the next sync a third slower.
 _WORK_BETWEEN_CHECKS, _TIME_BETWEEN_CHECKS = 0.01, 1.0
+_CACHED_STATEMENTS = 320  # the default of 128 is too few for the forms that `Sql.run_rows` makes
 _NO_OWN_CHECKPOINTS = "PRAGMA wal_autocheckpoint = 0", f"PRAGMA journal_size_limit = {WAL_LIMIT}"
 
 # Closing any descriptor of a file drops all of the process's POSIX locks on it. So no thread may connect to a new
@@ -129,7 +130,9 @@ class MemoryDatabase(SqliteDatabase):
 
     def _connect(self) -> sqlite3.Connection:
         schema.check_library()
-        connection = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
+        connection = sqlite3.connect(
+            ":memory:", isolation_level=None, check_same_thread=False, cached_statements=_CACHED_STATEMENTS
+        )
         connection.execute("PRAGMA temp_store = MEMORY")
         connection.execute(f"PRAGMA application_id = {self._application_id}")
         schema.install(bind(connection, self.namespace))
@@ -226,7 +229,12 @@ class FileDatabase(SqliteDatabase):
         self._log = f"{path}-wal"
         inherited_locks.check_log(str(path), self.description)
         connection = sqlite3.connect(
-            f"{path.as_uri()}?mode=rw", uri=True, timeout=0, isolation_level=None, check_same_thread=False
+            f"{path.as_uri()}?mode=rw",
+            uri=True,
+            timeout=0,
+            isolation_level=None,
+            check_same_thread=False,
+            cached_statements=_CACHED_STATEMENTS,
         )
         try:
             self._prepare(connection, str(path))

@@ -7,12 +7,15 @@ the gate is not shut, the next of its lane is woken. So a lane that is paused or
 
 import json
 import math
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from treadle.stores.encoding import to_json
 from treadle.stores.sqlite.overrides import Overrides
 from treadle.stores.sqlite.statements import Sql
+from treadle.stores.sqlite.windows import Windows
 from treadle.stores.types import UNTIL_RESUMED, LimitRule, Micros
 
 EXPIRED = ""  # the gate that keeps an expired job from claims until the sweep finds it; it has no row and never opens
@@ -32,7 +35,7 @@ class Reservation(NamedTuple):
     waits_at: str | None  # the gate where the job parked once its turn had come
 
 
-@dataclass
+@dataclass(slots=True)
 class GateState:
     """A gate's row. schema.sql describes the columns."""
 
@@ -47,8 +50,11 @@ class GateState:
 
     def row(self) -> tuple[Any, ...]:
         """The values of the columns."""
-        *numbers, reservations = vars(self).values()
-        return *numbers, to_json(reservations) if reservations else None
+        reservations = to_json(self.reservations) if self.reservations else None
+        return self.held, self.parked, self.opens_at, self.idle_at, self.starts, self.drawn, self.drawn_at, reservations
+
+
+_UNUSED = GateState().row()  # a gate in this state has no row
 
 
 class Gates:
@@ -59,22 +65,53 @@ class Gates:
         self.overrides = Overrides(sql)
         self._sql = sql
         self._now = now
+        self._windows = Windows(sql, now)
         self._states: dict[str, GateState] = {}
-        self._stored: dict[str, tuple[Any, ...]] = {}
+        self._stored: dict[str, tuple[Any, ...]] = {}  # of those that have a row
         self._to_wake: set[str] = set()
 
     def __getitem__(self, name: str) -> GateState:
         if name not in self._states:
-            rows = self._sql.run("load_gate", name)
-            self._states[name] = state = GateState(*rows[0][:-1]) if rows else GateState()
-            if rows and rows[0][-1]:
-                state.reservations = list(map(Reservation._make, json.loads(rows[0][-1])))
-            self._stored[name] = state.row()
+            self.load([name])
         return self._states[name]
+
+    def load(self, names: Iterable[str]) -> None:
+        """Reads together those of the gates that have not been read."""
+        states = self._states
+        unread = list({name for name in names if name not in states})
+        if not unread:
+            return
+        rows: dict[str, list[Any]] = self._sql.json("load_gates", to_json(unread))
+        if inexact := [name for name, row in rows.items() if row[5] is None]:
+            for name, drawn in self._sql.run("drawn_tokens", to_json(inexact)):
+                rows[name][5] = drawn
+        for name in unread:
+            if (row := rows.get(name)) is None:
+                states[name] = GateState()
+                continue
+            self._stored[name] = tuple(row)
+            row[7] = list(map(Reservation._make, json.loads(row[7]))) if row[7] else []
+            states[name] = GateState(*row)
+
+    def read_ahead(self, tried: Sequence[tuple[str, LimitRule]]) -> None:
+        """Reads what `is_shut` and `take` will need for these starts, each a gate and its rule."""
+        rules = dict(tried)
+        self.load(rules)
+        counts: Counter[str] | None = None
+        oldest = []
+        for name, rule in rules.items():
+            if rule["period"] is None or rule["burst"] is not None or "cost" in rule:
+                continue
+            starts, most = self._states[name].starts, self.overrides.max_of(name, rule)
+            if starts + len(tried) > most:
+                counts = counts or Counter([name for name, _ in tried])
+                first = starts - most + 1
+                oldest += [(name, number) for number in range(max(first, 1), min(first + counts[name], starts + 1))]
+        self._windows.read_ahead(oldest)
 
     def is_shut(self, name: str, rule: LimitRule) -> bool:
         """Whether the rule refuses a start now. A gate that time will open is noted to be woken then."""
-        if (until := self.overrides.paused_until(name, rule)) > self._now:
+        if self.overrides.exist and (until := self.overrides.paused_until(name, rule)) > self._now:
             self.wake_at(name, until)
             return True
         if "kind" in rule or "cost" in rule:  # whether a cost fits depends on the job: see costs.py
@@ -91,8 +128,8 @@ class Gates:
         gate, most, period = self[name], self.overrides.max_of(name, rule), rule["period"] or 0
         if rule["burst"] is not None:
             return _refilled_at(gate, rule["burst"] - cost, period / most)
-        oldest = self._sql.value("start_time", name, gate.starts - most + cost)
-        return 0 if oldest is None else int(oldest) + period
+        oldest = self._windows.time_of(name, gate.starts - most + cost)
+        return 0 if oldest is None else oldest + period
 
     def wake_at(self, name: str, due: Micros) -> None:
         """Has the gate woken at `due`, unless it is to be woken earlier."""
@@ -102,21 +139,20 @@ class Gates:
 
     def take(self, name: str, rule: LimitRule, cost: int) -> None:
         """Counts one start against the gate: a permit, room in a window, or tokens."""
-        if "kind" in rule or not cost:
+        if not cost:
             return
-        gate, most = self[name], self.overrides.max_of(name, rule)
+        gate = self[name]
         if rule["period"] is None:
             gate.held += 1
         elif rule["burst"] is None:
             gate.starts += cost
             gate.idle_at = max(gate.idle_at, self._now + rule["period"])
-            self._sql.run("add_start", name, gate.starts, self._now, cost)
-            if "cost" in rule:  # its max may be far more than its starts in a period
-                self._sql.run("forget_starts_until", name, self._now - rule["period"])
-            elif gate.starts > most:
-                self._sql.run("forget_starts", name, gate.starts - most)
+            if "cost" in rule:
+                self._windows.add_with_cost(name, gate.starts, cost, rule["period"])
+            else:
+                self._windows.add(name, gate.starts, self.overrides.max_of(name, rule))
         else:
-            interval = rule["period"] / most
+            interval = rule["period"] / self.overrides.max_of(name, rule)
             gate.drawn = max(gate.drawn - max(self._now - gate.drawn_at, 0) / interval, 0) + cost
             gate.drawn_at = self._now
             gate.idle_at = _refilled_at(gate, 0, interval)
@@ -131,10 +167,13 @@ class Gates:
             gate.drawn_at = self._now
         gate.idle_at = _refilled_at(gate, 0, interval)
 
-    def give_back(self, name: str) -> None:
-        """Returns a permit, and wakes the gate."""
-        self[name].held -= 1
-        self.wake(name)
+    def give_back(self, names: Sequence[str]) -> None:
+        """Returns a permit for each of the names, and wakes those gates."""
+        self.load(names)
+        for name in names:
+            self._states[name].held -= 1
+            self._to_wake.add(name)
+            self.opened = True
 
     def wake(self, name: str) -> None:
         """Notes the gate for `flush` to wake, so that many releases wake only one job of each lane."""
@@ -143,15 +182,20 @@ class Gates:
 
     def wake_due(self, limit: int) -> None:
         """Wakes up to `limit` gates whose time to open has come."""
-        for name in self._sql.column("due_gates", self._now, limit):
+        names = self._sql.column("due_gates", self._now, limit)
+        self.load(names)
+        ordered = []  # an ordered gate's front need not be the first of its lane
+        for name, front in zip(names, self._sql.json("ordered_gate_fronts", to_json(names)), strict=True):
             gate = self[name]
             gate.opens_at = None
             if gate.reservations and self._sql.run("wake_reserving_job", gate.reservations[0].seq, name):
                 gate.parked -= 1  # that job need not be the first of its lane
-            if self._sql.value("ordered_gate_front", name) is None:
+            if front is None:
                 self.wake(name)
-            else:  # an ordered gate's front need not be the first of its lane
-                self._wake_front(name)
+            else:
+                ordered.append(name)
+        if ordered:
+            self._wake_fronts(ordered)
 
     def wake_first_parked(self, name: str, lane: int) -> list[Any] | None:
         """Unparks the first of the lane's jobs on the gate, and returns it as a candidate for a claim."""
@@ -165,26 +209,49 @@ class Gates:
     def leave_ordered_gate(self, name: str, seq: int) -> None:
         """Takes a job out of an ordered gate, and unparks the job that is then at the front."""
         self._sql.run("leave_ordered_gate", name, seq)
-        self._wake_front(name)
+        self._wake_fronts([name])
 
-    def _wake_front(self, name: str) -> None:
+    def leave_all_ordered_gates(self, seqs: Collection[int]) -> None:
+        """Takes these jobs out of all their ordered gates, and unparks the jobs that are then at the fronts."""
+        listed = to_json(list(seqs))
+        names = self._sql.json("ordered_gates_joined", listed)
+        self._sql.run("leave_all_ordered_gates", listed)
+        self._wake_fronts(list(set(names)))
+
+    def _wake_fronts(self, names: list[str]) -> None:
         self.opened = True
-        if self._sql.run("wake_front", name, name):
-            self[name].parked -= 1
+        if fronts := self._sql.json("parked_fronts", to_json(names)):
+            self._sql.run("unpark", to_json(list(fronts.values())))
+            self.load(fronts)
+            for name in fronts:
+                self._states[name].parked -= 1
 
     def flush(self) -> None:
         """Wakes the first parked job of each lane at the noted gates, and writes the gates that changed."""
-        while self._to_wake:
-            name, lane = self._to_wake.pop(), 0
-            while self[name].parked and (lane := self._sql.value("next_parked_lane", name, lane)):
-                self.wake_first_parked(name, lane)
+        if not (self._states or self._to_wake):
+            return
+        self.load(self._to_wake)
+        if waited_at := [name for name in self._to_wake if self._states[name].parked]:
+            firsts = self._sql.json("first_parked_of_each_lane", to_json(waited_at))
+            self._sql.run("wake_parked", to_json([seq for _, seq in firsts]))
+            for name, _ in firsts:
+                self._states[name].parked -= 1
+        changed, unused = [], []
         for name, gate in self._states.items():
             if not gate.parked:
                 gate.opens_at = None
             row = gate.row()
-            if row != self._stored[name]:
-                self._sql.run("save_gate", name, *row)
-        self._states.clear()
+            if row == self._stored.get(name, _UNUSED):
+                continue
+            if row == _UNUSED:
+                unused.append(name)
+            else:
+                changed.append((name, *row))
+        self._sql.run_rows("save_gates", changed)
+        if unused:
+            self._sql.run("delete_gates", to_json(unused))
+        self._windows.flush()
+        self._states, self._stored, self._to_wake = {}, {}, set()
 
 
 def _refilled_at(bucket: GateState, lacking: int, interval: float) -> Micros:

@@ -1,113 +1,85 @@
 """Deciding whether a ready job may start."""
 
-import json
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
 
-from treadle.stores.limit_records import checked_rules
-from treadle.stores.sqlite.costs import costs_of
-from treadle.stores.sqlite.reads import lookup
+from treadle.stores.encoding import to_json
+from treadle.stores.sqlite.candidates import Candidate
+from treadle.stores.sqlite.rules import NO_RULES, JobRules, LaneRules, job_rules, lane_rules
 from treadle.stores.sqlite.transaction import Transaction
-from treadle.stores.sqlite.transitions import ordered_gates_of
-from treadle.stores.types import EXEMPT, LIMITS, LimitRule
-
-
-class LaneRow(NamedTuple):
-    """The identity of a lane: one task in one queue."""
-
-    id: int
-    queue: str
-    task: str
-
-
-class FairKey(NamedTuple):
-    """One key of a fair rule."""
-
-    gate: str
-    rule: LimitRule
+from treadle.stores.types import LimitRule
 
 
 class Limits:
     """The limits that one exchange applies. A claim opens no gate and changes no gate's front, so it caches both."""
 
-    def __init__(self, tx: Transaction) -> None:
+    def __init__(self, tx: Transaction, lanes: Mapping[int, tuple[str, str]], *, limited: bool) -> None:
+        self.of_job: dict[int, JobRules] = {}  # by seq, for the candidates given to `read_ahead`
         self._tx = tx
-        self._rules: dict[int, list[LimitRule]] = {}
-        self._gates: dict[tuple[int, str | None], dict[str, LimitRule] | None] = {}
-        self._fair_keys: dict[tuple[int, str | None], FairKey | None] = {}
-        self._costs: dict[tuple[int, str | None], dict[str, int] | None] = {}
+        self._lanes = lanes  # the queue and the task of each
+        self._limited = limited  # whether there is any LIMITS record
+        self._rules: dict[int, LaneRules] = {}  # of the lanes that have any
+        self._lanes_read: set[int] = set()
         self._shut: set[tuple[int, str]] = set()
-        self._fronts: dict[str, int] = {}
+        self._fronts: dict[str, int | None] = {}
 
-    def gates(self, lane: LaneRow, keys: str | None) -> dict[str, LimitRule] | None:
-        """The gates that a job must pass, each with its rule, or None if the job lacks a key. Those that the whole lane
-        must pass come first.
-        """
-        if (lane.id, keys) not in self._gates:
-            key_for = dict(json.loads(keys)) if keys else {}
-            gates = _gates_of(self._rules_of(lane), key_for)
-            costs = self._costs[lane.id, keys] = costs_of(self._tx, gates, key_for) if gates else {}
-            self._gates[lane.id, keys] = None if costs is None else gates
-        return self._gates[lane.id, keys]
+    def govern_any(self, lanes: Iterable[int]) -> bool:
+        """Whether any of these lanes has a rule."""
+        if not self._limited:
+            return False
+        wanted = set(lanes)
+        if unread := wanted - self._lanes_read:
+            self._read_rules(unread)
+        return not wanted.isdisjoint(self._rules)
 
-    def costs(self, lane: LaneRow, keys: str | None) -> dict[str, int]:
-        """The job's cost at each gate that has costs, once `gates` has been asked about it."""
-        return self._costs.get((lane.id, keys)) or {}
+    def read_ahead(self, candidates: Sequence[Candidate]) -> None:
+        """Finds the candidates' rules, and reads their gates, ranks and fronts with one statement for each kind."""
+        self.govern_any(row[3] for row in candidates)
+        of_job, of_lane = self.of_job, self._rules.get
+        counted: list[tuple[str, LimitRule]] = []
+        ordered: list[str] = []
+        fair: list[str] = []
+        for row in candidates:
+            job = row[-1]
+            keys, ordered_gates = (job[3], job[4]) if job else (None, None)
+            rules = of_job[row[2]] = job_rules(of_lane(row[3], NO_RULES), keys, ordered_gates)
+            counted += rules.counted
+            ordered += rules.ordered_gates
+            if rules.fair:
+                fair.append(rules.fair.gate)
+        if counted or ordered or fair:
+            self._tx.gates.overrides.read_ahead(gate for gate, _ in counted)
+            self._tx.gates.overrides.read_ahead(ordered + fair)
+            self._tx.gates.read_ahead(counted)
+            self._tx.ranks.read_ahead(fair)
+        if unread := [gate for gate in ordered if gate not in self._fronts]:
+            self._fronts.update(zip(unread, self._tx.sql.json("ordered_gate_fronts", to_json(unread)), strict=True))
 
-    def is_shut(self, lane: LaneRow, gate: str, rule: LimitRule) -> bool:
-        """Whether the gate refuses a start from this lane now."""
-        if (lane.id, gate) not in self._shut and self._tx.gates.is_shut(gate, rule):
-            self._shut.add((lane.id, gate))
-        return (lane.id, gate) in self._shut
-
-    def fair_key(self, lane: LaneRow, keys: str | None) -> FairKey | None:
-        """The job's key under its lane's fair rule, if there is such a rule and the job has its key."""
-        if (lane.id, keys) not in self._fair_keys:
-            rule = next((rule for rule in self._rules_of(lane) if rule.get("kind") == "fair"), None)
-            key = dict(json.loads(keys)).get(rule["name"]) if rule and keys else None
-            self._fair_keys[lane.id, keys] = (
-                FairKey(f"{rule['name']}#{key}", rule) if rule and key is not None else None
-            )
-        return self._fair_keys[lane.id, keys]
-
-    def ordered_rules(self, lane: LaneRow, keys: str | None, ordered_gates: str | None) -> dict[str, LimitRule] | None:
-        """The job's gate for each ordered rule, with that rule, or None if it lacks one and is not exempt."""
-        found: dict[str, LimitRule] = {}
-        for rule in self._rules_of(lane):
-            if rule.get("kind") == "ordered":
-                prefix = f"{rule['name']}#"
-                own = {gate: rule for gate, _ in ordered_gates_of(ordered_gates) if f"{gate}#".startswith(prefix)}
-                if not own and [rule["name"], EXEMPT] not in json.loads(keys or "[]"):
-                    return None
-                found |= own
-        return found
-
-    def ordered_gate_ahead(self, seq: int, ordered_gates: str | None) -> str | None:
-        """Returns an ordered gate in which another job is ahead of this one, if there is any."""
-        for gate, _ in ordered_gates_of(ordered_gates):
-            if gate not in self._fronts:
-                self._fronts[gate] = self._tx.sql.value("ordered_gate_front", gate)
+    def shut_gate(self, seq: int, lane: int, rules: JobRules) -> str | None:
+        """The first gate that refuses the job, but for its costs: one with another job in front, or one that is shut."""
+        for gate in rules.ordered_gates:
             if self._fronts[gate] != seq:
+                return gate
+        if self._tx.gates.overrides.exist:
+            tried: Iterable[tuple[str, LimitRule]] = (*rules.pausable.items(), *rules.gates.items())
+        else:
+            tried = rules.counted  # only a pause shuts the others
+        for gate, rule in tried:
+            if self.is_shut(lane, gate, rule):
                 return gate
         return None
 
-    def _rules_of(self, lane: LaneRow) -> list[LimitRule]:
-        if lane.id not in self._rules:
-            names = f"task:{lane.task}", f"queue:{lane.queue}"
-            records = zip(names, lookup(self._tx.sql, [(LIMITS, name) for name in names]), strict=True)
-            rules = [rule for name, text in records if text is not None for rule in checked_rules(name, text)]
-            self._rules[lane.id] = sorted(rules, key=lambda rule: rule["keyed"])
-        return self._rules[lane.id]
+    def is_shut(self, lane: int, gate: str, rule: LimitRule) -> bool:
+        """Whether the gate refuses a start from this lane now."""
+        if self._shut and (lane, gate) in self._shut:
+            return True
+        if is_shut := self._tx.gates.is_shut(gate, rule):
+            self._shut.add((lane, gate))
+        return is_shut
 
-
-def _gates_of(rules: list[LimitRule], key_for: dict[str, str]) -> dict[str, LimitRule] | None:
-    gates: dict[str, LimitRule] = {}
-    for rule in rules:
-        if rule.get("kind") == "ordered":
-            continue
-        if not rule["keyed"]:
-            gates.setdefault(rule["name"], rule)
-        elif (key := key_for.get(rule["name"])) is None:
-            return None
-        elif key != EXEMPT:
-            gates.setdefault(f"{rule['name']}#{key}", rule)
-    return gates
+    def _read_rules(self, lanes: set[int]) -> None:
+        self._lanes_read |= lanes
+        names = {lane: (f"task:{self._lanes[lane][1]}", f"queue:{self._lanes[lane][0]}") for lane in lanes}
+        found = self._tx.sql.json("limits_named", to_json(list({name for pair in names.values() for name in pair})))
+        for lane, pair in names.items() if found else ():
+            if (rules := lane_rules(*[(name, found[name]) for name in pair if name in found])) is not NO_RULES:
+                self._rules[lane] = rules

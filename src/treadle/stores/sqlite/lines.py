@@ -9,7 +9,7 @@ which raises its key's rank, leaves few jobs in the ready index with a rank that
 """
 
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pydantic_core import from_json
 
@@ -18,7 +18,6 @@ from treadle.stores.sqlite.ranks import Ranks
 from treadle.stores.sqlite.statements import IN_FAIR_LINE, IN_LINE, Sql
 from treadle.stores.types import COST_PREFIX
 
-WAKE_BATCH = 16  # jobs that a line wakes at once, since a statement for each would slow a line that is moving
 _FAIR_KIND = "Fair"  # starts a fair rule's name, so a job's keys show its fair key before any rule is stored
 
 
@@ -31,7 +30,7 @@ class Position(NamedTuple):
 
 
 @lru_cache(maxsize=4096)
-def _names(keys: str) -> tuple[str | None, str | None]:
+def line_names(keys: str) -> tuple[str | None, str | None]:
     """Names the line and the fair line of jobs with these keys. A fair line does for both if there is no other key."""
     pairs = [pair for pair in from_json(keys) if not pair[0].startswith(COST_PREFIX)]
     fair_line = next((f"{rule}#{key}" for rule, key in pairs if rule.startswith(_FAIR_KIND)), None)
@@ -51,7 +50,7 @@ class Lines:
         """Returns the position in line of a job that becomes ready, which the caller stores."""
         if keys is None:
             return Position()
-        line, fair_line = _names(keys)
+        line, fair_line = line_names(keys)
         if line:
             self._lines[line, lane, priority] = fair_line
             return Position(IN_LINE, line)
@@ -63,26 +62,9 @@ class Lines:
     def leave(self, lane: int, priority: int, line: str | None, fair_line: str | None) -> None:
         """Notes that a job has left these lines, outside a claim."""
         if line:
-            self._lines[line, lane, priority] = _names(line)[1]
+            self._lines[line, lane, priority] = line_names(line)[1]
         if fair_line:
             self._fair_lines.add((fair_line, lane, priority))
-
-    def wake_next(self, line: str, lane: int, priority: int, seq: int, fair_gate: str | None) -> list[list[Any]]:
-        """Unparks the next jobs behind `seq` in its line, and returns them as candidates. Under a fair rule it unparks
-        only one, which leads its fair line too.
-        """
-        fair_line = fair_gate or _names(line)[1]
-        seqs = self._sql.json("next_in_line", line, lane, priority, seq, 1 if fair_line else WAKE_BATCH)
-        if not seqs:
-            return []
-        rank = self._ranks.of(lane, fair_gate)
-        return list(map(from_json, self._sql.column("wake_in_line", fair_line, rank, max(seqs), to_json(seqs))))
-
-    def wake_next_fair(self, fair_line: str, lane: int, priority: int, seq: int) -> list[Any] | None:
-        """Unparks the job behind `seq` in its fair line, and returns it as a candidate."""
-        rank = self._ranks.of(lane, fair_line)
-        woken = self._sql.value("wake_next_in_fair_line", rank, fair_line, lane, priority, seq)
-        return None if woken is None else list(from_json(woken))
 
     def flush(self) -> None:
         """Makes the first job of each noted line a leader, which then joins its fair line."""
@@ -91,6 +73,7 @@ class Lines:
             self._fair_lines.update((fair, lane, priority) for (_, lane, priority), fair in self._lines.items() if fair)
             self._lines.clear()
         if self._fair_lines:
+            self._ranks.read_ahead(name for name, _, _ in self._fair_lines)
             ranked = [(name, lane, priority, self._ranks.of(lane, name)) for name, lane, priority in self._fair_lines]
             self._sql.run("lead_fair_lines", to_json(ranked))
             self._fair_lines.clear()

@@ -115,7 +115,7 @@ def restore(tx: Transaction, contents: Contents) -> None:
 
 def _restore_rate(tx: Transaction, rate: RateState) -> None:
     gate = tx.gates[rate.gate]
-    tx.sql.run("forget_starts", rate.gate, gate.starts)
+    tx.sql.run_rows("forget_starts", [(rate.gate, gate.starts)])
     costs = rate.costs or [1] * len(rate.starts)
     tx.sql.run("restore_starts", rate.gate, to_json(list(zip(accumulate(costs), rate.starts, costs, strict=True))))
     gate.starts, gate.drawn, gate.drawn_at, gate.idle_at = sum(costs), rate.drawn, rate.drawn_at, rate.idle_at

@@ -8,7 +8,10 @@ A job's own `rank` is its key's as of some earlier time. A claim that meets a jo
 
 import json
 import struct
+from collections.abc import Iterable
+from functools import lru_cache
 
+from treadle.stores.encoding import to_json
 from treadle.stores.sqlite.statements import Sql
 from treadle.stores.types import FAIR_MEMORY, Micros
 
@@ -23,13 +26,18 @@ def fair_rule_in(record: str | None) -> str | None:
         return None
 
 
+@lru_cache(maxsize=64)
+def _one_turn_after(rank: int, weight: int) -> int:
+    return int(_BITS.unpack(_FLOAT.pack(_FLOAT.unpack(_BITS.pack(rank))[0] + 1 / weight))[0])
+
+
 class Ranks:
     """The ranks that one transaction has touched. Each is read once, and written by `flush`."""
 
     def __init__(self, sql: Sql, now: Micros) -> None:
         self._sql = sql
         self._now = now
-        self._rules: dict[int, str | None] = {}  # the name of each lane's fair rule
+        self._prefixes: dict[int, str | None] = {}  # of the gates of each lane's fair rule
         self._ranks: dict[str, int] = {}  # of each key by its gate's name, and of each front by its rule's
         self._forget_at: dict[str, Micros | None] = {}  # of those that changed
 
@@ -37,25 +45,33 @@ class Ranks:
         """Returns the rank of a fair gate's key, which is 0 in a lane that its rule does not govern."""
         if gate is None:
             return 0
-        if lane not in self._rules:
-            self._rules[lane] = next(filter(None, map(fair_rule_in, self._sql.column("limits_of_lane", lane))), None)
-        rule = self._rules[lane]
-        return self._read(gate) if rule and gate.startswith(f"{rule}#") else 0
+        if lane not in self._prefixes:
+            rule = next(filter(None, map(fair_rule_in, self._sql.column("limits_of_lane", lane))), None)
+            self._prefixes[lane] = rule and f"{rule}#"
+        prefix = self._prefixes[lane]
+        if not (prefix and gate.startswith(prefix)):
+            return 0
+        if gate not in self._ranks:
+            self.read_ahead([gate])
+        return self._ranks[gate]
+
+    def read_ahead(self, names: Iterable[str]) -> None:
+        """Reads in one statement those of the ranks that have not been read."""
+        if unread := [name for name in names if name not in self._ranks]:
+            self._ranks.update(zip(unread, self._sql.json("load_ranks", to_json(unread)), strict=True))
 
     def count_start(self, rule: str, gate: str, weight: int) -> None:
         """Moves the rule's front up to the key, and the key one turn past the front."""
-        front = self._ranks[rule] = max(self._read(rule), self._read(gate))
-        self._ranks[gate] = _BITS.unpack(_FLOAT.pack(_FLOAT.unpack(_BITS.pack(front))[0] + 1 / weight))[0]
+        ranks = self._ranks
+        if rule not in ranks or gate not in ranks:
+            self.read_ahead([rule, gate])
+        front = ranks[rule] = max(ranks[rule], ranks[gate])
+        ranks[gate] = _one_turn_after(front, weight)
         self._forget_at[rule] = None
         self._forget_at[gate] = self._now + FAIR_MEMORY
 
     def flush(self) -> None:
         """Writes the ranks that changed."""
-        for name, forget_at in self._forget_at.items():
-            self._sql.run("save_rank", name, self._ranks[name], forget_at)
-        self._forget_at.clear()
-
-    def _read(self, name: str) -> int:
-        if name not in self._ranks:
-            self._ranks[name] = self._sql.value("load_rank", name) or 0
-        return self._ranks[name]
+        if self._forget_at:
+            self._sql.run_rows("save_ranks", [(name, self._ranks[name], at) for name, at in self._forget_at.items()])
+            self._forget_at.clear()

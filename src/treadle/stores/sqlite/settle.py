@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 from treadle.stores.encoding import to_json
 from treadle.stores.sqlite.gates import gate_names
@@ -51,23 +52,23 @@ def settle_unless_overruled(tx: Transaction, outcome: Outcome, progress: str | N
 
 
 def _complete_plain(tx: Transaction, outcomes: Sequence[Outcome]) -> list[Outcome]:
-    """The fast path: records as one set the plain outcomes of jobs that hold at most permits. Returns the others."""
+    """The fast path: records as one set the plain outcomes that call for no follow-up. Returns the others."""
     running = tx.sql.json("plain_running", to_json([outcome.id for outcome in outcomes]))
     now = tx.now
     starts: defaultdict[int, list[Micros]] = defaultdict(list)  # by lane
     results: dict[int, str | None] = {}
+    holdings: dict[int, list[Any]] = {}
     others = []
     for outcome in outcomes:
         result = outcome.result
-        seq, held_under, lane, started_at, permits = running.pop(outcome.id, (0, None, 0, 0, None))
-        if held_under != outcome.token or not outcome.is_plain or len(result or "") > MAX_INLINE_CHARS:
+        seq, held_under, lane, started_at, holding = running.pop(outcome.id, (0, None, 0, 0, None))
+        if held_under != outcome.token or not outcome.is_plain or (result and len(result) > MAX_INLINE_CHARS):
             others.append(outcome)
             continue
         results[seq] = result
         starts[lane].append(started_at)
-        if permits:
-            for gate in gate_names(permits):
-                tx.gates.give_back(gate)
+        if holding:
+            holdings[seq] = holding
     for lane, times in starts.items():
         delta = tx.lane_deltas[lane]
         delta["running"] -= len(times)
@@ -79,4 +80,18 @@ def _complete_plain(tx: Transaction, outcomes: Sequence[Outcome]) -> list[Outcom
         tx.sql.run("complete_with_same_result", now, now, distinct.pop(), to_json(list(results)))
     elif results:
         tx.sql.run("complete_each", now, now, to_json(results))
+    if holdings:
+        _release_completed(tx, holdings)
     return others
+
+
+def _release_completed(tx: Transaction, holdings: dict[int, list[Any]]) -> None:
+    """Releases what completed jobs held. By seq, each has its permits, and flags for a dedupe key and ordered gates."""
+    if held := [permits for permits, _, _ in holdings.values() if permits]:
+        tx.gates.give_back(gate_names("\n".join(held)))
+    if deduped := [seq for seq, (_, has_key, _) in holdings.items() if has_key]:
+        tx.sql.run("free_keys_at_finish", to_json(deduped))
+        if tx.sql.value("changes") < len(deduped):
+            tx.sql.run("keep_for_timed_keys", to_json(deduped))
+    if ordered := [seq for seq, (_, _, is_ordered) in holdings.items() if is_ordered]:
+        tx.gates.leave_all_ordered_gates(ordered)

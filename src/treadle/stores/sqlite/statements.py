@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from importlib.resources import files
+from itertools import chain
 from typing import Any
 
 import pydantic_core
@@ -20,6 +21,9 @@ Execute = Callable[[str, Sequence[Any]], Sequence[Row]]
 # The `parked_on` of a job that waits behind another, as lines.py describes. Neither is a gate.
 IN_LINE = "in line"
 IN_FAIR_LINE = "in fair line"
+
+# `run_rows` gives a statement a multiple of _ROW_STEP rows, or fewer than that, so few forms of it are ever compiled.
+_ROW_STEP, _MOST_ROWS = 8, 64
 
 _FILES = ("jobs", "exchange", "gates", "lines", "sweep", "reads", "portable")
 
@@ -51,6 +55,11 @@ def render(sql: str, namespace: str) -> str:
     return re.sub(r"\bns_", f"{namespace}_", filled).strip()
 
 
+@lru_cache(maxsize=1024)
+def _with_rows(statement: str, count: int, width: int) -> str:
+    return statement.replace("<rows>", "VALUES " + ", ".join([f"({', '.join('?' * width)})"] * count))
+
+
 class Sql:
     """Runs one namespace's statements on one connection."""
 
@@ -62,6 +71,20 @@ class Sql:
     def run(self, name: str, *params: object) -> Sequence[Row]:
         """Runs the named statement, and returns its rows."""
         return self.execute(self.text[name], params)
+
+    def run_rows(self, name: str, rows: Sequence[Row], *params: object) -> list[Row]:
+        """Runs the named statement on all the rows, which take the place of its `<rows>`. `params` come before that.
+
+        Unlike `executemany` it gives up the GIL once for many rows, and unlike JSON it parses nothing.
+        """
+        results: list[Row] = []
+        done = 0
+        while left := min(len(rows) - done, _MOST_ROWS):
+            count = left - left % _ROW_STEP or left
+            values = [*params, *chain.from_iterable(rows[done : done + count])]
+            results += self.execute(_with_rows(self.text[name], count, len(rows[0])), values)
+            done += count
+        return results
 
     def column(self, name: str, *params: object) -> list[Any]:
         """Returns the first column of every row."""

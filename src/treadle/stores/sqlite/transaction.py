@@ -1,9 +1,11 @@
 """What one write gathers as it goes, and the job rows that it changes."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from operator import attrgetter
 
+from treadle.stores.encoding import to_json
 from treadle.stores.sqlite.access import check_access
 from treadle.stores.sqlite.gates import Gates
 from treadle.stores.sqlite.lines import Lines
@@ -59,6 +61,12 @@ _COLUMNS = [field.name for field in fields(JobRow) if field.name != "stored"]
 _values = attrgetter(*_COLUMNS)
 
 
+def _sum(numbers: Iterable[int]) -> float:
+    """Adds as SQLite does, where a sum past 64 bits is a float."""
+    total = sum(numbers)
+    return total if total.bit_length() < 64 else float(total)
+
+
 class Transaction:
     """A write in progress. Its caller begins and commits it, and calls `finish` in between."""
 
@@ -71,6 +79,7 @@ class Transaction:
         self.lines = Lines(sql, self.ranks)
         self.signal = False  # whether to wake the workers that wait for work
         self.lane_deltas: defaultdict[int, dict[str, int]] = defaultdict(_ZEROS.copy)  # to add to each lane's counts
+        self.queues: dict[int, str] = {}  # of the lanes that have been read
         self._lanes: dict[tuple[str, str], int] = {}
 
     def check_access(self) -> None:
@@ -118,12 +127,19 @@ class Transaction:
 
     def flush_lane_deltas(self) -> None:
         """Adds the gathered changes to the lanes' counts and totals, and to the metric buckets."""
-        for lane, delta in self.lane_deltas.items():
-            counts = list(delta.values())
-            self.sql.run("count", *counts, lane)
-            if any(totals := counts[len(STATES) :]):
-                self.sql.run("add_to_bucket", self.now // SECOND, *totals, lane)
+        if not self.lane_deltas:
+            return
+        rows = [(lane, *delta.values()) for lane, delta in self.lane_deltas.items()]
         self.lane_deltas.clear()
+        self.sql.run_rows("count", rows)
+        totals = {row[0]: own for row in rows if any(own := row[-len(_TOTALS) :])}
+        if unknown := [lane for lane in totals if lane not in self.queues]:
+            self.queues.update(zip(unknown, self.sql.json("queues_of_lanes", to_json(unknown)), strict=True))
+        by_queue = defaultdict(list)
+        for lane, own in totals.items():
+            by_queue[self.queues[lane]].append(own)
+        buckets = [(self.now // SECOND, queue, *map(_sum, zip(*own, strict=True))) for queue, own in by_queue.items()]
+        self.sql.run_rows("add_to_buckets", buckets)
 
     def finish(self) -> None:
         """Writes what was gathered, and raises the counter if workers should wake."""

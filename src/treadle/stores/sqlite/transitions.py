@@ -31,8 +31,8 @@ def move(tx: Transaction, job: JobRow, state: State) -> None:
 def release(tx: Transaction, job: JobRow) -> None:
     """Gives up what the job has by being in its state: its holder and permits, or its place at a gate."""
     tx.lane_deltas[job.lane][job.state] -= 1
-    for gate in gate_names(job.permits):
-        tx.gates.give_back(gate)
+    if job.permits:
+        tx.gates.give_back(gate_names(job.permits))
     job.holder = job.permits = None
     unpark(tx, job)
 

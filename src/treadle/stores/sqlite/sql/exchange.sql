@@ -1,10 +1,12 @@
 -- The hot path. A batch goes in as one JSON parameter and comes out as one row, since each row fetched gives up the GIL.
 
 -- name: plain_running
--- The running jobs whose completion releases nothing but permits, and calls for no follow-up.
-SELECT json_group_object(job.id, json_array(seq, token, lane, started_at, permits))
+-- The running jobs whose completion calls for no follow-up, each with what it must release if it has anything.
+SELECT json_group_object(job.id, json_array(seq, token, lane, started_at,
+    CASE WHEN coalesce(permits, dedupe, ordered_gates) IS NOT NULL
+        THEN json_array(permits, dedupe IS NOT NULL, ordered_gates IS NOT NULL) END))
 FROM json_each(?) AS wanted CROSS JOIN ns_jobs AS job ON job.id = wanted.value
-WHERE state = 'running' AND NOT has_followup AND coalesce(request, dedupe, ordered_gates) IS NULL
+WHERE state = 'running' AND NOT has_followup AND request IS NULL
 
 -- name: completion
 state = 'completed', outcome = 'completed', version = version + 1, holder = NULL, permits = NULL,
@@ -15,6 +17,20 @@ UPDATE ns_jobs SET {completion}, result = ? WHERE seq IN (SELECT value FROM json
 
 -- name: complete_each
 UPDATE ns_jobs SET {completion}, result = done.value FROM json_each(?) AS done WHERE seq = CAST(done.key AS INTEGER)
+
+-- name: held_keys
+SELECT dedupe, seq FROM json_each(?) AS wanted CROSS JOIN ns_jobs ON seq = wanted.value
+
+-- name: free_keys_at_start
+DELETE FROM ns_keys WHERE (key, +seq) IN ({held_keys}) AND frees = 'started'
+
+-- name: free_keys_at_finish
+DELETE FROM ns_keys WHERE (key, +seq) IN ({held_keys}) AND frees IS NOT NULL
+
+-- name: keep_for_timed_keys
+-- As `prune_time` does, for jobs that have just finished.
+UPDATE ns_jobs SET prune_at = held.until FROM json_each(?) AS wanted, ns_keys AS held
+WHERE ns_jobs.seq = wanted.value AND held.key = dedupe AND +held.seq = ns_jobs.seq AND +held.until > +prune_at
 
 -- name: summary
 SELECT
@@ -54,15 +70,24 @@ SELECT json_group_array({lane}) FROM busy CROSS JOIN ns_lanes USING (id)
 SELECT json_group_array({lane}) FROM json_each(?) AS wanted CROSS JOIN ns_lanes ON task = wanted.value
 WHERE EXISTS (SELECT 1 FROM {claimable} AND lane = ns_lanes.id)
 
+-- name: ready_lanes_in
+-- Of these queues and tasks.
+SELECT json_group_array({lane}) FROM json_each(?) AS queues CROSS JOIN ns_lanes ON queue = queues.value
+WHERE task IN (SELECT value FROM json_each(?)) AND EXISTS (SELECT 1 FROM {claimable} AND lane = ns_lanes.id)
+
 -- name: constraints
--- The fields of `JobConstraints`. A job with any of them takes the general path of a claim.
+-- The columns in `JobConstraints`. A job with any of them takes the general path of a claim.
 expires_at, woken_from, dedupe, keys, ordered_gates, line, fair_line
 
 -- name: candidate
 -- A ready job: its place in the order of claims, its lane, the rest of its claim, and its constraints if it has any.
 json_array(priority, rank, seq, lane, id, args, spec, attempt + 1, errors, enqueued_at, run_at,
     CASE WHEN coalesce({constraints}) IS NOT NULL
-        THEN json_array({constraints}) END)
+        THEN json_array({constraints}, CASE WHEN line IS NOT NULL THEN (
+            SELECT min(next.seq) FROM ns_jobs AS next INDEXED BY ns_lined
+            WHERE next.line = ns_jobs.line AND next.lane = ns_jobs.lane AND next.priority = ns_jobs.priority
+                AND next.seq > ns_jobs.seq
+        ) END) END)
 
 -- name: candidates
 -- SQLite moves on to the next lane as soon as one's entries fall outside the limit.
@@ -72,12 +97,23 @@ SELECT json_group_array({candidate}) FROM ns_jobs WHERE seq IN (
     ORDER BY priority, rank, seq LIMIT ?
 )
 
--- name: start
-UPDATE ns_jobs SET
-    state = 'running', version = version + 1, attempt = attempt + 1, holder = ?, token = ?, started_at = ?,
-    permits = ?, outcome = NULL, expires_at = NULL, woken_from = NULL, rank = 0, line = NULL, fair_line = NULL,
-    progress = CASE WHEN outcome IN ('scheduled', 'waiting') THEN progress END
-WHERE seq IN (SELECT value FROM json_each(?))
+-- name: starting
+state = 'running', version = version + 1, attempt = attempt + 1, holder = ?, token = ?, started_at = ?,
+outcome = NULL, progress = CASE WHEN outcome IN ('scheduled', 'waiting') THEN progress END
+
+-- name: start_plain
+-- SQLite visits the index of every column that is set, so this sets none that a job with no constraints lacks.
+UPDATE ns_jobs SET {starting} WHERE seq IN (SELECT value FROM json_each(?))
+
+-- name: unconstraining
+expires_at = NULL, woken_from = NULL, rank = 0, line = NULL, fair_line = NULL
+
+-- name: start_with_same_permits
+UPDATE ns_jobs SET {starting}, {unconstraining}, permits = ? WHERE seq IN (SELECT value FROM json_each(?))
+
+-- name: start_each
+UPDATE ns_jobs SET {starting}, {unconstraining}, permits = taken.value
+FROM json_each(?) AS taken WHERE seq = CAST(taken.key AS INTEGER)
 
 -- name: large_args
 SELECT args FROM ns_payloads WHERE seq = ?

@@ -1,10 +1,20 @@
 -- Gates, the jobs parked on them, and ordered gates.
 
--- name: load_gate
-SELECT held, parked, opens_at, idle_at, starts, drawn, drawn_at, reservations FROM ns_gates WHERE name = ?
+-- name: load_gates
+-- JSON would lose digits of a fraction, so that is left to `drawn_tokens`.
+SELECT json_group_object(name, json_array(
+    held, parked, opens_at, idle_at, starts, iif(drawn = CAST(drawn AS INTEGER), CAST(drawn AS INTEGER), NULL), drawn_at,
+    reservations
+)) FROM json_each(?) AS wanted CROSS JOIN ns_gates ON name = wanted.value
 
--- name: save_gate
-INSERT OR REPLACE INTO ns_gates VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)
+-- name: drawn_tokens
+SELECT name, drawn FROM json_each(?) AS wanted CROSS JOIN ns_gates ON name = wanted.value
+
+-- name: save_gates
+INSERT OR REPLACE INTO ns_gates <rows>
+
+-- name: delete_gates
+DELETE FROM ns_gates WHERE name IN (SELECT value FROM json_each(?))
 
 -- name: due_gates
 SELECT name FROM ns_gates INDEXED BY ns_opening WHERE opens_at <= ? ORDER BY opens_at LIMIT ?
@@ -25,16 +35,22 @@ SELECT name FROM ns_gates WHERE {governed} AND drawn > 0 AND idle_at > ?2
 -- name: has_overrides
 SELECT EXISTS (SELECT 1 FROM ns_records WHERE scope IN ('${OVERRIDES}', '${GATE_PAUSES}'))
 
--- name: record_value
-SELECT value FROM ns_records WHERE scope = ? AND name = ?
+-- name: overrides_named
+SELECT json_group_array(json_array(scope, name, record.value)) FROM json_each(?) AS wanted
+CROSS JOIN ns_records AS record ON scope IN ('${OVERRIDES}', '${GATE_PAUSES}') AND name = wanted.value
+
+-- name: limits_named
+SELECT json_group_object(name, record.value) FROM json_each(?) AS wanted
+CROSS JOIN ns_records AS record ON scope = '${LIMITS}' AND name = wanted.value
 
 -- name: limit_records
 SELECT value FROM ns_records WHERE scope = '${LIMITS}'
 
 -- name: park
--- The flags say whether the jobs stay in their lines, and in their fair lines.
-UPDATE ns_jobs SET parked_on = ?, woken_from = ?, line = iif(?, line, NULL), fair_line = iif(?, fair_line, NULL)
-WHERE seq IN (SELECT value FROM json_each(?))
+-- Each row has the fields of `Parking`.
+UPDATE ns_jobs SET
+    parked_on = column2, woken_from = column3, line = iif(column4, line, NULL), fair_line = iif(column5, fair_line, NULL)
+FROM (<rows>) WHERE seq = column1
 
 -- name: park_for_keys
 UPDATE ns_jobs SET
@@ -42,33 +58,54 @@ UPDATE ns_jobs SET
     line = NULL, fair_line = NULL
 WHERE seq IN (SELECT value FROM json_each(?))
 
--- name: next_parked_lane
-SELECT min(lane) FROM ns_jobs INDEXED BY ns_parked WHERE parked_on = ? AND lane > ?
+-- name: parked
+ns_jobs INDEXED BY ns_parked WHERE parked_on IS NOT NULL
+
+-- name: first_parked_of_each_lane
+-- Hops from one lane to the next at each of these gates.
+WITH RECURSIVE waiting (gate, id) AS (
+    SELECT wanted.value, (SELECT min(lane) FROM {parked} AND parked_on = wanted.value) FROM json_each(?) AS wanted
+    UNION ALL
+    SELECT gate, (SELECT min(lane) FROM {parked} AND parked_on = gate AND lane > waiting.id) FROM waiting
+    WHERE id IS NOT NULL
+)
+SELECT json_group_array(json_array(gate, (
+    SELECT seq FROM {parked} AND parked_on = gate AND lane = waiting.id ORDER BY priority, rank, seq LIMIT 1
+))) FROM waiting WHERE id IS NOT NULL
+
+-- name: waking
+woken_from = coalesce(woken_from || char(10), '') || parked_on, parked_on = NULL
+
+-- name: wake_parked
+UPDATE ns_jobs SET {waking} WHERE seq IN (SELECT value FROM json_each(?))
 
 -- name: wake_first_parked
-UPDATE ns_jobs SET woken_from = coalesce(woken_from || char(10), '') || parked_on, parked_on = NULL
-WHERE seq = (
-    SELECT seq FROM ns_jobs INDEXED BY ns_parked WHERE parked_on = ? AND lane = ? ORDER BY priority, rank, seq LIMIT 1
-)
+UPDATE ns_jobs SET {waking}
+WHERE seq = (SELECT seq FROM {parked} AND parked_on = ? AND lane = ? ORDER BY priority, rank, seq LIMIT 1)
 RETURNING {candidate}
 
--- name: start_time
--- When the unit of cost with this number was taken, if that is remembered.
-SELECT CASE WHEN number - cost < ?2 THEN at END FROM ns_starts WHERE gate = ?1 AND number >= ?2 ORDER BY number LIMIT 1
+-- name: start_times
+-- For each gate and number, when the unit of cost with that number was taken, if that is remembered.
+SELECT json_group_array((
+    SELECT CASE WHEN number - cost < value ->> 1 THEN at END FROM ns_starts
+    WHERE gate = value ->> 0 AND number >= value ->> 1 ORDER BY number LIMIT 1
+)) FROM json_each(?)
 
--- name: add_start
-INSERT OR REPLACE INTO ns_starts VALUES (?, ?, ?, ?)
+-- name: add_starts
+INSERT OR REPLACE INTO ns_starts <rows>
 
 -- name: forget_starts
-DELETE FROM ns_starts WHERE gate = ? AND number <= ?
+-- Each row is a gate, and the last number to forget.
+DELETE FROM ns_starts WHERE (gate, number) IN (
+    SELECT gate, number FROM (<rows>) CROSS JOIN ns_starts ON gate = column1 AND number <= column2
+)
 
 -- name: forget_starts_until
 DELETE FROM ns_starts
 WHERE gate = ?1 AND number < (SELECT number FROM ns_starts WHERE gate = ?1 AND at > ?2 ORDER BY number LIMIT 1)
 
 -- name: wake_reserving_job
-UPDATE ns_jobs SET woken_from = coalesce(woken_from || char(10), '') || parked_on, parked_on = NULL
-WHERE seq = ? AND parked_on = ? RETURNING seq
+UPDATE ns_jobs SET {waking} WHERE seq = ? AND parked_on = ? RETURNING seq
 
 -- name: still_waits
 SELECT 1 FROM ns_jobs WHERE seq = ? AND state = 'ready' AND (parked_on IS NULL OR parked_on IN (?, ?))
@@ -98,5 +135,22 @@ UPDATE ns_ordered SET place = ? WHERE seq = ?
 -- name: leave_ordered_gate
 DELETE FROM ns_ordered WHERE gate = ? AND seq = ?
 
--- name: wake_front
-UPDATE ns_jobs SET parked_on = NULL WHERE seq = ({ordered_gate_front}) AND parked_on = ? RETURNING seq
+-- name: ordered_gates_joined
+SELECT json_group_array(gate) FROM json_each(?) AS wanted CROSS JOIN ns_ordered ON seq = wanted.value
+
+-- name: leave_all_ordered_gates
+DELETE FROM ns_ordered WHERE seq IN (SELECT value FROM json_each(?))
+
+-- name: front_of_wanted
+SELECT seq FROM ns_ordered WHERE gate = wanted.value ORDER BY place LIMIT 1
+
+-- name: ordered_gate_fronts
+SELECT json_group_array(({front_of_wanted})) FROM json_each(?) AS wanted
+
+-- name: parked_fronts
+-- The front job of each of these ordered gates, if it is parked there.
+SELECT json_group_object(wanted.value, job.seq) FROM json_each(?) AS wanted
+CROSS JOIN ns_jobs AS job ON job.seq = ({front_of_wanted}) AND +parked_on = wanted.value
+
+-- name: unpark
+UPDATE ns_jobs SET parked_on = NULL WHERE seq IN (SELECT value FROM json_each(?))

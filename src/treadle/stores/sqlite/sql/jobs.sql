@@ -26,15 +26,25 @@ INSERT INTO ns_lanes (queue, task) VALUES (?, ?) RETURNING id
 SELECT task FROM ns_lanes WHERE id = ?
 
 -- name: count
-UPDATE ns_lanes SET
-    waiting = waiting + ?, scheduled = scheduled + ?, ready = ready + ?, running = running + ?,
-    retrying = retrying + ?, completed = completed + ?, failed = failed + ?, cancelled = cancelled + ?,
-    starts = starts + ?, completions = completions + ?, failures = failures + ?,
-    run_time = run_time + ?, wait_time = wait_time + ?
-WHERE id = ?
+-- Each row is a lane, and what to add to each of its columns. Every lane exists, so nothing is inserted: this form
+-- needs no temporary table, as an UPDATE with a join would.
+INSERT INTO ns_lanes (
+    queue, task, id, waiting, scheduled, ready, running, retrying, completed, failed, cancelled,
+    starts, completions, failures, run_time, wait_time
+) SELECT '', '', * FROM (<rows>) WHERE true
+ON CONFLICT (id) DO UPDATE SET
+    waiting = waiting + excluded.waiting, scheduled = scheduled + excluded.scheduled, ready = ready + excluded.ready,
+    running = running + excluded.running, retrying = retrying + excluded.retrying,
+    completed = completed + excluded.completed, failed = failed + excluded.failed,
+    cancelled = cancelled + excluded.cancelled, starts = starts + excluded.starts,
+    completions = completions + excluded.completions, failures = failures + excluded.failures,
+    run_time = run_time + excluded.run_time, wait_time = wait_time + excluded.wait_time
 
--- name: add_to_bucket
-INSERT INTO ns_buckets SELECT ?, queue, ?, ?, ?, ?, ? FROM ns_lanes WHERE id = ?
+-- name: queues_of_lanes
+SELECT json_group_array(queue) FROM json_each(?) AS wanted CROSS JOIN ns_lanes ON ns_lanes.id = wanted.value
+
+-- name: add_to_buckets
+INSERT INTO ns_buckets <rows>
 ON CONFLICT DO UPDATE SET
     starts = starts + excluded.starts, completions = completions + excluded.completions,
     failures = failures + excluded.failures,
@@ -130,9 +140,6 @@ SELECT until FROM ns_keys WHERE key = ? AND seq = ? AND until IS NOT NULL
 
 -- name: free_key
 DELETE FROM ns_keys WHERE key = ? AND seq = ?
-
--- name: free_key_at_start
-DELETE FROM ns_keys WHERE key = ? AND seq = ? AND frees = 'started'
 
 -- name: free_key_at_finish
 DELETE FROM ns_keys WHERE key = ? AND seq = ? AND frees IS NOT NULL

@@ -22,24 +22,34 @@ FROM (
 ) AS head
 WHERE ns_jobs.seq = head.seq AND +parked_on = '${IN_FAIR_LINE}'
 
--- name: next_in_line
-SELECT json_group_array(seq) FROM (
-    SELECT seq FROM ns_jobs INDEXED BY ns_lined WHERE line = ? AND lane = ? AND priority = ? AND seq > ?
-    ORDER BY seq LIMIT ?
+-- name: wake_lines
+-- Each row is a line's name, lane and priority, the seq of a job that has left it, and the rank and the fair line of
+-- the jobs to wake. Only the last of those stays in the line, as its leader.
+UPDATE ns_jobs INDEXED BY ns_lined SET parked_on = NULL, rank = column5, fair_line = column6, line = iif(seq = last, line, NULL)
+FROM (
+    SELECT *, (
+        SELECT max(seq) FROM (
+            SELECT seq FROM ns_jobs INDEXED BY ns_lined
+            WHERE line = column1 AND lane = column2 AND priority = column3 AND seq > column4 ORDER BY seq LIMIT ?
+        )
+    ) AS last FROM (<rows>) LIMIT -1
+)
+WHERE line = column1 AND lane = column2 AND priority = column3 AND seq > column4 AND seq <= last
+    AND +parked_on = '${IN_LINE}'
+
+-- name: wake_and_read_lines
+{wake_lines} RETURNING {candidate}
+
+-- name: wake_fair_lines
+-- Each row is a fair line's name, lane and priority, the seq of a job that has left it, and its key's rank.
+UPDATE ns_jobs SET parked_on = NULL, rank = column5 FROM (<rows>)
+WHERE +parked_on = '${IN_FAIR_LINE}' AND seq = (
+    SELECT min(seq) FROM ns_jobs INDEXED BY ns_fair
+    WHERE fair_line = column1 AND lane = column2 AND priority = column3 AND seq > column4
 )
 
--- name: wake_in_line
--- Only the last of the jobs stays in the line, as its leader.
-UPDATE ns_jobs SET parked_on = NULL, fair_line = ?, rank = ?, line = iif(seq = ?, line, NULL)
-WHERE seq IN (SELECT value FROM json_each(?)) AND +parked_on = '${IN_LINE}'
-RETURNING {candidate}
-
--- name: wake_next_in_fair_line
-UPDATE ns_jobs SET parked_on = NULL, rank = ?
-WHERE parked_on = '${IN_FAIR_LINE}' AND seq = (
-    SELECT min(seq) FROM ns_jobs INDEXED BY ns_fair WHERE fair_line = ? AND lane = ? AND priority = ? AND seq > ?
-)
-RETURNING {candidate}
+-- name: wake_and_read_fair_lines
+{wake_fair_lines} RETURNING {candidate}
 
 -- name: has_earlier_in_fair_line
 SELECT 1 FROM ns_jobs INDEXED BY ns_fair WHERE fair_line = ? AND lane = ? AND priority = ? AND seq < ? LIMIT 1
@@ -77,11 +87,11 @@ FROM json_each(?) WHERE seq = value ->> 0
 SELECT value FROM ns_lanes CROSS JOIN ns_records
 WHERE id = ? AND scope = '${LIMITS}' AND name IN ('queue:' || queue, 'task:' || task)
 
--- name: load_rank
-SELECT rank FROM ns_ranks WHERE name = ?
+-- name: load_ranks
+SELECT json_group_array(coalesce((SELECT rank FROM ns_ranks WHERE name = wanted.value), 0)) FROM json_each(?) AS wanted
 
--- name: save_rank
-INSERT OR REPLACE INTO ns_ranks VALUES (?, ?, ?)
+-- name: save_ranks
+INSERT OR REPLACE INTO ns_ranks <rows>
 
 -- name: old_ranks
 SELECT name FROM ns_ranks INDEXED BY ns_forgettable WHERE forget_at <= ? ORDER BY forget_at LIMIT ?
