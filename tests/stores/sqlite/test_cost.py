@@ -2,16 +2,19 @@
 
 import json
 from itertools import count
+from uuid import uuid4
 
 import pytest
 
 from treadle.stores.sqlite import SqliteStore
 from treadle.stores.types import (
     LIMITS,
+    OVERRIDES,
     PAUSED,
     SECOND,
     Change,
     ClaimRequest,
+    Dedupe,
     JobTemplate,
     LeaseOwner,
     NewJob,
@@ -114,6 +117,60 @@ def test_many_busy_tasks_of_other_workers_cost_no_more_than_a_few():
         return bench.cost(lambda: bench.exchange(10))
 
     assert cost(500) < 1.5 * cost(5)
+
+
+def test_many_busy_queues_of_other_workers_cost_no_more_than_a_few():
+    def cost(queues):
+        bench = Bench()
+        bench.store.enqueue([NewJob(f"other{at}", "{}", JobTemplate("t", f"other{at}")) for at in range(queues)])
+        bench.add(10, JobTemplate("t", "own"))
+        claims, owner, requests = [], LeaseOwner("w", SECOND), [ClaimRequest(["t"], ["own"], 10)]
+        steps = bench.cost(lambda: claims.extend(bench.store.exchange(owner, 1, [], requests).claims))
+        assert len(claims) == 10
+        return steps
+
+    assert cost(2000) < 1.1 * cost(20)
+
+
+def keyed(name):
+    return lambda key: JobTemplate("t", keys=((name, key),))
+
+
+FEATURES = {
+    "tasks": ({}, JobTemplate),
+    "unique": ({}, lambda key: JobTemplate("t", dedupe=Dedupe(uuid4().hex, "finished"))),
+    "concurrency": ({"name": "each", "max": 1}, keyed("each")),
+    "window": ({"name": "each", "max": 1, "period": SECOND}, keyed("each")),
+    "bucket": ({"name": "each", "max": 3, "period": SECOND, "burst": 2}, keyed("each")),
+    "fair": ({"name": "Fair", "max": 1, "kind": "fair"}, keyed("Fair")),
+    "ordered": (
+        {"name": "turn", "max": 1, "kind": "ordered"},
+        lambda key: JobTemplate("t", ordered_gates=(OrderedGate(f"turn#{key}", False),)),
+    ),
+}
+
+
+@pytest.mark.parametrize("feature", FEATURES)
+def test_an_exchange_runs_no_more_statements_for_more_jobs(feature):
+    rule, template = FEATURES[feature]
+
+    def statements(size):
+        bench, keys = Bench(), [str(key) for key in range(size)]
+        bench.store.apply(Change(puts=[Put(OVERRIDES, "another rule", "5")]))
+        if rule:
+            bench.limit("t", {"keyed": True, **rule})
+        for key in keys * 2:
+            bench.add(1, template(key))
+        owner, requests = LeaseOwner("w", SECOND), [ClaimRequest(["t", *keys], None, size)]
+        claims = bench.store.exchange(owner, 1, [], requests).claims
+        bench.now += SECOND
+        run = []
+        bench.store.client.set_trace_callback(run.append)
+        outcomes = [Outcome(claim.id, claim.token, "completed") for claim in claims]
+        assert len(bench.store.exchange(owner, 2, outcomes, requests).claims) == len(claims) == size
+        return len(run)
+
+    assert statements(48) == statements(8)
 
 
 def test_a_claim_reads_only_the_front_of_each_lane():

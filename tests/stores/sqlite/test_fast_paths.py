@@ -1,5 +1,6 @@
 """Which jobs take the engine's fast paths."""
 
+import json
 import re
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from treadle.stores import Dedupe, JobTemplate, Outcome
 from treadle.stores.sqlite import SqliteStore, claim, enqueue
 from treadle.stores.sqlite.statements import Sql, statements
+from treadle.stores.types import LIMITS, Change, Put
 from treadle.testing.conformance.driver import Driver
 
 
@@ -51,6 +53,14 @@ def test_every_fast_path_obeys_is_plain(jobs, taken, monkeypatch, plain):
     assert jobs.counts() == {"completed": 2, "running": 2}
 
 
+def test_a_limit_of_another_task_leaves_a_claim_on_its_fast_path(jobs, taken):
+    rule = {"name": "one", "keyed": False, "per": [], "max": 1, "period": None, "burst": None}
+    jobs.store.apply(Change(puts=[Put(LIMITS, "task:other", json.dumps([rule]))]))
+    jobs.add("a", "b")
+    assert jobs.claim() == ["a", "b"]
+    assert "start" in taken
+
+
 def test_delayed_jobs_are_stored_as_a_set_and_deduped_ones_are_not(jobs, taken):
     jobs.add("a", "b", dedupe=Dedupe("key", "started"))
     assert taken == set()
@@ -69,7 +79,7 @@ result"""
     ("statement", "allowed"),
     [
         ("constraints", "request has_followup permits"),
-        ("plain_running", "expires_at woken_from permits keys line fair_line"),
+        ("plain_running", "expires_at woken_from permits dedupe ordered_gates keys line fair_line"),
     ],
 )
 def test_a_fast_path_turns_away_every_column_that_it_does_not_handle(jobs, statement, allowed):

@@ -55,7 +55,7 @@ class Limits:
             self._fronts.update(zip(unread, self._tx.sql.json("ordered_gate_fronts", to_json(unread)), strict=True))
 
     def shut_gate(self, seq: int, lane: int, rules: JobRules) -> str | None:
-        """The first gate that refuses the job, but for its costs: one with another job in front, or one that is shut."""
+        """The first gate that has another job in front or is shut. Costs are not tried here."""
         for gate in rules.ordered_gates:
             if self._fronts[gate] != seq:
                 return gate
