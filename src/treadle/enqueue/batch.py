@@ -7,7 +7,7 @@ from typing import Any, cast
 
 from treadle.context import AppContext
 from treadle.enqueue.middleware import through_middleware
-from treadle.enqueue.prepared import DependencyOrder, PreparedCall, needs_ordering
+from treadle.enqueue.prepared import DependencyOrder, PreparedCall
 from treadle.enqueue.target import EnqueueTarget
 from treadle.enqueue.transactions.on_commit import after_commit, check_dependencies
 from treadle.enqueue.transactions.pending import PendingWrite, commits_awaited_by
@@ -29,15 +29,23 @@ from treadle.tasks.settings import Dependency
 class EnqueueBatch:
     """One write of new jobs. Every enqueue, publish and gather goes through one."""
 
+    # The defaults are on the class, and `zip` is not `strict`, since a single enqueue would pay for each.
+    _on_commit: object = None
+    _other_commits: tuple[object, ...] = ()
+    _order: DependencyOrder | None = None
+    _reads_meta = False  # whether some job's key comes from its meta
+    _has_custom_id = False
+
     def __init__(self, context: AppContext, calls: Iterable[PreparedCall], tx: object = None) -> None:
         self._context = context
-        self._calls = calls = checked_calls(calls)  # each gets a handle
+        self._calls = calls = list(calls)  # each gets a handle
+        self._ordered_calls = calls  # one for each job
         self._tx = tx
-        self._on_commit: object = None
-        self._other_commits: tuple[object, ...] = ()
-        self._order = DependencyOrder(calls) if needs_ordering(calls) else None
-        self._ordered_calls = self._order.calls if self._order else calls  # one for each job
-        self._reads_meta = False  # whether some job's key comes from its meta
+        for call in calls:
+            if not isinstance(call, PreparedCall) or call.dependencies or call.first_job.stored_by_dependant:
+                self._order = DependencyOrder(checked_calls(calls))
+                self._ordered_calls = self._order.calls
+                break
         self._jobs = self._make_jobs()
 
     @property
@@ -69,27 +77,19 @@ class EnqueueBatch:
     def store(self) -> list[Job[Any]]:
         """Writes the jobs, and returns a handle for each call."""
         context = self._context
-        if context.aliases.repeatable_ids(self._jobs):
+        if self._has_custom_id and context.aliases.repeatable_ids(self._jobs):
             self._jobs = read(context, self._tx, partial(context.aliases.name_repeats, self._jobs))
+        if not (context.enqueue_middleware or OBSERVERS or self._reads_meta):
+            return self._write(self._jobs)
         with self.outgoing() as jobs:
-            if context.transactions and not self.has_transaction:
-                must_wait = bool(self._order and self._awaited_commits())  # so that the jobs follow their dependencies
-                self._tx, self._on_commit, self._other_commits = context.transactions.current(must_wait=must_wait)
-            if self._on_commit is not None or not jobs:
-                return self._store_after_commit(jobs)
-            if self._order:
-                check_dependencies(self._awaited_commits())
-            if self._tx is None:
-                store = context.store
-                return self._stored(jobs, store.enqueue(context.stored_rules.apply(store, jobs)))
-            return self._stored(jobs, run_in_transaction(context, self._tx, _writer(context, jobs)))
+            return self._write(jobs)
 
     async def astore(self) -> list[Job[Any]]:
         """The async form of `store`."""
         context = self._context
         if context.transactions and not self.has_transaction:
             return await context.transactions.run_in_its_thread(self.store)
-        if context.aliases.repeatable_ids(self._jobs):
+        if self._has_custom_id and context.aliases.repeatable_ids(self._jobs):
             self._jobs = await aread(context, self._tx, partial(context.aliases.name_repeats, self._jobs))
         with self.outgoing() as jobs:
             if self._on_commit is not None or not jobs:
@@ -100,20 +100,36 @@ class EnqueueBatch:
                 return self._stored(jobs, await context.enqueues.submit(jobs))
             return self._stored(jobs, await arun_in_transaction(context, self._tx, _writer(context, jobs)))
 
+    def _write(self, jobs: list[NewJob]) -> list[Job[Any]]:
+        context = self._context
+        if context.transactions and not self.has_transaction:
+            must_wait = bool(self._order and self._awaited_commits())  # so that the jobs follow their dependencies
+            self._tx, self._on_commit, self._other_commits = context.transactions.current(must_wait=must_wait)
+        if self._on_commit is not None or not jobs:
+            return self._store_after_commit(jobs)
+        if self._order:
+            check_dependencies(self._awaited_commits())
+        if self._tx is None:
+            store = context.store
+            return self._stored(jobs, store.enqueue(context.stored_rules.apply(store, jobs)))
+        return self._stored(jobs, run_in_transaction(context, self._tx, _writer(context, jobs)))
+
     def _make_jobs(self) -> list[NewJob]:
         jobs: list[NewJob] = []
         reused_ids = self._order.reused_ids if self._order else None
         target = None
-        for call, fresh_id in zip(self._ordered_calls, new_ids(len(self._ordered_calls)), strict=False):
+        for call, fresh_id in zip(self._ordered_calls, new_ids(len(self._ordered_calls))):  # noqa: B905
             if call.target is not target:
                 make_template = self._admit(target := call.target)
             template = make_template(call.encoded_args)
             if call.dependencies:
                 template = _waiting(template, call)
-            known_id = call.target.custom_id or (reused_ids.get(len(jobs)) if reused_ids else None)
+            id = call.target.custom_id or (reused_ids and reused_ids.get(len(jobs))) or fresh_id
+            if id is not fresh_id:
+                self._has_custom_id = True
             if call.first_job.id is None:
-                call.first_job.id = known_id or fresh_id
-            jobs.append(to_new_job((known_id or fresh_id, call.encoded_args, template, known_id is not None)))
+                call.first_job.id = id
+            jobs.append(to_new_job((id, call.encoded_args, template, id is not fresh_id)))
         return _with_dependencies_flagged(jobs) if self._order else jobs
 
     def _admit(self, target: EnqueueTarget) -> TemplateMaker:
@@ -125,7 +141,8 @@ class EnqueueBatch:
                 raise InvalidOption("Calls that are stored together must not differ in their tx or on_commit.")
             self._tx, self._on_commit = target.tx, target.on_commit
         make_template = target.template_maker(CURRENT.get())
-        self._reads_meta |= target.reads_meta
+        if target.reads_meta:
+            self._reads_meta = True
         return make_template
 
     @contextmanager
@@ -198,15 +215,17 @@ class EnqueueBatch:
     def _stored(self, jobs: list[NewJob], answers: list[Enqueued]) -> list[Job[Any]]:
         context = self._context
         is_certain = self._tx is None
-        for call, job, answer in zip(self._ordered_calls, jobs, answers, strict=True):
+        handles: list[Job[Any]] = []
+        for call, job, (id, created) in zip(self._ordered_calls, jobs, answers):  # noqa: B905
             if (first := call.first_job).id == job.id:
-                first.id, first.is_stored = answer.id, is_certain  # another job may have absorbed it
+                first.id, first.is_stored = id, is_certain  # another job may have absorbed it
+            handles.append(Job(context, id, call.target.definition, created))
         if "enqueued" in context.events.listeners:
             for job, answer in zip(jobs, answers, strict=True):
                 if answer.created:
                     # The job is described as it was sent: a worker may have moved it on, or a transaction may hide it.
                     context.events.emit("enqueued", JobInfo(as_stored(job, context.local_now())))
-        return self._handles(answers)
+        return self._handles(answers) if self._order else handles
 
     def _handles(self, answers: list[Enqueued]) -> list[Job[Any]]:
         context, own = self._context, zip(self._calls, self._answers_by_call(answers), strict=True)

@@ -2,13 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 from copy import copy
-from operator import attrgetter
 from typing import Final, Self
 
 from treadle.enqueue.target import EnqueueTarget
 from treadle.tasks.settings import Dependency
-
-_dependencies, _stored_by_dependant = attrgetter("dependencies"), attrgetter("first_job.stored_by_dependant")
 
 
 class FirstJob:
@@ -91,8 +88,3 @@ class DependencyOrder:
             if call.first_job.id is not None:
                 self.reused_ids[position] = call.first_job.id
         return position
-
-
-def needs_ordering(calls: Sequence[PreparedCall]) -> bool:
-    """Whether any of the calls has a dependency, or has been stored as one."""
-    return any(map(_dependencies, calls)) or any(map(_stored_by_dependant, calls))

@@ -66,7 +66,8 @@ class EnqueueTarget:
 
     def template_maker(self, parent: Attempt | None) -> TemplateMaker:
         """A function from arguments to the template of a job that `parent` enqueues, or that no handler does."""
-        rules, enqueuer = self._rules(), (parent.claim.id, parent.claim.token) if parent else None
+        rules = self.context.queues.get(self._queue, self._stored_rules)
+        enqueuer = (parent.claim.id, parent.claim.token) if parent else None
         if self._cached:
             cached_rules, cached_enqueuer, make = self._cached
             if cached_rules is rules and cached_enqueuer == enqueuer:
