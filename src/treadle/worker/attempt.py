@@ -5,9 +5,8 @@ import inspect
 import time
 from collections.abc import Coroutine, Mapping
 from concurrent.futures import Future
-from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack, ExitStack
+from contextlib import AsyncExitStack, ExitStack
 from contextvars import copy_context
-from functools import partial
 from typing import Any, Protocol
 
 from treadle.context import AppContext
@@ -20,10 +19,11 @@ from treadle.jobs.outcomes import StopReason
 from treadle.jobs.running import HANDLE, current_job
 from treadle.jobs.spec import read_spec
 from treadle.model.call_threads import in_own_thread
-from treadle.model.errors import InvalidArguments, JobCancelled, StoreUnavailable, TreadleError
-from treadle.model.exception_trees import leaves
-from treadle.stores.types import SECOND, Claim, Micros, Outcome, Progress, StoredJob, to_outcome
+from treadle.model.errors import StoreUnavailable
+from treadle.stores.types import SECOND, Claim, Micros, Outcome, Progress, StoredJob
 from treadle.tasks.handler import Arranged
+from treadle.worker.attempt_middleware import enter_async_middleware, enter_middleware
+from treadle.worker.attempt_outcome import outcome_of
 from treadle.worker.event_publisher import EventPublisher
 from treadle.worker.executor import AttemptKey, OutcomeSink, key_of
 from treadle.worker.forks import exit_fork
@@ -31,9 +31,6 @@ from treadle.worker.loans import Loans
 from treadle.worker.providers import call_handler
 from treadle.worker.subprocesses import Subprocesses
 from treadle.worker.threads import DaemonThreadPool
-from treadle.workflows.failed_steps import final_outcome
-from treadle.workflows.steps import StepTimeout, Suspended
-from treadle.workflows.uncommitted_steps import StepNotCommitted
 
 _RETRY_SECONDS = 0.25
 TIME_TO_RETURN = 0.5  # seconds that an async handler in `await_for_stop` gets, before it is cancelled
@@ -277,7 +274,7 @@ class WorkerAttempt(Attempt):
     def _call_blocking(self) -> Any:
         if not self.context.sync_middleware:
             return self._awaited(self._call())
-        with self._sync_middleware():
+        with enter_middleware(self):
             return self._awaited(self._call())
         return None  # a middleware swallowed the error
 
@@ -299,12 +296,10 @@ class WorkerAttempt(Attempt):
 
     async def _call_through_middleware(self) -> Any:
         async with AsyncExitStack() as stack:
-            for around in self.context.async_middleware:
-                await (manager := around(current_job())).__aenter__()
-                stack.push_async_exit(partial(self._end_async_middleware, manager))
+            await enter_async_middleware(self, stack)
             if not self.definition.is_async:
                 return (await asyncio.wrap_future(self._call_in_a_thread())).unwrap()
-            with self._sync_middleware():
+            with enter_middleware(self):
                 return await self._call()
         return None  # a middleware swallowed the error
 
@@ -325,43 +320,6 @@ class WorkerAttempt(Attempt):
 
         self._host.threads.submit([call])
         return future
-
-    def _sync_middleware(self) -> ExitStack:
-        with ExitStack() as stack:
-            for around in self.context.sync_middleware:
-                (manager := around(current_job())).__enter__()
-                stack.push(partial(self._end_middleware, manager))
-            return stack.pop_all()
-
-    def _end_middleware(self, manager: AbstractContextManager[Any], *details: Any) -> bool:
-        if not self.suspension:
-            return bool(manager.__exit__(*self._seen_by_middleware(details)))
-        with self._calling_off_wait_on_error():
-            manager.__exit__(None, None, None)
-        return False
-
-    async def _end_async_middleware(self, manager: AbstractAsyncContextManager[Any], *details: Any) -> bool:
-        if not self.suspension:
-            return bool(await manager.__aexit__(*self._seen_by_middleware(details)))
-        with self._calling_off_wait_on_error():
-            await manager.__aexit__(None, None, None)
-        return False
-
-    def _calling_off_wait_on_error(self) -> ExitStack:
-        """Surrounds a middleware's clean end after a wait. If that raises, the attempt has failed and does not wait."""
-
-        def call_off(kind: object, error: BaseException | None, trace: object) -> None:
-            if error is not None and not isinstance(error, Suspended):  # a step after the `yield` raises that
-                self.suspension = None
-
-        (stack := ExitStack()).push(call_off)
-        return stack
-
-    def _seen_by_middleware(self, details: tuple[Any, ...]) -> tuple[Any, ...]:
-        """The error to raise at a middleware's `yield`. A stopped handler's partial work must not commit."""
-        if details[0] is None and self.is_cut_short:
-            return asyncio.CancelledError, asyncio.CancelledError("The attempt was asked to stop."), None
-        return details
 
     async def _outlast_own_work(self) -> None:
         """If the attempt was asked to stop, waits for its threads and subprocesses, or a retry would overlap them."""
@@ -421,41 +379,11 @@ class WorkerAttempt(Attempt):
             self.ask_to_stop("timeout")  # the timer's thread cannot run while a C call holds the GIL
 
     def _outcome(self, value: Any, error: BaseException | None) -> Outcome:
-        claim, context = self.claim, self.context
         if self._is_settled:
-            return Outcome(claim.id, claim.token, "completed")  # the store has it already, and this changes nothing
+            return Outcome(*self.key, "completed")  # the store has it already, and this changes nothing
         if not self.has_begun:
-            return outcomes.unstarted(claim)
-        if self.replay_error and not self.stop_reason:
-            return outcomes.failed(claim, context.local_now(), "StepError", self.replay_error)
-        # Another task may begin a wait just as a timeout ends the handler, and that must not put off the failure.
-        if self.suspension and not (error is not None and any(isinstance(each, StepTimeout) for each in leaves(error))):
-            return self.suspension  # even if the handler caught the exception that unwinds it
-        if self.stop_reason:
-            return outcomes.stopped(claim, context.local_now(), self.stop_reason, error)
-        gather_error = self.gather_error
-        if gather_error is not None and error is not None and any(each is gather_error for each in leaves(error)):
-            # Another attempt would meet the same child. Retrying that child revives this job.
-            outcome = outcomes.raised(claim, context.local_now(), gather_error, retry=False)
-            outcome = outcomes.noting_gather(outcome, by_gather=True)
-            return outcome._replace(state="cancelled") if isinstance(gather_error, JobCancelled) else outcome
-        if error is not None:
-            if self.failed_steps and (final := final_outcome(claim, context.local_now(), error, self.failed_steps)):
-                return final
-            # Arguments that this worker rejects may suit a newer one.
-            retry = self._args is None or isinstance(error, StepNotCommitted) or self.definition.retries
-            outcome = outcomes.raised(claim, context.local_now(), error, retry=retry)
-            has_caught_one = gather_error is not None or self._spec.workflow.ended_by
-            return outcomes.noting_gather(outcome, by_gather=False) if has_caught_one else outcome
-        if self.completed_in_tx:
-            # Only the store knows whether the transaction committed. If it did, this outcome is overruled.
-            undone = TreadleError("The handler returned, but the transaction of its complete(tx=…) did not commit.")
-            return outcomes.raised(claim, context.local_now(), undone, retry=True)
-        try:
-            result = self.definition.signature.result.encode_result(value, context.max_payload)
-        except InvalidArguments as invalid:
-            return outcomes.raised(claim, context.local_now(), invalid, retry=False)  # a retry would repeat its effects
-        return to_outcome((claim.id, claim.token, "completed", result, None, 0, False, ()))
+            return outcomes.unstarted(self.claim)
+        return outcome_of(self, value, error, had_arguments=self._args is not None)
 
     def _cancel_task(self) -> None:
         if self._cancellable:
