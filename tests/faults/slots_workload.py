@@ -34,6 +34,11 @@ def shared(name: str) -> int:
     return hold(name)
 
 
+@app.task
+def quick() -> None:
+    pass
+
+
 @app.task(isolated=True)
 def alone(name: str) -> int:
     return hold(name)

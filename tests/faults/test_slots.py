@@ -6,6 +6,7 @@ from contextlib import closing
 
 import pytest
 from support.platforms import posix
+from support.servers import Proxy
 from support.waiting import until
 
 from .harness import PATIENCE, Fleet, errors, is_alive, reach
@@ -105,3 +106,34 @@ def test_isolated_jobs_are_replaced_cancelled_and_handed_back(fleet):
     fleet.started("c")
     worker.signal(signal.SIGTERM)
     assert (worker.wait(), cancelled.info().state, last.info().state, errors(last)) == (0, "cancelled", "ready", [])
+
+
+@posix
+@pytest.mark.parametrize("backend", ["postgres", "redis"], indirect=True)
+def test_jobs_claimed_ahead_go_back_untouched_when_handlers_stall(backend, app, tmp_path):
+    with (
+        closing(Proxy(backend.url)) as proxy,
+        closing(Fleet(tmp_path, proxy.url, backend.namespace, "slots_workload.py")) as fleet,
+    ):
+        quick, shared = fleet.app.tasks["quick"], fleet.app.tasks["shared"]
+        fleet.app.enqueue_many([quick.prepare() for _ in range(60)])
+        jobs = fleet.app.enqueue_many([shared.prepare(name) for name in "abcdef"])
+        proxy.delay = 0.01
+        (tmp_path / "tuned.py").write_text(
+            "from workload import *\nfrom treadle.worker import claims_ahead, pace\n"
+            "claims_ahead._LEAST_PATIENCE, pace._LONGEST_HANDLER = 0.5, 1000\n"  # for slow machines
+        )
+        fleet.worker("-c", 2, target="tuned:app")
+        child = fleet.started("b")
+
+        def stored():
+            found = app.store.get([job.id for job in jobs])
+            return [found[job.id] for job in jobs]
+
+        until(lambda: (third := stored()[2]).started_at and third.state == "ready", PATIENCE)
+        assert [(job.state, job.attempt) for job in stored()] == [("running", 1)] * 2 + [("ready", 0)] * 4
+        os.kill(child, signal.SIGKILL)
+        fleet.release(*"abcdef")
+        for job in jobs:
+            reach(job, "completed")
+        assert [errors(job) for job in jobs] == [["WorkerLost"]] * 2 + [[]] * 4

@@ -19,17 +19,22 @@ class Worker:
 
     is_remote = True
 
-    def __init__(self, jobs):
-        app = App("memory://")
+    def __init__(self, jobs, idle=None):
+        self.app = app = App("memory://")
+
+        def other(items: list[int]) -> None: ...
+
+        self.idle = idle and (app.batch if "size" in idle else app.task)(name="idle", **idle)(other)
         task = app.task(name="nothing")(lambda: None)
         app.enqueue_many([task.prepare() for _ in range(jobs)])
         self.store, self.running, self.receipts, self.stopped = app.store, [], [], []
         self.state = ClaimState(
             app._context,
-            WorkerSettings(None, None, SLOTS, 30, 600, 1),
+            WorkerSettings(None, None, SLOTS, 30, 600, 1, isolated=2),
             self,
             self.receipts.append,
             HistoryRecorder(app._context),
+            tuple,
         )
         self.state.start_claiming(one_round=False)
 
@@ -110,3 +115,36 @@ def test_a_worker_that_found_no_work_does_not_ask_again_until_it_is_nudged():
     assert worker.state.next_exchange() is None
     worker.state.nudge()
     assert worker.state.next_exchange().requests
+
+
+@pytest.mark.parametrize("idle", [{"isolated": True}, {"size": 10}])
+def test_an_idle_task_does_not_stop_exchanges_from_overlapping(idle):
+    worker = Worker(1000, idle)
+    first, second = worker.overlap(50)
+    assert (first.wanted, second.wanted, len(second.requests)) == (50, 50, 1)
+    worker.land(first)
+    worker.land(second)
+    assert len(worker.running) == SLOTS
+
+
+def test_overlapping_exchanges_claim_no_more_isolated_jobs_than_there_are_processes():
+    worker = Worker(50, {"isolated": True})
+    worker.land(worker.state.next_exchange())
+    worker.app.enqueue_many([worker.idle.prepare([]) for _ in range(10)])
+    first = worker.state.next_exchange()
+    worker.finish(50)
+    for exchange in first, worker.state.next_exchange():
+        worker.land(exchange)
+    assert [claim.task for claim in worker.running] == ["idle"] * 2
+
+
+def test_a_request_that_left_out_isolated_jobs_is_not_taken_for_an_empty_queue(monkeypatch):
+    monkeypatch.setattr("treadle.worker.slots._ISOLATED_INTERVAL", 600)
+    worker = Worker(50, {"isolated": True})
+    worker.land(worker.state.next_exchange())
+    worker.idle.enqueue([])
+    worker.finish(50)
+    worker.land(worker.state.next_exchange())
+    assert (worker.running, worker.state.status().drained_at) == ([], -inf)
+    worker.land(worker.state.next_exchange())
+    assert [claim.task for claim in worker.running] == ["idle"]

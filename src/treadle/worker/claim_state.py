@@ -2,21 +2,22 @@
 
 import time
 from bisect import bisect_left
-from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import accumulate
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from itertools import accumulate, chain
 from math import inf
 from operator import attrgetter
-from typing import NamedTuple
 
 from treadle.context import AppContext
 from treadle.jobs.history_recorder import HistoryRecorder
 from treadle.jobs.outcomes import StopReason, unstarted
-from treadle.stores.types import MAX_WRITE_CHARS, SECOND, Claim, ClaimRequest, ExchangeReply, Outcome, State
+from treadle.stores.types import MAX_WRITE_CHARS, SECOND, Claim, ExchangeReply, Outcome
 from treadle.worker.batches import Batches
+from treadle.worker.claim_status import ClaimStatus
+from treadle.worker.claims_ahead import ClaimsAhead
+from treadle.worker.exchange import Exchange
 from treadle.worker.executor import AttemptKey, BatchMembers, Confirm, Executor, Loan, LoanAnswer, key_of
 from treadle.worker.locked_outcomes import LockedOutcomes
+from treadle.worker.receipts import Receipt, Receipts
 from treadle.worker.settings import RETRY_SECONDS, WorkerSettings
 from treadle.worker.slots import Slots
 
@@ -26,45 +27,11 @@ _MIN_SLOTS_TO_HALVE = 32  # with fewer, a second exchange costs more than the ov
 _result_of = attrgetter("result")
 
 
-@dataclass(slots=True, eq=False)
-class Exchange:
-    """One call of `Store.exchange`. If it fails it is sent again unchanged, so that the store repeats its claims."""
-
-    number: int
-    outcomes: list[Outcome]
-    keys: list[AttemptKey]  # of the outcomes
-    requests: list[ClaimRequest]
-    top_ups: list[str]  # the batch tasks for which a request asks for the rest of a forming batch
-    wanted: int  # the sum of the requests' limits
-    made_at: float  # by `perf_counter`
-
-
-class Receipt(NamedTuple):
-    """What the store did with an outcome that was refused, or that has a callback."""
-
-    outcome: Outcome
-    state: State | None  # None if the job's lease was lost
-    confirm: Confirm | None
-
-
-class ClaimStatus(NamedTuple):
-    """An unchanging copy of what other threads need to know of the claim state."""
-
-    held: tuple[AttemptKey, ...] = ()
-    busy_since: float | None = None  # when `held` stopped being empty
-    claimed: int = 0  # jobs, since the start
-    is_idle: bool = True  # it holds no job, and waits for no reply or callback
-    has_outcomes: bool = False  # that the store has yet to record
-    claim_in_flight: bool = False
-    round_is_over: bool = False
-    drained_at: float = -inf  # `made_at` of the latest exchange that reached the end of the due jobs
-    fault: Exception | None = None  # while exchanges or heartbeats are failing
-
-
 class ClaimState:
     """Decides what each exchange carries, and starts the jobs in each reply. It never calls the store.
 
     `deliver` must run the receipts' callbacks in order on another thread, and then post `receipts_delivered`.
+    `limited` gives the names of the store's LIMITS records.
     """
 
     def __init__(
@@ -74,22 +41,22 @@ class ClaimState:
         executor: Executor,
         deliver: Callable[[list[Receipt]], None],
         history: HistoryRecorder,
+        limited: Callable[[], Collection[str]],
     ) -> None:
         self._history = history
         self._settings = settings
         self._executor = executor
-        self._deliver = deliver
-        self._tasks = settings.task_names(context)
-        self._batches = Batches({name: each for name in self._tasks if (each := context.definitions[name].batching)})
+        self._receipts = Receipts(deliver)
+        tasks = settings.task_names(context)
+        self._batches = Batches({name: each for name in tasks if (each := context.definitions[name].batching)})
         self._slots = Slots(context, settings)
+        self._ahead = ClaimsAhead(context, settings, limited)
+        self._pace = self._ahead.pace
 
-        self._postponed: list[tuple[Claim, Sequence[Claim]]] = []  # claims yet to start, with their batch members
         self._held: set[AttemptKey] = set()  # each job, from its claim until the store has answered its outcome
         self._locked = LockedOutcomes()
         self._unexpected: dict[AttemptKey, int] = {}  # each with the latest exchange that may have claimed it
         self._outcomes: list[Outcome] = []  # in no exchange yet
-        self._confirms: dict[AttemptKey, Confirm] = {}
-        self._undelivered: deque[list[Receipt]] = deque()  # receipts whose callbacks have yet to return
 
         self._unanswered: list[Exchange] = []  # in flight, or failed
         self._failed: list[Exchange] = []
@@ -113,7 +80,7 @@ class ClaimState:
         self._claiming, self._one_round, self._nudged = True, one_round, True
 
     def stop_claiming(self) -> None:
-        """Leaves claim requests out of later exchanges."""
+        """Leaves claim requests out of later exchanges, and hands back the jobs that were claimed ahead."""
         self._claiming = False
 
     def nudge(self) -> None:
@@ -124,7 +91,9 @@ class ClaimState:
         """Queues outcomes for the next exchange."""
         self._outcomes += outcomes
         if confirms:
-            self._confirms.update(confirms)
+            self._receipts.expect(confirms)
+        if self._pace.is_far:
+            self._pace.note_ended(len(outcomes))
         if self._slots.in_use:
             self._slots.ended(map(key_of, outcomes))
         if self._batches.in_use:
@@ -141,6 +110,10 @@ class ClaimState:
         """Has the next free slot go to a handler that lent its own, ahead of any claim."""
         self._slots.retake(key, on_slot)
 
+    def note_round_trip(self, seconds: float) -> None:
+        """Takes the time that a call of the store took."""
+        self._pace.note_round_trip(seconds)
+
     def apply_reply(self, exchange: Exchange, reply: ExchangeReply) -> None:
         """Lets go of the jobs whose outcomes the exchange recorded, and starts those that it claimed."""
         self._unanswered.remove(exchange)  # first, so that no fault below can start these jobs twice
@@ -152,14 +125,17 @@ class ClaimState:
         self._turn += bool(reply.claims)
         answered = self._set_locked_aside(exchange, reply) if reply.overruled or self._locked else exchange.outcomes
         self._history.note(answered, reply)
-        if reply.overruled or self._confirms:
-            self._send_receipts(answered, reply)
+        self._receipts.send(answered, reply)
         cut_short = reply.next_at is not None and reply.next_at <= reply.now
         claims = reply.claims
         surplus: list[Claim] = []
         if exchange.top_ups:
             claims, surplus = self._batches.split_surplus(claims, exchange.requests[len(exchange.top_ups) :])
-            self._outcomes += map(unstarted, surplus)
+        elif exchange.asks_ahead:
+            claims, surplus = self._ahead.add(claims, exchange.wanted)
+        self._outcomes += map(unstarted, surplus)
+        if self._pace.is_far:
+            self._ahead.note_claims(reply.claims)
         # After a surplus the batches start as they are, since another top-up would bring the same jobs.
         self._start(claims, [] if cut_short else exchange.top_ups, may_grow=not surplus)
         self._plan_next_poll(exchange, reply)
@@ -179,7 +155,7 @@ class ClaimState:
         # A job that was settled during the heartbeat is missing from its answer, but is not lost.
         settling = {key for exchange in self._unanswered for key in exchange.keys}
         stops = {key: reason for key, reason in stops.items() if key in self._held and key not in settling}
-        self._outcomes += map(unstarted, self._batches.withdraw(stops))
+        self._outcomes += map(unstarted, self._batches.withdraw(stops) + self._ahead.withdraw(stops))
         for key in stops.keys() - self._batches.leaders_still_needed(stops):
             self._executor.stop(key, stops[key])
 
@@ -199,10 +175,7 @@ class ClaimState:
 
     def receipts_delivered(self) -> None:
         """Forgets the oldest list of receipts, and starts the jobs that waited for its callbacks."""
-        self._undelivered.popleft()
-        if postponed := self._postponed:
-            self._postponed = []
-            self._start_or_postpone(postponed)
+        self._give(*self._receipts.delivered())
 
     # What the claim loop asks
 
@@ -214,8 +187,11 @@ class ClaimState:
     def next_exchange(self) -> Exchange | None:
         """The exchange to send now, if any. Its sender must see to `apply_reply` or `exchange_failed`.
 
-        With none to send, it starts the batches that have waited long enough for more jobs.
+        It first starts or hands back jobs that were claimed ahead. With no exchange to send, it starts the batches that
+        have waited long enough for more jobs.
         """
+        if self._ahead or self._pace.is_far:
+            self._start_claimed_ahead()
         if self._failed:
             if time.monotonic() < self._resend_at:
                 return None
@@ -237,10 +213,10 @@ class ClaimState:
     def next_wakeup(self, *, has_room: bool) -> float:
         """When `next_exchange` will have something to do, if nothing is posted before then."""
         if self._unanswered:
-            return self._resend_at
+            return min(self._resend_at, self._ahead.late_at)
         if self._outcomes or (has_room and self._nudged):
             return 0
-        due_at = self._locked.due_at if self._locked else inf
+        due_at = min(self._locked.due_at if self._locked else inf, self._ahead.late_at)
         return min(self._batches.closes_at, self._poll_at, due_at) if has_room else due_at
 
     def can_close(self) -> bool:
@@ -251,7 +227,7 @@ class ClaimState:
         """A copy of the state, for other threads."""
         unanswered = self._unanswered
         awaited = self._locked.awaited() if self._locked else ()
-        is_idle = not (self._held or awaited or unanswered or self._undelivered)
+        is_idle = not (self._held or awaited or unanswered or self._receipts.undelivered)
         return ClaimStatus(
             held=(*self._held, *awaited),
             busy_since=self._busy_since,
@@ -285,41 +261,76 @@ class ClaimState:
 
     def _compose(self) -> Exchange | None:
         capacity, batches, slots = self._executor.capacity(), self._batches, self._slots
+        had_work = time.monotonic() >= self._poll_at  # the latest claim found all that it asked for, or a poll is due
+        may_claim_ahead = had_work and not (self._one_round or batches.forming or slots.retaking)
+        ahead = self._ahead.wanted(capacity) if may_claim_ahead and self._claiming else 0
         # A supervisor claims half of its slots at a time: its children run one half while the store serves the other.
-        halves = self._executor.is_remote and capacity >= _MIN_SLOTS_TO_HALVE
-        if self._unanswered:
-            # A few outcomes wait for the exchange in flight, and then share the cost of the next with others.
-            worth_overlapping = halves and len(self._outcomes) >= capacity / 4
-            if not worth_overlapping or batches.in_use or slots.in_use or len(self._unanswered) >= MAX_IN_FLIGHT:
-                return None
+        halves = self._executor.is_remote and capacity >= _MIN_SLOTS_TO_HALVE and not (ahead or self._ahead)
+        if self._unanswered and not (halves and self._may_overlap(capacity)):
+            return None
         outcomes = self._take_outcomes() if self._outcomes else []
-        keys, requests, top_ups = list(map(key_of, outcomes)), [], []
-        if batches.forming:
-            requests = batches.top_ups(self._settings.queues, self._turn) if self._may_top_up else []
+        requests, top_ups, turn = [], [], self._turn + len(self._unanswered)
+        if batches.forming and self._may_top_up:
+            requests = batches.top_ups(self._settings.queues, turn)
             top_ups = [task for request in requests for task in request.tasks]
-        claim_is_due = self._nudged or time.monotonic() >= self._poll_at or bool(requests and batches.needs_top_up)
+        claim_is_due = self._nudged or had_work or bool(requests and batches.needs_top_up)
         if slots.retaking:
             slots.give_back(self._free_slots(self._settings.slots, len(outcomes)), batches.forming)
             capacity = self._executor.capacity()
         if self._claiming:
             free = min(self._free_slots(capacity, len(outcomes)), (capacity + 1) // 2 if halves else capacity)
-            turn = self._turn + len(self._unanswered)
+            is_busy = had_work and bool(outcomes)
             is_asking = any(slots.asks_for_isolated(each.requests) for each in self._unanswered)
-            is_busy = bool(outcomes) and time.monotonic() >= self._poll_at
             requests += slots.requests(free, turn, batches.forming, is_busy=is_busy, is_asking=is_asking)
         if not outcomes and not (requests and claim_is_due):
             return None
         self._nudged = False
         self._number += 1
-        wanted = sum([request.limit for request in requests])
-        return Exchange(self._number, outcomes, keys, requests, top_ups, wanted, time.perf_counter())
+        keys, wanted = list(map(key_of, outcomes)), sum([request.limit for request in requests])
+        exchange = Exchange(self._number, outcomes, keys, requests, top_ups, wanted, time.perf_counter())
+        if ahead or self._ahead:
+            exchange.is_in_background = True
+            if wanted:
+                self._ahead.note_probe()
+            if request := self._ahead.request(ahead - len(self._ahead), turn):
+                requests.append(request)
+                exchange.asks_ahead = True
+        return exchange
+
+    def _may_overlap(self, capacity: int) -> bool:
+        """A few outcomes wait for the exchange in flight, and then share the cost of the next with others."""
+        return (
+            len(self._outcomes) >= capacity / 4
+            and len(self._unanswered) < MAX_IN_FLIGHT
+            and not (self._batches.in_use or self._slots.in_use or self._unanswered[0].is_in_background)
+        )
 
     def _free_slots(self, capacity: int, settling: int = 0) -> int:
         """How many of `capacity` slots are free, for an exchange that carries `settling` outcomes."""
-        free = capacity - len(self._held) + len(self._slots.lent) + settling
+        free = capacity - self._slots_held + settling
         for exchange in self._unanswered:
             free -= max(exchange.wanted - len(exchange.outcomes), 0)
-        return free + self._batches.member_count if self._batches.in_use else free
+        return free
+
+    @property
+    def _slots_held(self) -> int:
+        """How many of the held jobs have a slot, or had one until an outcome that has yet to be answered."""
+        members = self._batches.member_count if self._batches.in_use else 0
+        return len(self._held) - len(self._ahead) - len(self._slots.lent) - members
+
+    def _start_claimed_ahead(self) -> None:
+        """Gives these jobs the slots whose handlers have ended, without waiting for the store to record that."""
+        ahead, unanswered = self._ahead, self._unanswered
+        if ahead and (not self._claiming or time.monotonic() >= ahead.late_at):
+            self._outcomes += map(unstarted, ahead.give_up())
+        ended = self._held.intersection(chain(map(key_of, self._outcomes), *(each.keys for each in unanswered)))
+        running, starting = self._slots_held - len(ended), []
+        if ahead and not self._slots.retaking:
+            reserved = max(sum([each.wanted for each in unanswered]), ahead.needs_probe)
+            starting = ahead.take(self._executor.capacity() - running - reserved)
+        self._pace.note_running(running + len(starting))
+        if starting:
+            self._give(*self._receipts.startable(starting, {}))
 
     def _take_outcomes(self) -> list[Outcome]:
         """Removes as many of the queued outcomes as fit in one write."""
@@ -341,44 +352,18 @@ class ClaimState:
                 claims, topped_up, may_wait=not self._one_round, may_grow=may_grow and self._may_top_up
             )
         self._slots.started(claims)
-        if self._undelivered:
-            self._start_or_postpone([(claim, members.get(key_of(claim), ())) for claim in claims])
-        elif claims:
-            self._give(claims, members)
-
-    def _start_or_postpone(self, starts: list[tuple[Claim, Sequence[Claim]]]) -> None:
-        """A retry waits for the callback of the attempt before it, so that listeners hear of the two in order."""
-        waiting = {receipt.outcome.id for receipts in self._undelivered for receipt in receipts}
-        claims, members = [], {}
-        for claim, batch in starts:
-            if claim.id in waiting or (batch and any(member.id in waiting for member in batch)):
-                self._postponed.append((claim, batch))
-                continue
-            claims.append(claim)
-            if batch:
-                members[key_of(claim)] = batch
-        if claims:
-            self._give(claims, members)
+        self._give(*self._receipts.startable(claims, members))
 
     def _give(self, claims: list[Claim], members: BatchMembers) -> None:
         """Starts jobs. If the executor raises, they go back to the store, since they would have no outcome."""
         try:
-            self._executor.start(claims, members)
+            if claims:
+                self._executor.start(claims, members)
         except Exception:
             for claim in claims:
                 for each in (*members.get(key_of(claim), ()), claim):
                     self.add_outcomes([unstarted(each)._replace(state="scheduled", delay=SECOND)])
             raise
-
-    def _send_receipts(self, outcomes: list[Outcome], reply: ExchangeReply) -> None:
-        receipts = []
-        for outcome in outcomes:
-            state = reply.overruled.get(key_of(outcome), outcome.state)
-            if (confirm := self._confirms.pop(key_of(outcome), None)) or state is None:
-                receipts.append(Receipt(outcome, state, confirm))
-        if receipts:
-            self._undelivered.append(receipts)
-            self._deliver(receipts)
 
     def _plan_next_poll(self, exchange: Exchange, reply: ExchangeReply) -> None:
         wait = 0.0

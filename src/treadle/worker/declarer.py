@@ -1,7 +1,7 @@
 """Keeps a worker's declarations in the store for as long as it runs."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
 
 from treadle.context import AppContext
@@ -33,6 +33,7 @@ class Declarer:
         self._origin = ""  # of the edition at its last whole declaration
         self._seen: object = None  # all that the last check read
         self._others: Mapping[str, str] = {}  # the DECLARED records of workers that have other limits
+        self._limited: Collection[str] = ()
         self._damaged: Mapping[str, str] = {}  # the LIMITS records that it has logged
         self._new_orders: list[tuple[float, NewOrders]] = []  # each with the time by which every producer knows of it
 
@@ -47,7 +48,12 @@ class Declarer:
         if self._declared.record_name:
             store = self._context.store
             self._note(write_declarations(store, self._declared, as_worker=True, only_limits=True, force_edition=True))
+        self._limited = frozenset(all_records(self._context.store, LIMITS))
         self._check_at = time.monotonic() + _INTERVAL
+
+    def limited(self) -> Collection[str]:
+        """The names of the store's LIMITS records, as of the latest check. Any thread may call this."""
+        return self._limited
 
     def check(self) -> bool:
         """Mends what has changed in the store, at most once a second. Returns whether the store had lost its data."""
@@ -57,6 +63,7 @@ class Declarer:
         store, own = self._context.store, self._declared.record_name
         edition, *own_record = store.lookup([(DECLARED, name) for name in (EDITION, own) if name])
         limits, trusts = all_records(store, LIMITS), self._lease.trusts_others()
+        self._limited = frozenset(limits)
         left = self._others.keys() - live_records(store) if self._others and trusts else set()
         was_lost = False
         if left or (edition, own_record, limits) != self._seen:

@@ -21,10 +21,13 @@ from treadle.schedules.scheduler import Scheduler
 from treadle.stores.protocol import PipeliningStore
 from treadle.stores.types import Outcome, Progress
 from treadle.tasks.held_names import HeldNames
-from treadle.worker.claim_state import MAX_IN_FLIGHT, ClaimState, ClaimStatus, Exchange, Receipt
+from treadle.worker.claim_state import MAX_IN_FLIGHT, ClaimState
+from treadle.worker.claim_status import ClaimStatus
 from treadle.worker.declarer import Declarer
+from treadle.worker.exchange import Exchange
 from treadle.worker.executor import AttemptKey, Confirm, Executor, Loan, LoanAnswer, key_of
 from treadle.worker.lease import Lease
+from treadle.worker.receipts import Receipt
 from treadle.worker.settings import RETRY_SECONDS, WorkerSettings
 from treadle.worker.threads import DaemonThreadPool, start_thread
 from treadle.worker.work_listener import WorkListener
@@ -121,19 +124,20 @@ class Dispatcher:
             return
         store = self._context.store
         pipelines = executor.is_remote and isinstance(store, PipeliningStore) and store.pipelines()
-        senders = DaemonThreadPool(MAX_IN_FLIGHT, "treadle-exchange") if pipelines else None
-        for pool in filter(None, (self._callbacks, senders)):
+        senders = DaemonThreadPool(MAX_IN_FLIGHT, "treadle-exchange")
+        for pool in self._callbacks, senders:
             pool.start()
         self._in_loop.set()
         self.tried_store.set()
         try:
-            state = ClaimState(self._context, self._settings, executor, self._deliver, self.history)
-            self._loop(state, listener, senders)
+            state = ClaimState(
+                self._context, self._settings, executor, self._deliver, self.history, self.declarer.limited
+            )
+            self._loop(state, listener, senders, pipelines=pipelines)
         finally:
             self._in_loop.clear()
             self._callbacks.close()
-            if senders:
-                senders.close()
+            senders.close()
             listener.close()
             self.lease.close()
         if not self.status.fault:
@@ -141,7 +145,7 @@ class Dispatcher:
                 leave_roster(self._context.store, self.lease.owner.id)
                 self.lease.give_up()
 
-    def _loop(self, state: ClaimState, listener: WorkListener, senders: DaemonThreadPool | None) -> None:
+    def _loop(self, state: ClaimState, listener: WorkListener, senders: DaemonThreadPool, *, pipelines: bool) -> None:
         wake_at = 0.0
         while True:
             try:
@@ -152,8 +156,8 @@ class Dispatcher:
                     return
                 exchange = state.next_exchange()
                 self._publish(state.status())
-                if exchange and senders and exchange.outcomes:
-                    # The worker is busy. This thread stays free to make the next exchange before this one is answered.
+                if exchange and (exchange.is_in_background or (pipelines and exchange.outcomes)):
+                    # The worker is busy. This thread stays free to start jobs, or to make the next exchange.
                     senders.submit([partial(self._send_and_post, exchange)])
                 elif exchange:
                     apply_answer = self._send(exchange)
@@ -224,21 +228,29 @@ class Dispatcher:
         try:
             self.lease.flush_progress(exchange.keys)  # the store would refuse a job's progress after its outcome
             outcomes = write_pauses(self._context, exchange.outcomes)
+            store, sent_at = self._context.store, time.perf_counter()
             reply = self._context.aliases.exchange(
-                self._context.store, self.lease.owner, exchange.number, outcomes, exchange.requests
+                store, self.lease.owner, exchange.number, outcomes, exchange.requests
             )
+            round_trip = time.perf_counter() - sent_at if store.shared else 0  # any other store is near, however slow
             reply = reply._replace(claims=self._held_names.adopt(reply.claims))
         except Exception as error:
             self._report(error)
             return partial(ClaimState.exchange_failed, exchange=exchange, error=error)
         if reply.needs_followup:
             self.needs_followup.set()
-        return lambda state: state.apply_reply(exchange, reply)
+
+        def apply(state: ClaimState) -> None:
+            state.note_round_trip(round_trip)
+            state.apply_reply(exchange, reply)
+
+        return apply
 
     # On the thread that sent a heartbeat
 
     def _on_heartbeat(self, stops: Mapping[AttemptKey, StopReason], unexpected: Collection[AttemptKey]) -> None:
         def apply(state: ClaimState) -> None:
+            state.note_round_trip(self.lease.round_trip)
             state.apply_heartbeat(stops)
             if forgotten := state.find_forgotten(unexpected):
                 self._callbacks.submit([partial(self._recover, forgotten)])

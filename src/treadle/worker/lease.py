@@ -9,7 +9,7 @@ from treadle.context import AppContext
 from treadle.jobs.outcomes import StopReason
 from treadle.model.names import new_id
 from treadle.stores.types import SECOND, LeaseOwner, Progress
-from treadle.worker.claim_state import ClaimStatus
+from treadle.worker.claim_status import ClaimStatus
 from treadle.worker.executor import AttemptKey, key_of
 from treadle.worker.settings import RETRY_SECONDS
 from treadle.worker.threads import start_thread
@@ -42,6 +42,7 @@ class Lease:
         self._progress: dict[AttemptKey, Progress] = {}  # each job's latest, until the store has it
         self._progress_lock = threading.Lock()
         self._heartbeat_lock = threading.Lock()  # one at a time, so that older progress never lands on newer
+        self.round_trip = inf  # the seconds that the latest heartbeat took
         self._renewed_at = -inf
         self._interrupted_at = -inf
         self._wake = threading.Event()
@@ -115,6 +116,7 @@ class Lease:
                 sent = dict(self._progress)
             began = time.monotonic()
             held = self._context.store.heartbeat(self.owner, list(sent.values()))
+            self.round_trip = time.monotonic() - began
             with self._progress_lock:
                 self._progress = {key: each for key, each in self._progress.items() if sent.get(key) is not each}
             if self._is_overdue(began if self._renewed_at == -inf else self._renewed_at):

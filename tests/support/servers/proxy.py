@@ -60,6 +60,7 @@ class Proxy:
         self._socket = socket.create_server(("127.0.0.1", 0))
         self._links: set[Link] = set()
         self._silent = self._refusing = self._deaf = False
+        self.delay = 0.0  # seconds that each piece of a request is held
         self._trap: Trap | None = None
         self._up, self._down = Bandwidth(), Bandwidth()
         self._mutex = threading.Lock()
@@ -163,6 +164,8 @@ class Proxy:
                     if self._deaf:
                         break
                     link.listens = True
+                if self.delay:
+                    time.sleep(self.delay)
                 if not link.silent:
                     link.sent += data
                     link.server.sendall(data)

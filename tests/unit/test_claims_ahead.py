@@ -1,0 +1,189 @@
+"""What a worker claims ahead from a distant store, on a clock that the test moves."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from treadle import App, Concurrency, Debounce, Unique
+from treadle.jobs.history_recorder import HistoryRecorder
+from treadle.stores.types import SECOND, LeaseOwner, Outcome
+from treadle.worker.claim_state import ClaimState
+from treadle.worker.executor import Loan, key_of
+from treadle.worker.settings import WorkerSettings
+
+SLOTS = 10
+
+
+class Worker:
+    """A claim state with this as its executor, which steps through time a millisecond at a go."""
+
+    is_remote = True
+
+    def __init__(self, monkeypatch, *, round_trip=5, handler=20, other=None):
+        self.ms = 0
+        clock = SimpleNamespace(monotonic=lambda: 1 + self.ms / 1000, perf_counter=lambda: 1 + self.ms / 1000)
+        for module in "claim_state", "claims_ahead", "pace", "slots":
+            monkeypatch.setattr(f"treadle.worker.{module}.time", clock)
+        self.app = App("memory://")
+        self.plain = self.app.task(name="plain")(lambda: None)
+        self.other = self.app.task(name="other", **other or {})(lambda n=0: None)
+        self.round_trip, self.handler, self.slots, self.limited = round_trip, handler, SLOTS, set()
+        self.running, self.lent, self.started, self.handed_back = {}, {}, [], []
+        self.in_flight, self.most_waiting = None, 0
+        context = self.app._context
+        settings = WorkerSettings(None, None, SLOTS, 30, 1, 1, isolated=2)
+        self.state = ClaimState(context, settings, self, print, HistoryRecorder(context), lambda: self.limited)
+        self.state.start_claiming(one_round=False)
+
+    def enqueue(self, task, count):
+        return self.app.enqueue_many([task.prepare() for _ in range(count)])
+
+    def capacity(self):
+        return self.slots
+
+    def start(self, claims, members):
+        self.started += claims
+        self.running |= dict.fromkeys(claims, self.ms + self.handler)
+        assert len(self.running) <= self.slots
+
+    def stop(self, key, reason):
+        pass
+
+    @property
+    def waiting(self):
+        return set(self.state.status().held) - set(map(key_of, self.started + self.handed_back))
+
+    def run(self, ms):
+        """Returns the share of the time that the slots were busy."""
+        busy = 0
+        for self.ms in range(self.ms + 1, self.ms + ms + 1):  # noqa: B020
+            if ended := [claim for claim, at in self.running.items() if at <= self.ms]:
+                self.running = {claim: at for claim, at in self.running.items() if at > self.ms}
+                self.state.add_outcomes([Outcome(*key_of(claim), "completed") for claim in ended])
+            if self.in_flight and self.in_flight[0] <= self.ms:
+                (_, exchange), self.in_flight = self.in_flight, None
+                reply = self.app.store.exchange(
+                    LeaseOwner("w", 60 * SECOND), exchange.number, exchange.outcomes, exchange.requests
+                )
+                self.handed_back += [each for each in exchange.outcomes if each.state == "ready"]
+                self.state.note_round_trip(self.round_trip / 1000)
+                self.state.apply_reply(exchange, reply)
+                self.most_waiting = max(self.most_waiting, len(self.waiting))
+            if exchange := self.state.next_exchange():
+                assert not self.in_flight
+                self.in_flight = self.ms + self.round_trip, exchange
+            busy += len(self.running)
+        return busy / ms / SLOTS
+
+    def run_until_some_wait(self):
+        self.enqueue(self.plain, 400)
+        self.run(400)
+        while not self.waiting:
+            self.run(1)
+            assert self.ms < 500
+        return self.waiting
+
+
+@pytest.fixture
+def worker(monkeypatch):
+    return Worker(monkeypatch)
+
+
+def test_slots_stay_busy_and_jobs_start_in_order(worker):
+    jobs = worker.enqueue(worker.plain, 400)
+    worker.run(400)
+    assert worker.run(300) > 0.98
+    assert (0 < worker.most_waiting <= 6, worker.handed_back) == (True, [])
+    assert [claim.id for claim in worker.started] == [job.id for job in jobs[: len(worker.started)]]
+
+
+@pytest.mark.parametrize(("round_trip", "handler"), [(1, 10), (5, 120)])
+def test_none_is_claimed_ahead_if_the_store_is_near_or_handlers_are_long(monkeypatch, round_trip, handler):
+    worker = Worker(monkeypatch, round_trip=round_trip, handler=handler)
+    worker.enqueue(worker.plain, 300)
+    worker.run(25 * handler)
+    assert (len(worker.started) > 200, worker.most_waiting) == (True, 0)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"attempts": 1}, {"expires": 600}, {"limits": [Concurrency(99)]}, {"isolated": True}, {"dedupe": Unique()}],
+)
+def test_a_task_that_may_not_wait_is_left_out_and_is_not_starved(monkeypatch, options):
+    worker = Worker(monkeypatch, other=options)
+    worker.run_until_some_wait()
+    jobs = worker.app.enqueue_many([worker.other.using(priority=-1).prepare(n) for n in range(10)])
+    ids = {job.id for job in jobs}
+    for _ in range(300):
+        worker.run(1)
+        assert ids.isdisjoint(id for id, _ in worker.waiting)
+    assert (ids <= {claim.id for claim in worker.started}, worker.handed_back) == (True, [])
+
+
+@pytest.mark.parametrize("record", ["task:other", "queue:limited"])
+def test_a_limit_that_only_the_store_knows_of_counts_too(worker, record):
+    worker.limited.add(record)
+    worker.run_until_some_wait()
+    ids = {job.id for job in worker.enqueue(worker.other.using(queue="limited"), 10)}
+    for _ in range(350):
+        worker.run(1)
+        assert ids.isdisjoint(id for id, _ in worker.waiting)
+    assert (ids <= {claim.id for claim in worker.started}, worker.handed_back) == (True, [])
+
+
+@pytest.mark.parametrize("options", [{"attempts": 1}, {"expires": 600}, {"dedupe": Debounce(0.001, key="a")}])
+def test_a_job_whose_own_options_forbid_it_keeps_its_task_from_being_claimed_ahead(worker, options):
+    worker.enqueue(worker.plain, 150)
+    worker.plain.using(**options).enqueue()
+    worker.enqueue(worker.plain, 650)
+    worker.run(600)
+    assert worker.most_waiting
+    worker.most_waiting = 0
+    worker.run(1200)
+    assert (worker.most_waiting, len(worker.handed_back) <= 1) == (0, True)
+
+
+def test_jobs_with_no_attempt_to_spare_are_handed_back_once_and_then_run(worker):
+    worker.run_until_some_wait()
+    jobs = worker.enqueue(worker.plain.using(attempts=1, priority=-1), 30)
+    worker.run(200)
+    assert 0 < len(worker.handed_back) == len({outcome.id for outcome in worker.handed_back}) <= 6
+    assert {(info.state, info.attempt) for info in (job.info() for job in jobs)} == {("completed", 1)}
+
+
+@pytest.mark.parametrize("cause", ["slow handlers", "no child", "pause"])
+def test_jobs_that_cannot_start_go_back_with_their_attempt(worker, cause):
+    worker.run_until_some_wait()
+    if cause == "slow handlers":
+        worker.handler = 60_000
+        worker.running = dict.fromkeys(worker.running, 60_000)
+    elif cause == "no child":
+        worker.slots = 0
+        worker.start = lambda claims, members: worker.started.extend(claims)  # they were claimed for free slots
+    else:
+        worker.state.stop_claiming()
+    worker.run(15 if cause == "pause" else 125)
+    assert (worker.waiting, bool(worker.handed_back)) == (set(), True)
+    count = len(worker.handed_back)
+    worker.run(1500)
+    stored = worker.app.store.get([outcome.id for outcome in worker.handed_back]).values()
+    assert ({(job.state, job.attempt) for job in stored}, len(worker.handed_back)) == ({("ready", 0)}, count)
+
+
+def test_a_job_that_is_cancelled_while_it_waits_never_starts(worker):
+    key = min(worker.run_until_some_wait())
+    (job := worker.plain.job(key[0])).cancel()
+    worker.state.apply_heartbeat({key: "cancel"})
+    worker.run(50)
+    assert (job.info().state, key in map(key_of, worker.started)) == ("cancelled", False)
+
+
+def test_a_lender_gets_its_slot_back_before_a_job_that_waits(worker):
+    worker.run_until_some_wait()
+    lender, _ = worker.running.popitem()
+    worker.state.lend(Loan(key_of(lender), "plain", "default"), lambda answer: None)
+    worker.run(30)
+    worker.state.retake(key_of(lender), lambda: worker.running.update({lender: 60_000}))
+    worker.run(30)
+    assert (lender in worker.running, len(worker.running) <= SLOTS) == (True, True)
+    worker.run(100)
