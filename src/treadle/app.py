@@ -31,6 +31,7 @@ from treadle.jobs.stats import (
     read_stats,
     read_topics,
 )
+from treadle.jobs.waiters import release_subscription
 from treadle.jobs.workers import WorkerInfo, read_workers
 from treadle.limits.limit import Limit
 from treadle.limits.report import LimitInfo, read_limits
@@ -293,6 +294,7 @@ class App:
 
     def close(self) -> None:
         """Closes the store's connections. Using the app again opens new ones."""
+        release_subscription(self._context.store)
         self._context.store.close()
 
     astats = async_version(stats)

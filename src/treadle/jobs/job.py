@@ -1,6 +1,7 @@
 """A handle on one stored job."""
 
 import json
+import math
 import time
 from collections.abc import AsyncIterator, Iterator, Sequence
 from functools import partial
@@ -36,7 +37,6 @@ from treadle.workflows.upstream import cancel_with_upstream
 R = TypeVar("R", covariant=True)
 S = TypeVar("S")
 
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.001, 0.1
 _LOG_PAUSE = 0.25
 
 
@@ -67,28 +67,32 @@ class Job(Dependency, Generic[R]):
 
         A handler lends its slot to other jobs while it waits.
         """
-        pauses = self._pauses(timeout)
+        end = _end_of(timeout)
         with Wait(has_timeout=timeout is not None) as wait:
+            status = self._read(payloads=False)
             while True:
-                status = self._read(payloads=False)
-                # The second read has the payloads. It can find the job unfinished again, after a retry.
-                if status.state in FINISHED and (info := self._snapshot()).state in FINISHED:
-                    return _result_of(info)
-                if (pause := next(pauses, None)) is None:
+                if status.state in FINISHED:
+                    # The second read has the payloads. It can find the job unfinished again, after a retry.
+                    if (info := self._snapshot()).state in FINISHED:
+                        return _result_of(info)
+                    status = stored_job_of(info)
+                if time.monotonic() >= end:
                     raise self._overdue(timeout)
-                wait.pause(status, pause)
+                status = self._checked(wait.until_changed(self._context.store, status, end))
 
     async def aresult(self, timeout: Duration | None = None) -> R:
-        """The async form of `result`. It takes no thread while it waits, and shares its polls with other waiters."""
-        pauses = self._pauses(timeout)
+        """The async form of `result`. It takes no thread while it waits."""
+        end = _end_of(timeout)
         async with Wait(has_timeout=timeout is not None) as wait:
+            status = self._checked(await self._context.status_reads.submit(self.id))
             while True:
-                status = self._checked(await self._context.status_reads.submit(self.id))
-                if status.state in FINISHED and (info := await in_thread(self._snapshot)).state in FINISHED:
-                    return await in_thread(_result_of, info)
-                if (pause := next(pauses, None)) is None:
+                if status.state in FINISHED:
+                    if (info := await in_thread(self._snapshot)).state in FINISHED:
+                        return await in_thread(_result_of, info)
+                    status = stored_job_of(info)
+                if time.monotonic() >= end:
                     raise await in_thread(self._overdue, timeout)
-                await wait.apause(status, pause)
+                status = self._checked(await wait.auntil_changed(self._context.store, status, end))
 
     def info(self) -> JobInfo[R]:
         """A snapshot of the job as it is now."""
@@ -209,17 +213,6 @@ class Job(Dependency, Generic[R]):
             raise JobNotFound(f"Job {self.id!r} belongs to task {job.task!r}, not {self._definition.name!r}.")
         return job
 
-    def _pauses(self, timeout: Duration | None = None) -> Iterator[float]:
-        """The pauses between polls. Each is a tenth of the time waited, so a long job costs little."""
-        began = time.monotonic()
-        limit = float("inf") if timeout is None else to_seconds(timeout, "The timeout")
-
-        def pauses() -> Iterator[float]:
-            while (waited := time.monotonic() - began) < limit:
-                yield min(max(waited / 10, _SHORTEST_PAUSE), _LONGEST_PAUSE, limit - waited)
-
-        return pauses()
-
     def _overdue(self, timeout: Duration | None) -> TimeoutError:
         job = self._read(payloads=False)
         why = explain_blockers(self._context.store, [job]).get(job.id, f"it is {job.state}")
@@ -274,6 +267,10 @@ def snapshot_of(job: Job[R]) -> JobInfo[R]:
     return job._snapshot()
 
 
+def _end_of(timeout: Duration | None) -> float:
+    return math.inf if timeout is None else time.monotonic() + to_seconds(timeout, "The timeout")
+
+
 _CANCELLED_BY = ("Expired", DEPENDENCY_CANCELLED)
 
 
@@ -287,45 +284,38 @@ def _result_of(finished: JobInfo[R]) -> R:
 
 
 class _Watch(Stream[JobInfo[R]]):
-    """Polls one job, and yields a snapshot whenever it has changed."""
+    """Follows one job, and yields a snapshot whenever it has changed."""
 
     def __init__(self, job: Job[R]) -> None:
         self._job = job
 
     def __iter__(self) -> Iterator[JobInfo[R]]:
-        chunks = self._chunks()
+        job, shown = self._job, None
         while True:
-            with Wait() as wait:
-                while isinstance(chunk := next(chunks, None), float):
-                    wait.pause(self._latest, chunk)
-            if not isinstance(chunk, Sequence):
-                return
-            yield from chunk
-
-    async def __aiter__(self) -> AsyncIterator[JobInfo[R]]:
-        chunks = self._chunks()
-        while True:
-            async with Wait() as wait:
-                while isinstance(chunk := await in_thread(lambda: next(chunks, None)), float):
-                    await wait.apause(self._latest, chunk)
-            if not isinstance(chunk, Sequence):
-                return
-            for info in chunk:
+            status = stored_job_of(info := job.info())
+            if shown != (shown := _visible(status)):
                 yield info
-
-    def _chunks(self) -> Iterator[Sequence[JobInfo[R]] | float]:
-        shown = None
-        while True:
-            info = self._job.info()
-            self._latest = stored_job_of(info)
-            if shown != (shown := _visible(self._latest)):
-                yield [info]
             if info.state in FINISHED:
                 return
-            for pause in self._job._pauses():
-                yield pause
-                if _visible(self._job._read(payloads=False)) != shown:
-                    break
+            with Wait() as wait:
+                while _visible(status) == shown:
+                    status = job._checked(wait.until_changed(job._context.store, status, math.inf, sees_all=True))
+
+    async def __aiter__(self) -> AsyncIterator[JobInfo[R]]:
+        job, shown = self._job, None
+        while True:
+            status = stored_job_of(info := await in_thread(job.info))
+            if shown != (shown := _visible(status)):
+                yield info
+            if info.state in FINISHED:
+                return
+            async with Wait() as wait:
+                while _visible(status) == shown:
+                    changed = await wait.auntil_changed(job._context.store, status, math.inf, sees_all=True)
+                    status = job._checked(changed)
+
+    def _chunks(self) -> Iterator[Sequence[JobInfo[R]] | float]:
+        return ([each] for each in self)
 
 
 def _visible(job: StoredJob) -> object:

@@ -1,6 +1,7 @@
 """The pauses of a wait for a job. In a handler, they lend its slot to other jobs."""
 
 import asyncio
+import threading
 import time
 from concurrent.futures import Future, wait
 from contextlib import suppress
@@ -9,10 +10,13 @@ from typing import Self
 from treadle.jobs.attempt import CURRENT, Attempt
 from treadle.jobs.handler_threads import responsible_attempt
 from treadle.jobs.shared_limits import check_shared_limit
+from treadle.jobs.waiters import Waiter, add_waiter, remove_waiter
 from treadle.model.call_threads import in_thread
+from treadle.stores.protocol import Store
 from treadle.stores.types import StoredJob
 
 _STOP_CHECK_SECONDS = 0.05
+_LONGEST_STEP = 1.0  # on Windows, Ctrl+C does not end a wait for a lock
 
 
 class Wait:
@@ -28,17 +32,54 @@ class Wait:
 
         In a handler that was asked to stop it raises CancelledError, as `apause` does.
         """
-        if attempt := CURRENT.get():
-            attempt.raise_if_stopped()
-        if (lender := self._lend(job)) and self._is_at_new_gate(job):
-            check_shared_limit(lender, job, has_timeout=self._has_timeout)
+        self._prepare(job)
         time.sleep(seconds)
 
     async def apause(self, job: StoredJob, seconds: float) -> None:
         """The async form of `pause`."""
-        if (lender := self._lend(job)) and self._is_at_new_gate(job):
-            await in_thread(check_shared_limit, lender, job, has_timeout=self._has_timeout)
+        await self._aprepare(job)
         await asyncio.sleep(seconds)
+
+    def until_changed(self, store: Store, job: StoredJob, end: float, *, sees_all: bool = False) -> StoredJob | None:
+        """Pauses until the job changes, or until `end` on the monotonic clock. Returns the job, or None if it is gone.
+
+        The job's end is seen at once. Any other change may take a second, unless `sees_all`.
+        """
+        unwoken = threading.Lock()  # a signal's exception cannot leave this half changed, as it can an Event
+        unwoken.acquire()
+        waiter = Waiter(job, unwoken.release, sees_all=sees_all)
+        self._prepare(job)
+        try:
+            add_waiter(store, waiter)
+            while (seconds := self._step(end)) > 0 and not unwoken.acquire(timeout=seconds):
+                self._prepare(job)
+        finally:
+            remove_waiter(store, waiter)
+        return _answer(waiter)
+
+    async def auntil_changed(
+        self, store: Store, job: StoredJob, end: float, *, sees_all: bool = False
+    ) -> StoredJob | None:
+        """The async form of `until_changed`."""
+        loop = asyncio.get_running_loop()
+        woken: asyncio.Future[None] = loop.create_future()
+
+        def wake() -> None:
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(woken.set_result, None)
+
+        waiter = Waiter(job, wake, sees_all=sees_all)
+        await self._aprepare(job)
+        try:
+            add_waiter(store, waiter)
+            while (seconds := self._step(end)) > 0:
+                await asyncio.wait([woken], timeout=seconds)
+                if woken.done():
+                    break
+                await self._aprepare(job)
+        finally:
+            remove_waiter(store, waiter)
+        return _answer(waiter)
 
     def __enter__(self) -> Self:
         return self
@@ -62,6 +103,20 @@ class Wait:
         while not _may_go_on(attempt, slot):
             await asyncio.wait([on_loop], timeout=_STOP_CHECK_SECONDS)
 
+    def _step(self, end: float) -> float:
+        """The seconds to block for. A handler looks up often, to see whether it must stop."""
+        return min(end - time.monotonic(), _STOP_CHECK_SECONDS if self._lender or CURRENT.get() else _LONGEST_STEP)
+
+    def _prepare(self, job: StoredJob) -> None:
+        if attempt := CURRENT.get():
+            attempt.raise_if_stopped()
+        if (lender := self._lend(job)) and self._is_at_new_gate(job):
+            check_shared_limit(lender, job, has_timeout=self._has_timeout)
+
+    async def _aprepare(self, job: StoredJob) -> None:
+        if (lender := self._lend(job)) and self._is_at_new_gate(job):
+            await in_thread(check_shared_limit, lender, job, has_timeout=self._has_timeout)
+
     def _lend(self, job: StoredJob) -> Attempt | None:
         if attempt := responsible_attempt():
             self._lender = attempt
@@ -75,6 +130,12 @@ class Wait:
         is_new = not gates <= self._gates_seen
         self._gates_seen |= gates
         return is_new
+
+
+def _answer(waiter: Waiter) -> StoredJob | None:
+    if waiter.error:
+        raise waiter.error
+    return waiter.job
 
 
 def _may_go_on(attempt: Attempt, slot: Future[None]) -> bool:

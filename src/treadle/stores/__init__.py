@@ -3,7 +3,9 @@
 from treadle.stores.gauges import GateUse, MeasuringStore, SamplingStore, Space
 from treadle.stores.protocol import (
     DEADLINE,
+    EndSubscription,
     MigratingStore,
+    NotifyingStore,
     PortableStore,
     Reader,
     SelfCreatingStore,
@@ -84,6 +86,7 @@ __all__ = [
     "ClaimRequest",
     "Contents",
     "Dedupe",
+    "EndSubscription",
     "Enqueued",
     "ExchangeReply",
     "Expect",
@@ -101,6 +104,7 @@ __all__ = [
     "Micros",
     "MigratingStore",
     "NewJob",
+    "NotifyingStore",
     "OrderedGate",
     "Outcome",
     "Patch",

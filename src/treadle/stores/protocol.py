@@ -46,6 +46,29 @@ class WorkSubscription(Protocol):
         """Ends the subscription, and frees its connection."""
 
 
+class EndSubscription(Protocol):
+    """Tells one process when the jobs that it has marked end. One thread waits on it, and the same thread closes it."""
+
+    def is_connected(self) -> bool:
+        """Whether notifications can arrive just now. Any thread may ask."""
+
+    def mark(self, ids: Sequence[str], seconds: float) -> None:
+        """Asks for one notification of each job's end, if that comes within `seconds`. Any thread may call it.
+
+        It changes no job, waits for no job's lock, and wakes no worker. A write that is under way may miss the mark.
+        """
+
+    def wait(self, timeout: float) -> Sequence[str] | None:
+        """Blocks for up to `timeout` seconds, and returns the ids of jobs that may have finished or been deleted.
+
+        A stray id is harmless, and spends that job's mark. None says that the connection was made or lost, so that
+        marks and notifications may be missing. It never raises for an outage.
+        """
+
+    def close(self) -> None:
+        """Ends the subscription, and frees its connection."""
+
+
 @runtime_checkable
 class Store(Protocol):
     """Keeps one namespace's jobs.
@@ -190,6 +213,14 @@ class MigratingStore(Protocol):
 
         Unless `force`, it raises IncompatibleStore while a worker is live that the upgrade would cut off.
         """
+
+
+@runtime_checkable
+class NotifyingStore(Protocol):
+    """A store that can tell a waiter when its job ends. Without that, `Job.result` polls."""
+
+    def listen_for_ends(self) -> EndSubscription:
+        """Returns a subscription, which connects when it is first waited on."""
 
 
 @runtime_checkable

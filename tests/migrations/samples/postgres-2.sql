@@ -333,6 +333,7 @@ END IF;
 PERFORM "sample_namespace".patch_job(job, CASE
 WHEN job.state = 'running' OR (job.state = 'failed' AND job.followup_since IS NOT NULL)
 THEN '{"request": "cancel"}' ELSE '{"state": "cancelled"}' END::jsonb, "sample_namespace".clock());
+PERFORM "sample_namespace".notify_waiter(job.id);
 RETURN true;
 END $_$;
 CREATE FUNCTION sample_namespace.canonical(value jsonb) RETURNS text
@@ -708,6 +709,7 @@ manifest ->> 'task', manifest ->> 'max_payload');
 ELSIF result @? 'strict $.**{100} ? (@.type() == "array" || @.type() == "object")' THEN
 PERFORM "sample_namespace".raise_invalid('The result is nested more than 100 levels deep.');
 END IF;
+PERFORM "sample_namespace".notify_waiter(id);
 RETURN token IS NOT NULL
 AND "sample_namespace".settle_job(jsonb_build_array(id, token, 'completed', result_text), true, "sample_namespace".clock()) IS NULL;
 END $_$;
@@ -1296,6 +1298,7 @@ now := coalesce(now, "sample_namespace".clock());
 claimed := ROW(holder_id, holder_id || ':' || this_number, now, 0, '{}'::json[], work_budget, true, false);
 overruled := "sample_namespace".settle(request -> 'tokens', request -> 'results', request -> 'outcomes',
 request ? 'worker', now);
+PERFORM "sample_namespace".notify_waiters(request -> 'tokens', request -> 'outcomes');
 SELECT (SELECT number >= this_number FROM "sample_namespace".lease_owners WHERE id = holder_id) AS repeated,
 (SELECT run_at FROM "sample_namespace".live WHERE state IN ('scheduled', 'retrying') ORDER BY run_at LIMIT 1) <= now
 AS due,
@@ -1527,6 +1530,21 @@ SELECT (SELECT value FROM "sample_namespace".records WHERE scope = wanted ->> 0 
 FROM jsonb_array_elements(request) AS wanted
 ));
 END $$;
+CREATE FUNCTION sample_namespace.entry_mark(request jsonb, now bigint DEFAULT NULL::bigint) RETURNS json
+LANGUAGE plpgsql
+AS $$
+DECLARE
+marked_at bigint := "sample_namespace".clock();
+BEGIN
+IF current_setting('transaction_read_only')::boolean THEN
+RETURN 'false';
+END IF;
+DELETE FROM "sample_namespace".awaited WHERE ctid = ANY (ARRAY(
+SELECT ctid FROM "sample_namespace".awaited WHERE until < marked_at ORDER BY until LIMIT 2000 FOR UPDATE SKIP LOCKED));
+INSERT INTO "sample_namespace".awaited
+SELECT jsonb_array_elements_text(request -> 'ids'), marked_at + (request ->> 'lasts')::bigint;
+RETURN 'true';
+END $$;
 CREATE FUNCTION sample_namespace.entry_now(request jsonb, now bigint DEFAULT NULL::bigint) RETURNS json
 LANGUAGE sql
 SET enable_seqscan TO 'off'
@@ -1726,6 +1744,7 @@ SELECT FROM "sample_namespace".running WHERE id = job_id AND token = claim_token
 ) THEN
 RETURN 'false';
 END IF;
+PERFORM "sample_namespace".notify_waiter(job_id);
 RETURN to_json("sample_namespace".settle_job(request, false, coalesce(now, "sample_namespace".clock())) IS NULL);
 END $$;
 CREATE FUNCTION sample_namespace.entry_stats(request jsonb, now bigint DEFAULT NULL::bigint) RETURNS json
@@ -2195,7 +2214,9 @@ lpad(to_hex("sample_namespace".clock() / 1000), 12, '0') || left("sample_namespa
 'delay', least(greatest((settings ->> 'delay')::bigint, (dedupe ->> 'pause')::bigint),
 (dedupe ->> 'max_wait')::bigint),
 'at', settings -> 'at', 'expires', settings -> 'expires',
-'spec', (settings - '{id, queue, priority, delay, at, expires, dedupe, inherit}'::text[])::text,
+'spec', (settings - '{id, queue, priority, delay, at, expires, dedupe, inherit}'::text[] || CASE
+WHEN settings ->> 'expires' IS NOT NULL OR dedupe ->> 'frees' = 'started' THEN '{"needs_free_slot": true}'
+ELSE '{}' END::jsonb)::text,
 'keep', ARRAY[CASE WHEN settings -> 'archive' = 'true' THEN NULL ELSE keep END, keep,
 settings -> 'keep_failed'],
 'has_followup', settings ->> 'on_failure' IS NOT NULL, 'max_size', rules -> 'max_size'
@@ -2717,6 +2738,23 @@ DECLARE
 notified boolean := "sample_namespace".notify_workers();  -- an assignment skips the executor, which PERFORM would start
 BEGIN
 RETURN NULL;
+END $$;
+CREATE FUNCTION sample_namespace.notify_waiter(job_id text) RETURNS void
+LANGUAGE plpgsql
+AS $$
+BEGIN
+PERFORM pg_notify('"sample_namespace".ends', id) FROM "sample_namespace".awaited WHERE id = job_id;
+END $$;
+CREATE FUNCTION sample_namespace.notify_waiters(by_id jsonb, lists jsonb) RETURNS void
+LANGUAGE plpgsql
+AS $$
+BEGIN
+IF by_id = '{}' AND lists = '[]' THEN
+RETURN;
+ELSIF (SELECT until FROM "sample_namespace".awaited ORDER BY until DESC LIMIT 1) > "sample_namespace".clock() THEN
+PERFORM pg_notify('"sample_namespace".ends', id) FROM "sample_namespace".awaited WHERE id = ANY (ARRAY(
+SELECT jsonb_object_keys(by_id) UNION ALL SELECT list ->> 0 FROM jsonb_array_elements(lists) AS list));
+END IF;
 END $$;
 CREATE FUNCTION sample_namespace.notify_workers() RETURNS boolean
 LANGUAGE sql
@@ -3314,6 +3352,7 @@ WHEN 'linear' THEN job.attempt ELSE 1 END);
 BEGIN
 delay := coalesce(delay, least(cap, wait * (1 + jitter * (2 * random()::numeric - 1))));
 retry := retry AND job.attempt < coalesce("sample_namespace".spec_field(job.spec, 'attempts')::integer, 10);
+PERFORM "sample_namespace".notify_waiter(job.id);
 RETURN "sample_namespace".settle_job(jsonb_build_array(job.id, job.token, CASE WHEN retry THEN 'retrying' ELSE 'failed' END,
 NULL, "sample_namespace".with_error(job, type, message, now), delay, false), true, now) IS NULL;
 END $$;
@@ -4086,7 +4125,7 @@ IF request ? 'held' THEN
 PERFORM "sample_namespace".lock_held(request -> 'held');
 END IF;
 IF request ? 'patches' THEN
-PERFORM "sample_namespace".patch_jobs(request -> 'patches', now);
+PERFORM "sample_namespace".patch_jobs(request -> 'patches', now), "sample_namespace".notify_waiters('{}', request -> 'patches');
 END IF;
 IF request ? 'puts' THEN
 PERFORM "sample_namespace".put_records(request -> 'puts', now);
@@ -4380,6 +4419,10 @@ RETURN (SELECT format('{"closed": %s}', to_json(meta)) FROM "sample_namespace".m
 END IF;
 RETURN NULL;
 END $$;
+CREATE UNLOGGED TABLE sample_namespace.awaited (
+id text NOT NULL COLLATE pg_catalog."C",
+until bigint NOT NULL
+);
 CREATE TABLE sample_namespace.bounded_queues (
 queue text NOT NULL COLLATE pg_catalog."C"
 );
@@ -4809,22 +4852,22 @@ INSERT INTO sample_namespace.custom_ids VALUES ('parked');
 INSERT INTO sample_namespace.custom_ids VALUES ('ready');
 INSERT INTO sample_namespace.custom_ids VALUES ('keyed');
 INSERT INTO sample_namespace.dedupe_keys VALUES ('a51cc9e6678c025a7aeebaca875f7cfe', 'keyed', NULL);
-INSERT INTO sample_namespace.definitions VALUES ('8079493e9f42cd453fd9648f49f31b63', '0.2.0', '{"type": ["busy_lane", "claim_result"], "view": ["current_counts", "gates_with_parked_jobs", "oldest_followup", "stored", "unfolded"], "trigger": ["notify_workers ON moves", "notify_workers ON wakeups"], "function": ["absorb(live,jsonb,bigint)", "add_jobs(jsonb,bigint)", "add_missing_keys(text)", "add_plain_job(text,text,text,bigint,text,text,integer,text,bigint,bigint,bigint,bigint,bigint)", "after_key_expiry(bigint,text,text)", "after_lock_wait(bigint)", "any_locked(text[])", "applies(jsonb,jsonb)", "args_cost(text)", "as_pairs(jsonb)", "busy_lanes(text[])", "busy_queues(text[],jsonb)", "cancel(text)", "canonical(jsonb)", "check_send_name(text,text)", "check_unique(text[])", "check_values(jsonb,jsonb,jsonb)", "check_writable()", "checked_args(jsonb,text)", "checked_rules(text,text)", "claim(text,integer,interval)", "claim_from_queue(claim_result,text,jsonb,integer)", "claim_slow(claim_result,text,jsonb,integer)", "clear_ranks(text,bigint)", "clock()", "complete(text,text,jsonb)", "complete_plain(jsonb,jsonb,bigint)", "correct_rank(live,double precision,bigint)", "cost_gates_of(jsonb)", "cost_refusal(live,text,jsonb,bigint)", "count_new(live,integer,bigint)", "count_parked(text)", "datetime_key(text)", "decimal_key(text)", "delete_job(live,bigint)", "delete_job_data(text[],bigint[])", "digest(text)", "drop_key_later(live,bigint)", "drop_keys(text[],text[])", "drop_row(text)", "effective_rule(text,jsonb)", "end_attempt(live,text,text,boolean,bigint)", "end_reservation(text,jsonb,bigint)", "enqueue(text,json,jsonb)", "enqueue(text,jsonb,jsonb)", "enqueue(text,text,jsonb)", "enter_state(live,text,bigint)", "entry_args(jsonb,bigint)", "entry_change(jsonb,bigint)", "entry_change_in(jsonb,bigint)", "entry_claims(jsonb,bigint)", "entry_dump_jobs(jsonb,bigint)", "entry_dump_rates(jsonb,bigint)", "entry_dump_records(jsonb,bigint)", "entry_enqueue_in(jsonb,bigint)", "entry_exchange(jsonb,bigint)", "entry_fold()", "entry_fold_for_reader(jsonb,bigint)", "entry_gate_use(jsonb,bigint)", "entry_gates(jsonb,bigint)", "entry_get(jsonb,bigint)", "entry_heartbeat(jsonb,bigint)", "entry_lookup(jsonb,bigint)", "entry_now(jsonb,bigint)", "entry_page(jsonb,bigint)", "entry_records(jsonb,bigint)", "entry_restore(jsonb,bigint)", "entry_sample_ready(jsonb,bigint)", "entry_seal(jsonb,bigint)", "entry_sealed(jsonb,bigint)", "entry_settle_in(jsonb,bigint)", "entry_stats(jsonb,bigint)", "entry_sweep(jsonb,bigint)", "entry_workers(jsonb,bigint)", "fail(text,text,text,boolean)", "fair_line(bigint,integer,jsonb)", "fair_rule(jsonb)", "fill_request(claim_result,jsonb)", "fits_at(gates,jsonb,bigint)", "fold_moves()", "gate_key(jsonb,jsonb)", "has_cost(jsonb,jsonb)", "has_totals(text)", "ids_between(bigint,bigint,bigint)", "insert_row(live)", "is_finished(text)", "is_large(text)", "is_led(text,bigint,boolean)", "is_line(text)", "is_oversized(jsonb,text)", "is_shut(text,jsonb,bigint)", "job_from_template(jsonb,bigint)", "job_group_of(text,text,jsonb)", "job_keys(jsonb,jsonb,jsonb)", "jobs_as_json(text[],boolean)", "join_line(live,text,boolean)", "join_lines(live,boolean)", "join_ordered_gates(live)", "jsonb_or_string(text)", "kept_until(bigint,bigint)", "key_for(jsonb,jsonb)", "key_line(bigint,integer,jsonb)", "keys_of(jsonb,jsonb,jsonb,jsonb,jsonb)", "lane_of(text,text)", "large_args(text)", "later_reservations(jsonb,text)", "leads_kept(live,jsonb,jsonb)", "leave_ordered_gates(text,jsonb,boolean)", "leave_state(live)", "line_name(bigint,integer,jsonb)", "line_up(live)", "linked_ids(text,text)", "lock_contested(jsonb)", "lock_first_parked(text,bigint,integer,bigint)", "lock_gates()", "lock_held(jsonb)", "lock_job(text)", "lock_key(text)", "manifest_of(text)", "max_of(text,jsonb)", "may_replace(live,jsonb)", "merge_into(live,live,jsonb,bigint)", "meta_is_stale()", "meta_parts(jsonb,jsonb)", "move_job(live,text,bigint)", "needs_locked_job(text)", "next_jobs(text,jsonb,double precision[],integer)", "next_work_at(bigint)", "note_fair_rule(text,text,text)", "notify_at_commit()", "notify_workers()", "open_gates(bigint)", "ordered_gate_for(live,jsonb)", "ordered_gate_front(text)", "pass_gate(text,jsonb,bigint)", "pass_leads(live,text[],integer,bigint)", "pass_locked_leader(text[],bigint)", "patch_job(live,jsonb,bigint)", "patch_jobs(jsonb,bigint)", "patch_ordered_gates(live,jsonb)", "paused_until(text,jsonb)", "pick(jsonb,text)", "pin_plans(regproc)", "promote_due(bigint)", "prune(bigint)", "prune_freed_keys(text[])", "prune_gates(bigint,integer)", "prune_jobs(bigint,integer)", "prune_ranks(bigint,integer)", "prune_time(live)", "put_records(jsonb,bigint)", "raise_invalid(text,text[])", "rank_of(text)", "read_absorber(text,bigint)", "read_arguments(jsonb,jsonb)", "read_cost(jsonb,text)", "ready_since(text,text)", "real_gate(text)", "recheck_gates(bigint)", "record_at(text,text)", "record_failure(live,text,text,boolean,bigint)", "record_number(text,text)", "refilled_at(gates,double precision,jsonb)", "refuse(text,json)", "refuse_stale()", "repeat_claims(claim_result)", "reservation(live,text,bigint)", "respelt(jsonb,jsonb,jsonb)", "restore_job(jsonb)", "restore_jobs(jsonb,bigint)", "restore_rate(jsonb)", "retime_buckets(text,text,bigint)", "rules_of(text,text[])", "save_job(live)", "save_reservations(text,jsonb)", "send(text,text,jsonb,text)", "setting_of(text,jsonb)", "settle(jsonb,jsonb,jsonb,boolean,bigint)", "settle_job(jsonb,boolean,bigint)", "share_write_lock()", "shut_cost_gate(live,text[],jsonb[],text,bigint)", "shut_ordered_gate(text,jsonb)", "spec_field(text,text)", "spec_value(text,text)", "start_jobs(claim_result,tid[],jsonb)", "start_or_park(live,jsonb,bigint)", "store_job(live,jsonb,jsonb)", "store_needs(text,jsonb,jsonb)", "store_set(live,jsonb)", "stripped(text)", "take_turn(jsonb,text,double precision,bigint)", "task_names(jsonb)", "text_array(jsonb)", "to_time(bigint)", "try_change(jsonb,bigint)", "try_lock_job(text)", "unpark(live)", "wait_for_turn(live,jsonb)", "wake_at(text,bigint)", "wake_gate(text,bigint)", "wake_gates_of_rule(text,bigint)", "wake_line(text,integer,double precision,bigint)", "wake_next_in_lane(text,bigint,bigint)", "wake_reserving_job(text,bigint)", "wake_size(jsonb)", "wanted_lanes(text[],jsonb)", "why_unfit(jsonb,jsonb,bigint)", "with_amount(jsonb,text,jsonb)", "with_args(live,text)", "with_defaults(jsonb,jsonb)", "with_error(live,text,text,bigint)", "with_meta(jsonb,jsonb)", "write_refusal(integer[],boolean,boolean)"]}');
+INSERT INTO sample_namespace.definitions VALUES ('bd3bea51ffc876590cff6c234285e1b9', '0.2.0', '{"type": ["busy_lane", "claim_result"], "view": ["current_counts", "gates_with_parked_jobs", "oldest_followup", "stored", "unfolded"], "trigger": ["notify_workers ON moves", "notify_workers ON wakeups"], "function": ["absorb(live,jsonb,bigint)", "add_jobs(jsonb,bigint)", "add_missing_keys(text)", "add_plain_job(text,text,text,bigint,text,text,integer,text,bigint,bigint,bigint,bigint,bigint)", "after_key_expiry(bigint,text,text)", "after_lock_wait(bigint)", "any_locked(text[])", "applies(jsonb,jsonb)", "args_cost(text)", "as_pairs(jsonb)", "busy_lanes(text[])", "busy_queues(text[],jsonb)", "cancel(text)", "canonical(jsonb)", "check_send_name(text,text)", "check_unique(text[])", "check_values(jsonb,jsonb,jsonb)", "check_writable()", "checked_args(jsonb,text)", "checked_rules(text,text)", "claim(text,integer,interval)", "claim_from_queue(claim_result,text,jsonb,integer)", "claim_slow(claim_result,text,jsonb,integer)", "clear_ranks(text,bigint)", "clock()", "complete(text,text,jsonb)", "complete_plain(jsonb,jsonb,bigint)", "correct_rank(live,double precision,bigint)", "cost_gates_of(jsonb)", "cost_refusal(live,text,jsonb,bigint)", "count_new(live,integer,bigint)", "count_parked(text)", "datetime_key(text)", "decimal_key(text)", "delete_job(live,bigint)", "delete_job_data(text[],bigint[])", "digest(text)", "drop_key_later(live,bigint)", "drop_keys(text[],text[])", "drop_row(text)", "effective_rule(text,jsonb)", "end_attempt(live,text,text,boolean,bigint)", "end_reservation(text,jsonb,bigint)", "enqueue(text,json,jsonb)", "enqueue(text,jsonb,jsonb)", "enqueue(text,text,jsonb)", "enter_state(live,text,bigint)", "entry_args(jsonb,bigint)", "entry_change(jsonb,bigint)", "entry_change_in(jsonb,bigint)", "entry_claims(jsonb,bigint)", "entry_dump_jobs(jsonb,bigint)", "entry_dump_rates(jsonb,bigint)", "entry_dump_records(jsonb,bigint)", "entry_enqueue_in(jsonb,bigint)", "entry_exchange(jsonb,bigint)", "entry_fold()", "entry_fold_for_reader(jsonb,bigint)", "entry_gate_use(jsonb,bigint)", "entry_gates(jsonb,bigint)", "entry_get(jsonb,bigint)", "entry_heartbeat(jsonb,bigint)", "entry_lookup(jsonb,bigint)", "entry_mark(jsonb,bigint)", "entry_now(jsonb,bigint)", "entry_page(jsonb,bigint)", "entry_records(jsonb,bigint)", "entry_restore(jsonb,bigint)", "entry_sample_ready(jsonb,bigint)", "entry_seal(jsonb,bigint)", "entry_sealed(jsonb,bigint)", "entry_settle_in(jsonb,bigint)", "entry_stats(jsonb,bigint)", "entry_sweep(jsonb,bigint)", "entry_workers(jsonb,bigint)", "fail(text,text,text,boolean)", "fair_line(bigint,integer,jsonb)", "fair_rule(jsonb)", "fill_request(claim_result,jsonb)", "fits_at(gates,jsonb,bigint)", "fold_moves()", "gate_key(jsonb,jsonb)", "has_cost(jsonb,jsonb)", "has_totals(text)", "ids_between(bigint,bigint,bigint)", "insert_row(live)", "is_finished(text)", "is_large(text)", "is_led(text,bigint,boolean)", "is_line(text)", "is_oversized(jsonb,text)", "is_shut(text,jsonb,bigint)", "job_from_template(jsonb,bigint)", "job_group_of(text,text,jsonb)", "job_keys(jsonb,jsonb,jsonb)", "jobs_as_json(text[],boolean)", "join_line(live,text,boolean)", "join_lines(live,boolean)", "join_ordered_gates(live)", "jsonb_or_string(text)", "kept_until(bigint,bigint)", "key_for(jsonb,jsonb)", "key_line(bigint,integer,jsonb)", "keys_of(jsonb,jsonb,jsonb,jsonb,jsonb)", "lane_of(text,text)", "large_args(text)", "later_reservations(jsonb,text)", "leads_kept(live,jsonb,jsonb)", "leave_ordered_gates(text,jsonb,boolean)", "leave_state(live)", "line_name(bigint,integer,jsonb)", "line_up(live)", "linked_ids(text,text)", "lock_contested(jsonb)", "lock_first_parked(text,bigint,integer,bigint)", "lock_gates()", "lock_held(jsonb)", "lock_job(text)", "lock_key(text)", "manifest_of(text)", "max_of(text,jsonb)", "may_replace(live,jsonb)", "merge_into(live,live,jsonb,bigint)", "meta_is_stale()", "meta_parts(jsonb,jsonb)", "move_job(live,text,bigint)", "needs_locked_job(text)", "next_jobs(text,jsonb,double precision[],integer)", "next_work_at(bigint)", "note_fair_rule(text,text,text)", "notify_at_commit()", "notify_waiter(text)", "notify_waiters(jsonb,jsonb)", "notify_workers()", "open_gates(bigint)", "ordered_gate_for(live,jsonb)", "ordered_gate_front(text)", "pass_gate(text,jsonb,bigint)", "pass_leads(live,text[],integer,bigint)", "pass_locked_leader(text[],bigint)", "patch_job(live,jsonb,bigint)", "patch_jobs(jsonb,bigint)", "patch_ordered_gates(live,jsonb)", "paused_until(text,jsonb)", "pick(jsonb,text)", "pin_plans(regproc)", "promote_due(bigint)", "prune(bigint)", "prune_freed_keys(text[])", "prune_gates(bigint,integer)", "prune_jobs(bigint,integer)", "prune_ranks(bigint,integer)", "prune_time(live)", "put_records(jsonb,bigint)", "raise_invalid(text,text[])", "rank_of(text)", "read_absorber(text,bigint)", "read_arguments(jsonb,jsonb)", "read_cost(jsonb,text)", "ready_since(text,text)", "real_gate(text)", "recheck_gates(bigint)", "record_at(text,text)", "record_failure(live,text,text,boolean,bigint)", "record_number(text,text)", "refilled_at(gates,double precision,jsonb)", "refuse(text,json)", "refuse_stale()", "repeat_claims(claim_result)", "reservation(live,text,bigint)", "respelt(jsonb,jsonb,jsonb)", "restore_job(jsonb)", "restore_jobs(jsonb,bigint)", "restore_rate(jsonb)", "retime_buckets(text,text,bigint)", "rules_of(text,text[])", "save_job(live)", "save_reservations(text,jsonb)", "send(text,text,jsonb,text)", "setting_of(text,jsonb)", "settle(jsonb,jsonb,jsonb,boolean,bigint)", "settle_job(jsonb,boolean,bigint)", "share_write_lock()", "shut_cost_gate(live,text[],jsonb[],text,bigint)", "shut_ordered_gate(text,jsonb)", "spec_field(text,text)", "spec_value(text,text)", "start_jobs(claim_result,tid[],jsonb)", "start_or_park(live,jsonb,bigint)", "store_job(live,jsonb,jsonb)", "store_needs(text,jsonb,jsonb)", "store_set(live,jsonb)", "stripped(text)", "take_turn(jsonb,text,double precision,bigint)", "task_names(jsonb)", "text_array(jsonb)", "to_time(bigint)", "try_change(jsonb,bigint)", "try_lock_job(text)", "unpark(live)", "wait_for_turn(live,jsonb)", "wake_at(text,bigint)", "wake_gate(text,bigint)", "wake_gates_of_rule(text,bigint)", "wake_line(text,integer,double precision,bigint)", "wake_next_in_lane(text,bigint,bigint)", "wake_reserving_job(text,bigint)", "wake_size(jsonb)", "wanted_lanes(text[],jsonb)", "why_unfit(jsonb,jsonb,bigint)", "with_amount(jsonb,text,jsonb)", "with_args(live,text)", "with_defaults(jsonb,jsonb)", "with_error(live,text,text,bigint)", "with_meta(jsonb,jsonb)", "write_refusal(integer[],boolean,boolean)"]}');
 INSERT INTO sample_namespace.gates VALUES ('Concurrency:task:limited:', 1, NULL, 0, 0, 0, 0, NULL);
 INSERT INTO sample_namespace.history VALUES (6, -7405519966032058566, 2, 1800000000000000, 1800000000000000, NULL, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'cancelled', 'cancelled', 'default', 'echo', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"cancelled"}', NULL, NULL, 0);
-INSERT INTO sample_namespace.history VALUES (1, -7405519966032058566, 3, 1800000000000000, 1800000000000000, 1800000000000000, 1800000000000000, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 1, false, 'completed', 'completed', 'default', 'echo', NULL, '01a2cc786d64be6888189eba6763:1', 'completed', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"meta":{"kept":"yes"}}', '{"word":"é \"雪\" \u0000"}', NULL, '"é \"雪\" \u0000"', 0);
-INSERT INTO sample_namespace.history VALUES (2, 7813855322414933651, 4, 1800000000000000, 1800000000000000, 1800000000000000, 1800000000000000, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 1, false, 'failed', 'failed', 'default', 'early', NULL, '01a2cc786d64be6888189eba6763:1', 'failed', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"attempts":1}', '{"word":"failed"}', '[{"attempt":1,"at":1800000000000000,"type":"ValueError","message":"too early","traceback":"Traceback","started":1800000000000000}]', NULL, 0);
-INSERT INTO sample_namespace.lease_owners VALUES ('01a2cc786d64be6888189eba6763', 1, 1800000000000000, 1800000000000000, '{"host": "vm", "pid": 24025, "queues": null, "tasks": ["echo", "unique", "limited", "ordered", "early", "steps"], "cursors": [], "slots": 10, "since": 1800000000000000, "lease": 15000000, "limits": "d0e21bb41565d768859ee1cb5b412efc"}');
+INSERT INTO sample_namespace.history VALUES (1, -7405519966032058566, 3, 1800000000000000, 1800000000000000, 1800000000000000, 1800000000000000, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 1, false, 'completed', 'completed', 'default', 'echo', NULL, '01a2cc7c14f4cab5ce9b7102f27a:1', 'completed', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"meta":{"kept":"yes"}}', '{"word":"é \"雪\" \u0000"}', NULL, '"é \"雪\" \u0000"', 0);
+INSERT INTO sample_namespace.history VALUES (2, 7813855322414933651, 4, 1800000000000000, 1800000000000000, 1800000000000000, 1800000000000000, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 1, false, 'failed', 'failed', 'default', 'early', NULL, '01a2cc7c14f4cab5ce9b7102f27a:1', 'failed', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"attempts":1}', '{"word":"failed"}', '[{"attempt":1,"at":1800000000000000,"type":"ValueError","message":"too early","traceback":"Traceback","started":1800000000000000}]', NULL, 0);
+INSERT INTO sample_namespace.lease_owners VALUES ('01a2cc7c14f4cab5ce9b7102f27a', 1, 1800000000000000, 1800000000000000, '{"host": "vm", "pid": 1935, "queues": null, "tasks": ["echo", "unique", "limited", "ordered", "early", "steps"], "cursors": [], "slots": 10, "since": 1800000000000000, "lease": 15000000, "limits": "d0e21bb41565d768859ee1cb5b412efc"}');
 INSERT INTO sample_namespace.lease_owners VALUES ('fetch-gone', 1, 1800000000000000, 1800000060000000, NULL);
 INSERT INTO sample_namespace.live VALUES (5, -7405519966032058566, 1, 1800000000000000, 1800000600000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'scheduled', 'scheduled', 'default', 'echo', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"scheduled"}', NULL, NULL, 0);
 INSERT INTO sample_namespace.live VALUES (8, -2262180476507121169, 1, 1800000000000000, 1800000600000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'front', 'scheduled', 'default', 'ordered', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '[["Ordered:task:ordered:", false]]', '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"front"}', NULL, NULL, 0);
 INSERT INTO sample_namespace.live VALUES (10, -2262180476507121169, 1, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, -1, 0, false, 'behind', 'ready', 'default', 'ordered', NULL, NULL, NULL, NULL, 'Ordered:task:ordered:', NULL, NULL, NULL, NULL, NULL, '[["Ordered:task:ordered:", false]]', '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"behind"}', NULL, NULL, 0);
-INSERT INTO sample_namespace.live VALUES (4, -7405519966032058566, 2, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'waiting', 'waiting', 'default', 'echo', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"awaits":true,"tied":null,"holes":"a9a5e98d554e"}', '{"word":"future_result:a9a5e98d554e:0"}', NULL, NULL, 0);
-INSERT INTO sample_namespace.live VALUES (7, 821316758099547392, 4, 1800000000000000, 1800000600000000, 1800000000000000, NULL, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 0, false, 'sleeping', 'scheduled', 'default', 'steps', NULL, '01a2cc786d64be6888189eba6763:1', 'scheduled', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"first_started_at":1800000000000000}', '{"word":"sleeping"}', NULL, NULL, 0);
-INSERT INTO sample_namespace.live VALUES (3, 7813855322414933651, 5, 1800000000000000, 1800000600000000, 1800000000000000, NULL, NULL, NULL, NULL, 3, NULL, NULL, NULL, 0, 1, true, 'retrying', 'retrying', 'default', 'early', NULL, '01a2cc786d64be6888189eba6763:1', 'retrying', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"retrying"}', '[{"attempt":1,"at":1800000000000000,"type":"ValueError","message":"too early","traceback":"Traceback","started":1800000000000000}]', NULL, 0);
+INSERT INTO sample_namespace.live VALUES (4, -7405519966032058566, 2, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'waiting', 'waiting', 'default', 'echo', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"awaits":true,"tied":null,"holes":"cf58a11f033f"}', '{"word":"future_result:cf58a11f033f:0"}', NULL, NULL, 0);
+INSERT INTO sample_namespace.live VALUES (7, 821316758099547392, 4, 1800000000000000, 1800000600000000, 1800000000000000, NULL, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 0, false, 'sleeping', 'scheduled', 'default', 'steps', NULL, '01a2cc7c14f4cab5ce9b7102f27a:1', 'scheduled', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"first_started_at":1800000000000000}', '{"word":"sleeping"}', NULL, NULL, 0);
+INSERT INTO sample_namespace.live VALUES (3, 7813855322414933651, 5, 1800000000000000, 1800000600000000, 1800000000000000, NULL, NULL, NULL, NULL, 3, NULL, NULL, NULL, 0, 1, true, 'retrying', 'retrying', 'default', 'early', NULL, '01a2cc7c14f4cab5ce9b7102f27a:1', 'retrying', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"retrying"}', '[{"attempt":1,"at":1800000000000000,"type":"ValueError","message":"too early","traceback":"Traceback","started":1800000000000000}]', NULL, 0);
 INSERT INTO sample_namespace.live VALUES (15, -8805055736111364552, 1, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'parked', 'ready', 'default', 'limited', NULL, NULL, NULL, NULL, 'Concurrency:task:limited:', NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"parked"}', NULL, NULL, 0);
 INSERT INTO sample_namespace.live VALUES (16, 5432467961150424718, 1, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 5, 0, false, 'ready', 'ready', 'other', 'echo', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"ready"}', NULL, NULL, 0);
-INSERT INTO sample_namespace.live VALUES (17, 8223053024865652138, 1, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'keyed', 'ready', 'default', 'unique', NULL, NULL, NULL, NULL, NULL, NULL, NULL, 'a51cc9e6678c025a7aeebaca875f7cfe', 'started', NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"keyed"}', NULL, NULL, 0);
+INSERT INTO sample_namespace.live VALUES (17, 8223053024865652138, 1, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'keyed', 'ready', 'default', 'unique', NULL, NULL, NULL, NULL, NULL, NULL, NULL, 'a51cc9e6678c025a7aeebaca875f7cfe', 'started', NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"needs_free_slot":true}', '{"word":"keyed"}', NULL, NULL, 0);
 INSERT INTO sample_namespace.meta VALUES (2, '0.2.0', NULL);
 INSERT INTO sample_namespace.metric_buckets VALUES (1800000000, 'default', 'running', 4, 0);
 INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'default', 'echo', 'running', 'completed', 0);
@@ -4840,32 +4883,32 @@ INSERT INTO sample_namespace.ordered_gate_jobs VALUES ('front', 'Ordered:task:or
 INSERT INTO sample_namespace.ordered_gate_jobs VALUES ('behind', 'Ordered:task:ordered:', 11);
 INSERT INTO sample_namespace.payloads VALUES ('waiting', NULL, '["retrying"]');
 INSERT INTO sample_namespace.progress VALUES (14, 2, '[40,"under way"]');
-INSERT INTO sample_namespace.receipts VALUES ('3fd68b4d-b6ba-5e2c-6d41-c54430d98ad1', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('27cf8ab1-ff8a-a906-c703-acf48d1fe3db', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('0f15603e-f30e-04e7-103e-55a1747aec67', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('fc272e82-efea-9b5c-ba27-692ada6c75eb', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('01d267b9-f1d0-393e-744f-5656f216c3d0', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('24f3d22b-9b2e-ee5b-be8b-a875e35d5b77', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('ff5ff6cc-d96b-7370-d50a-45ee54ade26d', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('0e2c668c-de22-306b-d868-21f146821e82', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('5befa3ec-ffda-c795-ce5f-6867e1122fa8', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('ae750f79-b53a-519d-ec72-ae53fb6feb56', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('35bbf64e-c028-16af-445b-7e8a32636deb', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('c7b1b33e-5f77-ab43-4d67-762fd0c5c78a', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('6f35dc5b-c78a-725e-630c-e087cc15ccca', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('da02e420-27ce-1bd1-89f2-8d523a45706d', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('3957cb35-6168-3c3c-bb16-9881d1171fe4', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('426ce00f-b598-89e4-c3d3-539cfd55d157', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('caedfac2-20a5-81f7-c5ed-7a96c415b611', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('e1f8d01a-f7ea-f6a7-2b8c-c56d8773128a', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('99bcf28c-c891-57ee-7b54-f8713d14e398', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('f69f1667-b60e-d405-6665-6e333c0e8a75', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('fc9960d6-bd64-299d-7f9a-04ac5983b1c7', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('79b2add6-deb2-f3cd-2ea3-acf0e46ec18d', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('401afc63-3510-0b3a-6caa-819928c0ee7c', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('e0c8ccd6-1c7c-af9a-8ee9-5a8e16475ff6', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('fcb4cb7e-cedb-3e09-916c-b59c711a052d', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('60bbc710-ad2e-9826-e72b-008b93ee969d', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('32254cc3-adbb-3ae1-904d-51ef60da9e00', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('03e87777-1594-64ae-4152-7a24495a74c0', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('5c85d0a1-3713-0b1c-d175-06b149cedfff', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('be1a41ef-2009-fa6b-76c0-895f40ab09de', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('8c41317b-584f-54cd-158b-3bf92d65945b', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('81962afb-dddd-af4b-d66f-94af4e805367', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('8f932a1f-83d3-3f6a-e9f4-feaeb0d13cc4', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('c5ac9b83-b9ac-e890-bd0b-1321d64594f7', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('04536578-41c7-cc32-9123-c2f98a30c1a3', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('f84c8c4a-c8d2-7500-fe6d-489bd337bdd6', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('3b29b5ca-f85a-2c12-cc74-f171b62294b3', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('f4f78b7d-f490-fc29-ff3a-9bfc3c407fcf', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('9533e553-fb02-fae4-d792-f5f5b49d9f90', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('70101889-3aa4-7e3e-2ec4-829a3ab827f7', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('e3375147-ba02-a0e5-3413-c8401d4acfe9', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('72144211-7bfb-965f-2d0a-9a255610408f', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('3fda423b-71cf-4d32-00d7-4f1e13b2b475', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('11971bc1-f562-3df3-c991-4554a4ed38e1', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('dafd4ca0-f717-e1ed-13b3-cae454fedfe5', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('8a5e9b0f-7287-05c6-24ee-e098a2df2653', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('bbf74dc9-6324-51ee-b182-9e65e97b8d2d', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('105b2954-f8d5-9c17-b5af-4eed8aa95a8c', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('e761e2bb-7e22-7c00-a81c-df027f66695e', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('c074c853-fb7c-d7ff-baac-9835a7e6909e', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('591539b6-1a34-3ec2-b96c-47de1206d345', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('d3cb67f6-b3ed-afa9-35aa-95acf033c42e', 1800000000000000, '{"absorbed" : []}');
 INSERT INTO sample_namespace.records VALUES ('agenda', '00001800003600000000 hourly', 'hourly');
 INSERT INTO sample_namespace.records VALUES ('schedules', 'hourly', '[{"cron":null,"tz":"UTC","every":3600000000,"start":null,"times":null,"missed":"run","overlap":"allow","settings":{}},{"task":"echo","settings":{"backoff":["fixed",600000000,null,0.0],"keep":null},"parameters":["word"],"required":["word"],"defaults":{},"max_payload":8388608,"limits":[],"schedules":{}},"{\"word\":\"tick\"}","{\"timing\":\"[null,\\\"UTC\\\",3600000000,null]\",\"began\":1800000000000000,\"passed\":1800000000000000,\"ticks\":0,\"last_job\":null,\"spent\":{\"616d268d9c226b44e803\":0},\"ended_by\":null,\"name\":\"\",\"withdrawn\":null,\"grace\":0}"]');
 INSERT INTO sample_namespace.records VALUES ('declared', 'd0e21bb41565d768859ee1cb5b412efc', '{"task:limited":{"max_size":null,"limits":[{"kind":"Concurrency","name":"Concurrency:task:limited:","per":[],"max":1,"period":null,"burst":null,"skip_failed":false}]},"task:ordered":{"max_size":null,"limits":[{"kind":"Ordered","name":"Ordered:task:ordered:","per":[],"max":1,"period":null,"burst":null,"skip_failed":false}]}}');
@@ -4877,12 +4920,12 @@ INSERT INTO sample_namespace.records VALUES ('tasks', 'limited', '{"task":"limit
 INSERT INTO sample_namespace.records VALUES ('tasks', 'ordered', '{"task":"ordered","settings":{"backoff":["fixed",600000000,null,0.0],"keep":null},"parameters":["word"],"required":["word"],"defaults":{},"max_payload":8388608,"limits":[{"kind":"Ordered","name":"Ordered:task:ordered:","per":[],"max":1,"period":null,"burst":null,"skip_failed":false}],"schedules":{}}');
 INSERT INTO sample_namespace.records VALUES ('tasks', 'steps', '{"task":"steps","settings":{"backoff":["fixed",600000000,null,0.0],"keep":null},"parameters":["word"],"required":["word"],"defaults":{},"max_payload":8388608,"limits":[],"schedules":{}}');
 INSERT INTO sample_namespace.records VALUES ('tasks', 'unique', '{"task":"unique","settings":{"backoff":["fixed",600000000,null,0.0],"keep":null,"dedupe":{"kind":"Unique","per":null,"key":null,"frees":"started","pause":null,"max_wait":null}},"parameters":["word"],"required":["word"],"defaults":{},"max_payload":8388608,"limits":[],"schedules":{}}');
-INSERT INTO sample_namespace.records VALUES ('declared', 'edition', '01a2cc786d77398bf14fe952a1f9 01a2cc786d87ccf286d89e528437');
+INSERT INTO sample_namespace.records VALUES ('declared', 'edition', '01a2cc7c14fba7cdb5f6b56d202e 01a2cc7c15034a8c8b0a4ae5c6b3');
 INSERT INTO sample_namespace.records VALUES ('job:retrying', 'dependant:waiting', 'result');
 INSERT INTO sample_namespace.records VALUES ('job:waiting', 'need:retrying', 'result');
 INSERT INTO sample_namespace.records VALUES ('job:sleeping', 'step:0:first', '{"kind":"step","state":"completed","order":1,"started_at":1800000000000000,"finished_at":1800000000000000} "step"');
 INSERT INTO sample_namespace.records VALUES ('job:sleeping', 'step:0:nap', '{"kind":"sleep","state":"waiting","order":2,"started_at":1800000000000000} [1800000600000000,0]');
-INSERT INTO sample_namespace.records VALUES ('history:reports', '01800000000000000 01a2cc786ddffd115bb558e1415c', '{"steps":[0,0,0,[0,0],[0,0,1]],"echo":[1,0,0,[0,0,1],[0,0,1]],"early":[0,1,1,[0,0],[0,0,2]]}');
+INSERT INTO sample_namespace.records VALUES ('history:reports', '01800000000000000 01a2cc7c1520b72858f163047c5b', '{"echo":[1,0,0,[0,0,1],[0,0,1]],"steps":[0,0,0,[0,0],[0,0,1]],"early":[0,1,1,[0,0],[0,0,2]]}');
 INSERT INTO sample_namespace.running VALUES (14, -8805055736111364552, 2, 1800000000000000, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 1, false, 'running', 'running', 'default', 'limited', 'fetch-gone', 'fetch-gone:1', NULL, NULL, NULL, NULL, '{Concurrency:task:limited:}', NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"running"}', NULL, NULL, 0);
 SELECT pg_catalog.setval('sample_namespace.seq', 17, true);
 ALTER TABLE ONLY sample_namespace.bounded_queues
@@ -4929,6 +4972,8 @@ ALTER TABLE ONLY sample_namespace.running
 ADD CONSTRAINT running_pkey PRIMARY KEY (id);
 ALTER TABLE ONLY sample_namespace.wakeups
 ADD CONSTRAINT wakeups_pkey PRIMARY KEY (number);
+CREATE INDEX awaited_id ON sample_namespace.awaited USING btree (id);
+CREATE INDEX awaited_until ON sample_namespace.awaited USING btree (until);
 CREATE INDEX dedupe_keys_spent ON sample_namespace.dedupe_keys USING btree (until) WHERE (until IS NOT NULL);
 CREATE INDEX gates_idle ON sample_namespace.gates USING btree (idle_at) WHERE ((held = 0) AND (opens_at IS NULL));
 CREATE INDEX gates_opening ON sample_namespace.gates USING btree (opens_at) WHERE (opens_at IS NOT NULL);

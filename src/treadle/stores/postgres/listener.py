@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import psycopg
 from psycopg.sql import Identifier
@@ -27,6 +27,9 @@ class NotifyListener:
     """
 
     def __init__(self, connect: Callable[[], Connection], channel: str, *, may_be_pooled: bool) -> None:
+        self.connections = 0  # how many times it has begun to listen
+        self.is_connected = False
+        self.payloads: list[bytes] = []  # of the notifications that ended the last wait
         self._may_be_pooled = may_be_pooled
         self._connect = connect
         self._listen = "LISTEN " + Identifier(channel).as_string()
@@ -37,6 +40,7 @@ class NotifyListener:
 
     def wait(self, timeout: float) -> bool:
         end = time.monotonic() + timeout
+        self.payloads = []
         if self._pid != os.getpid():
             self.close()
         while True:
@@ -51,6 +55,7 @@ class NotifyListener:
 
     def close(self) -> None:
         connection, self._connection = self._connection, None
+        self.is_connected = False
         if self._pid != os.getpid():
             inherited.append(connection)
             self._pid, self._probe_at = os.getpid(), 0.0
@@ -70,6 +75,9 @@ class NotifyListener:
                     return True
             wire.run(self._connection.pgconn, self._listen, (), time.monotonic() + _ANSWER_SECONDS)
             self._probe_at = time.monotonic() + _PROBE_SECONDS
+            if not self.is_connected:
+                self.connections, self.is_connected = self.connections + 1, True
+            self.payloads = wire.take_notifications(self._connection.pgconn)
             return True  # notifications may have been missed before this LISTEN
         if self._rechecks and now >= self._rechecks[0]:
             del self._rechecks[0]
@@ -81,7 +89,33 @@ class NotifyListener:
         pgconn = self._connection.pgconn
         if wire.is_ready(pgconn.socket, seconds):
             pgconn.consume_input()
-        if not wire.take_notifications(pgconn):
+        self.payloads = wire.take_notifications(pgconn)
+        if not self.payloads:
             return False
         self._rechecks = [time.monotonic() + delay for delay in _RECHECK_DELAYS]
         return True
+
+
+class EndListener:
+    """An `EndSubscription`. awaited.sql keeps the marks, and notifies with a job's id as the payload."""
+
+    def __init__(self, listener: NotifyListener, mark: Callable[[Sequence[str], float], None]) -> None:
+        self._listener = listener
+        self._mark = mark
+
+    def is_connected(self) -> bool:
+        return self._listener.is_connected
+
+    def mark(self, ids: Sequence[str], seconds: float) -> None:
+        self._mark(ids, seconds)
+
+    def wait(self, timeout: float) -> Sequence[str] | None:
+        listener = self._listener
+        before = listener.connections, listener.is_connected
+        listener.wait(timeout)
+        if before != (listener.connections, listener.is_connected):
+            return None
+        return [payload.decode(errors="replace") for payload in listener.payloads]
+
+    def close(self) -> None:
+        self._listener.close()

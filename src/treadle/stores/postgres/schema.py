@@ -15,6 +15,11 @@ def channel(namespace: str) -> str:
     return f'"{namespace}".wake'
 
 
+def ends_channel(namespace: str) -> str:
+    """Returns the name of the channel on which `notify_waiters` notifies."""
+    return f'"{namespace}".ends'
+
+
 def describe(namespace: str, server: str) -> str:
     """Returns the words with which an error about the schema begins."""
     return f"The schema {namespace!r} of {server}"

@@ -19,7 +19,7 @@ from treadle.stores.postgres import sessions, wire
 from treadle.stores.postgres.listener import NotifyListener
 from treadle.stores.postgres.pipeline import Pipeline
 from treadle.stores.postgres.pools import MAX_CONNECTIONS, Connection, OwnPool, UserPool, inherited
-from treadle.stores.protocol import DEADLINE, WorkSubscription
+from treadle.stores.protocol import DEADLINE
 
 _MAINTENANCE_SECONDS = 600.0
 _SCRIPT_CHECK_SECONDS = DEADLINE / 2  # of silence, before asking whether a script still runs
@@ -145,7 +145,7 @@ class Server:
         """Closes the idle connections, which may lead to a server that is no longer the primary."""
         self._current_pool().close_idle()
 
-    def listen(self, channel: str) -> WorkSubscription:
+    def listen(self, channel: str) -> NotifyListener:
         """Returns a subscription to a notification channel, which connects when it is first waited on."""
         return NotifyListener(
             lambda: self._pool.address.connect(time.monotonic() + DEADLINE), channel, may_be_pooled=self.shared

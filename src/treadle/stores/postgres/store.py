@@ -6,17 +6,18 @@ from typing import Any, Self
 
 from psycopg_pool import ConnectionPool
 
-from treadle.model.errors import InvalidOption
+from treadle.model.errors import IncompatibleStore, InvalidOption
 from treadle.stores.gauges import GateUse
 from treadle.stores.postgres import migration, replies, schema
 from treadle.stores.postgres import requests as to_sql
 from treadle.stores.postgres.address import Address
 from treadle.stores.postgres.functions import StoredFunctions
+from treadle.stores.postgres.listener import EndListener
 from treadle.stores.postgres.pools import OwnPool, UserPool
 from treadle.stores.postgres.reader import PostgresReader
 from treadle.stores.postgres.server import Server
 from treadle.stores.postgres.vacuum import Vacuum
-from treadle.stores.protocol import Reader, UserTransaction, WorkSubscription
+from treadle.stores.protocol import EndSubscription, Reader, UserTransaction, WorkSubscription
 from treadle.stores.types import (
     SECOND,
     Change,
@@ -234,6 +235,13 @@ class PostgresStore:
 
     def listen(self) -> WorkSubscription:
         return self._server.listen(schema.channel(self.namespace))
+
+    def listen_for_ends(self) -> EndSubscription:
+        return EndListener(self._server.listen(schema.ends_channel(self.namespace)), self._mark)
+
+    def _mark(self, ids: Sequence[str], seconds: float) -> None:
+        if not self._call("mark", {"ids": list(ids), "lasts": round(seconds * SECOND)}):
+            raise IncompatibleStore(f"The sessions of {self.description} are read-only, so no job can be marked.")
 
     def close(self) -> None:
         self._server.close()

@@ -128,12 +128,9 @@ def run_isolated(
     return _answer(pgconn, deadline, is_running)
 
 
-def take_notifications(pgconn: PGconn) -> bool:
-    """Discards the notifications that have arrived, and returns whether there were any."""
-    heard = False
-    while pgconn.notifies():
-        heard = True
-    return heard
+def take_notifications(pgconn: PGconn) -> list[bytes]:
+    """Removes the notifications that have arrived, and returns their payloads."""
+    return [each.extra for each in iter(pgconn.notifies, None)]
 
 
 def encoded(params: Sequence[str | None]) -> list[bytes | None]:

@@ -9,6 +9,7 @@ SEP = "\x1f"  # joins two names; it is a control character, which no name may ho
 STATE_NUMBERS = {state: number for number, state in enumerate(STATES, 1)}  # the finished states come last
 ARGS_KEY = "args"  # after the namespace's prefix, the hash of large arguments
 WAKE_CHANNEL = "wake"  # after the namespace's prefix
+ENDS_CHANNEL = "ends"  # likewise; a message is the ids of marked jobs, joined by SEP
 
 WRONG_FORMAT = "format "  # starts a script's refusal of a namespace, and the format key's text follows
 SEALED = "sealed "  # starts a script's refusal of a write, and the seal follows as JSON
@@ -37,6 +38,7 @@ LUA_CONSTANTS: dict[str, object] = {
     "SEP": SEP,
     "ARGS_KEY": ARGS_KEY,
     "WAKE_CHANNEL": WAKE_CHANNEL,
+    "ENDS_CHANNEL": ENDS_CHANNEL,
     "CLAIM_WIDTH": CLAIM_WIDTH,
     "DEFAULT_KEEP_JSON": keep_json(Retention()),
     "INLINE_BYTES": 512,  # a longer payload is kept apart from its job

@@ -10,7 +10,7 @@ from treadle.model.errors import StoreSealed, StoreUnavailable
 from treadle.stores.encoding import to_json
 from treadle.stores.formats import not_migrated
 from treadle.stores.gauges import GateUse, Space
-from treadle.stores.protocol import WorkSubscription
+from treadle.stores.protocol import EndSubscription, WorkSubscription
 from treadle.stores.redis import memory, wire
 from treadle.stores.redis.addresses import read_client, read_url
 from treadle.stores.redis.batch_size import check_size
@@ -19,7 +19,7 @@ from treadle.stores.redis.constants import ARGS_KEY, SEALED, STATE_NUMBERS, WRON
 from treadle.stores.redis.dump import JobDump
 from treadle.stores.redis.migrations import MIGRATIONS
 from treadle.stores.redis.refusals import ServerFull, being_migrated, older_format, read_seal, remedy_for_full_server
-from treadle.stores.redis.subscription import ChannelSubscription
+from treadle.stores.redis.subscription import ChannelSubscription, EndChannel
 from treadle.stores.redis.topology import Topology
 from treadle.stores.types import (
     SECOND,
@@ -188,6 +188,9 @@ class RedisStore:
 
     def listen(self) -> WorkSubscription:
         return ChannelSubscription(self._scripts)
+
+    def listen_for_ends(self) -> EndSubscription:
+        return EndChannel(self._scripts, lambda ids, seconds: self._call("mark", ids=list(ids), seconds=seconds))
 
     def migrate(self, *, force: bool = False) -> None:
         while refusal := self._send("create", "{}"):

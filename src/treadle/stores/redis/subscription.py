@@ -1,11 +1,12 @@
-"""Wake-ups from the namespace's channel. It is a sharded one, which a cluster keeps on the node that has the keys."""
+"""Wake-ups from the namespace's channels. They are sharded, so a cluster keeps them on the node that has the keys."""
 
 import time
+from collections.abc import Callable, Sequence
 
 import redis
 
 from treadle.stores.redis.client import ScriptClient
-from treadle.stores.redis.constants import WAKE_CHANNEL
+from treadle.stores.redis.constants import ENDS_CHANNEL, SEP, WAKE_CHANNEL
 from treadle.stores.redis.sending import REPLY_TIMEOUT
 from treadle.stores.redis.settings import warn_if_not_durable
 from treadle.stores.redis.topology import Connection, ask
@@ -19,13 +20,17 @@ MAX_MESSAGES = 10_000  # messages that one wait reads, so that a flood cannot ke
 class ChannelSubscription:
     """A `WorkSubscription` on a connection of its own, which it opens again after any failure."""
 
-    def __init__(self, client: ScriptClient) -> None:
+    def __init__(self, client: ScriptClient, on_end: Callable[[str], None] | None = None) -> None:
+        """With `on_end`, it takes the channel of ends, and passes each message to that."""
+        self.connections = 0  # how many times it has subscribed
+        self.is_connected = False
         self._client = client
+        self._on_end = on_end
         self._connection: Connection | None = None
         self._due = 0.0  # when to connect if there is no connection, and otherwise when to ping
         self._pinged = False
         self._moves = 0  # the client's, when the connection was opened
-        self._checked_durability = False
+        self._checked_durability = on_end is not None  # the warning is for workers
         # To wake the worker sooner, `wait` returns as soon as a message arrives, and the next call reads it.
         self._announced = False  # whether `wait` has already returned True for the next unread message
 
@@ -44,7 +49,7 @@ class ChannelSubscription:
 
     def close(self) -> None:
         connection, self._connection = self._connection, None
-        self._announced = False
+        self._announced = self.is_connected = False
         if connection is not None:
             connection.disconnect()
 
@@ -58,7 +63,7 @@ class ChannelSubscription:
             time.sleep(pause)
             return time.monotonic() >= self._due and self._subscribe(end)
         if self._connection.can_read(pause):
-            if self._pinged or self._announced:
+            if self._pinged or self._announced or self._on_end:
                 return self._read(self._connection)
             self._announced = True
             return True
@@ -75,7 +80,8 @@ class ChannelSubscription:
         if not self._checked_durability:
             warn_if_not_durable(self._connection, self._client.description)
             self._checked_durability = True
-        ask(self._connection, "SSUBSCRIBE", self._client.prefix + WAKE_CHANNEL)
+        ask(self._connection, "SSUBSCRIBE", self._client.prefix + (ENDS_CHANNEL if self._on_end else WAKE_CHANNEL))
+        self.connections, self.is_connected = self.connections + 1, True
         self._due, self._pinged = time.monotonic() + REPLY_TIMEOUT, False
         return True  # wake-ups may have been missed while there was no subscription
 
@@ -83,7 +89,9 @@ class ChannelSubscription:
         """Reads the messages that have arrived. True if one is a wake-up that `wait` has not yet reported."""
         woken = False
         for _ in range(MAX_MESSAGES):
-            kind, *_ = connection.read_response()
+            kind, *rest = connection.read_response()
+            if kind == "smessage" and self._on_end:
+                self._on_end(rest[-1])
             if kind == "sunsubscribe":
                 raise redis.ConnectionError("The slot has moved to another node.")
             woken = woken or (kind == "smessage" and not self._announced)
@@ -92,3 +100,27 @@ class ChannelSubscription:
                 break
         self._due, self._pinged = time.monotonic() + REPLY_TIMEOUT, False
         return woken
+
+
+class EndChannel:
+    """An `EndSubscription`. awaited.lua keeps the marks, and publishes the ids."""
+
+    def __init__(self, client: ScriptClient, mark: Callable[[Sequence[str], float], object]) -> None:
+        self._mark = mark
+        self._ids: list[str] = []
+        self._channel = ChannelSubscription(client, lambda message: self._ids.extend(message.split(SEP)))
+
+    def is_connected(self) -> bool:
+        return self._channel.is_connected
+
+    def mark(self, ids: Sequence[str], seconds: float) -> None:
+        self._mark(ids, seconds)
+
+    def wait(self, timeout: float) -> Sequence[str] | None:
+        channel, self._ids = self._channel, []
+        before = channel.connections, channel.is_connected
+        channel.wait(timeout)
+        return self._ids if before == (channel.connections, channel.is_connected) else None
+
+    def close(self) -> None:
+        self._channel.close()

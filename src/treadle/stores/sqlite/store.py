@@ -9,9 +9,10 @@ from typing import Self, TypeVar
 
 from treadle.stores.encoding import to_json
 from treadle.stores.gauges import GateUse, Space
-from treadle.stores.protocol import Reader, UserTransaction, WorkSubscription
+from treadle.stores.protocol import EndSubscription, Reader, UserTransaction, WorkSubscription
 from treadle.stores.sqlite import access, changes, disk, enqueue, exchange, portable, reads, settle, sweep
 from treadle.stores.sqlite.database import BroadcastDatabase, FileDatabase, MemoryDatabase, SqliteDatabase
+from treadle.stores.sqlite.ends import EndPoller
 from treadle.stores.sqlite.statements import Sql
 from treadle.stores.sqlite.subscription import CounterSubscription
 from treadle.stores.sqlite.transaction import Transaction
@@ -183,6 +184,9 @@ class SqliteStore:
 
     def listen(self) -> WorkSubscription:
         return CounterSubscription(self._database, self._subscriptions)
+
+    def listen_for_ends(self) -> EndSubscription:
+        return EndPoller(self._database)
 
     def close(self) -> None:
         self._database.close()

@@ -168,7 +168,7 @@ BEGIN
         PERFORM treadle.lock_held(request -> 'held');
     END IF;
     IF request ? 'patches' THEN
-        PERFORM treadle.patch_jobs(request -> 'patches', now);
+        PERFORM treadle.patch_jobs(request -> 'patches', now), treadle.notify_waiters('{}', request -> 'patches');
     END IF;
     IF request ? 'puts' THEN
         PERFORM treadle.put_records(request -> 'puts', now);
@@ -243,5 +243,6 @@ BEGIN
     ) THEN
         RETURN 'false';
     END IF;
+    PERFORM treadle.notify_waiter(job_id);
     RETURN to_json(treadle.settle_job(request, false, coalesce(now, treadle.clock())) IS NULL);
 END $$;

@@ -108,6 +108,7 @@ BEGIN
     claimed := ROW(holder_id, holder_id || ':' || this_number, now, 0, '{}'::json[], work_budget, true, false);
     overruled := treadle.settle(request -> 'tokens', request -> 'results', request -> 'outcomes',
         request ? 'worker', now);
+    PERFORM treadle.notify_waiters(request -> 'tokens', request -> 'outcomes');
 
     -- One query finds which of the rarer steps are needed.
     SELECT (SELECT number >= this_number FROM treadle.lease_owners WHERE id = holder_id) AS repeated,

@@ -107,6 +107,7 @@ DECLARE
 BEGIN
     delay := coalesce(delay, least(cap, wait * (1 + jitter * (2 * random()::numeric - 1))));
     retry := retry AND job.attempt < coalesce(treadle.spec_field(job.spec, 'attempts')::integer, ${DEFAULT_ATTEMPTS});
+    PERFORM treadle.notify_waiter(job.id);
     RETURN treadle.settle_job(jsonb_build_array(job.id, job.token, CASE WHEN retry THEN 'retrying' ELSE 'failed' END,
         NULL, treadle.with_error(job, type, message, now), delay, false), true, now) IS NULL;
 END $$;
@@ -185,6 +186,7 @@ BEGIN
     ELSIF result @? 'strict $.**{${MAX_DEPTH}} ? (@.type() == "array" || @.type() == "object")' THEN
         PERFORM treadle.raise_invalid('The result is nested more than ${MAX_DEPTH} levels deep.');
     END IF;
+    PERFORM treadle.notify_waiter(id);
     RETURN token IS NOT NULL
         AND treadle.settle_job(jsonb_build_array(id, token, 'completed', result_text), true, treadle.clock()) IS NULL;
 END $$;
@@ -222,6 +224,7 @@ BEGIN
     PERFORM treadle.patch_job(job, CASE
         WHEN job.state = 'running' OR (job.state = 'failed' AND job.followup_since IS NOT NULL)
         THEN '{"request": "cancel"}' ELSE '{"state": "cancelled"}' END::jsonb, treadle.clock());
+    PERFORM treadle.notify_waiter(job.id);
     RETURN true;
 END $$;
 

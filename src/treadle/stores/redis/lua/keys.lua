@@ -10,7 +10,7 @@
 -- export: OLD_RECEIPTS, OPENING_GATES, PAUSED, PRUNE_SECONDS, QUEUE_SIZES, RANKED, RATE_GATES, RECEIPTS, RESULTS
 -- export: RUNNING_COUNTS, SCOPES, SEAL, SEQ, TOTALS, UNRANKED, WORKERS, bucket_key, held_key, ordered_gate_key
 -- export: parked_key, parked_lanes_key, prune_key, scope_keys, starts_key, state_key
--- export: DECLARED, DUE_SEEN, FAIR_STARTS, JOBS_BY_EDITION, LINES, RANKS, RANKS_CHANGED, line_key
+-- export: AWAITED, DECLARED, DUE_SEEN, FAIR_STARTS, JOBS_BY_EDITION, LINES, RANKS, RANKS_CHANGED, line_key
 
 -- Jobs. Large payloads are kept apart, so that a change of state does not copy them.
 local JOBS = PREFIX .. 'jobs' -- hash: id to packed job
@@ -30,6 +30,7 @@ local DUE = PREFIX .. 'due' -- sorted set: refs of scheduled and retrying jobs, 
 local DUE_SEEN = PREFIX .. 'due_seen' -- hash: the `count` of DUE's first members that were looked at, and their tags
 local EXPIRING = PREFIX .. 'expiring' -- sorted set: refs by expires_at
 local FOLLOWUPS = PREFIX .. 'followups' -- sorted set: refs of the jobs that need follow-up, by since when
+local AWAITED = PREFIX .. 'awaited' -- sorted set: ids that waiters have marked, by the second when the mark ends
 local PRUNE_SECONDS = PREFIX .. 'prunes' -- sorted set: each second that has a `prune_key`
 
 -- Counts.

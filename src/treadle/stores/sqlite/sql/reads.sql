@@ -18,6 +18,14 @@ SELECT {access_columns} FROM ns_meta
 -- name: last_signal
 SELECT wakeups + {last_seq} FROM ns_meta
 
+-- name: ends_counter
+-- Changes when a job finishes, or is deleted by a patch.
+SELECT wakeups + (SELECT total(completions + failures + cancelled) FROM ns_lanes) FROM ns_meta
+
+-- name: ended_of
+SELECT wanted.value FROM json_each(?) AS wanted LEFT JOIN ns_jobs AS job ON job.id = wanted.value
+WHERE job.seq IS NULL OR job.finished_at IS NOT NULL
+
 -- name: stored_columns
 -- The fields of `StoredJob`, in order, up to its payloads.
 job.id, job.seq, version, task, queue, state, priority, spec, attempt, errors, progress, enqueued_at, run_at,

@@ -1,6 +1,7 @@
 #!lua flags=allow-oom
 -- `Store.apply`. The request has `held`, `patches` and `puts`, and new jobs as enqueue.lua describes.
 --
+-- import awaited: notify_waiters
 -- import base: NULL, SEP, call, given, listeners, request, sealed_for
 -- import dedupe: rename_key
 -- import enqueue: check_batch, store_batch, with_receipt
@@ -98,7 +99,9 @@ return with_receipt(function()
   if not patched then return {'stale'} end
   local batch, refusal = check_batch(patched, growth, stops)
   if not batch then return refusal end
-  for _, patch in ipairs(request.patches) do
+  local ids = {}
+  for at, patch in ipairs(request.patches) do
+    ids[at] = patch.id
     local job = load_job(patch.id) -- read again, since an earlier patch may have unparked the job
     if patch.fields == NULL then
       delete_job(job)
@@ -108,6 +111,7 @@ return with_receipt(function()
   end
   for _, put in ipairs(request.puts) do put_record(put.scope, put.name, given(put.value)) end
   listeners.should_wake = #request.patches > 0 or (#request.puts > 0 and not next(request.held))
+  notify_waiters(ids)
   store_batch(batch)
   flush_and_commit()
   return batch.reply

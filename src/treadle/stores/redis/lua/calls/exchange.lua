@@ -4,11 +4,12 @@
 -- The tasks of each claim request are in ARGV from 3 on, where a long list costs no parsing. All that plain jobs do
 -- not need is reached through `lazy()`, so that an exchange of plain jobs does not define it.
 --
+-- import awaited: notify_waiters
 -- import base: any_exists, call, commit, digits, lowest_score, now, request, sealed_for
 -- import claim: fill_request
 -- import gates: flush_gates, wake_parked_jobs
 -- import indexes: flush_sources
--- import keys: DECLARED, DUE, FOLLOWUPS, LAST_CLAIMS, LEASES, LIMITS_CHANGED, OPENING_GATES, RANKS_CHANGED
+-- import keys: AWAITED, DECLARED, DUE, FOLLOWUPS, LAST_CLAIMS, LEASES, LIMITS_CHANGED, OPENING_GATES, RANKS_CHANGED
 -- import lanes: flush_lanes
 -- import limits: has_limits, wake_opened_gates
 -- import loader: lazy, lazy_was_used
@@ -38,7 +39,8 @@ if receipt then last_asked, last_origin, overruled = cmsgpack.unpack(receipt) en
 if last_origin ~= request.origin then overruled = settle(request.outcomes) end
 
 -- Return to their sources the jobs that are due, and those at gates that have opened.
-local has_timers = any_exists(DUE, OPENING_GATES, LIMITS_CHANGED, RANKS_CHANGED)
+local has_timers = any_exists(DUE, OPENING_GATES, LIMITS_CHANGED, RANKS_CHANGED, AWAITED) -- or marks, in one command
+if has_timers then notify_waiters(request.outcomes.id or {}) end
 local has_more_work = false -- whether another exchange, sent at once, may get further
 if has_timers and ((next_timer() or now + 1) <= now or any_exists(LIMITS_CHANGED, RANKS_CHANGED)) then
   lazy().make_due_jobs_ready(MAX_DUE_JOBS)
