@@ -59,7 +59,7 @@ format: setup
 
 # Against other queues, each in an environment of its own on $(PYTHON). One of them needs 3.12 or newer.
 bench: setup
-	@PYTHONPATH=tests:benchmarks $(BIN)/python -m peers --uv $(UV) --python $(PYTHON) $(ARGS)
+	@PYTHONPATH=tests $(BIN)/python benchmarks/suite.py --uv $(UV) --python $(PYTHON) $(ARGS)
 
 bench-self: setup
 	@PYTHONPATH=tests $(BIN)/python benchmarks/run.py $(ARGS)

@@ -32,6 +32,7 @@ class Measure:
     label: str
     unit: str
     run: Callable[[Setting], float]
+    once: bool = False  # too slow to set up in every round
 
 
 class ByStore:
@@ -47,7 +48,8 @@ class ByStore:
         return {
             f"{_heading(store)}, {name}": partial(self._run, store, name)
             for store in self._stores
-            for name in self._measures
+            for name, measure in self._measures.items()
+            if not (measure.once and self._rounds[store, name])
         }
 
     def markdown(self) -> Iterator[str]:
@@ -55,7 +57,8 @@ class ByStore:
             [measure.label, *(summary(self._rounds[store, name], measure.unit) for store in self._stores)]
             for name, measure in self._measures.items()
         )
-        return table([self._title], list(map(_heading, self._stores)), rows)
+        title = self._title if self._scale == 1 else f"{self._title}, at {self._scale:g} of each count"
+        return table([title], list(map(_heading, self._stores)), rows)
 
     def _run(self, store: str, name: str, stores: Stores) -> str:
         measure = self._measures[name]

@@ -1,13 +1,17 @@
 """Measures each feature's drain under `treadle worker -c 100`, as a share of the plain drain."""
 
 import argparse
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import partial
 from statistics import median
 
 from drains import Drain, drain
-from fresh_stores import Stores
+from fresh_stores import ENGINES, Stores
+from rounds import Trials, summary, table
 
 CASES = {
-    "plain": "One plain task",
+    "plain": "The plain drain, in jobs/s",
     "app": "In the app of 26 tasks",
     "idle-limit": "Beside an idle limit",
     "tasks": "100 tasks that all have work",
@@ -23,6 +27,36 @@ CASES = {
 def measure(stores: Stores, store: str, case: str, jobs: int, delay: float = 0) -> Drain:
     with stores.new(store) as (url, folder):
         return drain(url, folder, case, jobs, "--concurrency=100", delay=delay)
+
+
+class Features:
+    """Each feature's share on each store."""
+
+    def __init__(self, stores: Sequence[str], jobs: int) -> None:
+        self._stores, self._jobs = stores, jobs
+        self._rates: dict[tuple[str, str], list[float]] = defaultdict(list)
+
+    def trials(self) -> Trials:
+        return {
+            f"{ENGINES[store]}, {case}": partial(self._run, store, case) for store in self._stores for case in CASES
+        }
+
+    def markdown(self) -> Iterator[str]:
+        rows = ([label, *(self._cell(store, case) for store in self._stores)] for case, label in CASES.items())
+        return table(["Share of the plain drain"], [ENGINES[store] for store in self._stores], rows)
+
+    def _cell(self, store: str, case: str) -> str:
+        plain = self._rates[store, "plain"]
+        if case == "plain" or not plain:
+            return summary(plain)
+        return summary([rate / median(plain) for rate in self._rates[store, case]], "%")
+
+    def _run(self, store: str, case: str, stores: Stores) -> str:
+        done = measure(stores, store, case, self._jobs)
+        self._rates[store, case].append(done.rate)
+        return (
+            f"{done.rate:,.0f} jobs/s, {done.worker_cpu:.1f} µs in the worker and {done.server_cpu:.1f} in the server"
+        )
 
 
 def main() -> None:

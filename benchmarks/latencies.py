@@ -87,7 +87,7 @@ MEASURES = {
     "send": Measure("From `send` to the waiting job's next line", "ms", send_to_next_line),
     "result": Measure("From a handler's end to `result()`", "ms", end_to_result),
     "chain": Measure("A link of a chain", "ms", chain_link),
-    "schedules": Measure("10,000 schedules due together, to the last job", "s", schedules_due_together),
+    "schedules": Measure("10,000 schedules due together, to the last job", "s", schedules_due_together, once=True),
 }
 
 if __name__ == "__main__":

@@ -41,13 +41,6 @@ def drain_embedded(task: Add, jobs: int) -> float:
     return jobs / _check_and_clear(task, jobs)
 
 
-def drain_supervised(task: Add, jobs: int) -> float:
-    fill(task, jobs)
-    with supervisor("--until-empty") as process:
-        process.wait()
-    return jobs / _check_and_clear(task, jobs)
-
-
 @contextmanager
 def parked(jobs: int, keys: int) -> Iterator[float]:
     """Keeps that many jobs behind spent rate limits. Gives the seconds that a worker took to set them aside."""
@@ -82,16 +75,6 @@ def fan_in(task: Add, width: int) -> float:
         return total.prepare([task.prepare(number, 1).future_result for number in range(width)])
 
     return _graph_seconds(build, jobs=width + 1, expected=width * (width + 1) // 2)
-
-
-def chain(task: Add, length: int) -> float:
-    def build() -> Call[int]:
-        link = task.prepare(0, 1)
-        for _ in range(length - 1):
-            link = task.prepare(link.future_result, 1)
-        return link
-
-    return _graph_seconds(build, jobs=length, expected=length)
 
 
 def pick_up(samples: int) -> tuple[float, float]:

@@ -23,7 +23,7 @@ MEASURES = {
         "Jobs/s under `Concurrency(5)` over 1,000 keys: one worker", "", partial(rate, "concurrency", 1, 1200)
     ),
     "limited-8": Measure("The same, eight workers", "", partial(rate, "concurrency", 8, 8000)),
-    "plain-8": Measure("Jobs/s with no limit, eight workers", "", partial(rate, "plain", 8, 10_000)),
+    "plain-8": Measure("Jobs/s with no limit, eight workers", "", partial(rate, "plain", 8, 10_000), once=True),
 }
 
 if __name__ == "__main__":

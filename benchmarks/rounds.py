@@ -1,5 +1,6 @@
 """Runs trials in rounds that alternate, and sums up their figures."""
 
+import math
 import statistics
 import sys
 import time
@@ -17,26 +18,35 @@ class Part(Protocol):
     """Measures that share a table."""
 
     def trials(self) -> Trials:
-        """Returns what to run in each round."""
+        """Returns what to run in the next round."""
 
     def markdown(self) -> Iterator[str]:
         """Yields the lines of a table of the figures so far."""
 
 
-def run_rounds(parts: Sequence[Part], rounds: int, save: Path | None = None) -> list[str]:
+def run_rounds(parts: Sequence[Part], rounds: int, save: Path | None = None, minutes: float = math.inf) -> list[str]:
     """Prints the parts' tables, and rewrites `save` with them after each trial. Returns the trials that failed."""
     failed: list[str] = []
+    deadline = time.monotonic() + minutes * 60
     with Stores() as stores:
-        for number in range(rounds):
-            for part in parts:
-                # Every other round runs backwards, so that a drift in the machine's speed favours nobody.
-                for name, trial in list(part.trials().items())[:: -1 if number % 2 else 1]:
-                    if failed.count(name) < 2 and not _attempt(f"Round {number + 1}, {name}", trial, stores):
-                        failed.append(name)
-                    if save:
-                        save.write_text(_tables(parts))
+        for number, name, trial in _turns(parts, rounds):
+            if time.monotonic() > deadline:
+                print(f"Time ran out in round {number}, before: {name}.\n")
+                break
+            if failed.count(name) < 2 and not _attempt(f"Round {number}, {name}", trial, stores):
+                failed.append(name)
+            if save:
+                save.write_text(_tables(parts))
     print(_tables(parts), end="", flush=True)
     return failed
+
+
+def _turns(parts: Sequence[Part], rounds: int) -> Iterator[tuple[int, str, Callable[[Stores], str]]]:
+    for number in range(1, rounds + 1):
+        for part in parts:
+            # Every other round runs backwards, so that a drift in the machine's speed favours nobody.
+            for name, trial in list(part.trials().items())[:: 1 if number % 2 else -1]:
+                yield number, name, trial
 
 
 def exit_if_any(failed: list[str]) -> None:
@@ -60,7 +70,7 @@ def _tables(parts: Sequence[Part]) -> str:
 
 
 def summary(rounds: Sequence[float], unit: str = "") -> str:
-    """Gives the median and half the range. The unit "%" is for a share of 1."""
+    """Gives the median and half the range. The unit "%" is for a share of 1, whose range is given in points."""
     if not rounds:
         return ""
     median = statistics.median(rounds)
@@ -69,7 +79,8 @@ def summary(rounds: Sequence[float], unit: str = "") -> str:
     else:
         digits = 0 if median >= 100 else 1 if median >= 10 else 2
         text = f"{float(f'{median:.3g}'):,.{digits}f} {unit}".rstrip()
-    return f"{text} ±{(max(rounds) - min(rounds)) / 2 / median:.0%}" if len(rounds) > 1 and median else text
+    spread = (max(rounds) - min(rounds)) / 2 / (1 if unit == "%" else median)
+    return f"{text} ±{spread:.0%}" if len(rounds) > 1 else text
 
 
 def ratio(value: float) -> str:

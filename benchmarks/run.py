@@ -30,7 +30,6 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--crowd", type=int, default=1_000_000, help="jobs not to be taken (default: %(default)s)")
     parser.add_argument("--tasks", type=int, default=500, help="to declare (default: %(default)s)")
     parser.add_argument("--fan-in", type=int, default=10_000, help="jobs in the wider one (default: %(default)s)")
-    parser.add_argument("--chain", type=int, default=1000, help="jobs in the longer one (default: %(default)s)")
     parser.add_argument("--samples", type=int, default=100, help="of the pick-up time (default: %(default)s)")
     parser.add_argument("--idle", type=float, default=10, help="seconds to watch idle CPU (default: %(default)s)")
     parser.add_argument(
@@ -41,7 +40,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     arguments = parser.parse_args()
     if (
-        min(arguments.jobs, arguments.crowd, arguments.fan_in, arguments.chain) < 10
+        min(arguments.jobs, arguments.crowd, arguments.fan_in) < 10
         or min(arguments.rounds, arguments.parked, arguments.tasks) < 1
         or arguments.samples < 2
         or arguments.idle <= 0
@@ -84,15 +83,14 @@ def drain_summary(rounds: Sequence[tuple[float, float]]) -> str:
     return f"{spread(rates)}, {statistics.median(costs):.0f} µs of CPU a job"
 
 
-def graph_figures(fan_in: int, chain: int) -> Iterator[tuple[str, str]]:
+def graph_figures(width: int) -> Iterator[tuple[str, str]]:
     import measures
     from workload import add_async
 
-    for shape, measure, size in ("Fan-in", measures.fan_in, fan_in), ("Chain", measures.chain, chain):
-        small = measure(add_async, size // 10)
-        yield f"{shape} of {size // 10:,}", f"{small:.2f} s"
-        large = measure(add_async, size)
-        yield f"{shape} of {size:,}", f"{large:.2f} s, {large / small:.1f} times as long"
+    small = measures.fan_in(add_async, width // 10)
+    yield f"Fan-in of {width // 10:,}", f"{small:.2f} s"
+    large = measures.fan_in(add_async, width)
+    yield f"Fan-in of {width:,}", f"{large:.2f} s, {large / small:.1f} times as long"
 
 
 def footprint_figures(jobs: int, rounds: int, *, tidy: bool) -> Iterator[tuple[str, str]]:
@@ -160,13 +158,10 @@ def figures(arguments: argparse.Namespace) -> Iterator[tuple[str, str]]:
     if "drain" in groups:
         for kind, task in ("async def", add_async), ("def", add_def):
             yield f"Drain, embedded, `{kind}`", rate(partial(measures.drain_embedded, task, jobs), rounds)
-            if app.store.shared:
-                supervised = partial(measures.drain_supervised, task, jobs)
-                yield f"Drain, `treadle worker`, `{kind}`", rate(supervised, rounds)
     if "blocked" in groups:
         yield from blocked_figures(jobs, rounds, arguments.parked)
     if "graphs" in groups:
-        yield from graph_figures(arguments.fan_in, arguments.chain)
+        yield from graph_figures(arguments.fan_in)
     if "idle" in groups and app.store.shared:
         yield "Idle pick-up", "{:.1f} ms median, {:.1f} ms p95".format(*measures.pick_up(arguments.samples))
         yield "Idle CPU", f"{measures.idle_cpu(arguments.idle):.1f}% of a core"

@@ -16,7 +16,7 @@ from workers import running
 MEASURES = {
     "steps": ("A durable step", "ms"),
     "three": ("Three-step workflows a second", ""),
-    "children": ("200 children, one after another", "s"),
+    "children": ("{children} children, one after another", "s"),
 }
 COUNTS = {
     "treadle": {"steps": 1000, "three": 3000, "children": 200},
@@ -25,7 +25,7 @@ COUNTS = {
 NAMES = {"treadle": "Treadle", "dbos": "DBOS 3.4.0"}
 SETTINGS = {
     "treadle": "async handlers, `treadle worker --concurrency 100`; each child is a job that any worker may take",
-    "dbos": "def workflows, no ping before a query; a child is called directly, in its parent's thread",
+    "dbos": "def workflows, no cap on concurrency, 10 ms poll, a pool of 3 with no ping; a child is a direct call",
 }
 
 
@@ -49,7 +49,8 @@ class Workflows:
         }
 
     def markdown(self) -> Iterator[str]:
-        yield from table(["Store", "Engine"], [MEASURES[each][0] for each in self._only], self._rows())
+        headings = [MEASURES[each][0].format(children=self._count("treadle", "children")) for each in self._only]
+        yield from table(["Store", "Engine"], headings, self._rows())
         yield ""
         yield from (f"- {NAMES[engine]}: {SETTINGS[engine]}." for engine in self._pythons)
 
@@ -66,8 +67,11 @@ class Workflows:
             return ""
         return ratio(median(ours) / median(theirs) if workflow == "three" else median(theirs) / median(ours))
 
+    def _count(self, engine: str, workflow: str) -> int:
+        return max(round(COUNTS[engine][workflow] * self._scale), 3)
+
     def _run(self, store: str, engine: str, workflow: str, stores: Stores) -> str:
-        count = max(round(COUNTS[engine][workflow] * self._scale), 3)
+        count = self._count(engine, workflow)
         command = [str(self._pythons[engine]), "-m", f"peers.engines.{engine}", workflow, str(count)]
         with stores.new(store) as (url, folder):
             log = RunLog.create(folder / "runs", count * 3 if workflow == "three" else count)

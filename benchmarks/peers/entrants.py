@@ -2,12 +2,12 @@
 
 import subprocess
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import Literal
 
-ROOT = Path(__file__).parents[2]
-STORES = {"redis": "Redis", "postgres": "PostgreSQL", "sqlite": "SQLite"}
+from fresh_stores import ROOT
+from workers import Failed
+
 MEASURES = {
     "drain": "Drain",
     "bulk": "Bulk enqueue",
@@ -24,6 +24,7 @@ REQUIREMENTS = {
     "celery": ["celery[redis]==5.7.0", REDIS],
     "pgqueuer": ["pgqueuer[asyncpg]==1.6.0", UVLOOP],
     "oban": ["oban==0.7.0", "psycopg[binary]==3.3.11", UVLOOP],  # compiles erlpack, so needs a C++ compiler
+    "dbos": ["dbos==3.4.0"],
     "huey": ["huey==3.5.6"],
     "taskito": ["taskito==0.22.0"],
     "treadle": ["--reinstall-package=treadle", ".[postgres,redis]", REDIS, UVLOOP],
@@ -69,11 +70,6 @@ ENTRANTS = [
 ]
 
 
-class Failed(Exception):
-    """An install or a trial failed. The text is what it printed."""
-
-
-@cache
 def install(environment: str, uv: str, python: str) -> Path:
     """Returns the environment's interpreter. Each version of Python has environments of its own."""
     version = _run(python, "-c", "import platform; print(platform.python_version())")

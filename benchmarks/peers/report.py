@@ -4,7 +4,10 @@ import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from .entrants import MEASURES, STORES, Entrant
+from fresh_stores import ENGINES
+from rounds import ratio, summary, table
+
+from .entrants import MEASURES, Entrant
 
 DURABILITY = {
     "redis": "`appendonly yes` and `appendfsync everysec` for all, so nobody waits for a sync",
@@ -18,28 +21,32 @@ class Row:
     entrant: Entrant
     rounds: dict[str, list[float]] = field(default_factory=dict)
     settings: str = ""
-    problem: str = ""
 
     @property
     def medians(self) -> dict[str, float]:
-        return {} if self.problem else {measure: statistics.median(each) for measure, each in self.rounds.items()}
+        return {measure: statistics.median(each) for measure, each in self.rounds.items()}
 
     def cell(self, measure: str) -> str:
-        if measure not in self.medians:
-            return self.problem
-        median, rounds = self.medians[measure], self.rounds[measure]
-        text = f"{median:.2f} ms" if measure == "pickup" else f"{float(f'{median:.3g}'):,.0f}"
-        return f"{text} ±{(max(rounds) - min(rounds)) / 2 / median:.0%}" if len(rounds) > 1 else text
+        if measure not in self.rounds:
+            return "no figure" if measure in self.entrant.measures else ""
+        return summary(self.rounds[measure], "ms" if measure == "pickup" else "")
 
 
 def markdown(rows: list[Row], measures: list[str]) -> Iterator[str]:
-    yield _line("Store", "Queue", *(MEASURES[measure] for measure in measures))
-    yield "|---|---|" + "--:|" * len(measures)
-    stores = [store for store in STORES if any(row.entrant.store == store for row in rows)]
+    stores = list(dict.fromkeys(row.entrant.store for row in rows))
+    yield from table(["Store", "Queue"], [MEASURES[each] for each in measures], _cells(rows, stores, measures))
+    yield ""
+    yield "Rates are jobs/s. A ratio above 1 favours Treadle."
+    yield ""
+    yield from (f"- {ENGINES[store]}: {DURABILITY[store]}." for store in stores)
+    yield from dict.fromkeys(f"- {row.entrant.name}: {row.settings}." for row in rows if row.settings)
+
+
+def _cells(rows: list[Row], stores: list[str], measures: list[str]) -> Iterator[list[str]]:
     for store in stores:
         here = {row.entrant.module: row for row in rows if row.entrant.store == store}
         for row in here.values():
-            yield _line(STORES[store], row.entrant.name, *map(row.cell, measures))
+            yield [ENGINES[store], row.entrant.name, *map(row.cell, measures)]
         peers = [module for module, row in here.items() if row.entrant.kind == "peer"]
         for label, ours, theirs in (
             ("Treadle to the best peer", "treadle", peers),
@@ -48,13 +55,7 @@ def markdown(rows: list[Row], measures: list[str]) -> Iterator[str]:
         ):
             others = [here[module] for module in theirs if module in here]
             if ours in here and others:
-                yield _line(STORES[store], f"**{label}**", *(_ratio(here[ours], others, each) for each in measures))
-    yield ""
-    yield "Rates are jobs/s. Each figure is the median of the rounds, ± half their range. A ratio above 1 favours"
-    yield "Treadle. A drain is timed from the first run of a handler to the last."
-    yield ""
-    yield from (f"- {STORES[store]}: {DURABILITY[store]}." for store in stores)
-    yield from dict.fromkeys(f"- {row.entrant.name}: {row.settings}." for row in rows if row.settings)
+                yield [ENGINES[store], f"**{label}**", *(_ratio(here[ours], others, each) for each in measures)]
 
 
 def _ratio(ours: Row, others: list[Row], measure: str) -> str:
@@ -62,9 +63,4 @@ def _ratio(ours: Row, others: list[Row], measure: str) -> str:
     if measure not in ours.medians or not theirs:
         return ""
     figure = ours.medians[measure]
-    ratio = min(theirs) / figure if measure == "pickup" else figure / max(theirs)
-    return f"**{ratio:.2f}\N{MULTIPLICATION SIGN}**"
-
-
-def _line(*cells: str) -> str:
-    return f"| {' | '.join(cells)} |"
+    return ratio(min(theirs) / figure if measure == "pickup" else figure / max(theirs))

@@ -147,12 +147,18 @@ def test_the_serverless_function_leaves_its_backlog_for_the_next_call(tmp_path: 
 
 
 def test_the_benchmarks_give_every_figure(tmp_path: Path) -> None:
-    options = ["--jobs=200", "--rounds=1", "--parked=200", "--samples=2", "--idle=0.1", "--fan-in=20", "--chain=20"]
+    options = ["--jobs=200", "--rounds=1", "--parked=200", "--samples=2", "--idle=0.1", "--fan-in=20"]
     options += ["--crowd=200", "--tasks=5"]
 
     output = finish(start(tmp_path, ROOT / "benchmarks" / "run.py", *options))
 
-    assert (
-        len(re.findall(r"^\| (Bulk|Single|Drain|Free|Parking|Fan-in|Chain|Idle).* \| \d", output, re.MULTILINE)) == 18
-    )
+    assert len(re.findall(r"^\| (Bulk|Single|Drain|Free|Parking|Fan-in|Idle).* \| \d", output, re.MULTILINE)) == 14
     assert len(re.findall(r"^\| (`import|Worker|One task|Beside|With|[\d,]+ jobs).* \| \d", output, re.MULTILINE)) == 10
+
+
+def test_the_feature_benchmark_gives_a_share(monkeypatch: pytest.MonkeyPatch, tmp_path: Path) -> None:
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"), prepend=os.pathsep)
+
+    output = finish(start(tmp_path, ROOT / "benchmarks" / "features.py", "sqlite", "--only=app", "--jobs=200"))
+
+    assert re.findall(r"^\| (\w+) \| [\d,]+ \| \d+% ", output, re.MULTILINE) == ["plain", "app"]

@@ -32,13 +32,13 @@ def children(count: int) -> int:
 if __name__ == "__main__":
     workflow, count = sys.argv[1], int(sys.argv[2])
     # With more connections, its threads lose more time to the GIL than they gain.
-    pool = {"pool_size": 5, "pool_pre_ping": False}
+    pool = {"pool_size": 3, "pool_pre_ping": False}
     DBOS(config={"name": "bench", "system_database_url": os.environ["BENCH_URL"], "db_engine_kwargs": pool})
     DBOS.launch()
     if workflow == "three":
         for number in range(count):
             DBOS.enqueue_workflow("bench", steps, 3 * number, 3)
-        DBOS.register_queue("bench", worker_concurrency=100, polling_interval_sec=0.01)  # last, to start on a backlog
+        DBOS.register_queue("bench", polling_interval_sec=0.01)  # last, to start on a backlog
     elif workflow == "steps":
         steps(0, count)
     else:

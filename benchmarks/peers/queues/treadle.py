@@ -3,14 +3,19 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
+from realistic import declare_idle_tasks
+
 from treadle import App
 
 from ..tally import CONCURRENCY, URL, record
 from . import Arguments
 
-SETTINGS = "async handler, `treadle worker --concurrency 100`, all else default: validation on, results stored"
+SETTINGS = (
+    "26 tasks, async handler, `treadle worker --concurrency 100`, all else default: validation on, results stored"
+)
 
 app = App(URL)
+declare_idle_tasks(app)
 
 
 @app.task

@@ -3,14 +3,17 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
+from realistic import declare_idle_tasks
+
 from treadle import App
 
 from ..tally import URL, record
 from . import Arguments
 
-SETTINGS = "def handler, `treadle worker` with no options"
+SETTINGS = "26 tasks, def handler, `treadle worker` with no options"
 
 app = App(URL)
+declare_idle_tasks(app)
 
 
 @app.task
