@@ -25,7 +25,7 @@ COUNTS = {
 NAMES = {"treadle": "Treadle", "dbos": "DBOS 3.4.0"}
 SETTINGS = {
     "treadle": "async handlers, `treadle worker --concurrency 100`; each child is a job that any worker may take",
-    "dbos": "def workflows, no cap on concurrency, 10 ms poll, a pool of 3 with no ping; a child is a direct call",
+    "dbos": "def workflows, a queue of concurrency 100, 0.1 s poll, a pool of 3 with no ping; a child is a direct call",
 }
 
 

@@ -9,6 +9,7 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+from support.platforms import linux
 from support.waiting import until
 
 from treadle import App
@@ -156,6 +157,7 @@ def test_the_benchmarks_give_every_figure(tmp_path: Path) -> None:
     assert len(re.findall(r"^\| (`import|Worker|One task|Beside|With|[\d,]+ jobs).* \| \d", output, re.MULTILINE)) == 10
 
 
+@linux
 def test_the_feature_benchmark_gives_a_share(monkeypatch: pytest.MonkeyPatch, tmp_path: Path) -> None:
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"), prepend=os.pathsep)
 

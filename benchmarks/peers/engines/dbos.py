@@ -38,7 +38,7 @@ if __name__ == "__main__":
     if workflow == "three":
         for number in range(count):
             DBOS.enqueue_workflow("bench", steps, 3 * number, 3)
-        DBOS.register_queue("bench", polling_interval_sec=0.01)  # last, to start on a backlog
+        DBOS.register_queue("bench", worker_concurrency=100, polling_interval_sec=0.1)  # last, to start on a backlog
     elif workflow == "steps":
         steps(0, count)
     else:
