@@ -54,7 +54,7 @@ class Maintenance:
 
     def _run(self) -> None:
         dispatcher = self._dispatcher
-        prune_at = pauses_at = 0.0
+        prune_at = pauses_at = next_tick = 0.0
         history_at = 0.0
         roster_at = time.monotonic() + RENEWAL_SECONDS
         while not self._closing.is_set():
@@ -63,7 +63,9 @@ class Maintenance:
             try:
                 swept = run_maintenance(self._context, self._trusts_leases, self._watch, prune=prune)
                 self._handle_step_back(swept.now)
-                next_tick = time.monotonic() + (dispatcher.scheduler.tick() if dispatcher.scheduler else self._interval)
+                if prune or time.monotonic() >= next_tick:  # so a round for follow-up alone reads no schedules
+                    scheduler = dispatcher.scheduler
+                    next_tick = time.monotonic() + (scheduler.tick() if scheduler else self._interval)
                 if dispatcher.scheduler and dispatcher.declarer.check():
                     dispatcher.scheduler.review_cursors()
                 if time.monotonic() >= pauses_at:
