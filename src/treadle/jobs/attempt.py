@@ -180,6 +180,11 @@ class Attempt(ABC):
     def note_offloaded(self, call: Future[Any]) -> None:  # noqa: B027
         """Learns of a call that the handler has sent to a thread. Only a worker waits for such calls."""
 
+    @property
+    def can_wait_in_place(self) -> bool:
+        """Whether a gather may wait briefly in the handler, with its slot lent, and not suspend it at once."""
+        return False
+
     def lend_slot(self, awaited: StoredJob) -> None:  # noqa: B027
         """Lets another job have the handler's slot while it waits for `awaited`. A fetched job has no slot."""
 

@@ -20,7 +20,7 @@ from treadle.model.call_threads import in_thread
 from treadle.model.errors import InvalidOption, TreadleError
 from treadle.model.stored import to_text
 from treadle.model.times import Duration, to_datetime, to_micros, to_seconds
-from treadle.workflows.gather import gather
+from treadle.workflows.gather import Gather
 from treadle.workflows.signals import Signal
 from treadle.workflows.step_attempts import StepAttempts
 from treadle.workflows.step_call import Step
@@ -261,8 +261,7 @@ class RunningJob:
         At the timeout it cancels the unfinished children, and raises TimeoutError. With `return_exceptions`, it
         returns that error in the place of each instead.
         """
-        limit = None if timeout is None else to_micros(timeout, "The timeout")
-        return gather(self._steps, name, calls, return_exceptions=return_exceptions, timeout=limit)
+        return self._gather(name, calls, return_exceptions, timeout).run()
 
     @overload
     async def agather(
@@ -282,7 +281,11 @@ class RunningJob:
         self, name: str, calls: Iterable[Call[T]], *, return_exceptions: bool = False, timeout: Duration | None = None
     ) -> list[Any]:
         """The async form of `gather`."""
-        return await in_thread(lambda: self.gather(name, calls, return_exceptions=return_exceptions, timeout=timeout))
+        return await self._gather(name, calls, return_exceptions, timeout).arun()
+
+    def _gather(self, name: str, calls: Iterable[Call[T]], return_exceptions: bool, timeout: Duration | None) -> Gather:
+        limit = None if timeout is None else to_micros(timeout, "The timeout")
+        return Gather(self._steps, name, calls, return_exceptions=return_exceptions, timeout=limit)
 
     def undo(self, name: str, call: Call[Any]) -> None:
         """Stores a call that is enqueued if this job fails for good or is cancelled.

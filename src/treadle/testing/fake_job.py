@@ -13,6 +13,7 @@ from treadle.jobs.attempt import CURRENT, Attempt
 from treadle.jobs.job import Job
 from treadle.jobs.running import HANDLE, RunningJob
 from treadle.jobs.spec import write_spec
+from treadle.model.call_threads import in_thread
 from treadle.model.errors import InvalidArguments, TreadleError
 from treadle.model.names import check_count, check_flag, check_name, new_id
 from treadle.model.times import Duration, to_micros, to_moment
@@ -165,3 +166,9 @@ class FakeRunningJob(RunningJob):
         if not return_exceptions and (errors := [error for _, error in endings if error]):
             raise next((error for error in errors if isinstance(error, TimeoutError)), errors[0])
         return [error or result for result, error in endings]
+
+    async def agather(
+        self, name: str, calls: Iterable[Call[Any]], *, return_exceptions: bool = False, timeout: Duration | None = None
+    ) -> list[Any]:
+        """The async form of `gather`."""
+        return await in_thread(self.gather, name, calls, return_exceptions=return_exceptions, timeout=timeout)

@@ -63,6 +63,8 @@ class InlineSink:
 class InlineRunner(Runner):
     """A runner that starts no thread for a handler."""
 
+    lends_slots = False
+
     def __init__(self, context: AppContext, sink: OutcomeSink, concurrency: int, resources: Any) -> None:
         super().__init__(context, sink, concurrency, resources)
         self.threads = _ThisThread(0, "")

@@ -45,6 +45,7 @@ class AttemptHost(Protocol):
     threads: DaemonThreadPool
     sink: OutcomeSink
     loans: Loans
+    lends_slots: bool
     publisher: EventPublisher
 
     @property
@@ -227,6 +228,19 @@ class WorkerAttempt(Attempt):
                 self._offloaded = set()
             self._offloaded.add(call)
             call.add_done_callback(self._offloaded.discard)
+
+    @property
+    def can_wait_in_place(self) -> bool:
+        """False if a suspension would do more than free the slot.
+
+        It gives back permits and an isolated job's process, starts a timeout anew, and ends middleware and providers,
+        which may commit.
+        """
+        context, definition = self.context, self.definition
+        queue = context.queues.get(self.claim.queue)
+        holds_more = definition.limits or (queue and queue.limits) or definition.isolated or self.deadline is not None
+        is_surrounded = context.sync_middleware or context.async_middleware or definition.handler.providers
+        return self._host.lends_slots and not (holds_more or is_surrounded)
 
     def lend_slot(self, awaited: StoredJob) -> None:
         if self._is_running:

@@ -37,6 +37,7 @@ class Runner:
     """The executor that calls handlers. It starts an attempt for each claim, and gives each outcome to its sink."""
 
     is_remote = False
+    lends_slots = True  # another job can run while a handler waits
     attempt_class = WorkerAttempt
     batch_attempt_class = BatchAttempt
 

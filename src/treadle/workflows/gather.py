@@ -5,40 +5,79 @@ an input whether it completed or not. With a timeout, the resolver leaves the jo
 store itself wakes it. Each input says when its child finished, so the answer does not depend on when a worker looks.
 """
 
+import asyncio
 import json
 from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, NoReturn
 
+from treadle.context import AppContext
 from treadle.enqueue.batch import checked_calls
 from treadle.enqueue.call import Call
 from treadle.jobs import controls
 from treadle.jobs.info import JobFailed, JobInfo
 from treadle.jobs.spec import read_spec, with_workflow
 from treadle.jobs.unstored import UnstoredResult, why_unstored
+from treadle.model.call_threads import in_thread
 from treadle.model.errors import JobCancelled
 from treadle.stores.types import Change, Micros, StoredJob
 from treadle.workflows import links, undo_calls
 from treadle.workflows.gather_children import Children
+from treadle.workflows.gather_in_place import InPlaceWait
 from treadle.workflows.gather_plan import ChildFailure, GatherPlan, GatherRecords, records_key
 from treadle.workflows.resolver import apply_control, cancel_child
 from treadle.workflows.step_records import StepState
 from treadle.workflows.steps import StepError, StepLog, StepTimeout
 
 
-def gather(
-    log: StepLog, name: str, calls: Iterable[Call[Any]], *, return_exceptions: bool, timeout: Micros | None
-) -> list[Any]:
-    """Returns the children's results in order, or suspends the attempt until all have finished or time is up."""
-    stored = log.recall("gather", name)
-    checked_calls(calls := list(calls))
-    if stored is not None:
-        return _Replay(log, name, GatherPlan.read(stored), timeout).run(calls, return_exceptions=return_exceptions)
-    if calls:
-        Children(log, name, GatherPlan(deadline=_deadline(log, timeout))).start(calls)
-        log.suspend("waiting")
-    log.writer.put([log.record("gather", name, GatherPlan().text)])
-    return []
+class Gather:
+    """One call of `gather`. It gives the children's results in order, or suspends the attempt until they can be had."""
+
+    def __init__(
+        self, log: StepLog, name: str, calls: Iterable[Call[Any]], *, return_exceptions: bool, timeout: Micros | None
+    ) -> None:
+        self._log = log
+        self._name = name
+        self._calls = calls
+        self._return_exceptions = return_exceptions
+        self._timeout = timeout
+        self._in_place = InPlaceWait(log, name)
+
+    def run(self) -> list[Any]:
+        """The blocking form."""
+        if (results := self._begin()) is None:
+            results = _decoded(self._log.attempt.context, self._in_place.wait())
+        self._log.has_gathered = True
+        return results
+
+    async def arun(self) -> list[Any]:
+        """The async form, which takes no thread while it waits."""
+        try:
+            results = await in_thread(self._begin)
+        except asyncio.CancelledError:
+            self._in_place.give_up()
+            raise
+        if results is None:
+            results = _decoded(self._log.attempt.context, await self._in_place.await_())
+        self._log.has_gathered = True
+        return results
+
+    def _begin(self) -> list[Any] | None:
+        """Returns the results, or None if it has stored the children and may wait for them in place."""
+        log, name = self._log, self._name
+        stored = log.recall("gather", name)
+        checked_calls(calls := list(self._calls))
+        if stored is not None:
+            replay = _Replay(log, name, GatherPlan.read(stored), self._timeout)
+            return replay.run(calls, return_exceptions=self._return_exceptions)
+        if not calls:
+            log.writer.put([log.record("gather", name, GatherPlan().text)])
+            return []
+        plan = GatherPlan(deadline=_deadline(log, self._timeout))
+        ids = Children(log, name, plan).start(calls)
+        if not self._in_place.begin(plan, ids, [call.target.manifest.task for call in calls]):
+            log.suspend("waiting")
+        return None
 
 
 def timeout_error(name: str, late: int, total: int) -> StepTimeout:
@@ -48,6 +87,18 @@ def timeout_error(name: str, late: int, total: int) -> StepTimeout:
 
 def _deadline(log: StepLog, timeout: Micros | None) -> Micros | None:
     return None if timeout is None else log.attempt.context.store.now() + timeout
+
+
+def _result(context: AppContext, id: str, task: str, text: str) -> Any:
+    """What a completed child returned."""
+    if reason := why_unstored(text, f"Job {id}"):
+        return UnstoredResult(reason)
+    found = context.find_definition(task)
+    return found.signature.result.decode(text) if found else json.loads(text)
+
+
+def _decoded(context: AppContext, results: list[list[str]]) -> list[Any]:
+    return [_result(context, *each) for each in results]
 
 
 class _Replay:
@@ -66,6 +117,9 @@ class _Replay:
     def run(self, calls: list[Call[Any]], *, return_exceptions: bool) -> list[Any]:
         """Goes on from where the gather was left."""
         records, tasks = GatherRecords(self._log, self._plan), [call.target.manifest.task for call in calls]
+        if kept := self._plan.results:
+            self._check_same_tasks([task for _, task, _ in kept], tasks)
+            return [_result(self._context, id, task, text) for (id, _, text), task in zip(kept, tasks, strict=True)]
         stored = records.calls()
         self._check_same_tasks([task for _, task in stored], tasks)
         if self._plan.stored < self._plan.chunks:
@@ -85,11 +139,8 @@ class _Replay:
         for id, task in zip(ids, tasks, strict=True):
             if not (input := inputs.get(id)):
                 results.append(timeout_error(self._name, late, len(ids)))
-            elif reason := why_unstored(input.result, f"Job {id}"):
-                results.append(UnstoredResult(reason))
             elif input.state == "completed":
-                found = self._context.find_definition(task)
-                results.append(found.signature.result.decode(input.result) if found else json.loads(input.result))
+                results.append(_result(self._context, id, task, input.result))
             else:
                 error: Exception = JobCancelled(f"Job {id} of {task} was cancelled or removed.")
                 if input.state == "failed" and id in unsuccessful:
@@ -103,6 +154,8 @@ class _Replay:
                     self._log.before_next_step.append(partial(self._advise, error))
                     _raise_for_child(self._log, error, id)
                 results.append(error)
+        if not (late or failures):
+            self._plan.keep_results([[id, task, inputs[id].result] for id, (_, task) in zip(ids, stored, strict=True)])
         self._end("completed", failures)
         return results
 

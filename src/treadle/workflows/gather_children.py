@@ -45,17 +45,17 @@ class Children:
         self._own_id = log.attempt.claim.id
         self._records = GatherRecords(log, plan)
 
-    def start(self, calls: list[Call[Any]]) -> None:
-        """Records the calls and their jobs, and then stores the jobs."""
+    def start(self, calls: list[Call[Any]]) -> list[str]:
+        """Records the calls and their jobs, and then stores the jobs. Returns the id of each call's child."""
         context, plan = self._context, self._plan
         batch = EnqueueBatch(context, calls)
         if batch.has_transaction:
             raise StepError("A gathered call cannot have tx or on_commit.")
         with batch.outgoing() as jobs:
             jobs = list(context.stored_rules.apply(context.store, jobs))
-            if own := reread(context, self._own_id):  # if the job is gone, the first write raises
-                _refuse_own_gates(own, jobs)
-                jobs = batch.with_default_priority(jobs, own.priority)
+            own = self._log.writer.read_job()
+            _refuse_own_gates(own, jobs)
+            jobs = batch.with_default_priority(jobs, own.priority)
             jobs, merged = _merge_repeats(jobs)
             ids, tasks = [merged.get(id, id) for id in batch.ids()], [call.target.manifest.task for call in calls]
             if self._own_id in ids:
@@ -72,6 +72,7 @@ class Children:
             absorbed = self._store_chunk(first, {}, pages[:1])
             for chunk in later:
                 absorbed |= self._store_chunk(chunk, absorbed, [])
+        return [absorbed.get(id, id) for id in ids]
 
     def resume(self) -> None:
         """Stores the chunks that an earlier attempt did not get to."""
@@ -106,6 +107,8 @@ class Children:
         def fields(job: StoredJob) -> Fields:
             if job.request:
                 raise self._log.attempt.lease_lost()
+            if job.has_followup and read_spec(job.spec).workflow.gather_deadline == self._plan.deadline:
+                return {}
             # The follow-up of a cancelled job cancels its children.
             return {"has_followup": True, "spec": with_workflow(job.spec, gather_deadline=self._plan.deadline)}
 

@@ -10,7 +10,7 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from hashlib import sha256
 from typing import Any, NamedTuple, Self
 
@@ -22,6 +22,7 @@ from treadle.workflows import links
 from treadle.workflows.steps import StepLog
 
 _RECORDS_PER_READ = 20
+_MOST_KEPT_CHARS = 8192
 
 
 def records_key(name: str) -> str:
@@ -43,6 +44,7 @@ class GatherPlan:
     timed_out: bool = False
     failures: int = 0  # how many children's failures are stored, after which no retry of a child changes the answer
     calls: list[list[str]] = field(default_factory=list)  # ids and tasks, in a step of format 1, which has no pages
+    results: list[list[str]] = field(default_factory=list)  # each call's id, task and result; see `keep_results`
 
     @classmethod
     def read(cls, text: str) -> Self:
@@ -52,10 +54,15 @@ class GatherPlan:
             return cls(**value)
         return cls(calls=[list(call) for call in zip(*value, strict=True)])
 
+    def keep_results(self, results: list[list[str]]) -> None:
+        """Keeps the results if they are small, so that a replay reads nothing. Every child must have completed."""
+        if sum(len(text) for each in results for text in each) <= _MOST_KEPT_CHARS:
+            self.results = results
+
     @property
     def text(self) -> str:
         """The text to store in the step."""
-        return to_text(asdict(self))
+        return to_text(vars(self))
 
 
 class ChildFailure(NamedTuple):

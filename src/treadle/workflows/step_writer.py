@@ -38,7 +38,7 @@ class StepWriter:
         self._attempt = attempt
         self._output = output
         self.has_first_start = bool(read_spec(attempt.claim.spec).workflow.first_started_at)
-        self.job: StoredJob | None = None  # as it was read before the first step, if it was
+        self.job: StoredJob | None = None  # as it was last read, unless this attempt has changed it since
 
     def put(self, puts: list[Put]) -> None:
         """Writes records of the job in one round trip, which other jobs' steps may share."""
@@ -48,7 +48,7 @@ class StepWriter:
             # A framework's store may write in the calling thread's open transaction, which no other thread can use.
             is_shared = can_share(change) and not context.transactions
             if context.step_writes.write(change) if is_shared else context.store.apply(change) is not None:
-                self.has_first_start = True
+                self._note_landed(change)
                 return
         self.write(Change(puts=puts))
 
@@ -64,22 +64,35 @@ class StepWriter:
             attempt.note_offloaded(attempt.context.step_writes.after_queued())  # or the outcome could overtake the step
             raise
         if landed:
-            self.has_first_start = True
+            self._note_landed(change)
         else:
             await in_thread(self.write, Change(puts=puts))
 
+    def read_job(self) -> StoredJob:
+        """The job as it was last read, which `write` checks. It is read now if a write has changed it."""
+        self.job = job = self.job or self._attempt.held_job(self._attempt.context.store)
+        return job
+
     def write(self, change: Change, fields: Callable[[StoredJob], Fields] = lambda job: {}) -> list[Enqueued]:
-        """Reads the job, and then applies a change along with the job's new fields."""
+        """Applies a change along with the job's new fields, which follow from the job as it is when that lands."""
         if not (through := _THROUGH.get()):
             self._output.flush()
         store = self._attempt.context.store
         reader, apply = through or (store, store.apply)
+        claim, known = self._attempt.claim, None if through else self.job
         while True:
-            job = self._attempt.held_job(reader)
-            change.patches = [Patch(job.id, job.version, with_first_start(job, fields(job)))]
+            job = known or self._attempt.held_job(reader)
+            change.patches = [patch := Patch(job.id, job.version, with_first_start(job, fields(job)))]
+            change.held = {claim.id: claim.token} if known else {}  # since an old read, a new job may have taken the id
             if (made := apply(change)) is not None:
                 self.has_first_start |= not through  # a user's transaction may yet roll back
+                self.job = None if patch.fields or through else job
                 return made
+            known = None
+
+    def _note_landed(self, change: Change) -> None:
+        if change.patches:
+            self.has_first_start, self.job = True, None
 
     def _fenced(self, puts: list[Put]) -> Change | None:
         """The change that writes records with no read of the job first. None if that read is needed."""

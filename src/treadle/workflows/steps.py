@@ -71,6 +71,8 @@ class StepLog:
         self._storing_errors = threading.Lock()
         self.before_next_step: list[Callable[[], None]] = []  # each stores the failures that a gather gave the handler
         self.wait_locks: defaultdict[asyncio.AbstractEventLoop, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self.has_gathered = False  # the handler has gone on from a gather, so it may be gathering in a loop
+        self.in_place_until: float | None = None  # on time.monotonic(); no gather waits in place after this
         self.running: set[str] = set()  # the names of the async steps that are under way
         self._unwound: set[str] = set()  # those of them in which Suspended was raised
         self._due_at = 0  # of the attempt's suspension
@@ -286,10 +288,14 @@ class StepLog:
 
     def suspend(self, state: State, delay: Micros = 0, pauses: tuple[tuple[str, Micros], ...] = ()) -> NoReturn:
         """Ends the attempt, with the job in this state and the attempt given back."""
+        self.note_suspension(state, delay, pauses)
+        self._unwind()
+
+    def note_suspension(self, state: State, delay: Micros = 0, pauses: tuple[tuple[str, Micros], ...] = ()) -> None:
+        """Settles the outcome as `suspend` does, for a handler that is being unwound already."""
         claim = self.attempt.claim
         self.attempt.suspension = Outcome(claim.id, claim.token, state, delay=delay, refund=True, pauses=pauses)
         self._due_at = self.attempt.context.local_now() + delay
-        self._unwind()
 
     def may_outlast_wait(self, name: str) -> bool:
         """Whether a step can be stored though the attempt is suspended, since the wait is another task's."""

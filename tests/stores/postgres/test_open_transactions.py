@@ -9,6 +9,7 @@ import pytest
 from support.waiting import until
 
 from treadle import Backoff, Unique, current_job
+from treadle.stores.types import Change, ClaimRequest, LeaseOwner, Put, job_scope
 
 pytestmark = pytest.mark.parametrize("backend", ["postgres"], indirect=True)
 
@@ -125,3 +126,13 @@ def test_a_result_waits_for_a_lock_and_is_not_lost_when_the_worker_stops(backend
     Timer(1.5, tx.rollback).start()
     worker.stop()
     assert (job.info().result, job.info().attempt) == (True, 1)
+
+
+def test_a_shared_write_of_steps_does_not_wait_for_a_locked_job(backend, app, tx, ping):
+    ping.enqueue()
+    [claim] = app.store.exchange(LeaseOwner("owner", 60_000_000), 1, [], [ClaimRequest(["ping"], None, 1)]).claims
+    change = Change(puts=[Put(job_scope(claim.id), "name", "value")], held={claim.id: claim.token})
+    tx.execute(f"SELECT FROM {backend.namespace}.running FOR UPDATE")
+    assert app.store.apply(change) is None
+    tx.rollback()
+    assert app.store.apply(change) == []

@@ -1,0 +1,232 @@
+"""How many calls of the store steps, gathers and chains take, and what their shortcuts must still keep."""
+
+import asyncio
+import threading
+from collections import Counter
+
+import pytest
+
+from treadle import App, Concurrency, JobFailed, LeaseLost, current_job, testing
+from treadle.app import context_of
+from treadle.jobs.maintenance import run_maintenance
+from treadle.stores.types import Change, ClaimRequest, LeaseOwner, Outcome, Patch, Put, job_scope
+from treadle.workflows import gather_in_place
+
+OWNER = LeaseOwner("owner", 60_000_000)
+
+
+@pytest.fixture
+def local():
+    app = App("memory://")
+    yield app
+    app.close()
+
+
+@pytest.fixture
+def flow(app):
+    return app.task(lambda: None, name="flow")
+
+
+@pytest.fixture
+def patient(monkeypatch):
+    """Keeps a slow machine from ending a wait in place."""
+    monkeypatch.setattr(gather_in_place, "LONGEST_WAIT", 30)
+    monkeypatch.setattr(gather_in_place, "LONGEST_LOOP", 30)
+
+
+def count_calls(monkeypatch, store):
+    calls = Counter()
+
+    def counted(name, method):
+        def call(*args, **kwargs):
+            calls[name] += 1
+            return method(*args, **kwargs)
+
+        return call
+
+    for name in "get", "apply", "records", "lookup":
+        monkeypatch.setattr(store, name, counted(name, getattr(store, name)))
+    return calls
+
+
+def echo_task(app):
+    @app.task(attempts=1)
+    def echo(n: int) -> int:
+        return n if n >= 0 else 1 // 0
+
+    return echo
+
+
+def test_a_step_is_one_write_and_a_first_claim_reads_no_steps(app, flow, monkeypatch):
+    flow.enqueue()
+    job = flow.fetch()[0]
+    calls = count_calls(monkeypatch, context_of(app).store)
+    for n in range(10):
+        job.step(f"step {n}", int, n)
+    assert calls == {"get": 1, "apply": 10}
+
+
+def test_a_step_does_not_land_once_the_job_is_lost(app, flow):
+    id = flow.enqueue().id
+    job, store = flow.fetch()[0], context_of(app).store
+    job.step("first", int, 1)
+    assert store.apply(Change([Patch(id, store.get([id])[id].version, {"state": "ready"})])) is not None
+    again = flow.fetch()[0]
+    with pytest.raises(LeaseLost):
+        job.step("second", int, 2)
+    assert [again.step("first", int, 8), again.step("second", int, 9)] == [1, 9]
+
+
+def test_steps_that_0_1_0_stored_are_read_after_a_hand_back(app, flow):
+    id = flow.enqueue().id
+    store = context_of(app).store
+    [claim] = store.exchange(OWNER, 1, [], [ClaimRequest(["flow"], None, 1)]).claims
+    store.apply(Change(puts=[Put(job_scope(id), "step:0:first", "step 1")]))
+    store.exchange(OWNER, 2, [Outcome(id, claim.token, "ready", refund=True)], [])
+    assert flow.fetch()[0].step("first", int, 2) == 1
+
+
+@pytest.mark.parametrize("lost", [False, True])
+def test_concurrent_steps_share_a_write_and_a_lost_job_fails_alone(app, flow, monkeypatch, lost):
+    app.enqueue_many([flow.prepare() for _ in range(10)])
+    jobs, store = flow.fetch(10), context_of(app).store
+    for job in jobs:
+        job.step("first", int)
+    if lost:
+        store.apply(
+            Change([Patch(each.id, each.version, {"state": "ready"}) for each in store.get([jobs[9].id]).values()])
+        )
+    apply, sizes, reached, all_queued = store.apply, [], [], threading.Event()
+
+    def held_up(change):
+        all_queued.wait(30)
+        sizes.append(len(change.puts))
+        return apply(change)
+
+    def reach():
+        reached.append(1)
+        if len(reached) == len(jobs):
+            asyncio.get_running_loop().call_soon(all_queued.set)
+
+    async def main():
+        return await asyncio.gather(*(job.astep("second", reach) for job in jobs), return_exceptions=True)
+
+    monkeypatch.setattr(store, "apply", held_up)
+    assert [isinstance(each, LeaseLost) for each in asyncio.run(main())] == [False] * 9 + [lost]
+    assert [len(app.job(job.id).info().steps) for job in jobs] == [2] * 9 + [2 - lost]
+    assert lost or len(sizes) <= 2
+
+
+def test_a_link_of_a_chain_takes_two_writes(app, monkeypatch):
+    echo, context = echo_task(app), context_of(app)
+    last = echo.enqueue(echo.prepare(7).future_result)
+    run_maintenance(context, lambda: True, prune=False)
+    [claim] = context.store.exchange(OWNER, 1, [], [ClaimRequest([echo.name], None, 1)]).claims
+    context.store.exchange(OWNER, 2, [Outcome(claim.id, claim.token, "completed", "7")], [])
+    calls = count_calls(monkeypatch, context.store)
+    run_maintenance(context, lambda: True, prune=False)
+    assert calls == {"records": 2, "get": 1, "apply": 2}
+    assert (last.info().state, last.info().args) == ("ready", {"n": 7})
+
+
+def test_replaying_completed_gathers_reads_nothing_for_each(local, monkeypatch):
+    echo, reads = echo_task(local), []
+
+    @local.task
+    def flow() -> list[int]:
+        before, results = calls.total(), []
+        for n in range(8):
+            results += current_job().gather(f"child {n}", [echo.prepare(n)])
+            if n == 6:
+                reads.append(calls.total() - before)
+        return results
+
+    with testing.isolate(local) as sandbox:
+        calls = count_calls(monkeypatch, context_of(local).store)
+        job = flow.enqueue()
+        sandbox.drain()
+        assert (job.result(0), reads[-1]) == (list(range(8)), 1)
+
+
+def looping_task(app, numbers, starts, *, is_async=False, **options):
+    echo = echo_task(app)
+
+    def flow() -> list[int]:
+        starts.append(current_job().attempt)
+        return [current_job().gather(f"child {n}", [echo.prepare(n)])[0] for n in numbers]
+
+    async def aflow() -> list[int]:
+        starts.append(current_job().attempt)
+        return [(await current_job().agather(f"child {n}", [echo.prepare(n)]))[0] for n in numbers]
+
+    return app.task(aflow if is_async else flow, **options)
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_loop_of_quick_gathers_starts_twice_on_a_full_worker(app, patient, is_async):
+    starts = []
+    job = looping_task(app, range(5), starts, is_async=is_async).enqueue()
+    app.worker(concurrency=1).run(until_empty=True)
+    assert (job.result(0), starts) == (list(range(5)), [1, 1])
+    assert [step.state for step in job.info().steps] == ["completed"] * 5
+
+
+@pytest.mark.parametrize("reason", ["limit", "timeout", "middleware", "long loop"])
+def test_some_jobs_are_suspended_at_every_gather(local, patient, monkeypatch, reason):
+    if reason == "middleware":
+        local.middleware(lambda job: (yield))
+    if reason == "long loop":
+        monkeypatch.setattr(gather_in_place, "LONGEST_LOOP", 0)
+    options, starts = {"limit": {"limits": [Concurrency(1)]}, "timeout": {"timeout": 60}}.get(reason, {}), []
+    job = looping_task(local, range(3), starts, **options).enqueue()
+    local.worker().run(until_empty=True)
+    assert (job.result(0), starts) == ([0, 1, 2], [1] * 4)
+
+
+def test_a_child_that_fails_during_a_wait_in_place_fails_the_job(local, patient):
+    job = looping_task(local, [0, -1], []).enqueue()
+    local.worker().run(until_empty=True)
+    with pytest.raises(JobFailed, match="ZeroDivisionError"):
+        job.result(0)
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.parametrize("ending", ["slow child", "shutdown", "cancel"])
+def test_a_wait_in_place_gives_way_to_a_suspension(local, patient, monkeypatch, is_async, ending):
+    echo, reached = echo_task(local), threading.Event()
+    calls = [[echo.prepare(0)], [echo.using(queue="paused", id="slow").prepare(1)]]
+    local.queue("paused").pause()
+    if ending == "slow child":
+        monkeypatch.setattr(gather_in_place, "LONGEST_WAIT", 0.01)
+
+    def flow() -> list[int]:
+        return [current_job().gather(str(n), each)[0] for n, each in enumerate(calls)]
+
+    async def aflow() -> list[int]:
+        return [(await current_job().agather(str(n), each))[0] for n, each in enumerate(calls)]
+
+    begin = gather_in_place.InPlaceWait.begin
+
+    def noting(*args):
+        if is_in_place := begin(*args):
+            reached.set()
+        return is_in_place
+
+    monkeypatch.setattr(gather_in_place.InPlaceWait, "begin", noting)
+    job, worker = local.task(aflow if is_async else flow).enqueue(), local.worker(grace=0)
+    thread = threading.Thread(target=worker.run, kwargs={"until_empty": True})
+    thread.start()
+    assert reached.wait(30)
+    if ending == "cancel":
+        job.cancel()
+    elif ending == "shutdown":
+        worker.stop()
+    thread.join(30)
+    if ending == "cancel":
+        run_maintenance(context_of(local), lambda: True)
+        assert [job.info().state, local.job("slow").info().state] == ["cancelled"] * 2
+        return
+    assert (job.info().state, job.info().attempt) == ("waiting", 0)
+    local.queue("paused").resume()
+    local.worker().run(until_empty=True)
+    assert (job.result(0), local.jobs.count()) == ([0, 1], 3)
