@@ -16,6 +16,23 @@ CREATE TYPE sample_namespace.claim_result AS (
 	may_pass_over boolean,
 	passed_over boolean
 );
+CREATE TYPE sample_namespace.lead AS (
+	line text,
+	seq bigint,
+	size integer,
+	key_rank double precision
+);
+CREATE TYPE sample_namespace.pass AS (
+	turn bigint,
+	id text,
+	gate text,
+	kind text,
+	most bigint,
+	period bigint,
+	number bigint,
+	level double precision,
+	rule_name text
+);
 CREATE TABLE sample_namespace.live (
 seq bigint NOT NULL,
 lane bigint NOT NULL,
@@ -625,8 +642,19 @@ chosen := '{}';
 permits_taken := '{}';
 first_woken := NULL;
 decided := 0;
+IF cardinality(candidates.seen) > 1 AND goal - claimed.jobs > 1 AND cost = 0
+AND current_setting('transaction_isolation') = 'read committed'
+THEN
+verdict := "sample_namespace".pass_together(candidates.seen, rules, goal - claimed.jobs, claimed.now);
+chosen := verdict.chosen;
+permits_taken := coalesce(verdict.permits_taken, '{}');
+first_woken := verdict.first_woken;
+decided := cardinality(chosen) + verdict.woken;
+claimed.work_budget := claimed.work_budget - verdict.woken;
+END IF;
 FOR job IN SELECT ctid, live AS whole, id, task, ARRAY[priority, rank, seq] AS place FROM "sample_namespace".live
-WHERE ctid = ANY (candidates.seen) ORDER BY priority, rank, seq
+WHERE ctid = ANY (candidates.seen) AND claimed.jobs + cardinality(chosen) < goal
+ORDER BY priority, rank, seq OFFSET cardinality(chosen)
 LOOP
 IF job.place > first_woken THEN
 size := least(decided, 200);
@@ -642,7 +670,7 @@ claimed.work_budget := claimed.work_budget - coalesce("sample_namespace".args_co
 END IF;
 END IF;
 IF verdict.permits_taken IS NOT NULL THEN
-permits_taken := permits_taken || jsonb_build_object(job.id, verdict.permits_taken);
+permits_taken := permits_taken || jsonb_build_object(job.id, verdict.permits_taken::text);
 END IF;
 first_woken := least(first_woken, verdict.first_woken);
 decided := decided + 1 + verdict.woken;
@@ -713,13 +741,12 @@ PERFORM "sample_namespace".notify_waiter(id);
 RETURN token IS NOT NULL
 AND "sample_namespace".settle_job(jsonb_build_array(id, token, 'completed', result_text), true, "sample_namespace".clock()) IS NULL;
 END $_$;
-CREATE FUNCTION sample_namespace.complete_plain(tokens jsonb, results jsonb, now bigint) RETURNS text[]
+CREATE FUNCTION sample_namespace.complete_plain(tokens jsonb, results jsonb, now bigint, OUT others text[], OUT returned text[], OUT left_gates text[]) RETURNS record
 LANGUAGE plpgsql
 AS $$
 DECLARE
 ids text[] := ARRAY(SELECT jsonb_object_keys(tokens));
 done text[];
-returned text[];  -- a gate for each permit
 has_ordered boolean;
 freed_keys text[];
 freed_by text[];
@@ -755,17 +782,14 @@ INTO done, has_ordered, returned, freed_keys, freed_by FROM gone;
 IF freed_keys IS NOT NULL THEN
 PERFORM "sample_namespace".drop_keys(freed_keys, freed_by);
 END IF;
-IF returned IS NOT NULL THEN
-INSERT INTO "sample_namespace".wakeups (gate, permits) SELECT gate, count(*) FROM unnest(returned) AS gate GROUP BY gate;
-END IF;
 IF has_ordered THEN
 WITH gone AS (DELETE FROM "sample_namespace".ordered_gate_jobs WHERE id = ANY (done) RETURNING gate)
-INSERT INTO "sample_namespace".wakeups (gate) SELECT gate FROM gone;
+SELECT array_agg(gate) INTO left_gates FROM gone;
 END IF;
-IF cardinality(done) = cardinality(ids) THEN
-RETURN '{}';
+others := '{}';
+IF cardinality(done) < cardinality(ids) THEN
+others := ARRAY(SELECT unnest(ids) EXCEPT SELECT unnest(done) ORDER BY 1);
 END IF;
-RETURN ARRAY(SELECT unnest(ids) EXCEPT SELECT unnest(done) ORDER BY 1);
 END $$;
 CREATE FUNCTION sample_namespace.correct_rank(job sample_namespace.live, key_rank double precision, now bigint) RETURNS double precision[]
 LANGUAGE plpgsql
@@ -934,6 +958,23 @@ CREATE FUNCTION sample_namespace.digest(plain text) RETURNS text
 LANGUAGE sql IMMUTABLE
 AS $$
 SELECT left(encode(sha256(convert_to(plain, 'UTF8')), 'hex'), 32)
+$$;
+CREATE TABLE sample_namespace.gates (
+name text NOT NULL COLLATE pg_catalog."C",
+held integer DEFAULT 0 NOT NULL,
+opens_at bigint,
+idle_at bigint DEFAULT 0 NOT NULL,
+starts bigint DEFAULT 0 NOT NULL,
+drawn double precision DEFAULT 0 NOT NULL,
+drawn_at bigint DEFAULT 0 NOT NULL,
+reservations jsonb,
+idle_from bigint GENERATED ALWAYS AS (((idle_at / 10000000) * 10000000)) STORED
+)
+WITH (autovacuum_vacuum_scale_factor='0', autovacuum_vacuum_threshold='2000', autovacuum_vacuum_cost_delay='0', vacuum_index_cleanup='on', vacuum_truncate='false', fillfactor='70');
+CREATE FUNCTION sample_namespace.drawn_now(bucket sample_namespace.gates, period bigint, most bigint, now bigint) RETURNS double precision
+LANGUAGE sql IMMUTABLE
+AS $$
+SELECT greatest(bucket.drawn - greatest(now - bucket.drawn_at, 0) / (period::float8 / most), 0)
 $$;
 CREATE FUNCTION sample_namespace.drop_key_later(job sample_namespace.live, now bigint) RETURNS void
 LANGUAGE plpgsql
@@ -1959,17 +2000,6 @@ total := cardinality(queues);
 END LOOP;
 RETURN claimed;
 END $$;
-CREATE TABLE sample_namespace.gates (
-name text NOT NULL COLLATE pg_catalog."C",
-held integer DEFAULT 0 NOT NULL,
-opens_at bigint,
-idle_at bigint DEFAULT 0 NOT NULL,
-starts bigint DEFAULT 0 NOT NULL,
-drawn double precision DEFAULT 0 NOT NULL,
-drawn_at bigint DEFAULT 0 NOT NULL,
-reservations jsonb
-)
-WITH (autovacuum_vacuum_scale_factor='0', autovacuum_vacuum_threshold='2000', autovacuum_vacuum_cost_delay='0', vacuum_index_cleanup='on', vacuum_truncate='false');
 CREATE FUNCTION sample_namespace.fits_at(rate sample_namespace.gates, rule jsonb, amount bigint) RETURNS bigint
 LANGUAGE plpgsql
 AS $$
@@ -2794,20 +2824,85 @@ END IF;
 END LOOP;
 RETURN cardinality(numbers) = bound OR EXISTS (SELECT FROM "sample_namespace".gates WHERE opens_at <= now);
 END $$;
-CREATE FUNCTION sample_namespace.ordered_gate_for(job sample_namespace.live, rule jsonb) RETURNS text
+CREATE FUNCTION sample_namespace.ordered_gate_for(gates jsonb, rule_name text) RETURNS text
 LANGUAGE plpgsql IMMUTABLE
 AS $$
 BEGIN
-RETURN (
-SELECT entry ->> 0 FROM jsonb_array_elements(job.ordered_gates) AS entry
-WHERE starts_with((entry ->> 0) || '#', (rule ->> 'name') || '#') LIMIT 1
-);
+FOR n IN 0 .. coalesce(jsonb_array_length(gates), 0) - 1 LOOP
+IF starts_with((gates -> n ->> 0) || '#', rule_name || '#') THEN
+RETURN gates -> n ->> 0;
+END IF;
+END LOOP;
+RETURN NULL;
 END $$;
 CREATE FUNCTION sample_namespace.ordered_gate_front(gate_name text) RETURNS text
 LANGUAGE plpgsql STABLE
 AS $$
 BEGIN
 RETURN (SELECT id FROM "sample_namespace".ordered_gate_jobs WHERE gate = gate_name ORDER BY place LIMIT 1);
+END $$;
+CREATE FUNCTION sample_namespace.pass_all_leads(leads sample_namespace.lead[], now bigint, OUT woken integer, OUT first_woken double precision[]) RETURNS record
+LANGUAGE plpgsql
+AS $$
+DECLARE
+batch record;
+next record;
+size integer;
+followers tid[] := '{}';
+new_leaders tid[] := '{}';
+key_ranks float8[] := '{}';
+others "sample_namespace".lead[] := '{}';
+other "sample_namespace".lead;
+BEGIN
+DELETE FROM "sample_namespace".leaders WHERE ctid = ANY (ARRAY(
+SELECT ended.ctid FROM unnest(leads) AS lead,
+LATERAL (SELECT ctid FROM "sample_namespace".leaders WHERE line = lead.line AND seq = lead.seq LIMIT 1) AS ended
+));
+FOR batch IN
+SELECT lead.*, first.ctid AS address, first.priority, first.seq AS first_seq, CASE
+WHEN (keys -> 1 IS NULL OR coalesce("sample_namespace".fair_line(lane, priority, keys) = lead.line, true)) AND (
+SELECT seq FROM "sample_namespace".leaders WHERE line = lead.line AND seq < first.seq ORDER BY seq DESC LIMIT 1
+) IS NULL
+THEN ARRAY(
+SELECT ctid FROM "sample_namespace".live WHERE parked_on = lead.line AND lane = first.lane
+ORDER BY priority, rank, seq LIMIT lead.size FOR UPDATE SKIP LOCKED
+) END AS locked
+FROM (
+SELECT DISTINCT ON (line COLLATE "C") * FROM unnest(leads) WHERE "sample_namespace".is_line(line)
+ORDER BY line COLLATE "C", seq DESC
+) AS lead, LATERAL (
+SELECT ctid, lane, priority, seq, keys FROM "sample_namespace".live WHERE parked_on = lead.line
+ORDER BY lane, priority, rank, seq LIMIT 1
+) AS first
+LOOP
+IF batch.locked[1] IS DISTINCT FROM batch.address THEN
+others := array_append(others, ROW(batch.line, batch.seq, batch.size, batch.key_rank)::"sample_namespace".lead);
+CONTINUE;
+END IF;
+size := cardinality(batch.locked);
+followers := followers || batch.locked[:size - 1];
+new_leaders := array_append(new_leaders, batch.locked[size]);
+key_ranks := array_append(key_ranks, batch.key_rank);
+first_woken := least(first_woken,
+ARRAY[batch.priority, CASE WHEN size = 1 THEN batch.key_rank ELSE 0 END, batch.first_seq]);
+END LOOP;
+woken := cardinality(followers) + cardinality(new_leaders);
+IF followers <> '{}' THEN
+UPDATE "sample_namespace".live SET parked_on = NULL WHERE ctid = ANY (followers);
+END IF;
+IF new_leaders <> '{}' THEN
+WITH unparked AS (
+UPDATE "sample_namespace".live SET parked_on = NULL, woken_from = woken_from || parked_on,
+rank = key_ranks[array_position(new_leaders, ctid)]
+WHERE ctid = ANY (new_leaders) RETURNING woken_from[cardinality(woken_from)], seq, id
+)
+INSERT INTO "sample_namespace".leaders TABLE unparked;
+END IF;
+FOREACH other IN ARRAY others LOOP
+next := "sample_namespace".wake_line(other.line, other.size, other.key_rank, now);
+woken := woken + next.woken;
+first_woken := least(first_woken, next.first_woken);
+END LOOP;
 END $$;
 CREATE FUNCTION sample_namespace.pass_gate(gate_name text, rule jsonb, now bigint) RETURNS void
 LANGUAGE plpgsql
@@ -2842,8 +2937,7 @@ ORDER BY number LIMIT 1
 END IF;
 DELETE FROM "sample_namespace".rate_starts WHERE gate = gate_name AND number <= passed.starts - most;
 ELSE
-passed.drawn := greatest(passed.drawn - greatest(now - passed.drawn_at, 0) / (period::float8 / most), 0)
-+ amount;
+passed.drawn := "sample_namespace".drawn_now(passed, period, most, now) + amount;
 passed.drawn_at := greatest(now, passed.drawn_at);
 passed.idle_at := "sample_namespace".refilled_at(passed, 0, rule);
 END IF;
@@ -2885,6 +2979,74 @@ SELECT seq FROM "sample_namespace".live WHERE parked_on = line AND "sample_names
 ORDER BY lane, priority, rank, seq LIMIT 1 FOR UPDATE SKIP LOCKED
 ) AS next
 WHERE NOT "sample_namespace".is_led(line, next.seq, true);
+END $$;
+CREATE FUNCTION sample_namespace.pass_together(locked tid[], rules jsonb, wanted integer, now bigint, OUT chosen tid[], OUT permits_taken jsonb, OUT woken integer, OUT first_woken double precision[]) RETURNS record
+LANGUAGE plpgsql
+AS $$
+DECLARE
+jobs tid[] := ARRAY(
+SELECT ctid FROM "sample_namespace".live WHERE ctid = ANY (locked) ORDER BY priority, rank, seq LIMIT wanted
+);
+plan record := "sample_namespace".plan_passes(jobs, rules, now);
+ranks float8[] := CASE WHEN 'fair' = ANY (plan.kinds) THEN "sample_namespace".plan_turns(plan.passes) END;
+job record;
+started integer := 0;
+earliest float8[];  -- no job that these starts wake has an earlier place
+ordered_ids text[];
+leads "sample_namespace".lead[];
+sized_task text;
+size integer;
+next record;
+BEGIN
+FOR job IN
+SELECT id, task, seq, woken_from, ARRAY[priority, rank, seq] AS place, ordered_gates IS NOT NULL AS is_ordered,
+expires_at <= now OR ordered_gates IS NOT NULL AND EXISTS (
+SELECT FROM jsonb_array_elements(ordered_gates) AS entry WHERE candidate.id <> (
+SELECT id FROM "sample_namespace".ordered_gate_jobs WHERE gate = entry ->> 0 ORDER BY place LIMIT 1)
+) AS must_park,
+CASE WHEN woken_from IS NOT NULL THEN (  -- 0 for a job at a real gate
+SELECT min(CASE WHEN "sample_namespace".is_line(gate) THEN behind.seq ELSE 0 END)
+FROM unnest(woken_from) AS gate, LATERAL (
+SELECT seq FROM "sample_namespace".live WHERE parked_on = gate AND lane = candidate.lane
+ORDER BY priority, rank, seq LIMIT 1
+) AS behind
+) END AS next_seq
+FROM unnest(jobs[:plan.admitted]) WITH ORDINALITY AS each (address, turn),
+LATERAL (SELECT * FROM "sample_namespace".live WHERE ctid = address OFFSET 0) AS candidate
+ORDER BY turn
+LOOP
+EXIT WHEN job.must_park OR job.next_seq = 0 OR job.place > earliest;
+started := started + 1;
+IF job.is_ordered THEN
+ordered_ids := array_append(ordered_ids, job.id);
+END IF;
+CONTINUE WHEN job.woken_from IS NULL;
+IF job.next_seq IS NOT NULL THEN
+earliest := least(earliest, ARRAY[job.place[1], coalesce(ranks[started], 0), job.next_seq]);
+END IF;
+IF job.task IS DISTINCT FROM sized_task THEN
+sized_task := job.task;
+size := "sample_namespace".wake_size(rules -> job.task);
+END IF;
+FOR n IN 1 .. cardinality(job.woken_from) LOOP
+leads := array_append(leads,
+ROW(job.woken_from[n], job.seq, size, coalesce(ranks[started], 0))::"sample_namespace".lead);
+END LOOP;
+END LOOP;
+chosen := jobs[:started];
+woken := 0;
+IF started = 0 THEN
+RETURN;
+END IF;
+permits_taken := "sample_namespace".record_passes(plan.passes, plan.kinds, ranks, started, now);
+IF ordered_ids IS NOT NULL THEN
+UPDATE "sample_namespace".ordered_gate_jobs SET place = 0 WHERE id = ANY (ordered_ids) AND place > 0;
+END IF;
+IF leads IS NOT NULL THEN
+next := "sample_namespace".pass_all_leads(leads, now);
+woken := next.woken;
+first_woken := next.first_woken;
+END IF;
 END $$;
 CREATE FUNCTION sample_namespace.patch_job(job sample_namespace.live, fields jsonb, now bigint) RETURNS void
 LANGUAGE plpgsql
@@ -3038,6 +3200,77 @@ BEGIN
 EXECUTE format('ALTER FUNCTION %s SET enable_seqscan = off SET enable_bitmapscan = off SET enable_hashjoin = off
 SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan', entry::oid::regprocedure);
 END $$;
+CREATE FUNCTION sample_namespace.plan_passes(jobs tid[], rules jsonb, now bigint, OUT passes sample_namespace.pass[], OUT kinds text[], OUT admitted integer) RETURNS record
+LANGUAGE plpgsql
+AS $$
+DECLARE
+has_overrides boolean := EXISTS (SELECT FROM "sample_namespace".records WHERE scope IN ('overrides', 'gate_pauses'));
+BEGIN
+WITH applied AS MATERIALIZED (
+SELECT task, rule, rule ->> 'name' AS name, (rule -> 'keyed')::boolean AS keyed,
+(rule ->> 'max')::bigint AS most, (rule ->> 'period')::bigint AS period,
+(rule ->> 'burst')::bigint AS burst,
+CASE WHEN rule ? 'cost' THEN 'cost' WHEN rule ? 'kind' THEN rule ->> 'kind'
+WHEN rule ->> 'period' IS NULL THEN 'permit' WHEN rule ->> 'burst' IS NULL THEN 'window'
+ELSE 'bucket' END AS kind
+FROM jsonb_each(rules) AS each (task, listed), jsonb_array_elements(listed) AS rule
+), named AS (  -- a gate is NULL if the job lacks its key
+SELECT turn, id, rank, rule, name, most, period, burst, kind, CASE
+WHEN kind = 'ordered' THEN "sample_namespace".ordered_gate_for(ordered_gates, name)
+WHEN keyed THEN name || '#' || key ELSE name END COLLATE "C" AS gate
+FROM (
+SELECT turn, id, rank, ordered_gates, applied.*, CASE WHEN keyed THEN "sample_namespace".key_for(keys, rule) END AS key
+FROM unnest(jobs) WITH ORDINALITY AS each (address, turn),
+LATERAL (SELECT * FROM "sample_namespace".live WHERE ctid = address OFFSET 0) AS job JOIN applied USING (task)
+OFFSET 0
+) AS governed
+WHERE key IS DISTINCT FROM '' OR kind = 'fair' OR kind = 'ordered' AND ordered_gates IS NOT NULL
+), counted AS (  -- `nth` counts the set's passes through the gate
+SELECT turn, id, rank, rule, name, period, burst, kind, gate, row_number() OVER at_gate AS nth,
+CASE WHEN has_overrides THEN "sample_namespace".max_of(gate, rule) ELSE most END AS most,
+gate IS NULL OR has_overrides AND "sample_namespace".paused_until(gate, rule) > now
+OR coalesce(lag(turn) OVER at_gate = turn OR lag(rule) OVER at_gate <> rule, false) AS is_unusual
+FROM named WINDOW at_gate AS (PARTITION BY gate ORDER BY turn ROWS UNBOUNDED PRECEDING)
+), measured AS (
+SELECT counted.*, stored, coalesce((stored).starts, 0) + nth AS number, CASE kind
+WHEN 'permit' THEN coalesce((stored).held, 0) + nth
+WHEN 'bucket' THEN "sample_namespace".drawn_now(stored, period, most, now) + nth
+WHEN 'fair' THEN coalesce((SELECT rank FROM "sample_namespace".ranks WHERE name = gate), 0) END AS level
+FROM counted LEFT JOIN LATERAL (
+SELECT gates AS stored FROM "sample_namespace".gates WHERE name = gate AND kind NOT IN ('fair', 'ordered') LIMIT 1
+) AS found ON true
+OFFSET 0
+)
+SELECT array_agg(ROW(turn, id, gate, kind, most, period, number, level, name)::"sample_namespace".pass),
+array_agg(DISTINCT kind),
+coalesce(min(turn) FILTER (WHERE is_unusual OR NOT CASE kind
+WHEN 'permit' THEN level <= most
+WHEN 'bucket' THEN level <= burst
+WHEN 'window' THEN number <= most OR nth <= most AND coalesce(
+"sample_namespace".fits_at(stored, rule || jsonb_build_object('max', most), nth) <= now, true)
+WHEN 'fair' THEN nth = 1 AND rank >= level
+ELSE kind = 'ordered' END) - 1, cardinality(jobs))
+INTO passes, kinds, admitted FROM measured;
+END $$;
+CREATE FUNCTION sample_namespace.plan_turns(passes sample_namespace.pass[]) RETURNS double precision[]
+LANGUAGE plpgsql STABLE
+AS $$
+DECLARE
+pass "sample_namespace".pass;
+fair_name text;
+front float8;
+ranks float8[];
+BEGIN
+FOR pass IN SELECT * FROM unnest(passes) WHERE kind = 'fair' ORDER BY rule_name COLLATE "C", turn LOOP
+IF pass.rule_name IS DISTINCT FROM fair_name THEN
+fair_name := pass.rule_name;
+front := "sample_namespace".rank_of(fair_name);
+END IF;
+front := greatest(front, pass.level);
+ranks[pass.turn] := front + 1 / pass.most::float8;
+END LOOP;
+RETURN ranks;
+END $$;
 CREATE FUNCTION sample_namespace.promote_due(now bigint) RETURNS boolean
 LANGUAGE plpgsql
 AS $$
@@ -3125,9 +3358,10 @@ IF (SELECT number FROM "sample_namespace".wakeups ORDER BY number LIMIT 1) IS NO
 PERFORM "sample_namespace".open_gates(now);
 END IF;
 idle := ARRAY(
-SELECT name FROM "sample_namespace".gates WHERE held = 0 AND opens_at IS NULL AND idle_at <= now
+SELECT name FROM "sample_namespace".gates
+WHERE idle_from <= now AND held = 0 AND opens_at IS NULL AND idle_at <= now
 AND coalesce((reservations -> 0 ->> 'until')::bigint, 0) <= now
-ORDER BY idle_at LIMIT bound
+ORDER BY idle_from LIMIT bound
 );
 DELETE FROM "sample_namespace".rate_starts WHERE gate = ANY (idle);
 DELETE FROM "sample_namespace".gates WHERE name = ANY (idle);
@@ -3251,6 +3485,11 @@ AS $$
 BEGIN
 RAISE invalid_parameter_value USING MESSAGE = format(message, VARIADIC parts);
 END $$;
+CREATE FUNCTION sample_namespace.rank_forgotten_at(now bigint) RETURNS bigint
+LANGUAGE sql IMMUTABLE
+AS $$
+SELECT (now / (60 * 1000000) + 1) * 60 * 1000000 + 3600000000
+$$;
 CREATE FUNCTION sample_namespace.rank_of(rank_name text) RETURNS double precision
 LANGUAGE plpgsql STABLE
 AS $$
@@ -3318,17 +3557,18 @@ CREATE FUNCTION sample_namespace.recheck_gates(now bigint) RETURNS boolean
 LANGUAGE plpgsql
 AS $$
 DECLARE
-recheck record;
+names text[];
 BEGIN
 PERFORM "sample_namespace".lock_gates();
-FOR recheck IN
-SELECT gate, array_agg(ctid) AS rows
+WITH batch AS (
+SELECT gate, array_agg(ctid) AS addresses, min(number) AS first
 FROM (SELECT ctid, * FROM "sample_namespace".rechecks ORDER BY number LIMIT 10000) AS oldest
-GROUP BY gate ORDER BY min(number) LIMIT 250
-LOOP
-DELETE FROM "sample_namespace".rechecks WHERE ctid = ANY (recheck.rows);
-PERFORM "sample_namespace".wake_gate(recheck.gate, now);
-END LOOP;
+GROUP BY gate ORDER BY first LIMIT 1000
+), gone AS (
+DELETE FROM "sample_namespace".rechecks WHERE ctid = ANY (ARRAY(SELECT unnest(addresses) FROM batch))
+)
+SELECT array_agg(gate ORDER BY first) INTO names FROM batch;
+PERFORM "sample_namespace".wake_gate(gate, now) FROM unnest(names) AS gate;
 RETURN (SELECT number FROM "sample_namespace".rechecks ORDER BY number LIMIT 1) IS NOT NULL;
 END $$;
 CREATE FUNCTION sample_namespace.record_at(in_scope text, at_name text) RETURNS jsonb
@@ -3364,11 +3604,65 @@ digits text := (SELECT value FROM "sample_namespace".records WHERE scope = in_sc
 BEGIN
 RETURN CASE WHEN digits ~ '^[1-9][0-9]{0,17}$' THEN digits::bigint END;
 END $_$;
+CREATE FUNCTION sample_namespace.record_passes(passes sample_namespace.pass[], kinds text[], ranks double precision[], started integer, now bigint) RETURNS jsonb
+LANGUAGE plpgsql
+AS $$
+DECLARE
+permits_taken jsonb;
+BEGIN
+IF 'permit' = ANY (kinds) THEN
+WITH taken AS (SELECT * FROM unnest(passes) WHERE kind = 'permit' AND turn <= started), counted AS (
+INSERT INTO "sample_namespace".gates (name, held) SELECT gate, max(level) FROM taken GROUP BY gate
+ON CONFLICT (name) DO UPDATE SET held = excluded.held
+)
+SELECT jsonb_object_agg(id, gates) INTO permits_taken
+FROM (SELECT id, array_agg(gate)::text AS gates FROM taken GROUP BY id) AS each;
+END IF;
+IF 'window' = ANY (kinds) THEN
+WITH taken AS (SELECT * FROM unnest(passes) WHERE kind = 'window' AND turn <= started), latest AS (
+SELECT gate, most, period, max(number) AS number FROM taken GROUP BY gate, most, period
+), noted AS (
+INSERT INTO "sample_namespace".rate_starts SELECT gate, number, now, 1 FROM taken
+), forgotten AS (
+DELETE FROM "sample_namespace".rate_starts WHERE ctid = ANY (ARRAY(
+SELECT old.ctid FROM latest, LATERAL (
+SELECT ctid FROM "sample_namespace".rate_starts WHERE gate = latest.gate AND number <= latest.number - most
+OFFSET 0
+) AS old
+WHERE latest.number > most
+))
+)
+INSERT INTO "sample_namespace".gates AS known (name, starts, idle_at) SELECT gate, number, now + period FROM latest
+ON CONFLICT (name) DO UPDATE SET starts = excluded.starts, idle_at = greatest(known.idle_at, excluded.idle_at);
+END IF;
+IF 'bucket' = ANY (kinds) THEN
+INSERT INTO "sample_namespace".gates AS known (name, drawn, drawn_at, idle_at)
+SELECT gate, max(level), now, now + "sample_namespace".refill_time(max(level), period, most) FROM unnest(passes)
+WHERE kind = 'bucket' AND turn <= started GROUP BY gate, most, period
+ON CONFLICT (name) DO UPDATE SET drawn = excluded.drawn, drawn_at = greatest(known.drawn_at, now),
+idle_at = excluded.idle_at + greatest(known.drawn_at - now, 0);
+END IF;
+IF 'fair' = ANY (kinds) THEN
+WITH taken AS (SELECT * FROM unnest(passes) WHERE kind = 'fair' AND turn <= started), fronts AS (
+INSERT INTO "sample_namespace".ranks AS known
+SELECT rule_name, max(level) FROM taken WHERE level > 0 GROUP BY rule_name
+ON CONFLICT (name) DO UPDATE SET rank = excluded.rank WHERE known.rank < excluded.rank
+)
+INSERT INTO "sample_namespace".ranks SELECT gate, ranks[turn], "sample_namespace".rank_forgotten_at(now) FROM taken
+ON CONFLICT (name) DO UPDATE SET rank = excluded.rank, forget_at = excluded.forget_at;
+END IF;
+RETURN permits_taken;
+END $$;
+CREATE FUNCTION sample_namespace.refill_time(tokens double precision, period bigint, most bigint) RETURNS bigint
+LANGUAGE sql IMMUTABLE
+AS $$
+SELECT ceil(tokens * (period::float8 / most) - 0.001)::bigint
+$$;
 CREATE FUNCTION sample_namespace.refilled_at(bucket sample_namespace.gates, lacking double precision, rule jsonb) RETURNS bigint
 LANGUAGE sql IMMUTABLE
 AS $$
 SELECT CASE WHEN bucket.drawn <= lacking THEN 0 ELSE bucket.drawn_at
-+ ceil((bucket.drawn - lacking) * ((rule ->> 'period')::float8 / (rule ->> 'max')::float8) - 0.001)::bigint END
++ "sample_namespace".refill_time(bucket.drawn - lacking, (rule ->> 'period')::bigint, (rule ->> 'max')::bigint) END
 $$;
 CREATE FUNCTION sample_namespace.refuse(message text, reason json) RETURNS void
 LANGUAGE plpgsql
@@ -3381,6 +3675,40 @@ LANGUAGE sql
 AS $$
 SELECT "sample_namespace".refuse('The change was made from an old read.', '["stale"]')
 $$;
+CREATE FUNCTION sample_namespace.release_gates(returned text[], left_gates text[], now bigint) RETURNS void
+LANGUAGE plpgsql
+AS $$
+DECLARE
+fronts tid[];
+others text[];
+permits jsonb;  -- {gate: count}, since a join would be quadratic in a plan made for an empty table
+BEGIN
+PERFORM "sample_namespace".lock_gates();
+IF left_gates IS NOT NULL THEN
+SELECT array_agg(front) FILTER (WHERE front IS NOT NULL), array_agg(name) FILTER (WHERE front IS NULL)
+INTO fronts, others
+FROM (
+SELECT name, (
+SELECT ctid FROM "sample_namespace".live
+WHERE id = (SELECT id FROM "sample_namespace".ordered_gate_jobs WHERE gate = name ORDER BY place LIMIT 1)
+AND parked_on IS NOT DISTINCT FROM name  -- unlike =, this cannot make the planner use `live_parked`
+FOR UPDATE SKIP LOCKED
+) AS front
+FROM unnest(left_gates) AS name OFFSET 0
+) AS each;
+UPDATE "sample_namespace".live SET parked_on = NULL WHERE ctid = ANY (fronts);
+END IF;
+IF returned IS NOT NULL THEN
+SELECT jsonb_object_agg(gate, count) INTO permits
+FROM (SELECT gate, count(*) FROM unnest(returned) AS gate GROUP BY gate) AS each;
+UPDATE "sample_namespace".gates SET held = held - (permits -> name)::integer WHERE name = ANY (returned);
+END IF;
+PERFORM "sample_namespace".wake_gate(gate, now) FROM (SELECT DISTINCT unnest(returned || others) AS gate) AS each
+WHERE (SELECT lane FROM "sample_namespace".live WHERE parked_on = gate ORDER BY lane LIMIT 1) IS NOT NULL;
+IF FOUND OR fronts IS NOT NULL THEN
+PERFORM "sample_namespace".notify_workers();
+END IF;
+END $$;
 CREATE FUNCTION sample_namespace.repeat_claims(claimed sample_namespace.claim_result) RETURNS sample_namespace.claim_result
 LANGUAGE plpgsql
 AS $$
@@ -3693,9 +4021,11 @@ AS $$
 DECLARE
 overruled jsonb := '[]';
 job_id text;
+completed record;
 BEGIN
 IF tokens <> '{}' THEN
-FOREACH job_id IN ARRAY "sample_namespace".complete_plain(tokens, results, now) LOOP
+completed := "sample_namespace".complete_plain(tokens, results, now);
+FOREACH job_id IN ARRAY completed.others LOOP
 overruled := overruled || CASE WHEN skip_locked AND NOT "sample_namespace".try_lock_job(job_id)
 THEN jsonb_build_array(jsonb_build_array(job_id, tokens -> job_id, 'running'))
 ELSE coalesce("sample_namespace".settle_job(
@@ -3708,6 +4038,11 @@ overruled := overruled || CASE WHEN skip_locked AND NOT "sample_namespace".try_l
 THEN jsonb_build_array(jsonb_build_array(job_id, others -> n -> 1, 'running'))
 ELSE coalesce("sample_namespace".settle_job(others -> n, true, now), '[]') END;
 END LOOP;
+IF tokens <> '{}' THEN  -- last, since the gate lock comes after the locks of jobs
+IF completed.returned IS NOT NULL OR completed.left_gates IS NOT NULL THEN
+PERFORM "sample_namespace".release_gates(completed.returned, completed.left_gates, now);
+END IF;
+END IF;
 RETURN overruled;
 END $$;
 CREATE FUNCTION sample_namespace.settle_job(outcome jsonb, obey boolean, now bigint) RETURNS jsonb
@@ -3846,7 +4181,7 @@ attempt + 1, 'running', claimed.holder, claimed.token, claimed.now,
 enqueued_at, run_at, followup_since, keep_completed, keep_cancelled, keep_failed, priority, has_followup,
 id, queue, task, request, dedupe_frees, keys, ordered_gates, spec, args, errors, result, rank,
 CASE WHEN dedupe_frees = 'started' THEN NULL ELSE dedupe END,
-CASE WHEN permits_taken ? id THEN "sample_namespace".text_array(permits_taken -> id) END
+(permits_taken ->> id)::text[]
 FROM "sample_namespace".live WHERE ctid = ANY (chosen)
 RETURNING priority, rank, seq, id, task, queue, args, spec, attempt, errors, enqueued_at, run_at, dedupe_frees
 ), counted AS (
@@ -3902,7 +4237,7 @@ FOR n IN 0 .. coalesce(jsonb_array_length(rules), 0) - 1 LOOP
 rule := rules -> n;
 gate_name := rule ->> 'name';
 IF rule ->> 'kind' = 'ordered' THEN
-gate_name := "sample_namespace".ordered_gate_for(job, rule);
+gate_name := "sample_namespace".ordered_gate_for(job.ordered_gates, gate_name);
 IF gate_name IS NULL THEN
 lacks_key := lacks_key OR "sample_namespace".key_for(job.keys, rule) IS DISTINCT FROM '';
 ELSIF "sample_namespace".is_shut(gate_name, rule, now) THEN
@@ -4087,14 +4422,13 @@ AS $$
 DECLARE
 front float8 := "sample_namespace".rank_of(fair ->> 'name');
 weight float8 := "sample_namespace".effective_rule(gate_name, fair) ->> 'max';
-minute CONSTANT bigint := 60 * 1000000;
 BEGIN
 IF key_rank > front THEN
 front := key_rank;
 INSERT INTO "sample_namespace".ranks VALUES (fair ->> 'name', front) ON CONFLICT (name) DO UPDATE SET rank = front;
 END IF;
 key_rank := front + 1 / weight;
-INSERT INTO "sample_namespace".ranks VALUES (gate_name, key_rank, (now / minute + 1) * minute + 3600000000)
+INSERT INTO "sample_namespace".ranks VALUES (gate_name, key_rank, "sample_namespace".rank_forgotten_at(now))
 ON CONFLICT (name) DO UPDATE SET rank = key_rank, forget_at = excluded.forget_at;
 RETURN key_rank;
 END $$;
@@ -4793,7 +5127,7 @@ name text NOT NULL COLLATE pg_catalog."C",
 rank double precision NOT NULL,
 forget_at bigint
 )
-WITH (autovacuum_vacuum_scale_factor='0', autovacuum_vacuum_threshold='2000', autovacuum_vacuum_cost_delay='0', vacuum_index_cleanup='on', vacuum_truncate='false');
+WITH (autovacuum_vacuum_scale_factor='0', autovacuum_vacuum_threshold='2000', autovacuum_vacuum_cost_delay='0', vacuum_index_cleanup='on', vacuum_truncate='false', fillfactor='70');
 CREATE TABLE sample_namespace.rate_starts (
 gate text NOT NULL COLLATE pg_catalog."C",
 number bigint NOT NULL,
@@ -4828,16 +5162,13 @@ permits integer DEFAULT 0 NOT NULL
 )
 WITH (autovacuum_vacuum_scale_factor='0', autovacuum_vacuum_threshold='2000', autovacuum_vacuum_cost_delay='0', vacuum_index_cleanup='on', vacuum_truncate='false');
 INSERT INTO sample_namespace.counts VALUES ('default', 'ordered', 'scheduled', 1, 0, 0);
+INSERT INTO sample_namespace.counts VALUES ('default', 'steps', 'ready', 1, 0, 0);
 INSERT INTO sample_namespace.counts VALUES ('default', 'echo', 'waiting', 1, 0, 0);
 INSERT INTO sample_namespace.counts VALUES ('default', 'echo', 'scheduled', 1, 0, 0);
 INSERT INTO sample_namespace.counts VALUES ('default', 'ordered', 'ready', 1, 0, 0);
+INSERT INTO sample_namespace.counts VALUES ('default', 'early', 'ready', 2, 0, 0);
+INSERT INTO sample_namespace.counts VALUES ('default', 'echo', 'ready', 1, 0, 0);
 INSERT INTO sample_namespace.counts VALUES ('default', 'echo', 'cancelled', 1, 1, 0);
-INSERT INTO sample_namespace.counts VALUES ('default', 'early', 'running', 2, 2, 0);
-INSERT INTO sample_namespace.counts VALUES ('default', 'steps', 'running', 1, 1, 0);
-INSERT INTO sample_namespace.counts VALUES ('default', 'steps', 'ready', 0, 0, 0);
-INSERT INTO sample_namespace.counts VALUES ('default', 'echo', 'running', 1, 1, 0);
-INSERT INTO sample_namespace.counts VALUES ('default', 'early', 'ready', 0, 0, 0);
-INSERT INTO sample_namespace.counts VALUES ('default', 'echo', 'ready', 0, 0, 0);
 INSERT INTO sample_namespace.custom_ids VALUES ('completed');
 INSERT INTO sample_namespace.custom_ids VALUES ('failed');
 INSERT INTO sample_namespace.custom_ids VALUES ('retrying');
@@ -4852,24 +5183,27 @@ INSERT INTO sample_namespace.custom_ids VALUES ('parked');
 INSERT INTO sample_namespace.custom_ids VALUES ('ready');
 INSERT INTO sample_namespace.custom_ids VALUES ('keyed');
 INSERT INTO sample_namespace.dedupe_keys VALUES ('a51cc9e6678c025a7aeebaca875f7cfe', 'keyed', NULL);
-INSERT INTO sample_namespace.definitions VALUES ('bd3bea51ffc876590cff6c234285e1b9', '0.2.0', '{"type": ["busy_lane", "claim_result"], "view": ["current_counts", "gates_with_parked_jobs", "oldest_followup", "stored", "unfolded"], "trigger": ["notify_workers ON moves", "notify_workers ON wakeups"], "function": ["absorb(live,jsonb,bigint)", "add_jobs(jsonb,bigint)", "add_missing_keys(text)", "add_plain_job(text,text,text,bigint,text,text,integer,text,bigint,bigint,bigint,bigint,bigint)", "after_key_expiry(bigint,text,text)", "after_lock_wait(bigint)", "any_locked(text[])", "applies(jsonb,jsonb)", "args_cost(text)", "as_pairs(jsonb)", "busy_lanes(text[])", "busy_queues(text[],jsonb)", "cancel(text)", "canonical(jsonb)", "check_send_name(text,text)", "check_unique(text[])", "check_values(jsonb,jsonb,jsonb)", "check_writable()", "checked_args(jsonb,text)", "checked_rules(text,text)", "claim(text,integer,interval)", "claim_from_queue(claim_result,text,jsonb,integer)", "claim_slow(claim_result,text,jsonb,integer)", "clear_ranks(text,bigint)", "clock()", "complete(text,text,jsonb)", "complete_plain(jsonb,jsonb,bigint)", "correct_rank(live,double precision,bigint)", "cost_gates_of(jsonb)", "cost_refusal(live,text,jsonb,bigint)", "count_new(live,integer,bigint)", "count_parked(text)", "datetime_key(text)", "decimal_key(text)", "delete_job(live,bigint)", "delete_job_data(text[],bigint[])", "digest(text)", "drop_key_later(live,bigint)", "drop_keys(text[],text[])", "drop_row(text)", "effective_rule(text,jsonb)", "end_attempt(live,text,text,boolean,bigint)", "end_reservation(text,jsonb,bigint)", "enqueue(text,json,jsonb)", "enqueue(text,jsonb,jsonb)", "enqueue(text,text,jsonb)", "enter_state(live,text,bigint)", "entry_args(jsonb,bigint)", "entry_change(jsonb,bigint)", "entry_change_in(jsonb,bigint)", "entry_claims(jsonb,bigint)", "entry_dump_jobs(jsonb,bigint)", "entry_dump_rates(jsonb,bigint)", "entry_dump_records(jsonb,bigint)", "entry_enqueue_in(jsonb,bigint)", "entry_exchange(jsonb,bigint)", "entry_fold()", "entry_fold_for_reader(jsonb,bigint)", "entry_gate_use(jsonb,bigint)", "entry_gates(jsonb,bigint)", "entry_get(jsonb,bigint)", "entry_heartbeat(jsonb,bigint)", "entry_lookup(jsonb,bigint)", "entry_mark(jsonb,bigint)", "entry_now(jsonb,bigint)", "entry_page(jsonb,bigint)", "entry_records(jsonb,bigint)", "entry_restore(jsonb,bigint)", "entry_sample_ready(jsonb,bigint)", "entry_seal(jsonb,bigint)", "entry_sealed(jsonb,bigint)", "entry_settle_in(jsonb,bigint)", "entry_stats(jsonb,bigint)", "entry_sweep(jsonb,bigint)", "entry_workers(jsonb,bigint)", "fail(text,text,text,boolean)", "fair_line(bigint,integer,jsonb)", "fair_rule(jsonb)", "fill_request(claim_result,jsonb)", "fits_at(gates,jsonb,bigint)", "fold_moves()", "gate_key(jsonb,jsonb)", "has_cost(jsonb,jsonb)", "has_totals(text)", "ids_between(bigint,bigint,bigint)", "insert_row(live)", "is_finished(text)", "is_large(text)", "is_led(text,bigint,boolean)", "is_line(text)", "is_oversized(jsonb,text)", "is_shut(text,jsonb,bigint)", "job_from_template(jsonb,bigint)", "job_group_of(text,text,jsonb)", "job_keys(jsonb,jsonb,jsonb)", "jobs_as_json(text[],boolean)", "join_line(live,text,boolean)", "join_lines(live,boolean)", "join_ordered_gates(live)", "jsonb_or_string(text)", "kept_until(bigint,bigint)", "key_for(jsonb,jsonb)", "key_line(bigint,integer,jsonb)", "keys_of(jsonb,jsonb,jsonb,jsonb,jsonb)", "lane_of(text,text)", "large_args(text)", "later_reservations(jsonb,text)", "leads_kept(live,jsonb,jsonb)", "leave_ordered_gates(text,jsonb,boolean)", "leave_state(live)", "line_name(bigint,integer,jsonb)", "line_up(live)", "linked_ids(text,text)", "lock_contested(jsonb)", "lock_first_parked(text,bigint,integer,bigint)", "lock_gates()", "lock_held(jsonb)", "lock_job(text)", "lock_key(text)", "manifest_of(text)", "max_of(text,jsonb)", "may_replace(live,jsonb)", "merge_into(live,live,jsonb,bigint)", "meta_is_stale()", "meta_parts(jsonb,jsonb)", "move_job(live,text,bigint)", "needs_locked_job(text)", "next_jobs(text,jsonb,double precision[],integer)", "next_work_at(bigint)", "note_fair_rule(text,text,text)", "notify_at_commit()", "notify_waiter(text)", "notify_waiters(jsonb,jsonb)", "notify_workers()", "open_gates(bigint)", "ordered_gate_for(live,jsonb)", "ordered_gate_front(text)", "pass_gate(text,jsonb,bigint)", "pass_leads(live,text[],integer,bigint)", "pass_locked_leader(text[],bigint)", "patch_job(live,jsonb,bigint)", "patch_jobs(jsonb,bigint)", "patch_ordered_gates(live,jsonb)", "paused_until(text,jsonb)", "pick(jsonb,text)", "pin_plans(regproc)", "promote_due(bigint)", "prune(bigint)", "prune_freed_keys(text[])", "prune_gates(bigint,integer)", "prune_jobs(bigint,integer)", "prune_ranks(bigint,integer)", "prune_time(live)", "put_records(jsonb,bigint)", "raise_invalid(text,text[])", "rank_of(text)", "read_absorber(text,bigint)", "read_arguments(jsonb,jsonb)", "read_cost(jsonb,text)", "ready_since(text,text)", "real_gate(text)", "recheck_gates(bigint)", "record_at(text,text)", "record_failure(live,text,text,boolean,bigint)", "record_number(text,text)", "refilled_at(gates,double precision,jsonb)", "refuse(text,json)", "refuse_stale()", "repeat_claims(claim_result)", "reservation(live,text,bigint)", "respelt(jsonb,jsonb,jsonb)", "restore_job(jsonb)", "restore_jobs(jsonb,bigint)", "restore_rate(jsonb)", "retime_buckets(text,text,bigint)", "rules_of(text,text[])", "save_job(live)", "save_reservations(text,jsonb)", "send(text,text,jsonb,text)", "setting_of(text,jsonb)", "settle(jsonb,jsonb,jsonb,boolean,bigint)", "settle_job(jsonb,boolean,bigint)", "share_write_lock()", "shut_cost_gate(live,text[],jsonb[],text,bigint)", "shut_ordered_gate(text,jsonb)", "spec_field(text,text)", "spec_value(text,text)", "start_jobs(claim_result,tid[],jsonb)", "start_or_park(live,jsonb,bigint)", "store_job(live,jsonb,jsonb)", "store_needs(text,jsonb,jsonb)", "store_set(live,jsonb)", "stripped(text)", "take_turn(jsonb,text,double precision,bigint)", "task_names(jsonb)", "text_array(jsonb)", "to_time(bigint)", "try_change(jsonb,bigint)", "try_lock_job(text)", "unpark(live)", "wait_for_turn(live,jsonb)", "wake_at(text,bigint)", "wake_gate(text,bigint)", "wake_gates_of_rule(text,bigint)", "wake_line(text,integer,double precision,bigint)", "wake_next_in_lane(text,bigint,bigint)", "wake_reserving_job(text,bigint)", "wake_size(jsonb)", "wanted_lanes(text[],jsonb)", "why_unfit(jsonb,jsonb,bigint)", "with_amount(jsonb,text,jsonb)", "with_args(live,text)", "with_defaults(jsonb,jsonb)", "with_error(live,text,text,bigint)", "with_meta(jsonb,jsonb)", "write_refusal(integer[],boolean,boolean)"]}');
-INSERT INTO sample_namespace.gates VALUES ('Concurrency:task:limited:', 1, NULL, 0, 0, 0, 0, NULL);
+INSERT INTO sample_namespace.definitions VALUES ('272431abdce55dc301689be0fed50b89', '0.2.0', '{"type": ["busy_lane", "claim_result", "lead", "pass"], "view": ["current_counts", "gates_with_parked_jobs", "oldest_followup", "stored", "unfolded"], "trigger": ["notify_workers ON moves", "notify_workers ON wakeups"], "function": ["absorb(live,jsonb,bigint)", "add_jobs(jsonb,bigint)", "add_missing_keys(text)", "add_plain_job(text,text,text,bigint,text,text,integer,text,bigint,bigint,bigint,bigint,bigint)", "after_key_expiry(bigint,text,text)", "after_lock_wait(bigint)", "any_locked(text[])", "applies(jsonb,jsonb)", "args_cost(text)", "as_pairs(jsonb)", "busy_lanes(text[])", "busy_queues(text[],jsonb)", "cancel(text)", "canonical(jsonb)", "check_send_name(text,text)", "check_unique(text[])", "check_values(jsonb,jsonb,jsonb)", "check_writable()", "checked_args(jsonb,text)", "checked_rules(text,text)", "claim(text,integer,interval)", "claim_from_queue(claim_result,text,jsonb,integer)", "claim_slow(claim_result,text,jsonb,integer)", "clear_ranks(text,bigint)", "clock()", "complete(text,text,jsonb)", "complete_plain(jsonb,jsonb,bigint)", "correct_rank(live,double precision,bigint)", "cost_gates_of(jsonb)", "cost_refusal(live,text,jsonb,bigint)", "count_new(live,integer,bigint)", "count_parked(text)", "datetime_key(text)", "decimal_key(text)", "delete_job(live,bigint)", "delete_job_data(text[],bigint[])", "digest(text)", "drawn_now(gates,bigint,bigint,bigint)", "drop_key_later(live,bigint)", "drop_keys(text[],text[])", "drop_row(text)", "effective_rule(text,jsonb)", "end_attempt(live,text,text,boolean,bigint)", "end_reservation(text,jsonb,bigint)", "enqueue(text,json,jsonb)", "enqueue(text,jsonb,jsonb)", "enqueue(text,text,jsonb)", "enter_state(live,text,bigint)", "entry_args(jsonb,bigint)", "entry_change(jsonb,bigint)", "entry_change_in(jsonb,bigint)", "entry_claims(jsonb,bigint)", "entry_dump_jobs(jsonb,bigint)", "entry_dump_rates(jsonb,bigint)", "entry_dump_records(jsonb,bigint)", "entry_enqueue_in(jsonb,bigint)", "entry_exchange(jsonb,bigint)", "entry_fold()", "entry_fold_for_reader(jsonb,bigint)", "entry_gate_use(jsonb,bigint)", "entry_gates(jsonb,bigint)", "entry_get(jsonb,bigint)", "entry_heartbeat(jsonb,bigint)", "entry_lookup(jsonb,bigint)", "entry_mark(jsonb,bigint)", "entry_now(jsonb,bigint)", "entry_page(jsonb,bigint)", "entry_records(jsonb,bigint)", "entry_restore(jsonb,bigint)", "entry_sample_ready(jsonb,bigint)", "entry_seal(jsonb,bigint)", "entry_sealed(jsonb,bigint)", "entry_settle_in(jsonb,bigint)", "entry_stats(jsonb,bigint)", "entry_sweep(jsonb,bigint)", "entry_workers(jsonb,bigint)", "fail(text,text,text,boolean)", "fair_line(bigint,integer,jsonb)", "fair_rule(jsonb)", "fill_request(claim_result,jsonb)", "fits_at(gates,jsonb,bigint)", "fold_moves()", "gate_key(jsonb,jsonb)", "has_cost(jsonb,jsonb)", "has_totals(text)", "ids_between(bigint,bigint,bigint)", "insert_row(live)", "is_finished(text)", "is_large(text)", "is_led(text,bigint,boolean)", "is_line(text)", "is_oversized(jsonb,text)", "is_shut(text,jsonb,bigint)", "job_from_template(jsonb,bigint)", "job_group_of(text,text,jsonb)", "job_keys(jsonb,jsonb,jsonb)", "jobs_as_json(text[],boolean)", "join_line(live,text,boolean)", "join_lines(live,boolean)", "join_ordered_gates(live)", "jsonb_or_string(text)", "kept_until(bigint,bigint)", "key_for(jsonb,jsonb)", "key_line(bigint,integer,jsonb)", "keys_of(jsonb,jsonb,jsonb,jsonb,jsonb)", "lane_of(text,text)", "large_args(text)", "later_reservations(jsonb,text)", "leads_kept(live,jsonb,jsonb)", "leave_ordered_gates(text,jsonb,boolean)", "leave_state(live)", "line_name(bigint,integer,jsonb)", "line_up(live)", "linked_ids(text,text)", "lock_contested(jsonb)", "lock_first_parked(text,bigint,integer,bigint)", "lock_gates()", "lock_held(jsonb)", "lock_job(text)", "lock_key(text)", "manifest_of(text)", "max_of(text,jsonb)", "may_replace(live,jsonb)", "merge_into(live,live,jsonb,bigint)", "meta_is_stale()", "meta_parts(jsonb,jsonb)", "move_job(live,text,bigint)", "needs_locked_job(text)", "next_jobs(text,jsonb,double precision[],integer)", "next_work_at(bigint)", "note_fair_rule(text,text,text)", "notify_at_commit()", "notify_waiter(text)", "notify_waiters(jsonb,jsonb)", "notify_workers()", "open_gates(bigint)", "ordered_gate_for(jsonb,text)", "ordered_gate_front(text)", "pass_all_leads(lead[],bigint)", "pass_gate(text,jsonb,bigint)", "pass_leads(live,text[],integer,bigint)", "pass_locked_leader(text[],bigint)", "pass_together(tid[],jsonb,integer,bigint)", "patch_job(live,jsonb,bigint)", "patch_jobs(jsonb,bigint)", "patch_ordered_gates(live,jsonb)", "paused_until(text,jsonb)", "pick(jsonb,text)", "pin_plans(regproc)", "plan_passes(tid[],jsonb,bigint)", "plan_turns(pass[])", "promote_due(bigint)", "prune(bigint)", "prune_freed_keys(text[])", "prune_gates(bigint,integer)", "prune_jobs(bigint,integer)", "prune_ranks(bigint,integer)", "prune_time(live)", "put_records(jsonb,bigint)", "raise_invalid(text,text[])", "rank_forgotten_at(bigint)", "rank_of(text)", "read_absorber(text,bigint)", "read_arguments(jsonb,jsonb)", "read_cost(jsonb,text)", "ready_since(text,text)", "real_gate(text)", "recheck_gates(bigint)", "record_at(text,text)", "record_failure(live,text,text,boolean,bigint)", "record_number(text,text)", "record_passes(pass[],text[],double precision[],integer,bigint)", "refill_time(double precision,bigint,bigint)", "refilled_at(gates,double precision,jsonb)", "refuse(text,json)", "refuse_stale()", "release_gates(text[],text[],bigint)", "repeat_claims(claim_result)", "reservation(live,text,bigint)", "respelt(jsonb,jsonb,jsonb)", "restore_job(jsonb)", "restore_jobs(jsonb,bigint)", "restore_rate(jsonb)", "retime_buckets(text,text,bigint)", "rules_of(text,text[])", "save_job(live)", "save_reservations(text,jsonb)", "send(text,text,jsonb,text)", "setting_of(text,jsonb)", "settle(jsonb,jsonb,jsonb,boolean,bigint)", "settle_job(jsonb,boolean,bigint)", "share_write_lock()", "shut_cost_gate(live,text[],jsonb[],text,bigint)", "shut_ordered_gate(text,jsonb)", "spec_field(text,text)", "spec_value(text,text)", "start_jobs(claim_result,tid[],jsonb)", "start_or_park(live,jsonb,bigint)", "store_job(live,jsonb,jsonb)", "store_needs(text,jsonb,jsonb)", "store_set(live,jsonb)", "stripped(text)", "take_turn(jsonb,text,double precision,bigint)", "task_names(jsonb)", "text_array(jsonb)", "to_time(bigint)", "try_change(jsonb,bigint)", "try_lock_job(text)", "unpark(live)", "wait_for_turn(live,jsonb)", "wake_at(text,bigint)", "wake_gate(text,bigint)", "wake_gates_of_rule(text,bigint)", "wake_line(text,integer,double precision,bigint)", "wake_next_in_lane(text,bigint,bigint)", "wake_reserving_job(text,bigint)", "wake_size(jsonb)", "wanted_lanes(text[],jsonb)", "why_unfit(jsonb,jsonb,bigint)", "with_amount(jsonb,text,jsonb)", "with_args(live,text)", "with_defaults(jsonb,jsonb)", "with_error(live,text,text,bigint)", "with_meta(jsonb,jsonb)", "write_refusal(integer[],boolean,boolean)"]}');
+INSERT INTO sample_namespace.gates VALUES ('Ordered:task:ordered:', 0, NULL, 0, 0, 0, 0, NULL, DEFAULT);
+INSERT INTO sample_namespace.gates VALUES ('Concurrency:task:limited:', 1, NULL, 0, 0, 0, 0, NULL, DEFAULT);
 INSERT INTO sample_namespace.history VALUES (6, -7405519966032058566, 2, 1800000000000000, 1800000000000000, NULL, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'cancelled', 'cancelled', 'default', 'echo', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"cancelled"}', NULL, NULL, 0);
-INSERT INTO sample_namespace.history VALUES (1, -7405519966032058566, 3, 1800000000000000, 1800000000000000, 1800000000000000, 1800000000000000, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 1, false, 'completed', 'completed', 'default', 'echo', NULL, '01a2cc7c14f4cab5ce9b7102f27a:1', 'completed', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"meta":{"kept":"yes"}}', '{"word":"é \"雪\" \u0000"}', NULL, '"é \"雪\" \u0000"', 0);
-INSERT INTO sample_namespace.history VALUES (2, 7813855322414933651, 4, 1800000000000000, 1800000000000000, 1800000000000000, 1800000000000000, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 1, false, 'failed', 'failed', 'default', 'early', NULL, '01a2cc7c14f4cab5ce9b7102f27a:1', 'failed', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"attempts":1}', '{"word":"failed"}', '[{"attempt":1,"at":1800000000000000,"type":"ValueError","message":"too early","traceback":"Traceback","started":1800000000000000}]', NULL, 0);
-INSERT INTO sample_namespace.lease_owners VALUES ('01a2cc7c14f4cab5ce9b7102f27a', 1, 1800000000000000, 1800000000000000, '{"host": "vm", "pid": 1935, "queues": null, "tasks": ["echo", "unique", "limited", "ordered", "early", "steps"], "cursors": [], "slots": 10, "since": 1800000000000000, "lease": 15000000, "limits": "d0e21bb41565d768859ee1cb5b412efc"}');
+INSERT INTO sample_namespace.history VALUES (1, -7405519966032058566, 3, 1800000000000000, 1800000000000000, 1800000000000000, 1800000000000000, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 1, false, 'completed', 'completed', 'default', 'echo', NULL, '01a2cc80d2bacbbc2e588f734c03:1', 'completed', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"meta":{"kept":"yes"}}', '{"word":"é \"雪\" \u0000"}', NULL, '"é \"雪\" \u0000"', 0);
+INSERT INTO sample_namespace.history VALUES (2, 7813855322414933651, 4, 1800000000000000, 1800000000000000, 1800000000000000, 1800000000000000, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 1, false, 'failed', 'failed', 'default', 'early', NULL, '01a2cc80d2bacbbc2e588f734c03:1', 'failed', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"attempts":1}', '{"word":"failed"}', '[{"attempt":1,"at":1800000000000000,"type":"ValueError","message":"too early","traceback":"Traceback","started":1800000000000000}]', NULL, 0);
+INSERT INTO sample_namespace.lease_owners VALUES ('01a2cc80d2bacbbc2e588f734c03', 1, 1800000000000000, 1800000000000000, '{"host": "vm", "pid": 10935, "queues": null, "tasks": ["echo", "unique", "limited", "ordered", "early", "steps"], "cursors": [], "slots": 10, "since": 1800000000000000, "lease": 15000000, "limits": "d0e21bb41565d768859ee1cb5b412efc"}');
 INSERT INTO sample_namespace.lease_owners VALUES ('fetch-gone', 1, 1800000000000000, 1800000060000000, NULL);
 INSERT INTO sample_namespace.live VALUES (5, -7405519966032058566, 1, 1800000000000000, 1800000600000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'scheduled', 'scheduled', 'default', 'echo', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"scheduled"}', NULL, NULL, 0);
 INSERT INTO sample_namespace.live VALUES (8, -2262180476507121169, 1, 1800000000000000, 1800000600000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'front', 'scheduled', 'default', 'ordered', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '[["Ordered:task:ordered:", false]]', '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"front"}', NULL, NULL, 0);
 INSERT INTO sample_namespace.live VALUES (10, -2262180476507121169, 1, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, -1, 0, false, 'behind', 'ready', 'default', 'ordered', NULL, NULL, NULL, NULL, 'Ordered:task:ordered:', NULL, NULL, NULL, NULL, NULL, '[["Ordered:task:ordered:", false]]', '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"behind"}', NULL, NULL, 0);
-INSERT INTO sample_namespace.live VALUES (4, -7405519966032058566, 2, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'waiting', 'waiting', 'default', 'echo', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"awaits":true,"tied":null,"holes":"cf58a11f033f"}', '{"word":"future_result:cf58a11f033f:0"}', NULL, NULL, 0);
-INSERT INTO sample_namespace.live VALUES (7, 821316758099547392, 4, 1800000000000000, 1800000600000000, 1800000000000000, NULL, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 0, false, 'sleeping', 'scheduled', 'default', 'steps', NULL, '01a2cc7c14f4cab5ce9b7102f27a:1', 'scheduled', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"first_started_at":1800000000000000}', '{"word":"sleeping"}', NULL, NULL, 0);
-INSERT INTO sample_namespace.live VALUES (3, 7813855322414933651, 5, 1800000000000000, 1800000600000000, 1800000000000000, NULL, NULL, NULL, NULL, 3, NULL, NULL, NULL, 0, 1, true, 'retrying', 'retrying', 'default', 'early', NULL, '01a2cc7c14f4cab5ce9b7102f27a:1', 'retrying', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"retrying"}', '[{"attempt":1,"at":1800000000000000,"type":"ValueError","message":"too early","traceback":"Traceback","started":1800000000000000}]', NULL, 0);
+INSERT INTO sample_namespace.live VALUES (4, -7405519966032058566, 2, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'waiting', 'waiting', 'default', 'echo', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"awaits":true,"tied":null,"holes":"87bb156e9753"}', '{"word":"future_result:87bb156e9753:0"}', NULL, NULL, 0);
+INSERT INTO sample_namespace.live VALUES (7, 821316758099547392, 4, 1800000000000000, 1800000600000000, 1800000000000000, NULL, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 0, false, 'sleeping', 'scheduled', 'default', 'steps', NULL, '01a2cc80d2bacbbc2e588f734c03:1', 'scheduled', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"first_started_at":1800000000000000}', '{"word":"sleeping"}', NULL, NULL, 0);
+INSERT INTO sample_namespace.live VALUES (3, 7813855322414933651, 5, 1800000000000000, 1800000600000000, 1800000000000000, NULL, NULL, NULL, NULL, 3, NULL, NULL, NULL, 0, 1, true, 'retrying', 'retrying', 'default', 'early', NULL, '01a2cc80d2bacbbc2e588f734c03:1', 'retrying', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"retrying"}', '[{"attempt":1,"at":1800000000000000,"type":"ValueError","message":"too early","traceback":"Traceback","started":1800000000000000}]', NULL, 0);
 INSERT INTO sample_namespace.live VALUES (15, -8805055736111364552, 1, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'parked', 'ready', 'default', 'limited', NULL, NULL, NULL, NULL, 'Concurrency:task:limited:', NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"parked"}', NULL, NULL, 0);
 INSERT INTO sample_namespace.live VALUES (16, 5432467961150424718, 1, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 5, 0, false, 'ready', 'ready', 'other', 'echo', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"ready"}', NULL, NULL, 0);
 INSERT INTO sample_namespace.live VALUES (17, 8223053024865652138, 1, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'keyed', 'ready', 'default', 'unique', NULL, NULL, NULL, NULL, NULL, NULL, NULL, 'a51cc9e6678c025a7aeebaca875f7cfe', 'started', NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"needs_free_slot":true}', '{"word":"keyed"}', NULL, NULL, 0);
 INSERT INTO sample_namespace.meta VALUES (2, '0.2.0', NULL);
-INSERT INTO sample_namespace.metric_buckets VALUES (1800000000, 'default', 'running', 4, 0);
+INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'default', 'steps', 'ready', 'running', 0);
+INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'default', 'echo', 'ready', 'running', 0);
+INSERT INTO sample_namespace.moves VALUES (1800000000000000, 2, 'default', 'early', 'ready', 'running', 0);
 INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'default', 'echo', 'running', 'completed', 0);
 INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'default', 'early', 'running', 'failed', 0);
 INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'default', 'early', 'running', 'retrying', 0);
@@ -4883,32 +5217,32 @@ INSERT INTO sample_namespace.ordered_gate_jobs VALUES ('front', 'Ordered:task:or
 INSERT INTO sample_namespace.ordered_gate_jobs VALUES ('behind', 'Ordered:task:ordered:', 11);
 INSERT INTO sample_namespace.payloads VALUES ('waiting', NULL, '["retrying"]');
 INSERT INTO sample_namespace.progress VALUES (14, 2, '[40,"under way"]');
-INSERT INTO sample_namespace.receipts VALUES ('32254cc3-adbb-3ae1-904d-51ef60da9e00', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('03e87777-1594-64ae-4152-7a24495a74c0', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('5c85d0a1-3713-0b1c-d175-06b149cedfff', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('be1a41ef-2009-fa6b-76c0-895f40ab09de', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('8c41317b-584f-54cd-158b-3bf92d65945b', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('81962afb-dddd-af4b-d66f-94af4e805367', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('8f932a1f-83d3-3f6a-e9f4-feaeb0d13cc4', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('c5ac9b83-b9ac-e890-bd0b-1321d64594f7', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('04536578-41c7-cc32-9123-c2f98a30c1a3', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('f84c8c4a-c8d2-7500-fe6d-489bd337bdd6', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('3b29b5ca-f85a-2c12-cc74-f171b62294b3', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('f4f78b7d-f490-fc29-ff3a-9bfc3c407fcf', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('9533e553-fb02-fae4-d792-f5f5b49d9f90', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('70101889-3aa4-7e3e-2ec4-829a3ab827f7', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('e3375147-ba02-a0e5-3413-c8401d4acfe9', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('72144211-7bfb-965f-2d0a-9a255610408f', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('3fda423b-71cf-4d32-00d7-4f1e13b2b475', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('11971bc1-f562-3df3-c991-4554a4ed38e1', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('dafd4ca0-f717-e1ed-13b3-cae454fedfe5', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('8a5e9b0f-7287-05c6-24ee-e098a2df2653', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('bbf74dc9-6324-51ee-b182-9e65e97b8d2d', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('105b2954-f8d5-9c17-b5af-4eed8aa95a8c', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('e761e2bb-7e22-7c00-a81c-df027f66695e', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('c074c853-fb7c-d7ff-baac-9835a7e6909e', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('591539b6-1a34-3ec2-b96c-47de1206d345', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('d3cb67f6-b3ed-afa9-35aa-95acf033c42e', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('665f1dd6-b12b-aab3-d6e0-22df71a36646', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('b093b003-0cea-c865-34ed-e44fe880e494', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('944a661f-efc0-3cf8-7e0c-96741f650ded', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('527d80e6-d745-993b-8eea-db3e16184f22', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('529497d0-9c4d-428d-9edd-617cbbf7426b', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('7d3f392b-a1ba-ad95-ecd9-4f6700f1a9cc', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('6f1822e0-c825-1712-4bd1-11979c932f35', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('dd0c6df8-dc25-9bb8-bdd9-40ba949052f3', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('52368cfd-43fc-f507-148c-61ae8cc23807', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('fe249a6c-6094-60ad-8aab-43488ff51c74', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('e03f23f6-43a2-23af-4a4d-131c28436182', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('c36c28d5-337a-454e-f6bd-1adf639d65a7', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('899b7f61-0fa1-ebad-2f7d-b7560e5d2771', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('7f56f6b8-a881-b99f-111f-ee1693d349fd', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('2252f77b-fedb-f05c-7a8a-b55a590172dd', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('91b614da-c47a-c8e1-5d55-715327f19994', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('e90beea5-1ccf-67d7-8691-283e1d568d3a', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('df1c6ab9-63dc-5ba4-c947-25d3fcb9f712', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('4536721c-5b32-c49e-b964-36c769480125', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('d56a6ee2-6752-0940-51a3-190600f81ad7', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('5386f6e7-aa16-883e-d65c-066ddc71cab9', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('85395f1e-704c-be54-942b-31f4806ee5aa', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('04b800ad-7a82-8649-76aa-328d86fe84dc', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('04c5b1dc-54ff-f274-5a2a-a4df68af1982', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('f10f691c-80f3-80b7-ecdc-a55423ccb26f', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('3b7c2cd5-c54f-139e-85cc-a6f6df5c4471', 1800000000000000, '{"absorbed" : []}');
 INSERT INTO sample_namespace.records VALUES ('agenda', '00001800003600000000 hourly', 'hourly');
 INSERT INTO sample_namespace.records VALUES ('schedules', 'hourly', '[{"cron":null,"tz":"UTC","every":3600000000,"start":null,"times":null,"missed":"run","overlap":"allow","settings":{}},{"task":"echo","settings":{"backoff":["fixed",600000000,null,0.0],"keep":null},"parameters":["word"],"required":["word"],"defaults":{},"max_payload":8388608,"limits":[],"schedules":{}},"{\"word\":\"tick\"}","{\"timing\":\"[null,\\\"UTC\\\",3600000000,null]\",\"began\":1800000000000000,\"passed\":1800000000000000,\"ticks\":0,\"last_job\":null,\"spent\":{\"616d268d9c226b44e803\":0},\"ended_by\":null,\"name\":\"\",\"withdrawn\":null,\"grace\":0}"]');
 INSERT INTO sample_namespace.records VALUES ('declared', 'd0e21bb41565d768859ee1cb5b412efc', '{"task:limited":{"max_size":null,"limits":[{"kind":"Concurrency","name":"Concurrency:task:limited:","per":[],"max":1,"period":null,"burst":null,"skip_failed":false}]},"task:ordered":{"max_size":null,"limits":[{"kind":"Ordered","name":"Ordered:task:ordered:","per":[],"max":1,"period":null,"burst":null,"skip_failed":false}]}}');
@@ -4920,12 +5254,12 @@ INSERT INTO sample_namespace.records VALUES ('tasks', 'limited', '{"task":"limit
 INSERT INTO sample_namespace.records VALUES ('tasks', 'ordered', '{"task":"ordered","settings":{"backoff":["fixed",600000000,null,0.0],"keep":null},"parameters":["word"],"required":["word"],"defaults":{},"max_payload":8388608,"limits":[{"kind":"Ordered","name":"Ordered:task:ordered:","per":[],"max":1,"period":null,"burst":null,"skip_failed":false}],"schedules":{}}');
 INSERT INTO sample_namespace.records VALUES ('tasks', 'steps', '{"task":"steps","settings":{"backoff":["fixed",600000000,null,0.0],"keep":null},"parameters":["word"],"required":["word"],"defaults":{},"max_payload":8388608,"limits":[],"schedules":{}}');
 INSERT INTO sample_namespace.records VALUES ('tasks', 'unique', '{"task":"unique","settings":{"backoff":["fixed",600000000,null,0.0],"keep":null,"dedupe":{"kind":"Unique","per":null,"key":null,"frees":"started","pause":null,"max_wait":null}},"parameters":["word"],"required":["word"],"defaults":{},"max_payload":8388608,"limits":[],"schedules":{}}');
-INSERT INTO sample_namespace.records VALUES ('declared', 'edition', '01a2cc7c14fba7cdb5f6b56d202e 01a2cc7c15034a8c8b0a4ae5c6b3');
+INSERT INTO sample_namespace.records VALUES ('declared', 'edition', '01a2cc80d2c608295d061ce2e223 01a2cc80d2d9294637648bda005b');
 INSERT INTO sample_namespace.records VALUES ('job:retrying', 'dependant:waiting', 'result');
 INSERT INTO sample_namespace.records VALUES ('job:waiting', 'need:retrying', 'result');
 INSERT INTO sample_namespace.records VALUES ('job:sleeping', 'step:0:first', '{"kind":"step","state":"completed","order":1,"started_at":1800000000000000,"finished_at":1800000000000000} "step"');
 INSERT INTO sample_namespace.records VALUES ('job:sleeping', 'step:0:nap', '{"kind":"sleep","state":"waiting","order":2,"started_at":1800000000000000} [1800000600000000,0]');
-INSERT INTO sample_namespace.records VALUES ('history:reports', '01800000000000000 01a2cc7c1520b72858f163047c5b', '{"echo":[1,0,0,[0,0,1],[0,0,1]],"steps":[0,0,0,[0,0],[0,0,1]],"early":[0,1,1,[0,0],[0,0,2]]}');
+INSERT INTO sample_namespace.records VALUES ('history:reports', '01800000000000000 01a2cc80d30c1f3b173f08fa2f5f', '{"echo":[1,0,0,[0,0,1],[0,0,1]],"early":[0,1,1,[0,0],[0,0,2]],"steps":[0,0,0,[0,0],[0,0,1]]}');
 INSERT INTO sample_namespace.running VALUES (14, -8805055736111364552, 2, 1800000000000000, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 1, false, 'running', 'running', 'default', 'limited', 'fetch-gone', 'fetch-gone:1', NULL, NULL, NULL, NULL, '{Concurrency:task:limited:}', NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"running"}', NULL, NULL, 0);
 SELECT pg_catalog.setval('sample_namespace.seq', 17, true);
 ALTER TABLE ONLY sample_namespace.bounded_queues
@@ -4975,7 +5309,7 @@ ADD CONSTRAINT wakeups_pkey PRIMARY KEY (number);
 CREATE INDEX awaited_id ON sample_namespace.awaited USING btree (id);
 CREATE INDEX awaited_until ON sample_namespace.awaited USING btree (until);
 CREATE INDEX dedupe_keys_spent ON sample_namespace.dedupe_keys USING btree (until) WHERE (until IS NOT NULL);
-CREATE INDEX gates_idle ON sample_namespace.gates USING btree (idle_at) WHERE ((held = 0) AND (opens_at IS NULL));
+CREATE INDEX gates_idle ON sample_namespace.gates USING btree (idle_from) WHERE (opens_at IS NULL);
 CREATE INDEX gates_opening ON sample_namespace.gates USING btree (opens_at) WHERE (opens_at IS NOT NULL);
 CREATE INDEX history_followups ON sample_namespace.history USING btree (followup_since, seq) WHERE (followup_since IS NOT NULL);
 CREATE INDEX history_listed ON sample_namespace.history USING btree (lane, state, seq);

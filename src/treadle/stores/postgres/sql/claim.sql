@@ -83,7 +83,7 @@ BEGIN
     RETURN (SELECT octet_length(args) / 32768 FROM treadle.payloads WHERE id = job_id);
 END $$;
 
--- Moves the chosen jobs, which the caller has locked, to `running`. `permits_taken` is {job id: [gate, ...]}.
+-- Moves the chosen jobs, which the caller has locked, to `running`. `permits_taken` is {job id: '{gate, ...}'}.
 CREATE FUNCTION treadle.start_jobs(claimed treadle.claim_result, chosen tid[], permits_taken jsonb)
 RETURNS treadle.claim_result LANGUAGE plpgsql AS $$
 DECLARE
@@ -102,7 +102,7 @@ BEGIN
             enqueued_at, run_at, followup_since, keep_completed, keep_cancelled, keep_failed, priority, has_followup,
             id, queue, task, request, dedupe_frees, keys, ordered_gates, spec, args, errors, result, rank,
             CASE WHEN dedupe_frees = 'started' THEN NULL ELSE dedupe END,
-            CASE WHEN permits_taken ? id THEN treadle.text_array(permits_taken -> id) END
+            (permits_taken ->> id)::text[]
         FROM treadle.live WHERE ctid = ANY (chosen)
         RETURNING priority, rank, seq, id, task, queue, args, spec, attempt, errors, enqueued_at, run_at, dedupe_frees
     ), counted AS (
@@ -128,8 +128,8 @@ END $$;
 -- Claims up to `wanted` jobs of the tasks from one queue, passing over or parking those that cannot start.
 --
 -- Each round reads a window of candidates and locks them. If none needs a decision, the window starts as one set.
--- Otherwise `start_or_park` decides on each job in order. The loop ends when it has enough jobs, the queue has no more,
--- or the work budget is spent.
+-- Otherwise `pass_together` takes as many as it can, and `start_or_park` decides on the rest in order. The loop ends
+-- when it has enough jobs, the queue has no more, or the work budget is spent.
 CREATE FUNCTION treadle.claim_slow(claimed treadle.claim_result, in_queue text, tasks jsonb, wanted integer)
 RETURNS treadle.claim_result LANGUAGE plpgsql AS $$
 DECLARE
@@ -193,7 +193,7 @@ BEGIN
         END IF;
         CONTINUE WHEN chosen IS NULL;
 
-        -- Decide on each job, in order.
+        -- Decide on the first jobs as one set, and then on each of the others in order.
         IF gated THEN
             PERFORM treadle.lock_gates();
         END IF;
@@ -203,8 +203,19 @@ BEGIN
         permits_taken := '{}';
         first_woken := NULL;
         decided := 0;
+        IF cardinality(candidates.seen) > 1 AND goal - claimed.jobs > 1 AND cost = 0
+            AND current_setting('transaction_isolation') = 'read committed'
+        THEN
+            verdict := treadle.pass_together(candidates.seen, rules, goal - claimed.jobs, claimed.now);
+            chosen := verdict.chosen;
+            permits_taken := coalesce(verdict.permits_taken, '{}');
+            first_woken := verdict.first_woken;
+            decided := cardinality(chosen) + verdict.woken;
+            claimed.work_budget := claimed.work_budget - verdict.woken;
+        END IF;
         FOR job IN SELECT ctid, live AS whole, id, task, ARRAY[priority, rank, seq] AS place FROM treadle.live
-            WHERE ctid = ANY (candidates.seen) ORDER BY priority, rank, seq
+            WHERE ctid = ANY (candidates.seen) AND claimed.jobs + cardinality(chosen) < goal
+            ORDER BY priority, rank, seq OFFSET cardinality(chosen)
         LOOP
             IF job.place > first_woken THEN
                 size := least(decided, 200);
@@ -220,7 +231,7 @@ BEGIN
                 END IF;
             END IF;
             IF verdict.permits_taken IS NOT NULL THEN
-                permits_taken := permits_taken || jsonb_build_object(job.id, verdict.permits_taken);
+                permits_taken := permits_taken || jsonb_build_object(job.id, verdict.permits_taken::text);
             END IF;
             first_woken := least(first_woken, verdict.first_woken);
             decided := decided + 1 + verdict.woken;

@@ -27,12 +27,23 @@ BEGIN
     ON CONFLICT (name) DO UPDATE SET opens_at = due WHERE coalesce(gate.opens_at > due, true);
 END $$;
 
--- Returns when a token bucket will lack no more than `lacking` tokens. The 0.001 keeps a rounding error from adding a
--- microsecond.
+-- Returns how long a bucket takes to gain these tokens. The 0.001 keeps a rounding error from adding a microsecond.
+CREATE FUNCTION treadle.refill_time(tokens float8, period bigint, most bigint)
+RETURNS bigint LANGUAGE sql IMMUTABLE AS $$
+    SELECT ceil(tokens * (period::float8 / most) - 0.001)::bigint
+$$;
+
+-- Returns when a token bucket will lack no more than `lacking` tokens.
 CREATE FUNCTION treadle.refilled_at(bucket treadle.gates, lacking float8, rule jsonb)
 RETURNS bigint LANGUAGE sql IMMUTABLE AS $$
     SELECT CASE WHEN bucket.drawn <= lacking THEN 0 ELSE bucket.drawn_at
-        + ceil((bucket.drawn - lacking) * ((rule ->> 'period')::float8 / (rule ->> 'max')::float8) - 0.001)::bigint END
+        + treadle.refill_time(bucket.drawn - lacking, (rule ->> 'period')::bigint, (rule ->> 'max')::bigint) END
+$$;
+
+-- Returns how many tokens a bucket lacks now, which is 0 if it is NULL.
+CREATE FUNCTION treadle.drawn_now(bucket treadle.gates, period bigint, most bigint, now bigint)
+RETURNS float8 LANGUAGE sql IMMUTABLE AS $$
+    SELECT greatest(bucket.drawn - greatest(now - bucket.drawn_at, 0) / (period::float8 / most), 0)
 $$;
 
 -- Returns when a rate has room for a start of this cost. That may be past, or NULL if the gate remembers no start.
@@ -111,8 +122,7 @@ BEGIN
         END IF;
         DELETE FROM treadle.rate_starts WHERE gate = gate_name AND number <= passed.starts - most;
     ELSE
-        passed.drawn := greatest(passed.drawn - greatest(now - passed.drawn_at, 0) / (period::float8 / most), 0)
-            + amount;
+        passed.drawn := treadle.drawn_now(passed, period, most, now) + amount;
         passed.drawn_at := greatest(now, passed.drawn_at);
         passed.idle_at := treadle.refilled_at(passed, 0, rule);
     END IF;
@@ -127,13 +137,15 @@ BEGIN
     RETURN (SELECT id FROM treadle.ordered_gate_jobs WHERE gate = gate_name ORDER BY place LIMIT 1);
 END $$;
 
--- Returns the name of a job's gate for an ordered rule, or NULL if it has none.
-CREATE FUNCTION treadle.ordered_gate_for(job treadle.live, rule jsonb) RETURNS text LANGUAGE plpgsql IMMUTABLE AS $$
+-- Returns the one of a job's ordered gates that belongs to the rule, or NULL if none does.
+CREATE FUNCTION treadle.ordered_gate_for(gates jsonb, rule_name text) RETURNS text LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
-    RETURN (
-        SELECT entry ->> 0 FROM jsonb_array_elements(job.ordered_gates) AS entry
-        WHERE starts_with((entry ->> 0) || '#', (rule ->> 'name') || '#') LIMIT 1
-    );
+    FOR n IN 0 .. coalesce(jsonb_array_length(gates), 0) - 1 LOOP
+        IF starts_with((gates -> n ->> 0) || '#', rule_name || '#') THEN
+            RETURN gates -> n ->> 0;
+        END IF;
+    END LOOP;
+    RETURN NULL;
 END $$;
 
 -- Wakes the first of a lane's jobs that are parked on the gate, and returns its place, or NULL if there is none.
@@ -190,6 +202,42 @@ WITH RECURSIVE parked (name) AS (
     FROM parked WHERE name IS NOT NULL
 )
 SELECT name FROM parked WHERE name <> '${NEEDS_KEYS}';
+
+-- Takes back the permits of completed jobs, and wakes their gates and the ordered gates that they have left. `returned`
+-- has a gate for each permit. This takes the gate lock, and so spares an exchange the rows in `wakeups`.
+CREATE FUNCTION treadle.release_gates(returned text[], left_gates text[], now bigint)
+RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    fronts tid[];
+    others text[];
+    permits jsonb;  -- {gate: count}, since a join would be quadratic in a plan made for an empty table
+BEGIN
+    PERFORM treadle.lock_gates();
+    IF left_gates IS NOT NULL THEN
+        SELECT array_agg(front) FILTER (WHERE front IS NOT NULL), array_agg(name) FILTER (WHERE front IS NULL)
+        INTO fronts, others
+        FROM (
+            SELECT name, (
+                SELECT ctid FROM treadle.live
+                WHERE id = (SELECT id FROM treadle.ordered_gate_jobs WHERE gate = name ORDER BY place LIMIT 1)
+                    AND parked_on IS NOT DISTINCT FROM name  -- unlike =, this cannot make the planner use `live_parked`
+                FOR UPDATE SKIP LOCKED
+            ) AS front
+            FROM unnest(left_gates) AS name OFFSET 0
+        ) AS each;
+        UPDATE treadle.live SET parked_on = NULL WHERE ctid = ANY (fronts);
+    END IF;
+    IF returned IS NOT NULL THEN
+        SELECT jsonb_object_agg(gate, count) INTO permits
+        FROM (SELECT gate, count(*) FROM unnest(returned) AS gate GROUP BY gate) AS each;
+        UPDATE treadle.gates SET held = held - (permits -> name)::integer WHERE name = ANY (returned);
+    END IF;
+    PERFORM treadle.wake_gate(gate, now) FROM (SELECT DISTINCT unnest(returned || others) AS gate) AS each
+    WHERE (SELECT lane FROM treadle.live WHERE parked_on = gate ORDER BY lane LIMIT 1) IS NOT NULL;
+    IF FOUND OR fronts IS NOT NULL THEN
+        PERFORM treadle.notify_workers();
+    END IF;
+END $$;
 
 -- Takes back returned permits, and wakes the gates that may have opened. Returns true if there is more to do.
 CREATE FUNCTION treadle.open_gates(now bigint) RETURNS boolean LANGUAGE plpgsql AS $$
@@ -268,7 +316,7 @@ BEGIN
         rule := rules -> n;
         gate_name := rule ->> 'name';
         IF rule ->> 'kind' = 'ordered' THEN
-            gate_name := treadle.ordered_gate_for(job, rule);
+            gate_name := treadle.ordered_gate_for(job.ordered_gates, gate_name);
             IF gate_name IS NULL THEN
                 lacks_key := lacks_key OR treadle.key_for(job.keys, rule) IS DISTINCT FROM '${EXEMPT}';
             ELSIF treadle.is_shut(gate_name, rule, now) THEN

@@ -242,20 +242,90 @@ BEGIN
     END LOOP;
 END $$;
 
+-- A job's lead of a line, with the `size` and `key_rank` for `wake_line` when it ends.
+CREATE TYPE treadle.lead AS (line text, seq bigint, size integer, key_rank float8);
+
+-- Ends the leads and wakes the jobs that are next, as `pass_leads` does for one job. The transaction must be READ
+-- COMMITTED. It wakes the lines as one set, and leaves to `wake_line` those that have another leader, or whose next job
+-- is locked or must also join a fair line.
+CREATE FUNCTION treadle.pass_all_leads(leads treadle.lead[], now bigint, OUT woken integer, OUT first_woken float8[])
+LANGUAGE plpgsql AS $$
+DECLARE
+    batch record;
+    next record;
+    size integer;
+    followers tid[] := '{}';
+    new_leaders tid[] := '{}';
+    key_ranks float8[] := '{}';
+    others treadle.lead[] := '{}';
+    other treadle.lead;
+BEGIN
+    DELETE FROM treadle.leaders WHERE ctid = ANY (ARRAY(
+        SELECT ended.ctid FROM unnest(leads) AS lead,
+            LATERAL (SELECT ctid FROM treadle.leaders WHERE line = lead.line AND seq = lead.seq LIMIT 1) AS ended
+    ));
+    FOR batch IN
+        SELECT lead.*, first.ctid AS address, first.priority, first.seq AS first_seq, CASE
+            WHEN (keys -> 1 IS NULL OR coalesce(treadle.fair_line(lane, priority, keys) = lead.line, true)) AND (
+                SELECT seq FROM treadle.leaders WHERE line = lead.line AND seq < first.seq ORDER BY seq DESC LIMIT 1
+            ) IS NULL
+            THEN ARRAY(
+                SELECT ctid FROM treadle.live WHERE parked_on = lead.line AND lane = first.lane
+                ORDER BY priority, rank, seq LIMIT lead.size FOR UPDATE SKIP LOCKED
+            ) END AS locked
+        FROM (
+            SELECT DISTINCT ON (line COLLATE "C") * FROM unnest(leads) WHERE treadle.is_line(line)
+            ORDER BY line COLLATE "C", seq DESC
+        ) AS lead, LATERAL (
+            SELECT ctid, lane, priority, seq, keys FROM treadle.live WHERE parked_on = lead.line
+            ORDER BY lane, priority, rank, seq LIMIT 1
+        ) AS first
+    LOOP
+        IF batch.locked[1] IS DISTINCT FROM batch.address THEN
+            others := array_append(others, ROW(batch.line, batch.seq, batch.size, batch.key_rank)::treadle.lead);
+            CONTINUE;
+        END IF;
+        size := cardinality(batch.locked);
+        followers := followers || batch.locked[:size - 1];
+        new_leaders := array_append(new_leaders, batch.locked[size]);
+        key_ranks := array_append(key_ranks, batch.key_rank);
+        first_woken := least(first_woken,
+            ARRAY[batch.priority, CASE WHEN size = 1 THEN batch.key_rank ELSE 0 END, batch.first_seq]);
+    END LOOP;
+    woken := cardinality(followers) + cardinality(new_leaders);
+    IF followers <> '{}' THEN
+        UPDATE treadle.live SET parked_on = NULL WHERE ctid = ANY (followers);
+    END IF;
+    IF new_leaders <> '{}' THEN
+        WITH unparked AS (
+            UPDATE treadle.live SET parked_on = NULL, woken_from = woken_from || parked_on,
+                rank = key_ranks[array_position(new_leaders, ctid)]
+            WHERE ctid = ANY (new_leaders) RETURNING woken_from[cardinality(woken_from)], seq, id
+        )
+        INSERT INTO treadle.leaders TABLE unparked;
+    END IF;
+    FOREACH other IN ARRAY others LOOP
+        next := treadle.wake_line(other.line, other.size, other.key_rank, now);
+        woken := woken + next.woken;
+        first_woken := least(first_woken, next.first_woken);
+    END LOOP;
+END $$;
+
 -- Wakes a batch of the gates in `rechecks`, each once. Returns true if there are more.
 CREATE FUNCTION treadle.recheck_gates(now bigint) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
-    recheck record;
+    names text[];
 BEGIN
     PERFORM treadle.lock_gates();
-    FOR recheck IN
-        SELECT gate, array_agg(ctid) AS rows
+    WITH batch AS (
+        SELECT gate, array_agg(ctid) AS addresses, min(number) AS first
         FROM (SELECT ctid, * FROM treadle.rechecks ORDER BY number LIMIT 10000) AS oldest
-        GROUP BY gate ORDER BY min(number) LIMIT 250
-    LOOP
-        DELETE FROM treadle.rechecks WHERE ctid = ANY (recheck.rows);
-        PERFORM treadle.wake_gate(recheck.gate, now);
-    END LOOP;
+        GROUP BY gate ORDER BY first LIMIT 1000
+    ), gone AS (
+        DELETE FROM treadle.rechecks WHERE ctid = ANY (ARRAY(SELECT unnest(addresses) FROM batch))
+    )
+    SELECT array_agg(gate ORDER BY first) INTO names FROM batch;
+    PERFORM treadle.wake_gate(gate, now) FROM unnest(names) AS gate;
     RETURN (SELECT number FROM treadle.rechecks ORDER BY number LIMIT 1) IS NOT NULL;
 END $$;
 

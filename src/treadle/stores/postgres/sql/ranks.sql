@@ -19,21 +19,24 @@ BEGIN
     RETURN coalesce((SELECT rank FROM treadle.ranks WHERE name = rank_name), 0);
 END $$;
 
+-- Returns when to forget a rank that is written now. It is rounded up, so that most updates leave its index alone.
+CREATE FUNCTION treadle.rank_forgotten_at(now bigint) RETURNS bigint LANGUAGE sql IMMUTABLE AS $$
+    SELECT (now / (60 * ${SECOND}) + 1) * 60 * ${SECOND} + ${FAIR_MEMORY}
+$$;
+
 -- Records a start of the fair key that has this gate and rank, and returns its new rank.
 CREATE FUNCTION treadle.take_turn(fair jsonb, gate_name text, key_rank float8, now bigint)
 RETURNS float8 LANGUAGE plpgsql AS $$
 DECLARE
     front float8 := treadle.rank_of(fair ->> 'name');
     weight float8 := treadle.effective_rule(gate_name, fair) ->> 'max';
-    minute CONSTANT bigint := 60 * ${SECOND};
 BEGIN
     IF key_rank > front THEN
         front := key_rank;
         INSERT INTO treadle.ranks VALUES (fair ->> 'name', front) ON CONFLICT (name) DO UPDATE SET rank = front;
     END IF;
     key_rank := front + 1 / weight;
-    -- `forget_at` is rounded up, so that most updates leave its index alone.
-    INSERT INTO treadle.ranks VALUES (gate_name, key_rank, (now / minute + 1) * minute + ${FAIR_MEMORY})
+    INSERT INTO treadle.ranks VALUES (gate_name, key_rank, treadle.rank_forgotten_at(now))
     ON CONFLICT (name) DO UPDATE SET rank = key_rank, forget_at = excluded.forget_at;
     RETURN key_rank;
 END $$;

@@ -57,11 +57,13 @@ END $$;
 -- Completes as one set the jobs that have no stop request, as `move_job` would, and returns the ids of the others.
 -- `tokens` and `results` are objects by job id, since a join with lists would be quadratic in a plan made for an empty
 -- table. A row whose xmax is set may be locked, so it is one of the others.
-CREATE FUNCTION treadle.complete_plain(tokens jsonb, results jsonb, now bigint) RETURNS text[] LANGUAGE plpgsql AS $$
+-- `returned` and `left_gates` are for `release_gates`.
+CREATE FUNCTION treadle.complete_plain(
+    tokens jsonb, results jsonb, now bigint, OUT others text[], OUT returned text[], OUT left_gates text[]
+) LANGUAGE plpgsql AS $$
 DECLARE
     ids text[] := ARRAY(SELECT jsonb_object_keys(tokens));
     done text[];
-    returned text[];  -- a gate for each permit
     has_ordered boolean;
     freed_keys text[];
     freed_by text[];
@@ -97,17 +99,14 @@ BEGIN
     IF freed_keys IS NOT NULL THEN
         PERFORM treadle.drop_keys(freed_keys, freed_by);
     END IF;
-    IF returned IS NOT NULL THEN
-        INSERT INTO treadle.wakeups (gate, permits) SELECT gate, count(*) FROM unnest(returned) AS gate GROUP BY gate;
-    END IF;
     IF has_ordered THEN
         WITH gone AS (DELETE FROM treadle.ordered_gate_jobs WHERE id = ANY (done) RETURNING gate)
-        INSERT INTO treadle.wakeups (gate) SELECT gate FROM gone;
+        SELECT array_agg(gate) INTO left_gates FROM gone;
     END IF;
-    IF cardinality(done) = cardinality(ids) THEN
-        RETURN '{}';
+    others := '{}';
+    IF cardinality(done) < cardinality(ids) THEN
+        others := ARRAY(SELECT unnest(ids) EXCEPT SELECT unnest(done) ORDER BY 1);
     END IF;
-    RETURN ARRAY(SELECT unnest(ids) EXCEPT SELECT unnest(done) ORDER BY 1);
 END $$;
 
 -- Records an exchange's outcomes, and lists those that did not land, as `settle_job` does. Plain completions come as
@@ -118,9 +117,11 @@ RETURNS jsonb LANGUAGE plpgsql AS $$
 DECLARE
     overruled jsonb := '[]';
     job_id text;
+    completed record;
 BEGIN
     IF tokens <> '{}' THEN
-        FOREACH job_id IN ARRAY treadle.complete_plain(tokens, results, now) LOOP
+        completed := treadle.complete_plain(tokens, results, now);
+        FOREACH job_id IN ARRAY completed.others LOOP
             overruled := overruled || CASE WHEN skip_locked AND NOT treadle.try_lock_job(job_id)
                 THEN jsonb_build_array(jsonb_build_array(job_id, tokens -> job_id, 'running'))
                 ELSE coalesce(treadle.settle_job(
@@ -133,5 +134,10 @@ BEGIN
             THEN jsonb_build_array(jsonb_build_array(job_id, others -> n -> 1, 'running'))
             ELSE coalesce(treadle.settle_job(others -> n, true, now), '[]') END;
     END LOOP;
+    IF tokens <> '{}' THEN  -- last, since the gate lock comes after the locks of jobs
+        IF completed.returned IS NOT NULL OR completed.left_gates IS NOT NULL THEN
+            PERFORM treadle.release_gates(completed.returned, completed.left_gates, now);
+        END IF;
+    END IF;
     RETURN overruled;
 END $$;

@@ -41,9 +41,10 @@ BEGIN
         PERFORM treadle.open_gates(now);
     END IF;
     idle := ARRAY(
-        SELECT name FROM treadle.gates WHERE held = 0 AND opens_at IS NULL AND idle_at <= now
+        SELECT name FROM treadle.gates
+        WHERE idle_from <= now AND held = 0 AND opens_at IS NULL AND idle_at <= now
             AND coalesce((reservations -> 0 ->> 'until')::bigint, 0) <= now
-        ORDER BY idle_at LIMIT bound
+        ORDER BY idle_from LIMIT bound
     );
     DELETE FROM treadle.rate_starts WHERE gate = ANY (idle);
     DELETE FROM treadle.gates WHERE name = ANY (idle);
