@@ -154,7 +154,8 @@ def test_no_key_has_an_expiry_and_pruning_leaves_only_counters(server: RedisServ
     for _ in range(2):
         jobs.clock.advance(90_000)
         jobs.sweep()
-    assert keys(server) == {"scopes", "format", "seq", "edition", "sizes", "totals", "records:limits", "names:limits"}
+    limits = {"records:limits", "names:limits"}
+    assert keys(server) == {"scopes", "format", "seq", "edition", "sizes", "totals", "queues:t", *limits}
 
 
 def test_a_finished_small_job_takes_under_500_bytes(start: Start, connect: Open) -> None:

@@ -42,6 +42,7 @@ from treadle.stores.types import (
 
 _STATE_OF = {number: state for state, number in STATE_NUMBERS.items()}
 _id_of, _template_of = attrgetter("id"), attrgetter("template")
+_token_of, _result_of, _is_plain = attrgetter("token"), attrgetter("result"), attrgetter("is_plain")
 
 
 def new_origin() -> int:
@@ -83,21 +84,29 @@ def change(change: Change, origin: int) -> tuple[str, str]:
     return new_jobs(change.jobs, origin, patches=patches, puts=puts, held=change.held)
 
 
-def outcome_columns(outcomes: Sequence[Outcome]) -> dict[str, Sequence[object]]:
-    """Encodes outcomes as a list for each field, which costs less on both sides than an object for each outcome."""
+def outcome_columns(outcomes: Sequence[Outcome]) -> dict[str, object]:
+    """Encodes outcomes as a list for each field of a plain one, which costs less than an object for each outcome.
+
+    If some are not plain, `others` has the rest of their fields, and false for each plain outcome.
+    """
     if not outcomes:
         return {}
-    columns: dict[str, Sequence[Any]] = dict(zip(Outcome._fields, zip(*outcomes, strict=True), strict=True))
-    columns["state"] = list(map(STATE_NUMBERS.__getitem__, columns["state"]))
-    del columns["pauses"]
-    columns["is_plain"] = [outcome.is_plain for outcome in outcomes]
+    ids = list(map(_id_of, outcomes))
+    columns: dict[str, object] = {
+        "id": ids,
+        "token": list(map(_token_of, outcomes)),
+        "result": list(map(_result_of, outcomes)),
+        "has_repeats": len(set(ids)) < len(ids),
+    }
+    if not all(map(_is_plain, outcomes)):
+        columns["others"] = [not outcome.is_plain and _other_fields(outcome) for outcome in outcomes]
     return columns
 
 
 def claim_request(request: ClaimRequest) -> dict[str, object]:
     """Encodes a claim request but for its tasks, which go outside the JSON."""
     queues = None if request.queues is None else name_set(request.queues)
-    return {"queues": queues, "limit": request.limit, "turn": request.turn}
+    return {"queues": queues, "limit": request.limit, "turn": request.turn, "task_count": len(request.tasks)}
 
 
 def contents(contents: Contents) -> str:
@@ -174,6 +183,11 @@ def rate_state(fields: list[Any]) -> RateState:
 def totals(text: str) -> Totals:
     """Decodes totals, which a reply has as text."""
     return Totals._make(map(int, text.split()))
+
+
+def _other_fields(outcome: Outcome) -> dict[str, object]:
+    state = STATE_NUMBERS[outcome.state]
+    return {"state": state, "refund": outcome.refund, "delay": outcome.delay, "errors": outcome.errors}
 
 
 def _pairs(values: list[Any]) -> Iterable[tuple[Any, Any]]:

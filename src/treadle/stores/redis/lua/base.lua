@@ -4,8 +4,8 @@
 -- A script that refuses the whole call returns text, which no other reply is: see refusals.py.
 -- Times have 16 digits, but `..`, tostring and cjson.encode keep 14: only `digits` may turn a number into text.
 --
--- export: CHUNK, NONE, NULL, PREFIX, SEP, any_exists, call, commit, defer, digits, fetch, given, listeners
--- export: lowest_score, now, pack, request, scored_up_to, sealed_for, set_score, stored_format, unpack_from
+-- export: CHUNK, NONE, NULL, PREFIX, SEP, any_exists, call, call_for_each, commit, defer, digits, fetch, given
+-- export: listeners, lowest_score, now, pack, request, scored_up_to, sealed_for, set_score, stored_format, unpack_from
 
 local PREFIX = string.sub(KEYS[1], 1, -#'format' - 1) -- starts every key, with the namespace's hash tag
 local SEP = '${SEP}' -- joins two names; it is a control character, which no name may hold
@@ -51,30 +51,41 @@ local function given(value)
   if value ~= NULL then return value end
 end
 
-local deferred = {} -- by key, the command and the values that `defer` has yet to send
+local deferred = {} -- by key, what has yet to be sent: a command and its values, or the `scores` of `set_score`
+
+-- Sends a sorted set's new scores, which are false for the members that it loses.
+local function send_scores(key, scores)
+  local added, removed, added_count, removed_count = {}, {}, 0, 0
+  for member, score in pairs(scores) do
+    if score then
+      added[added_count + 1], added[added_count + 2], added_count = score, member, added_count + 2
+    else
+      removed[removed_count + 1], removed_count = member, removed_count + 1
+    end
+  end
+  if added_count > 0 then redis_call('ZADD', key, unpack(added)) end
+  if removed_count > 0 then redis_call('ZREM', key, unpack(removed)) end
+end
 
 -- Sends the writes that wait for a key.
 local function send_deferred(key)
   local values = deferred[key]
   deferred[key] = nil
+  if values.scores then return send_scores(key, values.scores) end
   redis_call(values.command, key, unpack(values, 1, values.count))
 end
 
 -- Queues a write of one or two values, so that a batch costs one command for each key.
 local function defer(command, key, first, second)
   local values = deferred[key]
-  if not values or values.command ~= command or values.count >= CHUNK then
+  local count = values and values.command == command and values.count
+  if count and count < CHUNK then
+    values[count + 1] = first
+    if second then values[count + 2], values.count = second, count + 2 else values.count = count + 1 end
+  else
     if values then send_deferred(key) end
-    values = {first, second, command = command, count = 0}
-    deferred[key] = values
+    deferred[key] = {first, second, command = command, count = second and 2 or 1}
   end
-  local count = values.count + 1
-  values[count] = first
-  if second then
-    count = count + 1
-    values[count] = second
-  end
-  values.count = count
 end
 
 -- Runs a command on a key now, after any deferred writes to that key.
@@ -83,15 +94,21 @@ local function call(command, key, ...)
   return redis_call(command, key, ...)
 end
 
--- Returns the values of a hash's fields, with false for those that the hash lacks.
-local function fetch(key, fields)
-  if #fields == 0 then return {} end
-  local values = call('HMGET', key, unpack(fields, 1, math.min(#fields, CHUNK)))
-  for first = CHUNK + 1, #fields, CHUNK do
-    local more = call('HMGET', key, unpack(fields, first, math.min(#fields, first + CHUNK - 1)))
+-- Runs a command that answers for each of a list's values, however long the list is.
+local function call_for_each(command, key, list)
+  local count = #list
+  if count == 0 then return {} end
+  local values = call(command, key, unpack(list, 1, count < CHUNK and count or CHUNK))
+  for first = CHUNK + 1, count, CHUNK do
+    local more = call(command, key, unpack(list, first, math.min(count, first + CHUNK - 1)))
     for at = 1, #more do values[first + at - 1] = more[at] end
   end
   return values
+end
+
+-- Returns the values of a hash's fields, with false for those that the hash lacks.
+local function fetch(key, fields)
+  return call_for_each('HMGET', key, fields)
 end
 
 -- Says whether any of the keys exists.
@@ -113,9 +130,15 @@ local function lowest_score(key)
   return tonumber(score)
 end
 
--- Gives a member of a sorted set its score, or with no score removes the member.
+-- Gives a member of a sorted set its score, or with no score removes the member. Any mix of the two costs two commands.
 local function set_score(key, member, score)
-  if score then defer('ZADD', key, score, member) else defer('ZREM', key, member) end
+  local values = deferred[key]
+  if not (values and values.scores and values.count < CHUNK) then
+    if values then send_deferred(key) end
+    values = {scores = {}, count = 0}
+    deferred[key] = values
+  end
+  values.scores[member], values.count = score or false, values.count + 1
 end
 
 local listeners = {should_wake = false} -- set by a write that may give a worker something to do

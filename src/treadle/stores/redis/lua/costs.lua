@@ -8,7 +8,7 @@
 -- A reservation has its job's `id` and `queue`. The first has `ends_at`, and then `waits_at`, which is the gate where
 -- the job parked once its turn had come.
 --
--- import base: listeners, now
+-- import base: NONE, listeners, now
 -- import gates: gate_of, wake_at
 -- import heap: precedes
 -- import jobs: load_job
@@ -16,9 +16,16 @@
 -- import limits: fits_at
 -- export: may_admit_another, shut_cost_gate
 
+-- Returns a gate's reservations as a list that may be changed.
+local function reservations_of(name)
+  local gate = gate_of(name)
+  if gate.reservations == NONE then gate.reservations = {} end
+  return gate.reservations
+end
+
 -- Ends a gate's first reservation.
 local function end_reservation(name)
-  local listed = gate_of(name).reservations
+  local listed = reservations_of(name)
   table.remove(listed, 1)
   if listed[1] then listed[1].ends_at = now + ${RESERVATION_GRACE} end
   wake_at(name, now)
@@ -67,7 +74,7 @@ end
 -- Returns when to look again at a gate that refuses a job, which then has a reservation or waits for one. Returns nil
 -- if the gate admits the job.
 local function cost_refusal(job, name, rule, cost)
-  local listed = gate_of(name).reservations
+  local listed = reservations_of(name)
   while listed[1] and listed[1].id ~= job.id and reservation_is_over(name, listed[1]) do end_reservation(name) end
   if listed[1] and listed[1].id ~= job.id and not may_replace(job, listed[1]) then
     wait_for_turn(job, listed)
@@ -94,7 +101,7 @@ local function shut_cost_gate(job, rules, costs, shut)
     if due then shut = name else passed[name] = true end
   end
   for _, name in ipairs(names) do
-    local listed = gate_of(name).reservations
+    local listed = reservations_of(name)
     local is_first = listed[1] and listed[1].id == job.id
     if due and name == shut then
       wake_at(name, due)

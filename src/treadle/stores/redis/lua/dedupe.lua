@@ -2,7 +2,7 @@
 --
 -- import base: call, defer, now, set_score
 -- import keys: DEDUPE, DEDUPE_EXPIRY
--- export: free_key, hold_key, key_frees, key_holder, rename_key, state_frees_key, take_key
+-- export: free_key, frees_for, hold_key, key_frees, key_holder, rename_key, state_frees_key, take_key
 
 -- Returns the id of the job that holds a key, and the key's `frees`.
 local function key_holder(key)
@@ -10,11 +10,16 @@ local function key_holder(key)
   if held then return cmsgpack.unpack(held) end
 end
 
+-- Returns a key's `frees`, or nil if there is no key or the job `id` does not hold it.
+local function frees_for(id, key)
+  if not key then return nil end
+  local holder, frees = key_holder(key)
+  if holder == id then return frees end
+end
+
 -- Returns the `frees` of the job's key, or nil if the job holds none.
 local function key_frees(job)
-  if not job.dedupe_key then return nil end
-  local id, frees = key_holder(job.dedupe_key)
-  if id == job.id then return frees end
+  return job.dedupe_key and frees_for(job.id, job.dedupe_key)
 end
 
 -- Makes a job the holder of a key.
@@ -28,10 +33,10 @@ local function take_key(id, dedupe)
   hold_key(id, dedupe.key, type(dedupe.frees) == 'number' and now + dedupe.frees or dedupe.frees)
 end
 
--- Frees a key, whichever job holds it.
-local function free_key(key)
+-- Frees a key, whichever job holds it. A caller that knows the key's `frees` may save a write by passing it.
+local function free_key(key, frees)
   defer('HDEL', DEDUPE, key)
-  defer('ZREM', DEDUPE_EXPIRY, key)
+  if type(frees) ~= 'string' then set_score(DEDUPE_EXPIRY, key, nil) end
 end
 
 -- If the job holds the key `old` and no job has `new`, has it hold `new` instead.

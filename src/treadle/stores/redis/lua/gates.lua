@@ -4,16 +4,15 @@
 -- which goes back to its source. When a woken job moves on and the gate is not shut, the next of its lane is woken.
 -- So a lane that is paused or has no worker holds up only itself.
 --
--- import base: NONE, call, defer, listeners, pack, set_score, unpack_from
+-- import base: NONE, call, defer, digits, listeners, pack, set_score, unpack_from
 -- import indexes: index_job, unindex_job
--- import jobs: NEVER, id_of, load_job, ranked_ref, write_job
--- import keys: GATES, GATES_BY_EDITION, GATES_BY_PARKED, IDLE_GATES, LIMITS_EDITION, OPENING_GATES
--- import keys: RATE_GATES, ordered_gate_key, parked_key, parked_lanes_key
+-- import jobs: NEVER, decode_outline, id_of, load_job, ranked_ref, write_job, write_outline
+-- import keys: GATES, GATES_BY_EDITION, GATES_BY_PARKED, IDLE_GATES, JOBS, LIMITS_EDITION, OPENING_GATES, RATE_GATES
+-- import keys: ordered_gate_key, parked_key, parked_lanes_key
 -- import lines: advance_lines, flush_lines, join_lines, leave_lines, recheck_lines
 -- import ranks: set_rank
--- export: EXPIRED, flush_gates, front_of, gate_of, leave_gates, leave_ordered_gate, ordered_gates_of, park
--- export: wake_gate, wake_next_job, wake_parked_jobs
--- export: place_job, reopen_gate, wake_at
+-- export: EXPIRED, flush_gates, front_of, gate_of, leave_gates, leave_ordered_gate, ordered_gates_of, park, place_job
+-- export: reopen_gate, wake_at, wake_gate, wake_next_job, wake_parked_jobs
 
 -- held, parked, opens_at, idle_at, drawn, drawn_at. A rate with a burst lacked `drawn` tokens at the time `drawn_at`.
 -- `parked` includes the jobs that are in line behind a parked one. Any reservations (see costs.lua) follow as
@@ -35,12 +34,13 @@ local gates_to_wake = {} -- a set of names
 local function gate_of(name)
   local gate = gates[name]
   if not gate then
-    local stored = call('HGET', GATES, name) or pack(GATE_LAYOUT, 0, 0, NEVER, 0, 0, 0)
-    local held, parked, opens_at, idle_at, drawn, drawn_at, rest_at = unpack_from(GATE_LAYOUT, stored)
+    local stored = call('HGET', GATES, name)
+    local held, parked, opens_at, idle_at, drawn, drawn_at, rest_at = 0, 0, NEVER, 0, 0, 0, nil
+    if stored then held, parked, opens_at, idle_at, drawn, drawn_at, rest_at = unpack_from(GATE_LAYOUT, stored) end
     gate = {
       held = held, parked = parked, opens_at = opens_at, idle_at = idle_at, drawn = drawn, drawn_at = drawn_at,
-      stored = stored, was_parked = parked, was_rate = idle_at > 0,
-      reservations = rest_at <= #stored and cmsgpack.unpack(string.sub(stored, rest_at)) or {},
+      stored = stored,
+      reservations = stored and rest_at <= #stored and cmsgpack.unpack(string.sub(stored, rest_at)) or NONE,
     }
     gates[name] = gate
   end
@@ -64,7 +64,7 @@ local function park(job, name)
   if not is_gate(name) then return end
   local gate = gate_of(name)
   gate.parked = gate.parked + 1
-  defer('ZADD', parked_key(name, job.lane), job.priority, ranked_ref(job))
+  defer('ZADD', parked_key(name, job.lane), digits(job.priority), ranked_ref(job))
   recheck_lines(job)
   defer('SADD', parked_lanes_key(name), job.lane)
 end
@@ -83,12 +83,12 @@ end
 
 -- Wakes the gates that a job which is leaving may have reserved, so that others find the reservation over.
 local function wake_cost_gates(job)
-  if not string.find(job.keys or '', '${COST_PREFIX}', 1, true) then return end
-  local key_for, names, may_have_reserved = {}, {}, job.woken_from
-  for _, pair in ipairs(cjson.decode(job.keys)) do key_for[pair[1]] = pair[2] end
-  for key_name in pairs(key_for) do
+  if not string.find(job.keys, '${COST_PREFIX}', 1, true) then return end
+  local keys, names, may_have_reserved = {}, {}, job.woken_from
+  for _, pair in ipairs(cjson.decode(job.keys)) do keys[pair[1]] = pair[2] end
+  for key_name in pairs(keys) do
     local rule_name = string.match(key_name, '^${COST_PREFIX}(.*)')
-    local name = rule_name and key_for[rule_name] and rule_name .. '#' .. key_for[rule_name] or rule_name
+    local name = rule_name and keys[rule_name] and rule_name .. '#' .. keys[rule_name] or rule_name
     names[#names + 1], may_have_reserved = name, may_have_reserved or (name and name == job.parked_on)
   end
   for _, name in ipairs(may_have_reserved and names or NONE) do wake_gate(name) end
@@ -97,11 +97,12 @@ end
 -- Unparks a job, and has its lines and each gate that woke it wake another in its place. The job must be out of its
 -- indexes.
 local function leave_gates(job)
-  if job.parked_on or job.woken_from then wake_cost_gates(job) end
+  if job.keys and (job.parked_on or job.woken_from) then wake_cost_gates(job) end
   leave_lines(job)
   unpark(job)
-  set_rank(job, nil)
-  for _, name in ipairs(job.woken_from or NONE) do wake_gate(name) end
+  if job.rank then set_rank(job, nil) end
+  if not job.woken_from then return end
+  for _, name in ipairs(job.woken_from) do wake_gate(name) end
   job.woken_from = nil
 end
 
@@ -139,13 +140,17 @@ local function wake_parked_jobs()
   advance_lines()
 end
 
--- Returns the job's ordered gates, each with the fields of `OrderedGate`.
+local known_ordered_gates = {} -- by their JSON, what `ordered_gates_of` has returned
+
+-- Returns the job's ordered gates, each with the fields of `OrderedGate`. The list must not be changed.
 local function ordered_gates_of(job)
-  if not job.ordered_gates then return NONE end
-  local found = cjson.decode(job.ordered_gates)
-  for at, stored in ipairs(found) do
-    local gate, skip_failed = unpack(stored)
-    found[at] = {gate = gate, skip_failed = skip_failed}
+  local json = job.ordered_gates
+  if not json then return NONE end
+  local found = known_ordered_gates[json]
+  if not found then
+    found = cjson.decode(json)
+    for at = 1, #found do found[at] = {gate = found[at][1], skip_failed = found[at][2]} end
+    known_ordered_gates[json] = found
   end
   return found
 end
@@ -156,10 +161,13 @@ local function front_of(name)
 end
 
 -- Indexes a job. A ready one that is new to its gates is first parked, if it is behind at an ordered gate or in a line.
-local function place_job(job)
+-- `fronted` may name an ordered gate whose front the job is known to be.
+local function place_job(job, fronted)
   if job.state == ${READY} and not (job.parked_on or job.line or job.woken_from) then
-    for _, ordered in ipairs(ordered_gates_of(job)) do
-      if not job.parked_on and front_of(ordered.gate) ~= job.id then park(job, ordered.gate) end
+    local ordered = ordered_gates_of(job)
+    for at = 1, #ordered do
+      local name = ordered[at].gate
+      if not job.parked_on and name ~= fronted and front_of(name) ~= job.id then park(job, name) end
     end
     if job.keys and not job.parked_on then join_lines(job) end
   end
@@ -169,14 +177,16 @@ end
 -- Unparks the job at the front of an ordered gate. Returns false if the gate is empty, or of another kind.
 local function wake_front(name)
   local front = front_of(name)
-  local job = front and load_job(front)
-  if job and job.parked_on == name then
+  local packed = front and call('HGET', JOBS, front)
+  if not packed then return front ~= nil end
+  local job, head = decode_outline(front, packed)
+  if job.parked_on == name then
     unindex_job(job)
     leave_gates(job)
-    place_job(job)
-    write_job(job)
+    place_job(job, name)
+    write_outline(job, head)
   end
-  return front ~= nil
+  return true
 end
 
 -- Wakes a gate of any kind whose time has come. An ordered gate's front need not be the first of its lane, and
@@ -195,27 +205,40 @@ local function leave_ordered_gate(name, id)
   if call('ZREM', ordered_gate_key(name), id) > 0 then wake_front(name) end
 end
 
--- Wakes the jobs at gates that may have opened, then writes each changed gate and its entries in the gates' indexes.
+-- Writes a gate, and those of its entries in the gates' indexes that have changed. Returns true if the stored gate
+-- has nothing left to remember, and the caller must delete it.
+local function write_gate(name, gate)
+  local held, parked, idle_at, stored, first = gate.held, gate.parked, gate.idle_at, gate.stored, gate.reservations[1]
+  local opens_at, is_idle = parked > 0 and gate.opens_at or NEVER, held + parked == 0
+  local packed = (not is_idle or idle_at > 0 or first ~= nil)
+    and pack(GATE_LAYOUT, held, parked, opens_at, idle_at, gate.drawn, gate.drawn_at)
+  if first then packed = packed .. cmsgpack.pack(gate.reservations) end
+  if packed == stored then return end
+  if packed then defer('HSET', GATES, name, packed) end
+  local old_held, old_parked, old_opens_at, old_idle_at = 0, 0, NEVER, 0
+  if stored then old_held, old_parked, old_opens_at, old_idle_at = unpack_from(GATE_LAYOUT, stored) end
+  if opens_at ~= old_opens_at then set_score(OPENING_GATES, name, opens_at ~= NEVER and opens_at) end
+  if is_idle and packed then
+    set_score(IDLE_GATES, name, digits(math.max(idle_at, first and first.ends_at or 0)))
+  elseif stored and old_held + old_parked == 0 then
+    set_score(IDLE_GATES, name, nil)
+  end
+  if idle_at > 0 and old_idle_at <= 0 then defer('ZADD', RATE_GATES, '0', name) end
+  if parked ~= old_parked then set_score(GATES_BY_PARKED, name, parked > 0 and digits(-parked)) end
+  if (parked > 0) ~= (old_parked > 0) then
+    set_score(GATES_BY_EDITION, name, parked > 0 and (call('GET', LIMITS_EDITION) or 0))
+  end
+  return not packed
+end
+
+-- Wakes the jobs at gates that may have opened, then writes each changed gate.
 local function flush_gates()
   wake_parked_jobs()
   for name, count in pairs(flush_lines()) do gate_of(name).parked = gate_of(name).parked + count end
+  local emptied = {} -- deleted last, so that the writes are one command
   for name, gate in pairs(gates) do
-    if gate.parked == 0 then gate.opens_at = NEVER end
-    local packed = pack(GATE_LAYOUT, gate.held, gate.parked, gate.opens_at, gate.idle_at, gate.drawn, gate.drawn_at)
-    local first = gate.reservations[1]
-    if first then packed = packed .. cmsgpack.pack(gate.reservations) end
-    if packed ~= gate.stored then
-      defer('HSET', GATES, name, packed)
-      if gate.parked + gate.was_parked > 0 then
-        set_score(OPENING_GATES, name, gate.opens_at ~= NEVER and gate.opens_at)
-      end
-      set_score(IDLE_GATES, name, gate.held + gate.parked == 0 and math.max(gate.idle_at, first and first.ends_at or 0))
-      if gate.parked ~= gate.was_parked then set_score(GATES_BY_PARKED, name, gate.parked > 0 and -gate.parked) end
-      if gate.idle_at > 0 and not gate.was_rate then defer('ZADD', RATE_GATES, '0', name) end
-      if (gate.parked > 0) ~= (gate.was_parked > 0) then
-        set_score(GATES_BY_EDITION, name, gate.parked > 0 and (call('GET', LIMITS_EDITION) or 0))
-      end
-    end
+    if write_gate(name, gate) then emptied[#emptied + 1] = name end
     gates[name] = nil
   end
+  for at = 1, #emptied do defer('HDEL', GATES, emptied[at]) end
 end

@@ -5,8 +5,9 @@
 --
 -- import base: call, defer, fetch, pack, unpack_from
 -- import keys: JOBS, held_key
--- export: ABSENT, APART, JOB_LAYOUT, NEVER, decode_job, held_jobs, holder_of, id_of, load_job, owner_of_token
--- export: rank_in, ranked_ref, read_payload, ref, save_job, write_job, write_payload
+-- export: ABSENT, APART, JOB_LAYOUT, NEVER, decode_job, decode_outline, held_jobs, holder_of, id_of, key_for, load_job
+-- export: outline_extras, outline_of, owner_of_token, ranked_ref, read_payload, ref, save_job, split_refs, write_job
+-- export: write_outline, write_payload
 
 -- state, outcome, version, attempt, priority, seq, origin, enqueued_at, run_at, started_at, finished_at,
 -- token, lane, keep, spec, args, result
@@ -90,10 +91,51 @@ local function write_job(job)
   ) .. pack_extras(job))
 end
 
+-- Returns a job's outline: a table of its extras, with only its id, state, lane, priority and seq beside them. That is
+-- all that gates, lines and indexes read of a ready job, and it costs half as much as the whole table.
+local function outline_of(id, state, lane, priority, seq, packed, extras_at)
+  local job = extras_at <= #packed and cmsgpack.unpack(string.sub(packed, extras_at)) or {}
+  job.id, job.state, job.lane, job.priority, job.seq = id, state, lane, priority, seq
+  return job
+end
+
+-- Returns an outline's extras as `pack_extras` does a job's.
+local function outline_extras(job)
+  local id, state, lane, priority, seq = job.id, job.state, job.lane, job.priority, job.seq
+  job.id, job.state, job.lane, job.priority, job.seq = nil, nil, nil, nil, nil
+  local extras = next(job) and cmsgpack.pack(job) or ''
+  job.id, job.state, job.lane, job.priority, job.seq = id, state, lane, priority, seq
+  return extras
+end
+
+-- Returns the outline of a packed job, and the part of the packed job that comes before its extras.
+local function decode_outline(id, packed)
+  local state, _, _, _, priority, seq, _, _, _, _, _, _, lane, _, _, _, _, extras_at = unpack_from(JOB_LAYOUT, packed)
+  return outline_of(id, state, lane, priority, seq, packed, extras_at), string.sub(packed, 1, extras_at - 1)
+end
+
+-- Writes a job whose extras alone have changed. The arguments are from `decode_outline`.
+local function write_outline(job, head)
+  defer('HSET', JOBS, job.id, head .. outline_extras(job))
+end
+
 -- Raises the job's version, and writes the job.
 local function save_job(job)
   job.version = job.version + 1
   write_job(job)
+end
+
+local last_keys = {} -- the `json` that `key_for` last decoded, and its `list`
+
+-- Returns the job's key for the rule with this name, or nil if it has none.
+local function key_for(job, rule_name)
+  local json = job.keys
+  if not json then return nil end
+  if last_keys.json ~= json then last_keys.json, last_keys.list = json, cjson.decode(json) end
+  local list = last_keys.list
+  for at = #list, 1, -1 do
+    if list[at][1] == rule_name then return list[at][2] end
+  end
 end
 
 -- Returns a job's ref: eight bytes that sort by seq, then its id. Redis orders equal scores by the members' bytes.
@@ -116,6 +158,13 @@ end
 -- Returns the id in a ref or a ranked ref.
 local function id_of(job_ref)
   return string.sub(job_ref, string.byte(job_ref) == RANK_MARK and 18 or 9)
+end
+
+-- Replaces each of a list's ranked refs by its id, and returns their ranks by position.
+local function split_refs(refs)
+  local ranks = {}
+  for at = 1, #refs do refs[at], ranks[at] = id_of(refs[at]), rank_in(refs[at]) or false end
+  return ranks
 end
 
 -- Returns the id of the lease owner whose exchange made the token.

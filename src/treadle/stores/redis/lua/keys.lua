@@ -5,12 +5,12 @@
 -- task. A ref stands for a job in a sorted set whose equal scores must go by seq: see `ref` in jobs.lua.
 --
 -- import base: PREFIX, SEP
--- export: ARGS, BUCKETS, BUSY_SOURCES, DEDUPE, DEDUPE_EXPIRY, DUE, EXPIRING, FOLLOWUPS, GATES, GATES_BY_EDITION
--- export: GATES_BY_PARKED, IDLE_GATES, JOBS, LAST_CLAIMS, LEASES, LIMITS, LIMITS_CHANGED, LIMITS_EDITION, NEEDS
--- export: OLD_RECEIPTS, OPENING_GATES, PAUSED, PRUNE_SECONDS, QUEUE_SIZES, RANKED, RATE_GATES, RECEIPTS, RESULTS
--- export: RUNNING_COUNTS, SCOPES, SEAL, SEQ, TOTALS, UNRANKED, WORKERS, bucket_key, held_key, ordered_gate_key
--- export: parked_key, parked_lanes_key, prune_key, scope_keys, starts_key, state_key
--- export: AWAITED, DECLARED, DUE_SEEN, FAIR_STARTS, JOBS_BY_EDITION, LINES, RANKS, RANKS_CHANGED, line_key
+-- export: ARGS, AWAITED, BUCKETS, BUSY_SOURCES, DECLARED, DEDUPE, DEDUPE_EXPIRY, DUE, DUE_SEEN, EXPIRING, FAIR_STARTS
+-- export: FOLLOWUPS, GATES, GATES_BY_EDITION, GATES_BY_PARKED, IDLE_GATES, JOBS, JOBS_BY_EDITION, LAST_CLAIMS, LEASES
+-- export: LIMITS, LIMITS_CHANGED, LIMITS_EDITION, LINES, NEEDS, OLD_RECEIPTS, OPENING_GATES, PAUSED, PRUNE_SECONDS
+-- export: QUEUE_SIZES, RANKED, RANKS, RANKS_CHANGED, RATE_GATES, RECEIPTS, RESULTS, RUNNING_COUNTS, SCOPES, SEAL, SEQ
+-- export: TOTALS, UNRANKED, WORKERS, bucket_key, held_key, line_key, ordered_gate_key, parked_key, parked_lanes_key
+-- export: prune_key, queues_key, scope_keys, starts_key, state_key
 
 -- Jobs. Large payloads are kept apart, so that a change of state does not copy them.
 local JOBS = PREFIX .. 'jobs' -- hash: id to packed job
@@ -76,6 +76,11 @@ local SEAL = PREFIX .. 'seal' -- the `Seal` as JSON, while there is one
 -- the ready jobs that are in the UNRANKED source, and running jobs, which are found through their lease owners.
 local function state_key(lane_name, state)
   return PREFIX .. 'state' .. string.char(48 + state) .. ':' .. lane_name
+end
+
+-- Names the set of the queues in which a task has a lane.
+local function queues_key(task)
+  return PREFIX .. 'queues:' .. task
 end
 
 -- Names the set of the ids that a lease owner holds.

@@ -2,23 +2,34 @@
 --
 -- import base: NONE, call, digits, given, now, scored_up_to, set_score
 -- import gates: EXPIRED, front_of, gate_of, ordered_gates_of, reopen_gate, wake_at
+-- import jobs: key_for
 -- import keys: GATES_BY_EDITION, LIMITS, LIMITS_CHANGED, LIMITS_EDITION, OPENING_GATES, starts_key
 -- import lanes: lane_of
 -- import limit_records: checked_rules
--- import overrides: max_of, paused_until
+-- import overrides: max_of, overrides, paused_until
 -- import windows: add_start, forget_old_starts, start_past
--- export: first_shut_gate, fits_at, gates_for, has_limits, is_shut, refilled_at, rules_of, take_permit
+-- export: first_shut_gate, fits_at, gates_for, has_limits, has_rules, is_shut, refilled_at, rules_of, take_permit
 -- export: wake_opened_gates
 
 local has_limits = call('EXISTS', LIMITS) == 1 -- whether any task or queue has a limit
 
+-- Says whether a lane's task or queue has a limit, without decoding any.
+local function has_rules(lane)
+  if not has_limits then return false end
+  if lane.limit_records == nil then
+    local records = call('HMGET', LIMITS, 'task:' .. lane.task, 'queue:' .. lane.queue)
+    lane.limit_records = ((records[1] or '[]') ~= '[]' or (records[2] or '[]') ~= '[]') and records
+  end
+  return lane.limit_records ~= false
+end
+
 -- Returns the rules of a lane's task and queue. Those with no key, which stop the whole lane, come first.
 local function rules_of(lane)
-  if not has_limits then return NONE end
   if not lane.rules then
+    if not has_rules(lane) then return NONE end
     local rules, keyed = {}, {}
     local names = {'task:' .. lane.task, 'queue:' .. lane.queue}
-    for at, record in ipairs(call('HMGET', LIMITS, unpack(names))) do
+    for at, record in ipairs(lane.limit_records) do
       for _, rule in ipairs(record and checked_rules(names[at], record) or NONE) do
         rule.period, rule.burst = given(rule.period), given(rule.burst)
         table.insert(rule.keyed and keyed or rules, rule)
@@ -32,34 +43,32 @@ end
 
 -- Returns the name of a job's gate for an ordered rule, or nil if it has none.
 local function ordered_gate_for(job, rule)
-  for _, ordered in ipairs(ordered_gates_of(job)) do
-    if string.sub(ordered.gate .. '#', 1, #rule.name + 1) == rule.name .. '#' then return ordered.gate end
+  local ordered, start = ordered_gates_of(job), rule.name .. '#'
+  for at = 1, #ordered do
+    local name = ordered[at].gate
+    if name == rule.name or string.sub(name, 1, #start) == start then return name end
   end
 end
 
 -- Returns the names of the gates whose permits a job needs, in order, and the rule of each by that name.
 -- Its third result is true if the job lacks the key for some rule, or a cost that could ever fit. Its fourth has the
 -- job's cost at each gate that has costs, and is nil if there is none.
-local function gates_for(job)
-  local names, rules, key_for, lacks_key = {}, {}, {}, false
-  local costs
-  for _, pair in ipairs(job.keys and cjson.decode(job.keys) or NONE) do
-    local rule_name, key = unpack(pair)
-    key_for[rule_name] = key
-  end
-  for _, rule in ipairs(rules_of(lane_of(job.lane))) do
+local function gates_for(job, lane)
+  local names, rules, lacks_key, costs = NONE, NONE, false, nil
+  local lane_rules = rules_of(lane)
+  for at = 1, #lane_rules do
+    local rule = lane_rules[at]
     local name = rule.name
     if rule.kind == 'ordered' then
-      name, lacks_key = nil, lacks_key or (key_for[name] ~= '${EXEMPT}' and not ordered_gate_for(job, rule))
+      name, lacks_key = nil, lacks_key or (key_for(job, name) ~= '${EXEMPT}' and not ordered_gate_for(job, rule))
     elseif rule.keyed then
-      local key = key_for[name]
+      local key = key_for(job, name)
       name, lacks_key = key and key ~= '${EXEMPT}' and name .. '#' .. key, lacks_key or not key
     end
     if name and not rules[name] then
-      table.insert(names, name)
-      rules[name] = rule
+      if names == NONE then names, rules = {name}, {[name] = rule} else names[#names + 1], rules[name] = name, rule end
       if rule.cost then
-        local cost = tonumber(string.match(key_for['${COST_PREFIX}' .. rule.name] or '', '^%d+$') or '')
+        local cost = tonumber(string.match(key_for(job, '${COST_PREFIX}' .. rule.name) or '', '^%d+$') or '')
         costs, lacks_key = costs or {}, lacks_key or not cost or cost > (rule.burst or max_of(name, rule))
         costs[name] = cost
       end
@@ -100,8 +109,8 @@ local function take_permit(job, name, rule, cost)
   if rule.kind or cost == 0 then return end
   local gate = gate_of(name)
   if not rule.period then
-    gate.held, job.permits = gate.held + 1, job.permits or {}
-    table.insert(job.permits, name)
+    gate.held = gate.held + 1
+    if job.permits then table.insert(job.permits, name) else job.permits = {name} end
   elseif rule.burst then
     local interval = rule.period / max_of(name, rule)
     gate.drawn = math.max(gate.drawn - math.max(now - gate.drawn_at, 0) / interval, 0) + cost
@@ -122,15 +131,17 @@ end
 local function first_shut_gate(job, names, rules, lacks_key)
   if job.expires_at and job.expires_at <= now then return EXPIRED end
   if lacks_key then return '${NEEDS_KEYS}' end
-  for _, ordered in ipairs(ordered_gates_of(job)) do
-    if front_of(ordered.gate) ~= job.id then return ordered.gate end
+  if job.ordered_gates then
+    for _, ordered in ipairs(ordered_gates_of(job)) do
+      if front_of(ordered.gate) ~= job.id then return ordered.gate end
+    end
+    for _, rule in ipairs(overrides.exist ~= false and rules_of(lane_of(job.lane)) or NONE) do
+      local name = rule.kind == 'ordered' and ordered_gate_for(job, rule)
+      if name and is_shut(name, rule) then return name end -- it is paused
+    end
   end
-  for _, rule in ipairs(job.ordered_gates and rules_of(lane_of(job.lane)) or NONE) do
-    local name = rule.kind == 'ordered' and ordered_gate_for(job, rule)
-    if name and is_shut(name, rule) then return name end -- it is paused
-  end
-  for _, name in ipairs(names) do
-    if is_shut(name, rules[name]) then return name end
+  for at = 1, #names do
+    if is_shut(names[at], rules[names[at]]) then return names[at] end
   end
 end
 

@@ -12,7 +12,7 @@
 --
 -- import base: NONE, SEP, call, defer, digits, fetch, pack, unpack_from
 -- import indexes: index_job, unindex_job
--- import jobs: decode_job, write_job
+-- import jobs: decode_outline, write_outline
 -- import keys: JOBS, LINES, line_key
 -- import ranks: key_rank, set_rank
 -- export: advance_lines, flush_lines, gate_ahead, join_lines, keep_fair_line_at, leave_lines, recheck_lines
@@ -22,6 +22,7 @@
 -- jobs that the line has let out since its first job was last parked, up to MAX_STREAK.
 local LINE_LAYOUT = '<dBs'
 local MAX_STREAK = 16 -- and so the most jobs that a line lets out together
+local SEP_BYTE = string.byte(SEP)
 
 local lines = {} -- by name, those that this script has read; `flush_lines` writes them back
 local lines_to_check = {} -- a list of those whose first jobs may have changed or moved
@@ -30,7 +31,7 @@ local gate_changes = {} -- by a gate's name, what this script adds to the jobs t
 
 -- Says whether a `parked_on` names a line. No gate's name has SEP.
 local function is_line(name)
-  return string.sub(name, 1, 1) == SEP
+  return string.byte(name) == SEP_BYTE
 end
 
 -- Returns the table of the line with this name.
@@ -139,9 +140,14 @@ end
 
 -- Takes a job out of any lines that it is in. The job must be out of its indexes.
 local function leave_lines(job)
-  if job.line then leave_line(job, job.line) end
-  if job.fair_line then leave_line(job, job.fair_line) end
-  job.line, job.fair_line = nil, nil
+  if job.line then
+    leave_line(job, job.line)
+    job.line = nil
+  end
+  if job.fair_line then
+    leave_line(job, job.fair_line)
+    job.fair_line = nil
+  end
 end
 
 -- Takes a job that a keyed gate has refused out of its fair line, unless that gate stops all of the line.
@@ -152,6 +158,7 @@ local function keep_fair_line_at(job, gate)
 end
 
 -- Unparks a job from a line, and adds it to `woken` if it reaches its source. It leaves the line unless it `leads`.
+-- The caller writes the job.
 local function let_out(job, line, leads, woken)
   unindex_job(job)
   job.parked_on = nil
@@ -164,19 +171,19 @@ local function let_out(job, line, leads, woken)
     job.line, line.first_seq = nil, nil
   end
   index_job(job)
-  write_job(job)
   if not job.parked_on then table.insert(woken, job) end
   if not may_be_fair(job) then line.streak = math.min(line.streak + 1, MAX_STREAK) end
 end
 
 -- Lets out a line's first jobs if they are parked on it. Then counts the line's jobs where its first job is.
 local function advance_line(line, woken)
-  local ids = line.waiting > 0 and call('ZRANGE', line.key, '0', digits(math.max(line.streak - 1, 0))) or NONE
-  local first
-  for index, packed in ipairs(#ids > 0 and fetch(JOBS, ids) or NONE) do
-    first = decode_job(ids[index], packed)
+  local ids = line.waiting > 0 and call('ZRANGE', line.key, '0', digits(math.min(line.streak, MAX_STREAK - 1))) or NONE
+  local packed_jobs, first, head = #ids > 0 and fetch(JOBS, ids) or NONE, nil, nil
+  for index = 1, #ids do
+    first, head = decode_outline(ids[index], packed_jobs[index])
     if first.parked_on ~= line.name then break end
     let_out(first, line, index == #ids, woken)
+    write_outline(first, head)
   end
   local at = first and first.parked_on or ''
   if at ~= '' then line.streak = 0 end
@@ -201,11 +208,15 @@ end
 
 -- Writes each changed line, after `advance_lines`. Returns by gate the change in how many jobs are in line for it.
 local function flush_lines()
+  local emptied = {} -- deleted last, so that the writes are one command
   for name, line in pairs(lines) do
     local packed = line.waiting > 0 and pack(LINE_LAYOUT, line.waiting, line.streak, line.at)
-    if packed ~= line.stored then defer(packed and 'HSET' or 'HDEL', LINES, name, packed) end
+    if packed ~= line.stored then
+      if packed then defer('HSET', LINES, name, packed) else emptied[#emptied + 1] = name end
+    end
     lines[name] = nil
   end
+  for at = 1, #emptied do defer('HDEL', LINES, emptied[at]) end
   local changes = {}
   for name, count in pairs(gate_changes) do changes[name], gate_changes[name] = count, nil end
   return changes

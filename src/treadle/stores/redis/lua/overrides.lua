@@ -17,10 +17,12 @@ end
 
 -- Returns a gate's effective max, which under a fair rule is its key's weight.
 local function max_of(name, rule)
+  if overrides.exist == false then return rule.max end
   return record_number('${OVERRIDES}', name) or record_number('${OVERRIDES}', rule.name) or rule.max
 end
 
 -- Returns when a gate's pause ends, which may be past, or 0 if it has none.
 local function paused_until(name, rule)
+  if overrides.exist == false then return 0 end
   return math.max(record_number('${GATE_PAUSES}', name) or 0, record_number('${GATE_PAUSES}', rule.name) or 0)
 end

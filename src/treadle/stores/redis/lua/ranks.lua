@@ -3,12 +3,12 @@
 -- A job gets its key's rank when it enters its source. The key's rank may then rise, so the job's is a lower bound,
 -- which the claim that meets the job corrects. A rank of 0 is nil.
 --
--- import base: NONE, call, defer, now, pack, scored_up_to, set_score, unpack_from
+-- import base: NONE, call, defer, digits, now, pack, scored_up_to, set_score, unpack_from
 -- import indexes: index_job, unindex_job
--- import jobs: load_job, ranked_ref, write_job
+-- import jobs: key_for, load_job, ranked_ref, write_job
 -- import keys: FAIR_STARTS, JOBS_BY_EDITION, LIMITS, LIMITS_EDITION, RANKS, RANKS_CHANGED, parked_key
 -- import lanes: lane_of
--- export: advance_rank, fair_gate_of, key_rank, note_new_limits, prune_ranks, reset_ranks, set_rank
+-- export: advance_rank, fair_gate_of, key_rank, note_new_limits, prune_ranks, read_rank, reset_ranks, set_rank
 
 local fair_names = {} -- by lane, the name of its fair rule, or false if it has none
 
@@ -31,15 +31,28 @@ local function fair_gate_of(job)
     fair_names[job.lane] = fair_name_in(of_queue) or fair_name_in(of_task)
   end
   local name = fair_names[job.lane]
-  for _, pair in ipairs(name and cjson.decode(job.keys) or NONE) do
-    if pair[1] == name then return name .. '#' .. pair[2], name end
-  end
+  local key = name and key_for(job, name)
+  if key then return name .. '#' .. key, name end
 end
+
+local known_ranks = {} -- the fields of RANKS that this script has read or written, with false for 0
+local ranks_edition = {} -- `number` is the latest edition of the limits, once that has been read
 
 -- Returns a gate's rank or a rule's front, or nil for 0.
 local function read_rank(name)
-  local packed = call('HGET', RANKS, name)
-  return packed and (unpack_from('<d', packed)) or nil
+  local rank = known_ranks[name]
+  if rank == nil then
+    local packed = redis.call('HGET', RANKS, name) -- no deferred write is to this field, so they can go on waiting
+    rank = packed and (unpack_from('<d', packed))
+    known_ranks[name] = rank
+  end
+  return rank or nil
+end
+
+-- Writes a gate's rank or a rule's front.
+local function write_rank(name, rank)
+  known_ranks[name] = rank
+  defer('HSET', RANKS, name, pack('<d', rank))
 end
 
 -- Returns the rank of the job's fair key, or nil for 0.
@@ -50,24 +63,27 @@ end
 
 -- Sets or clears a job's rank. The job must be out of its indexes, and parked on no gate.
 local function set_rank(job, rank)
-  if rank or job.rank then set_score(JOBS_BY_EDITION, job.id, rank and (call('GET', LIMITS_EDITION) or 0)) end
+  if rank and not ranks_edition.number then ranks_edition.number = call('GET', LIMITS_EDITION) or '0' end
+  if rank or job.rank then set_score(JOBS_BY_EDITION, job.id, rank and ranks_edition.number) end
   job.rank = rank
 end
 
 -- Counts the start of a job with this rank against its key's gate. The job's rank is its key's, or else what its key
 -- had when that was forgotten.
 local function advance_rank(gate, rule_name, rank, weight)
-  local front = math.max(read_rank(rule_name) or 0, rank or 0)
-  defer('HSET', RANKS, rule_name, pack('<d', front))
-  defer('HSET', RANKS, gate, pack('<d', front + 1 / weight))
-  defer('ZADD', FAIR_STARTS, now, gate)
+  local old_front = read_rank(rule_name)
+  local front = math.max(old_front or 0, rank or 0)
+  if front ~= old_front then write_rank(rule_name, front) end
+  write_rank(gate, front + 1 / weight)
+  defer('ZADD', FAIR_STARTS, digits(now), gate)
 end
 
 -- Notes that a LIMITS record has changed, in the latest edition. If that changes its fair rule, jobs' ranks are stale.
 local function note_new_limits(old, new)
   if fair_name_in(old) == fair_name_in(new) then return end
   for lane_name in pairs(fair_names) do fair_names[lane_name] = nil end
-  call('SET', RANKS_CHANGED, call('GET', LIMITS_EDITION))
+  ranks_edition.number = call('GET', LIMITS_EDITION)
+  call('SET', RANKS_CHANGED, ranks_edition.number)
 end
 
 -- Gives up to `limit` jobs their keys' ranks, of those ranked before a fair rule changed. Returns true if more remain.
@@ -93,6 +109,7 @@ end
 local function prune_ranks(limit)
   local gates = scored_up_to(FAIR_STARTS, now - ${FAIR_MEMORY}, limit)
   for _, gate in ipairs(gates) do
+    known_ranks[gate] = false
     defer('HDEL', RANKS, gate)
     defer('ZREM', FAIR_STARTS, gate)
   end

@@ -1,20 +1,20 @@
 -- Starting or parking a job that claim.lua has chosen, and gathering the exchange's claims.
 --
--- import base: NONE, PREFIX, call, digits, fetch, now, request
+-- import base: NONE, PREFIX, call, defer, digits, fetch, now, pack, request, unpack_from
 -- import costs: may_admit_another, shut_cost_gate
--- import dedupe: free_key, key_frees
+-- import dedupe: free_key, frees_for, key_frees
 -- import gates: EXPIRED, ordered_gates_of, park, place_job, wake_next_job
 -- import heap: precedes
--- import indexes: unindex_job
--- import jobs: APART, decode_job, held_jobs, id_of, write_job
+-- import indexes: held_key_for, unindex_job
+-- import jobs: APART, JOB_LAYOUT, held_jobs, id_of, outline_extras, outline_of
 -- import keys: ARGS, JOBS, RANKED, UNRANKED
 -- import lanes: lane_of
 -- import limits: first_shut_gate, gates_for, is_shut, rules_of, take_permit
 -- import lines: advance_lines, keep_fair_line_at, leave_lines
 -- import overrides: max_of
--- import ranks: advance_rank, fair_gate_of, key_rank, set_rank
+-- import ranks: advance_rank, fair_gate_of, read_rank, set_rank
 -- import transitions: request_followup, set_expiry
--- export: add_claim, claimed, count_start, park_held_lanes, repeat_claims, start_or_park
+-- export: add_claim, claimed, count_start, park_held_lanes, repeat_claims, start_extras, start_or_park
 
 -- What this exchange has claimed so far.
 local claimed = {
@@ -53,26 +53,33 @@ local function repeat_claims()
   end
 end
 
--- Counts a job's start against its fair key, if it has one.
-local function take_turn(job)
-  local gate, rule_name = fair_gate_of(job)
-  for _, rule in ipairs(gate and rules_of(lane_of(job.lane)) or NONE) do
+-- Lets a job with no limits take the fast path if its only extras are a dedupe key and `has_followup`: frees a key that
+-- the start frees, and returns the packed extras. For any other job it does nothing, and returns nil.
+local function start_extras(id, packed, extras_at)
+  local packed_extras = string.sub(packed, extras_at)
+  local extras = cmsgpack.unpack(packed_extras)
+  for name in pairs(extras) do
+    if name ~= 'dedupe_key' and name ~= 'has_followup' then return nil end
+  end
+  if frees_for(id, extras.dedupe_key) == 'started' then free_key(extras.dedupe_key, 'started') end
+  return packed_extras
+end
+
+-- Counts a job's start against the gate of its fair key.
+local function take_turn(job, lane, gate, rule_name)
+  for _, rule in ipairs(rules_of(lane)) do
     if rule.name == rule_name then return advance_rank(gate, rule_name, job.rank, max_of(gate, rule)) end
   end
 end
 
--- Takes a job's permits, makes it running, and adds its claim. The caller indexes and writes the job.
-local function start_job(job, gate_names, rules, costs)
-  local lane = lane_of(job.lane)
-  for _, name in ipairs(gate_names) do take_permit(job, name, rules[name], costs and costs[name] or 1) end
-  take_turn(job)
-  if key_frees(job) == 'started' then free_key(job.dedupe_key) end
-  set_expiry(job, nil)
-  if job.outcome ~= ${SCHEDULED} and job.outcome ~= ${WAITING} then job.progress = nil end
-  job.state, job.outcome, job.attempt = ${RUNNING}, 0, job.attempt + 1
-  job.token, job.started_at, job.version = request.token, now, job.version + 1
-  count_start(lane, job.enqueued_at, job.run_at)
-  add_claim(job.id, lane, job.args, job.spec, job.attempt, job.errors, job.enqueued_at, job.run_at)
+-- Takes a job's permits, and gives up what it has only until it starts.
+local function admit(job, gate_names, rules, costs)
+  for at = 1, #gate_names do
+    local name = gate_names[at]
+    take_permit(job, name, rules[name], costs and costs[name] or 1)
+  end
+  if job.dedupe_key and key_frees(job) == 'started' then free_key(job.dedupe_key, 'started') end
+  if job.expires_at then set_expiry(job, nil) end
 end
 
 -- Says whether a job that is parked at `shut` waits for a reason of its own, which need not stop the rest of its line.
@@ -109,10 +116,7 @@ local function park_refused(job, shut, rule, woken_from)
     end
   end
   park(job, shut)
-  if shut == '${NEEDS_KEYS}' then
-    request_followup(job)
-    job.version = job.version + 1 -- or a follow-up that is under way would clear the flag
-  end
+  if shut == '${NEEDS_KEYS}' then request_followup(job) end
   return woken_from
 end
 
@@ -120,29 +124,48 @@ end
 -- rank, since others may now come first. If gates had woken this job, each that is still open wakes the next of the
 -- lane, as do the lines that it leaves. Returns the jobs that have entered the lane's sources.
 local function start_or_park(id, packed)
-  local job = decode_job(id, packed)
-  local gate_names, rules, lacks_key, costs = gates_for(job)
-  local is_behind = not lane_of(job.lane).is_held and (key_rank(job) or 0) > (job.rank or 0)
+  local state, outcome, version, attempt, priority, seq, origin, enqueued_at, run_at, started_at, finished_at, token,
+    lane_name, keep, spec, args, result, extras_at = unpack_from(JOB_LAYOUT, packed)
+  local job, lane = outline_of(id, state, lane_name, priority, seq, packed, extras_at), lane_of(lane_name)
+  local gate_names, rules, lacks_key, costs = gates_for(job, lane)
+  local fair_gate, fair_rule = fair_gate_of(job)
+  local is_behind = fair_gate and not lane.is_held and (read_rank(fair_gate) or 0) > (job.rank or 0)
   local shut = not is_behind and first_shut_gate(job, gate_names, rules, lacks_key)
   if costs and not is_behind then
     -- A reservation may end during the exchange, but a held lane's jobs are past what the claim asked for.
-    shut = shut_cost_gate(job, rules, costs, shut or lane_of(job.lane).is_held)
+    shut = shut_cost_gate(job, rules, costs, shut or lane.is_held)
   end
   local woken_from = job.woken_from or NONE
   unindex_job(job)
-  job.woken_from = nil
+  if job.woken_from then job.woken_from = nil end
   if shut then
     woken_from = park_refused(job, shut, rules[shut], woken_from)
-  else
-    if is_behind then claimed.work_budget = claimed.work_budget - 1 else start_job(job, gate_names, rules, costs) end
+    if shut == '${NEEDS_KEYS}' then version = version + 1 end -- or a follow-up under way would clear the flag
+    place_job(job)
+  elseif is_behind then
+    claimed.work_budget = claimed.work_budget - 1
     leave_lines(job)
     set_rank(job, nil)
+    place_job(job)
+  else
+    admit(job, gate_names, rules, costs)
+    if fair_gate then take_turn(job, lane, fair_gate, fair_rule) end
+    leave_lines(job)
+    if job.rank then set_rank(job, nil) end
+    if job.progress and outcome ~= ${SCHEDULED} and outcome ~= ${WAITING} then job.progress = nil end
+    state, outcome, version, attempt, started_at, token = ${RUNNING}, 0, version + 1, attempt + 1, now, request.token
+    defer('SADD', held_key_for(token), id)
+    count_start(lane, enqueued_at, run_at)
+    add_claim(id, lane, args, spec, attempt, job.errors, enqueued_at, run_at)
   end
-  place_job(job)
-  write_job(job)
+  defer('HSET', JOBS, id, pack(
+    JOB_LAYOUT, state, outcome, version, attempt, priority, seq, origin, enqueued_at, run_at, started_at, finished_at,
+    token, lane_name, keep, spec, args, result
+  ) .. outline_extras(job))
   local woken = advance_lines()
   if is_behind and not job.parked_on then table.insert(woken, job) end
-  for _, name in ipairs(woken_from) do
+  for at = 1, #woken_from do
+    local name = woken_from[at]
     if name ~= shut and not (rules[name] and is_shut(name, rules[name])) then
       woken[#woken + 1] = wake_next_job(name, job.lane)
     end

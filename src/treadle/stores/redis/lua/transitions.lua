@@ -1,7 +1,7 @@
 -- What follows from a job's change of state. A caller runs `leave_state`, then `enter_state`, then writes the job.
 --
--- The fast paths in enqueue.lua, claim.lua and settle.lua do the same in line, for jobs with no extras, and the last
--- also for those with only keys and permits. A new effect that every such job has must be added to them too.
+-- The fast paths in enqueue.lua, claim.lua and settle.lua do the same in line, for jobs with no extras, or only
+-- those that `start_extras` and `finish_extras` admit. A new effect that such a job has must be added to them too.
 --
 -- import base: NONE, call, commit, defer, fetch, listeners, now
 -- import dedupe: free_key, key_frees, state_frees_key
@@ -40,10 +40,11 @@ end
 
 -- Gives a running job's permits back to their gates.
 local function return_permits(job)
-  for _, name in ipairs(job.permits or NONE) do
-    local gate = gate_of(name)
-    gate.held = gate.held - 1
-    wake_gate(name)
+  local names = job.permits or NONE
+  for at = 1, #names do
+    local gate = gate_of(names[at])
+    gate.held, listeners.should_wake = gate.held - 1, true
+    if gate.parked > 0 then wake_gate(names[at]) end
   end
   job.permits = nil
 end

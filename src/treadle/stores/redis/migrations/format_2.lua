@@ -142,6 +142,8 @@ local function migrate_lanes(cursor)
   if cursor.index == 1 then
     rename_key('plain:' .. lane, 'unranked:' .. lane)
     rename_member('busy', 'plain:' .. lane, 'unranked:' .. lane)
+    local queue, task = string.match(lane, '^(.-)' .. SEP .. '(.*)')
+    call('SADD', PREFIX .. 'queues:' .. task, queue)
   end
   if walk(cursor, LANE_INDEXES[cursor.index] .. lane, migrate_job) then
     cursor.index = cursor.index % #LANE_INDEXES + 1

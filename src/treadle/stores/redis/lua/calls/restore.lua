@@ -8,7 +8,7 @@
 -- import gates: gate_of, place_job
 -- import jobs: NEVER, owner_of_token, ref, write_job, write_payload
 -- import keys: ARGS, FOLLOWUPS, JOBS, LEASES, NEEDS, RESULTS, SEQ, TOTALS, ordered_gate_key, starts_key
--- import lanes: TOTALS_LAYOUT, lane_of
+-- import lanes: TOTALS_LAYOUT, lane_of, register_lane
 -- import records: put_record
 -- import retention: schedule_pruning
 -- import transitions: flush_and_commit, set_expiry
@@ -52,16 +52,19 @@ local function restore_rate(name, starts, drawn, drawn_at, idle_at, costs)
   if gate.idle_at >= idle_at then return end
   gate.drawn, gate.drawn_at, gate.idle_at = drawn, drawn_at, idle_at
   call('UNLINK', starts_key(name))
-  local entry = false
+  local surplus = 0
   for at, start in ipairs(starts) do
-    entry = start_entry(entry, start, costs[at] or 1)
-    defer('LPUSH', starts_key(name), entry)
+    surplus = surplus + (costs[at] or 1) - 1
+    defer('LPUSH', starts_key(name), start_entry(start, costs[at] or 1, surplus))
   end
 end
 
 for _, record in ipairs(request.records) do put_record(unpack(record)) end
 for _, rate in ipairs(request.rates) do restore_rate(unpack(rate)) end
-for name, totals in pairs(request.totals) do defer('HSET', TOTALS, name, pack(TOTALS_LAYOUT, unpack(totals))) end
+for name, totals in pairs(request.totals) do
+  register_lane(name)
+  defer('HSET', TOTALS, name, pack(TOTALS_LAYOUT, unpack(totals)))
+end
 local highest = 0
 for _, job in ipairs(request.jobs) do
   if call('HEXISTS', JOBS, job.id) == 0 then highest = math.max(highest, restore_job(job)) end
