@@ -79,11 +79,12 @@ def layout(backend):
     """The tables and functions. Redis has none, so there it is the keys, and the members of each."""
     if backend.name != "redis":
         return raw.schema(backend)
+    scopes = DECLARED, "history:reports"
     return {
-        key: sorted(map(comparable, set(value) - {DECLARED.encode()})) if type(value) in (dict, set) else None
+        key: sorted(map(comparable, set(value) - set(map(str.encode, scopes)))) if type(value) in (dict, set) else None
         for key, value in raw.contents(backend).items()
-        # Receipts are random and last a minute. The other two show only whether a worker has run.
-        if "receipt" not in key and not key.endswith((f":{DECLARED}", ":limits_changed"))
+        # Receipts are random and last a minute. The others show only whether a worker has run.
+        if "receipt" not in key and not key.endswith((*(f":{scope}" for scope in scopes), ":limits_changed"))
     }
 
 

@@ -54,8 +54,8 @@ from treadle.stores.types import (
 class RedisStore:
     """A store in Redis or Valkey. `treadle.stores.protocol.Store` says what each method does.
 
-    It is also a MigratingStore, a PortableStore and a SelfCreatingStore. A namespace needs no set-up, so
-    `migrate=False` only keeps it from beginning to upgrade an older format.
+    It is also a MigratingStore, a PipeliningStore, a PortableStore and a SelfCreatingStore. A namespace needs no
+    set-up, so `migrate=False` only keeps it from beginning to upgrade an older format.
     """
 
     def __init__(self, topology: Topology, namespace: str, client: object = None, *, migrate: bool = True) -> None:
@@ -127,6 +127,9 @@ class RedisStore:
         if large := [claim.id for claim in claims if claim.args is None]:
             claims = with_args(claims, self._read_large_args(large))
         return ExchangeReply(now, claims, wire.overruled(overruled), next_at, bool(needs_followup))
+
+    def pipelines(self) -> bool:
+        return True  # on a connection of its own, the next exchange is waiting when the server ends the last
 
     def heartbeat(self, owner: LeaseOwner, progress: Sequence[Progress] = ()) -> list[HeldJob]:
         reports = [report._asdict() for report in progress]
