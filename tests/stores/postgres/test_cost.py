@@ -170,6 +170,12 @@ def test_single_enqueues_keep_counting_cheap_with_no_worker(backend, jobs, sql):
     assert jobs.counts() == {"ready": 3}
 
 
+def test_a_batch_of_alternating_tasks_leaves_one_move_for_each(backend, jobs, sql):
+    jobs.store.enqueue([new(f"job{n}", task=f"task{n % 3}") for n in range(30)])
+    assert sql(f"SELECT count(*) FROM {backend.namespace}.moves").fetchone()[0] <= 3  # the call may fold them
+    assert jobs.counts() == {"ready": 30}
+
+
 def test_a_read_folds_the_moves_that_transactions_left_with_no_worker(backend, jobs, sql):
     jobs.add("a")
     moves = f"{backend.namespace}.moves"

@@ -265,18 +265,25 @@ BEGIN
     RETURN true;
 END $$;
 
--- Counts a group's new jobs, and refuses them if that takes their queue past `max_size`.
-CREATE FUNCTION treadle.count_new(job treadle.live, added integer, max_size bigint) RETURNS void LANGUAGE plpgsql AS $$
+-- Counts new jobs, with one move for each lane and state.
+CREATE FUNCTION treadle.count_new(added treadle.moves[]) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    INSERT INTO treadle.moves VALUES (job.enqueued_at, added, job.queue, job.task, NULL, job.state);
-    IF max_size IS NULL THEN
-        RETURN;
+    IF cardinality(added) = 1 THEN
+        INSERT INTO treadle.moves SELECT (added[1]).*;
+    ELSIF cardinality(added) > 1 THEN
+        INSERT INTO treadle.moves
+        SELECT at, sum(jobs), queue, task, NULL, state FROM unnest(added) GROUP BY at, queue, task, state;
     END IF;
+END $$;
+
+-- Refuses the call if the jobs that it has counted take a queue past `max_size`.
+CREATE FUNCTION treadle.check_room(in_queue text, max_size bigint) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
     IF max_size < (
-        SELECT sum(jobs) FROM treadle.current_counts WHERE queue = job.queue AND NOT treadle.is_finished(state)
+        SELECT sum(jobs) FROM treadle.current_counts WHERE queue = in_queue AND NOT treadle.is_finished(state)
     ) THEN
-        PERFORM treadle.refuse(format('Queue %L has no room: its max_size is %s unfinished jobs.', job.queue, max_size),
-            json_build_array('full', job.queue, max_size));
+        PERFORM treadle.refuse(format('Queue %L has no room: its max_size is %s unfinished jobs.', in_queue, max_size),
+            json_build_array('full', in_queue, max_size));
     END IF;
 END $$;
 
@@ -290,6 +297,7 @@ DECLARE
     job treadle.live;
     job_index integer := 0;
     added integer;
+    uncounted treadle.moves[] := '{}';
     absorber text;
     absorbed json[] := '{}';
     aliases jsonb := '{}';
@@ -332,9 +340,15 @@ BEGIN
             END LOOP;
         END IF;
         IF added > 0 THEN
-            PERFORM treadle.count_new(job, added, (job_group ->> 'max_size')::bigint);
+            uncounted := uncounted || ROW(now, added, job.queue, job.task, NULL, job.state, 0)::treadle.moves;
+            IF job_group ? 'max_size' THEN
+                PERFORM treadle.count_new(uncounted);
+                uncounted := '{}';
+                PERFORM treadle.check_room(job.queue, (job_group ->> 'max_size')::bigint);
+            END IF;
         END IF;
     END LOOP;
+    PERFORM treadle.count_new(uncounted);
     -- Delete the rows that `lock_contested` made for jobs that were then absorbed.
     IF contested AND cardinality(absorbed) > 0 THEN
         DELETE FROM treadle.dedupe_keys WHERE key = ANY (unused_keys) AND id IS NULL;

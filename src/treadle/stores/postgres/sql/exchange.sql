@@ -119,6 +119,8 @@ BEGIN
             AS gates_opened,
         (SELECT number FROM treadle.rechecks ORDER BY number LIMIT 1) IS NOT NULL AS has_rechecks,
         (SELECT at FROM treadle.oldest_followup) IS NOT NULL AS needs_followup,
+        request ? 'declared' AND NOT EXISTS (  -- without that record, claim nothing, as under a seal
+            SELECT FROM treadle.records WHERE scope = '${DECLARED}' AND name = request ->> 'declared') AS undeclared,
         (SELECT seal IS NOT NULL FROM treadle.meta  -- NULL in the usual case
         WHERE treadle_format > 0 AND (seal IS NOT NULL OR oldest_release <> request ->> 'expected_oldest')) AS sealed
     INTO pending;
@@ -140,17 +142,12 @@ BEGIN
         END IF;
     END IF;
 
-    IF request ? 'declared' THEN  -- without that record, claim nothing, as under a seal
-        pending.sealed := pending.sealed
-            OR NOT EXISTS (SELECT FROM treadle.records WHERE scope = '${DECLARED}' AND name = request ->> 'declared');
-    END IF;
-
     IF pending.repeated THEN
         claimed := treadle.repeat_claims(claimed);
     END IF;
     FOR n IN 0 .. jsonb_array_length(claim_requests) - 1 LOOP
         wanted := wanted + (claim_requests -> n ->> 2)::integer;  -- the request's limit
-        IF pending.repeated IS NOT TRUE AND pending.sealed IS NOT TRUE THEN
+        IF pending.repeated IS NOT TRUE AND pending.sealed IS NOT TRUE AND NOT pending.undeclared THEN
             goal := claimed.jobs + (claim_requests -> n ->> 2)::integer;
             claimed.passed_over := false;
             claimed := treadle.fill_request(claimed, claim_requests -> n);
