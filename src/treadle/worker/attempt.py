@@ -127,7 +127,7 @@ class WorkerAttempt(Attempt):
         value = error = None
         context = self.context
         try:
-            self.asyncio_task = asyncio.current_task(self._host.loop)
+            self.asyncio_task = self.asyncio_task or asyncio.current_task(self._host.loop)
             if self.definition.is_async:
                 self._cancellable = self.asyncio_task
             if not self._begin():
@@ -183,7 +183,12 @@ class WorkerAttempt(Attempt):
         if self.output:
             error = self._close_output(error)
         try:
-            outcome = self._outcome(value, error)
+            if self._is_settled:
+                outcome = Outcome(*self.key, "completed")  # the store has it already, and this changes nothing
+            elif self.has_begun:
+                outcome = outcome_of(self, value, error, had_arguments=self._args is not None)
+            else:
+                outcome = outcomes.unstarted(self.claim)
         except BaseException as unreadable:
             # The stored job is corrupt, or its result or error broke when read. It must fail, and not stop the worker.
             claim = self.claim._replace(errors=None)
@@ -391,13 +396,6 @@ class WorkerAttempt(Attempt):
     def _check_deadline(self) -> None:
         if self.deadline is not None and time.monotonic() >= self.deadline:
             self.ask_to_stop("timeout")  # the timer's thread cannot run while a C call holds the GIL
-
-    def _outcome(self, value: Any, error: BaseException | None) -> Outcome:
-        if self._is_settled:
-            return Outcome(*self.key, "completed")  # the store has it already, and this changes nothing
-        if not self.has_begun:
-            return outcomes.unstarted(self.claim)
-        return outcome_of(self, value, error, had_arguments=self._args is not None)
 
     def _cancel_task(self) -> None:
         if self._cancellable:

@@ -280,7 +280,7 @@ class ClaimState:
         if self._claiming:
             free = min(self._free_slots(capacity, len(outcomes)), (capacity + 1) // 2 if halves else capacity)
             is_busy = had_work and bool(outcomes)
-            is_asking = any(slots.asks_for_isolated(each.requests) for each in self._unanswered)
+            is_asking = bool(self._unanswered) and slots.asks_for_isolated(self._unanswered[0].requests)
             requests += slots.requests(free, turn, batches.forming, is_busy=is_busy, is_asking=is_asking)
         if not outcomes and not (requests and claim_is_due):
             return None

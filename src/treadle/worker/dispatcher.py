@@ -233,7 +233,8 @@ class Dispatcher:
                 store, self.lease.owner, exchange.number, outcomes, exchange.requests
             )
             round_trip = time.perf_counter() - sent_at if store.shared else 0  # any other store is near, however slow
-            reply = reply._replace(claims=self._held_names.adopt(reply.claims))
+            if (claims := self._held_names.adopt(reply.claims)) is not reply.claims:
+                reply = reply._replace(claims=claims)
         except Exception as error:
             self._report(error)
             return partial(ClaimState.exchange_failed, exchange=exchange, error=error)

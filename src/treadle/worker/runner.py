@@ -210,12 +210,15 @@ class Runner:
 
     def _create_tasks(self, attempts: list[WorkerAttempt]) -> None:
         loop, new_variables = self.loop, self._new_variables
+        if loop.get_task_factory() is None:
+            for attempt in attempts:
+                if sys.version_info >= (3, 12):  # an eager task that never has to wait costs the loop nothing
+                    asyncio.Task(attempt.run_on_loop(), loop=loop, context=new_variables(), eager_start=True)
+                else:
+                    attempt.asyncio_task = asyncio.Task(attempt.run_on_loop(), loop=loop, context=new_variables())
+            return
         for attempt in attempts:
             run = attempt.run_on_loop()
-            # An eager task runs at once, and one that never has to wait costs the loop nothing.
-            if sys.version_info >= (3, 12) and loop.get_task_factory() is None:
-                asyncio.Task(run, loop=loop, context=new_variables(), eager_start=True)
-                continue
             try:
                 attempt.asyncio_task = loop.create_task(run, context=new_variables())
             except Exception as error:  # from the task factory of a user's loop
