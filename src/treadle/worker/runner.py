@@ -49,6 +49,7 @@ class Runner:
         self.threads = DaemonThreadPool(concurrency, "treadle-handler")
         self.loans = Loans(sink, concurrency)
         self.publisher = EventPublisher(context, self.loop)
+        self._logs_completions = True  # as of the latest jobs to arrive
         self._main_task = asyncio.current_task()
         self._concurrency = concurrency
         self._timer = TimeoutTimer(partial(self.stop, reason="timeout"))
@@ -117,7 +118,7 @@ class Runner:
         if attempt.completed_in_tx:  # the log waits for the store, which alone knows whether the transaction committed
             confirm = partial(self._confirmed, attempt, outcome, error)
         else:
-            if outcome.state != "completed" or error is not None or context.logger.is_enabled_for(logging.DEBUG):
+            if outcome.state != "completed" or error is not None or self._logs_completions:
                 log_outcome(context.logger, attempt.claim, outcome, None if attempt.stop_reason else error)
             if attempt.on_stored:
                 confirm = partial(self._confirmed, attempt, outcome, error)
@@ -182,6 +183,7 @@ class Runner:
         """Makes an attempt for each claim. It starts those that run in threads, and returns the others."""
         on_loop, in_threads = [], []
         definitions, attempts = self.context.definitions, self._attempts
+        self._logs_completions = self.context.logger.is_enabled_for(logging.DEBUG)
         all_need_loop = bool(self.context.async_middleware)
         for claim in claims:
             definition = definitions.get(claim.task)
