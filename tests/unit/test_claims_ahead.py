@@ -33,6 +33,7 @@ class Worker:
         context = self.app._context
         settings = WorkerSettings(None, None, SLOTS, 30, 1, 1, isolated=2)
         self.state = ClaimState(context, settings, self, print, HistoryRecorder(context), lambda: self.limited)
+        self.state.note_round_trip(round_trip / 1000)
         self.state.start_claiming(one_round=False)
 
     def enqueue(self, task, count):
@@ -66,7 +67,6 @@ class Worker:
                     LeaseOwner("w", 60 * SECOND), exchange.number, exchange.outcomes, exchange.requests
                 )
                 self.handed_back += [each for each in exchange.outcomes if each.state == "ready"]
-                self.state.note_round_trip(self.round_trip / 1000)
                 self.state.apply_reply(exchange, reply)
                 self.most_waiting = max(self.most_waiting, len(self.waiting))
             if exchange := self.state.next_exchange():

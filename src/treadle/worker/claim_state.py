@@ -111,7 +111,7 @@ class ClaimState:
         self._slots.retake(key, on_slot)
 
     def note_round_trip(self, seconds: float) -> None:
-        """Takes the time that a call of the store took."""
+        """Takes the time that a small read of the store took."""
         self._pace.note_round_trip(seconds)
 
     def apply_reply(self, exchange: Exchange, reply: ExchangeReply) -> None:

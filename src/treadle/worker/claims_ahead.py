@@ -18,6 +18,7 @@ _PATIENCE_TRIPS = 10  # round trips that a job may wait for a slot, within the n
 _LEAST_PATIENCE = 0.1  # seconds
 _MOST_PATIENCE = 1.0
 _PROBE_INTERVAL = 0.1  # seconds between requests for the jobs that cannot be claimed ahead
+_MOST_QUEUES = 1000  # that it remembers, since an app may make up queue names without end
 _LEFT_OUT_SECONDS = 60.0  # for which a task is not claimed ahead, after a job whose own options forbid that
 
 
@@ -76,6 +77,8 @@ class ClaimsAhead:
 
     def note_claims(self, claims: Sequence[Claim]) -> None:
         """Pauses after a job that cannot be claimed ahead, so that those which can do not overtake more like it."""
+        if len(self._seen_queues) > _MOST_QUEUES:
+            self._seen_queues.clear()
         for claim in claims:
             if not self._allows_lane(claim):
                 self._pause()

@@ -1,7 +1,7 @@
 """Keeps a worker's declarations in the store for as long as it runs."""
 
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 
 from treadle.context import AppContext
@@ -17,15 +17,20 @@ from treadle.tasks.new_orders import NewOrders, order_queued_jobs
 from treadle.worker.lease import Lease
 
 _INTERVAL = 1.0  # seconds between checks
+_FIRST_READS = 3  # so that one slow read at the start does not pass for distance
 
 
 class Declarer:
     """Declares for one worker, and again when other workers come or go, or the store loses or damages a record.
 
     The claim thread calls `declare` and `confirm`. After that, only the maintenance thread calls `check`.
+    `on_round_trip` gets the seconds that each read of the edition took, which show how far away the store is.
     """
 
-    def __init__(self, context: AppContext, declared: Declarations, lease: Lease) -> None:
+    def __init__(
+        self, context: AppContext, declared: Declarations, lease: Lease, on_round_trip: Callable[[float], None]
+    ) -> None:
+        self._on_round_trip = on_round_trip
         self._context = context
         self._declared = declared
         self._lease = lease
@@ -49,6 +54,8 @@ class Declarer:
             store = self._context.store
             self._note(write_declarations(store, self._declared, as_worker=True, only_limits=True, force_edition=True))
         self._limited = frozenset(all_records(self._context.store, LIMITS))
+        for _ in range(_FIRST_READS):
+            self._read_edition()
         self._check_at = time.monotonic() + _INTERVAL
 
     def limited(self) -> Collection[str]:
@@ -60,8 +67,8 @@ class Declarer:
         if time.monotonic() < self._check_at:
             return False
         self._check_at = time.monotonic() + _INTERVAL
-        store, own = self._context.store, self._declared.record_name
-        edition, *own_record = store.lookup([(DECLARED, name) for name in (EDITION, own) if name])
+        store = self._context.store
+        edition, *own_record = self._read_edition()
         limits, trusts = all_records(store, LIMITS), self._lease.trusts_others()
         self._limited = frozenset(limits)
         left = self._others.keys() - live_records(store) if self._others and trusts else set()
@@ -74,6 +81,13 @@ class Declarer:
             order_queued_jobs(store, self._new_orders[0][1], self._declared.by_name)
             del self._new_orders[0]
         return was_lost
+
+    def _read_edition(self) -> list[str | None]:
+        """Returns the edition, and then this worker's own record if it has limits."""
+        keys, began = [(DECLARED, name) for name in (EDITION, self._declared.record_name) if name], time.perf_counter()
+        found = self._context.store.lookup(keys)
+        self._on_round_trip(time.perf_counter() - began)
+        return found
 
     def _mend(self, origin: str, *, has_record: bool) -> bool:
         store, declared = self._context.store, self._declared

@@ -57,7 +57,7 @@ class Dispatcher:
         self._context = context
         self._settings = settings
         self._declarations = context.declarations(self.tasks)
-        self.declarer = Declarer(context, self._declarations, self.lease)
+        self.declarer = Declarer(context, self._declarations, self.lease, self._on_round_trip)
         self._held_names = HeldNames(context.name)
         self._inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._callbacks = DaemonThreadPool(1, "treadle-callbacks")
@@ -228,11 +228,10 @@ class Dispatcher:
         try:
             self.lease.flush_progress(exchange.keys)  # the store would refuse a job's progress after its outcome
             outcomes = write_pauses(self._context, exchange.outcomes)
-            store, sent_at = self._context.store, time.perf_counter()
+            store = self._context.store
             reply = self._context.aliases.exchange(
                 store, self.lease.owner, exchange.number, outcomes, exchange.requests
             )
-            round_trip = time.perf_counter() - sent_at if store.shared else 0  # any other store is near, however slow
             if (claims := self._held_names.adopt(reply.claims)) is not reply.claims:
                 reply = reply._replace(claims=claims)
         except Exception as error:
@@ -240,23 +239,21 @@ class Dispatcher:
             return partial(ClaimState.exchange_failed, exchange=exchange, error=error)
         if reply.needs_followup:
             self.needs_followup.set()
+        return lambda state: state.apply_reply(exchange, reply)
 
-        def apply(state: ClaimState) -> None:
-            state.note_round_trip(round_trip)
-            state.apply_reply(exchange, reply)
-
-        return apply
-
-    # On the thread that sent a heartbeat
+    # On the thread that called the store
 
     def _on_heartbeat(self, stops: Mapping[AttemptKey, StopReason], unexpected: Collection[AttemptKey]) -> None:
         def apply(state: ClaimState) -> None:
-            state.note_round_trip(self.lease.round_trip)
             state.apply_heartbeat(stops)
             if forgotten := state.find_forgotten(unexpected):
                 self._callbacks.submit([partial(self._recover, forgotten)])
 
         self._inbox.put(apply)
+
+    def _on_round_trip(self, seconds: float) -> None:
+        if self._context.store.shared:  # any other store is near, however slow
+            self._inbox.put(lambda state: state.note_round_trip(seconds))
 
     def _on_heartbeat_fault(self, error: Exception) -> None:
         self._inbox.put(lambda state: state.heartbeat_failed(error))

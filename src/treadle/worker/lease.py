@@ -42,7 +42,6 @@ class Lease:
         self._progress: dict[AttemptKey, Progress] = {}  # each job's latest, until the store has it
         self._progress_lock = threading.Lock()
         self._heartbeat_lock = threading.Lock()  # one at a time, so that older progress never lands on newer
-        self.round_trip = inf  # the seconds that the latest heartbeat took
         self._renewed_at = -inf
         self._interrupted_at = -inf
         self._wake = threading.Event()
@@ -116,7 +115,6 @@ class Lease:
                 sent = dict(self._progress)
             began = time.monotonic()
             held = self._context.store.heartbeat(self.owner, list(sent.values()))
-            self.round_trip = time.monotonic() - began
             with self._progress_lock:
                 self._progress = {key: each for key, each in self._progress.items() if sent.get(key) is not each}
             if self._is_overdue(began if self._renewed_at == -inf else self._renewed_at):

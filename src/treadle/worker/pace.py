@@ -1,11 +1,11 @@
 """How far away a worker's store is and how long its handlers take, which decide how many jobs it claims ahead."""
 
 import time
-from math import ceil, exp, inf
+from collections import deque
+from math import ceil, exp
 
 _NEAR = 0.002  # seconds; a round trip that is quicker is not worth hiding
-_LEAST_TRIPS = 10  # before the store can count as far, since the first calls also connect and prepare
-_TRIP_MEMORY = 5.0  # seconds
+_TRIPS_KEPT = 60  # about a minute's
 _LONGEST_HANDLER = 20  # round trips; a slot with longer handlers is busy for nearly all of its time anyway
 _LONGEST_GAP = 5  # round trips between two handlers' ends; with more, a job would wait too long for its slot
 
@@ -14,25 +14,18 @@ class Pace:
     """Measures both times. It is part of the claim state."""
 
     def __init__(self) -> None:
-        self.round_trip = 0.0  # the quickest of late, so that load does not pass for distance; 0 until it is known
+        self.round_trip = 0.0  # the quickest of late, so that load does not pass for distance
         self.is_far = False
-        self._quickest = self._quickest_before = inf
-        self._trips = 0
-        self._forget_at = 0.0
+        self._trips: deque[float] = deque(maxlen=_TRIPS_KEPT)
         # The seconds that handlers ran, and how many ended. Both fade, so their ratio is the mean time of late.
         self._run_time = self._ended = 0.0
         self._running, self._running_since = 0, time.monotonic()
 
     def note_round_trip(self, seconds: float) -> None:
-        """Takes the time that an exchange or a heartbeat took."""
-        self._quickest = min(self._quickest, seconds)
-        self._trips += 1
-        if self._trips >= _LEAST_TRIPS and (now := time.monotonic()) >= self._forget_at:
-            self._quickest_before, self._quickest = self._quickest, inf
-            self._trips, self._forget_at = 0, now + _TRIP_MEMORY
-        if self._quickest_before < inf:
-            self.round_trip = min(self._quickest, self._quickest_before)
-            self.is_far = self.round_trip >= _NEAR
+        """Takes the time that a small read took. An exchange's time would count the store's work as distance."""
+        self._trips.append(seconds)
+        self.round_trip = min(self._trips)
+        self.is_far = self.round_trip >= _NEAR
 
     def note_running(self, count: int) -> None:
         """Takes the number of handlers that run from now on."""
