@@ -43,11 +43,21 @@ def rewrite_added(name: str, old: str | None, new: AddedSchedule | None) -> list
     if new:
         schedule, cursor = new
         text = to_text([asdict(schedule.spec), schedule.manifest.without_schedules(), schedule.args, cursor.dump()])
+    return [Put(ADDED, name, text, old), *_moving_in_agenda(name, read_added(name, old), new)]
+
+
+def move_cursor(found: AddedSchedule, old: str, cursor: Cursor) -> list[Put]:
+    """As `rewrite_added`, where only the cursor changes. `found` is what was read from `old`."""
+    name, text = found.schedule.name, to_text([*json.loads(old)[:-1], cursor.dump()])
+    return [Put(ADDED, name, text, old), *_moving_in_agenda(name, found, AddedSchedule(found.schedule, cursor))]
+
+
+def _moving_in_agenda(name: str, old: AddedSchedule | None, new: AddedSchedule | None) -> list[Put]:
     places: dict[str, str | None] = {}
-    for entry, value in (read_added(name, old), None), (new, name):
+    for entry, value in (old, None), (new, name):
         if entry and (tick := entry.schedule.next_tick(entry.cursor)) is not None:
             places[f"{tick:020d} {name}"] = value
-    return [Put(ADDED, name, text, old), *(Put(AGENDA, place, value) for place, value in places.items())]
+    return [Put(AGENDA, place, value) for place, value in places.items()]
 
 
 def remove_added(store: Store, name: str) -> bool:

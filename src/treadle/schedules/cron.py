@@ -117,6 +117,7 @@ def _for_cronsim(expression: str) -> str:
     return " ".join(texts)
 
 
+@lru_cache(maxsize=1024)  # schedules that are due together ask the same
 def next_firing(expression: str, tz: str, after: Micros) -> Micros | None:
     """The first time after `after` that the expression names, if any.
 

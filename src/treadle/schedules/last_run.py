@@ -1,6 +1,6 @@
 """A schedule's last run. Its job's follow-up notes how it ended, since the job may be pruned before the next tick."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -60,13 +60,18 @@ def noting_outcomes(store: Store, jobs: Sequence[StoredJob]) -> list[Put]:
 
 def follow(context: AppContext, name: str, ids: Sequence[str]) -> None:
     """Has follow-up note the outcomes of jobs that stand for a schedule's run, though no tick of it made them."""
-    update_with_retry(context, list(context.store.get(ids, payloads=False).values()), partial(_followed, name))
+    follow_all(context, dict.fromkeys(ids, name))
 
 
-def _followed(name: str, job: StoredJob) -> Patch | None:
+def follow_all(context: AppContext, names: Mapping[str, str]) -> None:
+    """As `follow`, for the jobs of several schedules. `names` has each job's schedule, by id."""
+    update_with_retry(context, list(context.store.get(list(names), payloads=False).values()), partial(_followed, names))
+
+
+def _followed(names: Mapping[str, str], job: StoredJob) -> Patch | None:
     if read_spec(job.spec).schedule_name:
         return None
-    spec, is_due = with_options(job.spec, schedule_name=name), job.needs_followup or job.state in FINISHED
+    spec, is_due = with_options(job.spec, schedule_name=names[job.id]), job.needs_followup or job.state in FINISHED
     return Patch(job.id, job.version, {"spec": spec, "has_followup": True, "needs_followup": is_due})
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 
 from treadle.model.names import check_name
 from treadle.model.stored import parsed, to_text
-from treadle.stores.protocol import Store
+from treadle.stores.protocol import Reader, Store
 from treadle.stores.types import FINISHED, Change, Micros, Put
 
 JOBS = "schedule_jobs"  # the record scope for each schedule's jobs, oldest first: each id with its `TickMade`
@@ -35,7 +35,7 @@ class RecentJobs:
     """One reading of a schedule's jobs. The writes that it returns land only if nobody has written since."""
 
     def __init__(
-        self, store: Store, names: Sequence[str], last_job: str | None = None, texts: Sequence[str | None] = ()
+        self, store: Reader, names: Sequence[str], last_job: str | None = None, texts: Sequence[str | None] = ()
     ) -> None:
         """`texts` are the records under these names, if the caller has read them already."""
         self._store = store
@@ -59,6 +59,10 @@ class RecentJobs:
     def last_manual(self) -> str | None:
         """The id of the latest job that a person asked for."""
         return next((id for id in reversed(self._ids) if self._made[id].timing == _MANUAL), None)
+
+    def ids_to_read(self, checks_overlap: bool) -> Sequence[str]:
+        """The jobs that `adding` will read, or `unfinished` too."""
+        return self._ids if checks_overlap or len(self._ids) >= 2 * _KEPT else ()
 
     def has_twin(self, new: TickMade) -> bool:
         """Whether another timing of the schedule has made the same job for the same moment."""

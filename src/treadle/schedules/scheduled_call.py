@@ -4,18 +4,20 @@ import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Self
 
 from treadle.jobs.workers import LiveWorker
 from treadle.model.constants import TASKS
 from treadle.schedules.spec import Cursor, ScheduleSpec
-from treadle.stores.protocol import Store
+from treadle.stores.protocol import Reader
 from treadle.stores.types import Micros, NewJob, Put
 from treadle.tasks.declarations import own_job, stored_rules
 from treadle.tasks.manifest import TaskManifest
 
 CURSORS = "cursors"  # the record scope for the cursors of schedules that are declared in code
+
+_load_manifest = lru_cache(maxsize=256)(TaskManifest.load)  # many added schedules have one task
 
 
 def fingerprint(value: object) -> str:
@@ -54,8 +56,10 @@ class ScheduledCall:
     @property
     def names(self) -> list[str]:
         """The schedule's name, and for a declared one, its name under each alias."""
+        if self.is_added:
+            return [self.name]
         key = self.name.removeprefix(self.manifest.task)
-        return [self.name] if self.is_added else list(dict.fromkeys((task + key)[:300] for task in self.task_names))
+        return list(dict.fromkeys((task + key)[:300] for task in self.task_names))
 
     @cached_property
     def cursor_ids(self) -> list[str]:
@@ -76,14 +80,14 @@ class ScheduledCall:
         """What a pause is stored under: its names outlast a change of timing, and its cursors' a change of name."""
         return self.names if self.is_added else [*self.names, *self.cursor_ids]
 
-    def current_manifest(self, store: Store) -> TaskManifest:
+    def current_manifest(self, store: Reader) -> TaskManifest:
         """The manifest for its next jobs."""
         manifest = self.manifest.using(self.spec.settings)
-        if self.is_added and (newer := TaskManifest.load(store.lookup([(TASKS, manifest.task)])[0])):
+        if self.is_added and (newer := _load_manifest(store.lookup([(TASKS, manifest.task)])[0])):
             return manifest.with_limits_of(newer)  # an added schedule outlives the code that added it
         return manifest
 
-    def jobs(self, store: Store, manifest: TaskManifest, ticks: Mapping[str, Micros]) -> list[NewJob]:
+    def jobs(self, store: Reader, manifest: TaskManifest, ticks: Mapping[str, Micros]) -> list[NewJob]:
         """A job for each id and its tick. Each has follow-up, which notes its outcome."""
         rules = stored_rules(store, manifest.queue)
         jobs = (

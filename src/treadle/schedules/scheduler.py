@@ -1,6 +1,5 @@
 """Turns schedules' ticks into jobs. A tick's job lands with its cursor's move, so any number of workers make one."""
 
-import json
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -8,20 +7,19 @@ from functools import partial
 from typing import NamedTuple
 
 from treadle.context import AppContext
-from treadle.jobs.workers import live_workers
-from treadle.model.errors import IncompatibleStore, StoreUnavailable, TreadleError
-from treadle.model.names import new_id
+from treadle.model.errors import IncompatibleStore, StoreUnavailable
 from treadle.schedules.added import ADDED, AGENDA, AddedSchedule, read_added, rewrite_added
-from treadle.schedules.last_run import follow
-from treadle.schedules.overlap import JOBS, RecentJobs, TickMade, forget_removed, in_use
-from treadle.schedules.pauses import PAUSES
-from treadle.schedules.scheduled_call import CURSORS, ScheduledCall, fingerprint
-from treadle.schedules.spec import Cursor, DueTicks
+from treadle.schedules.agenda import FIRST_PAGE, AgendaTicker, due_places, tick_of
+from treadle.schedules.overlap import forget_removed, in_use
+from treadle.schedules.scheduled_call import CURSORS, ScheduledCall
+from treadle.schedules.spec import Cursor
+from treadle.schedules.ticks import Round, Ticked, store_ticks
 from treadle.schedules.withdrawal import review_declared, take_up
-from treadle.stores.types import SECOND, Change, Enqueued, Micros, NewJob, Put
+from treadle.stores.protocol import Reader
+from treadle.stores.types import SECOND, Change, Micros, Put
 from treadle.tasks.manifest import TaskManifest
 
-_MAX_LATENESS = 60 * SECOND  # a tick that is older than this was missed, even if a worker was up
+_BUSY_SECONDS = 1.0  # a round that takes this long has kept other ticks waiting
 _RETRY_DELAY = 60 * SECOND  # for a schedule that failed to tick
 _TIDY_INTERVAL = 60 * SECOND  # between looks for schedules that were removed
 _REVIEW_PAGE = 200  # added schedules whose cursors one round reviews
@@ -54,6 +52,7 @@ class Scheduler:
         self._reviewed_to: str | None = None  # during a review, the name of the last added schedule that it has read
         self._tidied_at: Micros | None = None
         self._tidy_due = 0.0  # on the monotonic clock, for a scheduler that has no other need of the store's
+        self._has_backlog = False
         self.cursor_ids = [id for schedule in self._declared for id in schedule.cursor_ids]
         self.up_since = context.store.now()
 
@@ -78,9 +77,7 @@ class Scheduler:
             change.puts += rewrite_added(schedule.name, old, AddedSchedule(schedule, cursor.joined(spec, call, now)))
             if in_use(schedule.name) not in change.puts:
                 change.puts.append(in_use(schedule.name))
-            if (made := self._apply(change)) is not None:
-                if found:
-                    self._note_absorbed(found.schedule, change.jobs, made, None)
+            if store_ticks(self._context, [Ticked(found.schedule if found else schedule, change)], None):
                 return
 
     def review_cursors(self) -> None:
@@ -93,44 +90,71 @@ class Scheduler:
         store = self._context.store
         if self._reviewed_to is not None:
             self._review_added(self._reviewed_to)
-        agenda = store.records(AGENDA, limit=100 + len(self._retry_at))
-        if not agenda and not self._declared and store.clock is None and time.monotonic() < self._tidy_due:
+        agenda = list(store.records(AGENDA, limit=FIRST_PAGE + len(self._retry_at)))
+        if (
+            not (agenda or self._declared or self._has_backlog)
+            and store.clock is None
+            and time.monotonic() < self._tidy_due
+        ):
             return float("inf")
         now = store.now()
         self.up_since = min(self.up_since, now)  # after a step back, each tick would otherwise count as missed
         self._retry_at = {key: until for key, until in self._retry_at.items() if until > now}
         if self._tidied_at is None or abs(now - self._tidied_at) >= _TIDY_INTERVAL:
-            self._run_guarded(_Key(CURSORS, "the review of removed schedules"), self._tidy, now)
-        work: dict[_Key, tuple[Micros, Callable[[Micros], None]]] = {
-            _Key(AGENDA, place): (int(place.partition(" ")[0]), partial(self._tick_added, place)) for place in agenda
-        }
-        for schedule in self._declared:
-            if (tick := self._next_tick.get(schedule.name, 0)) is not None:
-                work[_Key(CURSORS, schedule.name)] = tick, partial(self._tick_declared, schedule)
-        soonest = float("inf")
-        for key, (tick, run) in work.items():
-            soonest = min(soonest, due := self._retry_at.get(key, tick))
-            if due <= now:
-                self._run_guarded(key, run, now)
+            self._run_guarded(_Key(CURSORS, "the review of removed schedules"), partial(self._tidy, now), now)
+        round, began = self._round(now), time.monotonic()
+        soonest = min(self._tick_declared(round), self._tick_added(round, agenda))
+        if time.monotonic() - began >= _BUSY_SECONDS:
+            round.lateness.note_backlog()
+            self._has_backlog = True
+        elif self._has_backlog and soonest > now:
+            round.lateness.end_backlog()
+            self._has_backlog = False
         return max(0, soonest - now) / SECOND
 
-    def _run_guarded(self, key: _Key, run: Callable[[Micros], None], now: Micros) -> None:
-        """Ticks one schedule, so that its fault holds up no other.
+    def _round(self, now: Micros) -> Round:
+        return Round(self._context, now, self.up_since, latest_tick_only=self._latest_tick_only)
 
-        A schedule that fails is tried again later, since somebody may mend it.
-        """
+    def _tick_declared(self, round: Round) -> float:
+        """Ticks the declared schedules that are due. Returns the time of the first tick, as it was before."""
+        soonest = float("inf")
+        for schedule in self._declared:
+            if (tick := self._next_tick.get(schedule.name, 0)) is not None:
+                key = _Key(CURSORS, schedule.name)
+                soonest = min(soonest, due := self._retry_at.get(key, tick))
+                if due <= round.now:
+                    self._run_guarded(key, partial(self._tick_one_declared, round, schedule), round.now)
+        return soonest
+
+    def _tick_added(self, round: Round, agenda: Sequence[str]) -> float:
+        """As `_tick_declared`, for the added schedules. `agenda` is the first page of their places."""
+        failed = {key.name: until for key, until in self._retry_at.items() if key.scope == AGENDA}
+        soonest = min((failed.get(place) or tick_of(place) for place in agenda), default=float("inf"))
+        if soonest <= round.now:
+            ticker = AgendaTicker(
+                self._context, round, lambda at, error: self._put_off(_Key(AGENDA, at), round.now, error)
+            )
+            ticker.tick(due_places(self._context.store, agenda, round.now, failed))
+        return soonest
+
+    def _run_guarded(self, key: _Key, run: Callable[[], None], now: Micros) -> None:
+        """Ticks one schedule, so that its fault holds up no other."""
         try:
-            run(now)
+            run()
         except (StoreUnavailable, IncompatibleStore):
             raise
         except Exception as error:
-            self._retry_at[key] = now + _RETRY_DELAY
-            self._context.logger.error("A schedule cannot tick: %s", key.name, exc_info=error)
+            self._put_off(key, now, error)
+
+    def _put_off(self, key: _Key, now: Micros, error: Exception) -> None:
+        """Has a schedule that failed tried again later, since somebody may mend it."""
+        self._retry_at[key] = now + _RETRY_DELAY
+        self._context.logger.error("A schedule cannot tick: %s", key.name, exc_info=error)
 
     def _last_ticks(self, schedule: ScheduledCall, cursor: Cursor, now: Micros) -> tuple[Change, Cursor]:
-        """As `_advance`, for a schedule that is being replaced. A fault in it must not keep out the mended one."""
+        """Advances a schedule that is being replaced. A fault in it must not keep out the mended one."""
         try:
-            return self._advance(schedule, cursor, now)
+            return self._round(now).advance(schedule, cursor, self._context.store)
         except (StoreUnavailable, IncompatibleStore):
             raise
         except Exception as error:
@@ -145,71 +169,26 @@ class Scheduler:
             self._next_tick[name] = 0
         forget_removed(self._context.store, now)
 
-    def _tick_declared(self, schedule: ScheduledCall, now: Micros) -> None:
-        copies = self._context.store.lookup(schedule.cursor_keys)
-        cursor = take_up(schedule, copies, now, is_running=schedule.name in self._next_tick)
-        change, cursor = self._advance(schedule, self._rewound(schedule, cursor, now), now)
+    def _tick_one_declared(self, round: Round, schedule: ScheduledCall) -> None:
+        store = self._context.store
+        copies = store.lookup(schedule.cursor_keys)
+        cursor = take_up(schedule, copies, round.now, is_running=schedule.name in self._next_tick)
+        change, cursor = round.advance(schedule, self._rewound(schedule, cursor, round.now), store)
         puts = schedule.rewrite_cursor(copies, cursor)
         change.puts += puts
-        made = [] if all(put.value == put.expect for put in puts) else self._apply(change)
-        if made is not None:
-            was_recounted = self._note_absorbed(schedule, change.jobs, made, self._recount_declared)
-            self._next_tick[schedule.name] = 0 if was_recounted else schedule.next_tick(cursor)
+        next_tick = schedule.next_tick(cursor)
 
-    def _tick_added(self, place: str, now: Micros) -> None:
-        name = place.partition(" ")[2]
-        [old] = self._context.store.lookup([(ADDED, name)])
-        change, new = Change(), None
-        if found := read_added(name, old):
-            change, cursor = self._advance(found.schedule, found.cursor, now)
-            new = AddedSchedule(found.schedule, cursor)
-        elif old is not None:
-            raise TreadleError(f"The stored schedule {name!r} is corrupt. Add it again, or remove it.")
-        change.puts += rewrite_added(name, old, new)
-        if all((put.scope, put.name) != (AGENDA, place) for put in change.puts):
-            change.puts.append(Put(AGENDA, place, None))  # left by a corrupt record, which could not name its place
-        if (made := self._apply(change)) and found:
-            self._note_absorbed(found.schedule, change.jobs, made, self._recount_added)
+        def recount(reader: Reader, schedule: ScheduledCall, jobs: int) -> list[Put]:
+            nonlocal next_tick
+            next_tick = 0  # a schedule that had ended may have ticks to spend again
+            copies = reader.lookup(schedule.cursor_keys)
+            cursor = take_up(schedule, copies, store.now(), is_running=True)
+            return schedule.rewrite_cursor(copies, cursor.counted(schedule.spec, schedule.call, jobs))
 
-    def _apply(self, change: Change) -> list[Enqueued] | None:
-        made = self._context.store.apply(change)
-        self._context.announce("enqueued", [each.id for each in made or () if each.created])
-        return made
-
-    def _note_absorbed(
-        self,
-        schedule: ScheduledCall,
-        jobs: Sequence[NewJob],
-        made: Sequence[Enqueued],
-        recount: Callable[[ScheduledCall, int], list[Put]] | None,
-    ) -> bool:
-        """Takes the ticks that dedupe absorbed off the count, and notes the jobs that absorbed them. False if none.
-
-        This is a second write, since only the first one's reply says what was absorbed.
-        """
-        store = self._context.store
-        absorbed = {job.id: each.id for job, each in zip(jobs, made, strict=True) if not each.created}
-        while absorbed:
-            recent = RecentJobs(store, schedule.names)
-            puts = recent.replacing(absorbed)
-            if store.apply(Change(puts=puts + (recount(schedule, -len(absorbed)) if recount else []))) is not None:
-                if others := [id for id in absorbed.values() if id not in recent]:
-                    follow(self._context, schedule.name, others)
-                return True
-        return False
-
-    def _recount_declared(self, schedule: ScheduledCall, jobs: int) -> list[Put]:
-        copies = self._context.store.lookup(schedule.cursor_keys)
-        cursor = take_up(schedule, copies, self._context.store.now(), is_running=True)
-        return schedule.rewrite_cursor(copies, cursor.counted(schedule.spec, schedule.call, jobs))
-
-    def _recount_added(self, schedule: ScheduledCall, jobs: int) -> list[Put]:
-        [old] = self._context.store.lookup([(ADDED, schedule.name)])
-        found = read_added(schedule.name, old)
-        if not found or (found.cursor.timing, found.schedule.call) != (schedule.spec.timing, schedule.call):
-            return []
-        cursor = found.cursor.counted(found.schedule.spec, schedule.call, jobs)
-        return rewrite_added(schedule.name, old, AddedSchedule(found.schedule, cursor))
+        if all(put.value == put.expect for put in puts) or store_ticks(
+            self._context, [Ticked(schedule, change)], recount
+        ):
+            self._next_tick[schedule.name] = next_tick
 
     def _review_added(self, after: str) -> None:
         """Rewinds the cursors that need it, in one page of the added schedules."""
@@ -236,37 +215,3 @@ class Scheduler:
             "waits for it to catch up" if waits else "goes on from the present time",
         )
         return cursor if waits else replace(cursor, passed=now)
-
-    def _advance(self, schedule: ScheduledCall, cursor: Cursor, now: Micros) -> tuple[Change, Cursor]:
-        """Returns the change that enqueues a schedule's due jobs, and the cursor to store with it."""
-        store, spec = self._context.store, schedule.spec
-        ticks, passed = self._due_ticks(schedule, cursor, now)
-        cursor = replace(cursor, passed=passed)
-        if not ticks:
-            return Change(), cursor
-        keys = [*((JOBS, name) for name in schedule.names), *((PAUSES, name) for name in schedule.pause_names)]
-        texts, count = store.lookup(keys), len(schedule.names)
-        recent = RecentJobs(store, schedule.names, cursor.last_job, texts[:count])
-        if any(texts[count:]):  # it is paused
-            return Change(), cursor
-        if spec.overlap == "skip":
-            if recent.unfinished(now):
-                return Change(), cursor
-            ticks = ticks[-1:]
-        manifest = schedule.current_manifest(store)
-        work = fingerprint([manifest.oldest_name, manifest.queue, json.loads(schedule.args)])
-        timing = fingerprint(spec.timing)
-        new = {new_id(): made for tick in ticks if not recent.has_twin(made := TickMade(tick, work, timing))}
-        jobs = schedule.jobs(store, manifest, {id: made.tick for id, made in new.items()})
-        cursor = replace(cursor.counted(spec, schedule.call, len(ticks)), last_job=None)
-        return Change(puts=recent.adding(new), jobs=jobs), cursor
-
-    def _due_ticks(self, schedule: ScheduledCall, cursor: Cursor, now: Micros) -> DueTicks:
-        if self._latest_tick_only:
-            return replace(schedule.spec, missed="run").due(cursor, schedule.call, now, lambda: now + 1)
-        return schedule.spec.due(cursor, schedule.call, now, partial(self._served_since, schedule, now))
-
-    def _served_since(self, schedule: ScheduledCall, now: Micros) -> Micros:
-        """Since when a worker has been up that ticks this schedule."""
-        starts = [each.since for each in live_workers(self._context.store) if schedule.is_ticked_by(each)]
-        return max(min([self.up_since, *starts]), now - _MAX_LATENESS)

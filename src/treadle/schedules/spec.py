@@ -1,7 +1,8 @@
 """A schedule as the store keeps it, and which of its ticks are due."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import NamedTuple, Self
 
 from treadle.model.stored import parsed, shaped, to_text
@@ -40,7 +41,7 @@ class ScheduleSpec:
     overlap: str = "allow"
     settings: Settings = field(default_factory=Settings)  # job options
 
-    @property
+    @cached_property
     def timing(self) -> str:
         """The fields that decide the ticks, as text. A schedule in which this changes begins again."""
         return to_text([self.cron, self.tz, self.every, self.start])
@@ -133,7 +134,7 @@ class Cursor:
 
     def dump(self) -> str:
         """The cursor as the store keeps it."""
-        return to_text(asdict(self))
+        return to_text(vars(self))
 
     @classmethod
     def load(cls, text: str | None) -> Self | None:
