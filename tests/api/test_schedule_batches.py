@@ -57,7 +57,7 @@ def test_schedules_share_their_trips_to_the_store(app, clock, add, monkeypatch, 
 
 
 def test_racing_workers_make_each_tick_once(app, clock, add):
-    tickers = [add(), Scheduler(context_of(app), []), Scheduler(context_of(app), [])]
+    tickers = [add(), Scheduler(context_of(app), []), Scheduler(context_of(app), [], threads=3)]
     clock.advance(3600)
     with ThreadPoolExecutor() as pool:
         list(pool.map(Scheduler.tick, tickers))
@@ -87,7 +87,7 @@ def test_a_pause_and_a_removal_after_a_batch_was_read_hold(app, clock, add, monk
 def test_a_tick_is_not_missed_while_workers_are_busy_ticking(app, clock, add, monkeypatch, pause, jobs):
     ticker, tick_batch = add(missed="skip"), agenda.AgendaTicker._tick_batch
     monkeypatch.setattr(scheduler, "_BUSY_SECONDS", 0)
-    monkeypatch.setattr(agenda.AgendaTicker, "tick", lambda self, places: tick_batch(self, places[: COUNT // 3]))
+    monkeypatch.setattr(agenda.AgendaTicker, "tick", lambda self, places, _: tick_batch(self, places[: COUNT // 3]))
     clock.advance(3600)
     for _ in range(3):
         ticker.tick()

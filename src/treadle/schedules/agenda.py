@@ -3,13 +3,13 @@
 import random
 import time
 from collections.abc import Callable, Container, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 from treadle.context import AppContext
 from treadle.model.constants import QUEUES, TASKS
 from treadle.model.errors import IncompatibleStore, StoreUnavailable, TreadleError
 from treadle.schedules.added import ADDED, AGENDA, AddedSchedule, move_cursor, read_added
 from treadle.schedules.overlap import RecentJobs
-from treadle.schedules.pauses import PAUSES
 from treadle.schedules.read_ahead import ReadAhead
 from treadle.schedules.scheduled_call import ScheduledCall
 from treadle.schedules.ticks import Round, Ticked, keys_to_advance, store_ticks
@@ -20,7 +20,7 @@ FIRST_PAGE = 100  # places in the agenda that every round reads
 _BATCH = 500  # schedules in one read and one write
 _JOBS_IN_A_WRITE = 2000  # a schedule that is catching up makes many
 _PAGE = 10_000  # further places, for a backlog
-_ROUND_SECONDS = 4.0  # after which no batch begins, since the rest of maintenance is waiting
+_ROUND_SECONDS = 5.0  # after which no batch begins, since the rest of maintenance is waiting
 
 
 def tick_of(place: str) -> Micros:
@@ -48,13 +48,28 @@ class AgendaTicker:
         self._round = round
         self._on_fault = on_fault
 
-    def tick(self, places: Sequence[str]) -> None:
-        """Ticks the schedules at these places, or as many as there is time for."""
+    def tick(self, places: Sequence[str], threads: int) -> None:
+        """Ticks the schedules at these places, or as many as there is time for.
+
+        With several `threads`, one batch is prepared while another waits for the store.
+        """
         batches = [places[at : at + _BATCH] for at in range(0, len(places), _BATCH)]
         random.shuffle(batches)  # so that workers share a backlog, and do not all race for its front
         end = time.monotonic() + _ROUND_SECONDS
-        while batches and time.monotonic() < end:
-            batches += filter(None, self._tick_batch(batches.pop()))
+        if (threads := min(threads, len(batches))) <= 1:
+            self._tick_batches(batches, end)
+            return
+        with ThreadPoolExecutor(threads, "treadle-tick") as pool:
+            for each in [pool.submit(self._tick_batches, batches, end) for _ in range(threads)]:
+                each.result()
+
+    def _tick_batches(self, batches: list[Sequence[str]], end: float) -> None:
+        while time.monotonic() < end:
+            try:
+                batch = batches.pop()
+            except IndexError:
+                return
+            batches += [left for left in self._tick_batch(batch) if left]
 
     def _tick_batch(self, places: Sequence[str]) -> list[Sequence[str]]:
         """Makes one write. Returns the batches that are left of these places."""
@@ -119,10 +134,8 @@ class AgendaTicker:
     def _advance(self, reader: Reader, place: str, found: AddedSchedule, recent: RecentJobs) -> Change:
         name = found.schedule.name
         change, cursor = self._round.advance(found.schedule, found.cursor, reader, recent)
-        text, pause = reader.lookup([(ADDED, name), (PAUSES, name)])
+        [text] = reader.lookup([(ADDED, name)])
         change.puts += move_cursor(found, str(text), cursor)
-        if change.jobs:  # a batch is read well before it is written, and no job may follow a pause
-            change.puts.append(Put(PAUSES, name, None, pause))
         if all((put.scope, put.name) != (AGENDA, place) for put in change.puts):
             change.puts.append(Put(AGENDA, place, None))  # left by a corrupt record that was then replaced
         return change

@@ -22,6 +22,8 @@ def pause(context: AppContext, name: str) -> None:
     while True:
         versions, unchanged = _find(context, name)
         puts = pausing(list({name: None for each in versions for name in each.pause_names}))
+        if versions[0].is_added:  # moving its cursor makes stale any tick that was read before the pause
+            unchanged = _moving_to_now(context.store, versions[0]) or unchanged
         if context.store.apply(Change(puts=puts + unchanged)) is not None:
             return
 

@@ -42,10 +42,16 @@ class Scheduler:
     """
 
     def __init__(
-        self, context: AppContext, manifests: Sequence[TaskManifest], *, latest_tick_only: bool = False
+        self,
+        context: AppContext,
+        manifests: Sequence[TaskManifest],
+        *,
+        latest_tick_only: bool = False,
+        threads: int = 1,
     ) -> None:
         self._context = context
         self._latest_tick_only = latest_tick_only
+        self._threads = threads  # for a backlog of added schedules
         self._declared = [schedule for manifest in manifests for schedule in ScheduledCall.declared_by(manifest)]
         self._next_tick: dict[str, Micros | None] = {}  # of each declared schedule, once its cursor is read
         self._retry_at: dict[_Key, Micros] = {}  # for each schedule that failed to tick
@@ -134,7 +140,7 @@ class Scheduler:
             ticker = AgendaTicker(
                 self._context, round, lambda at, error: self._put_off(_Key(AGENDA, at), round.now, error)
             )
-            ticker.tick(due_places(self._context.store, agenda, round.now, failed))
+            ticker.tick(due_places(self._context.store, agenda, round.now, failed), self._threads)
         return soonest
 
     def _run_guarded(self, key: _Key, run: Callable[[], None], now: Micros) -> None:

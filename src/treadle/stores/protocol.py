@@ -224,6 +224,14 @@ class NotifyingStore(Protocol):
 
 
 @runtime_checkable
+class PoolingStore(Protocol):
+    """A store whose server allows few connections. A worker's child processes use it."""
+
+    def keep_no_connection(self) -> None:
+        """From now on, closes all of this process's connections once they have gone unused for some seconds."""
+
+
+@runtime_checkable
 class SelfCreatingStore(Protocol):
     """A store whose first write makes its namespace, even with migrate=False. `--store` uses it to refuse a typo."""
 

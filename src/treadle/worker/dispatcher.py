@@ -32,6 +32,7 @@ from treadle.worker.settings import RETRY_SECONDS, WorkerSettings
 from treadle.worker.threads import DaemonThreadPool, start_thread
 from treadle.worker.work_listener import WorkListener
 
+_TICK_THREADS = 3
 _LONGEST_SLEEP = 1.0  # seconds; an executor's capacity can change with no message
 
 Message = Callable[[ClaimState], object]
@@ -193,7 +194,7 @@ class Dispatcher:
         while not self._closing.is_set():
             try:
                 self._held_names = self.declarer.declare()
-                scheduler = Scheduler(self._context, self._declarations.manifests)
+                scheduler = Scheduler(self._context, self._declarations.manifests, threads=_TICK_THREADS)
                 about = {"host": socket.gethostname(), "pid": os.getpid(), "queues": self._settings.queues}
                 times = {"since": scheduler.up_since, "lease": self.lease.owner.lease}
                 code = {"tasks": self.stored_names, "cursors": scheduler.cursor_ids, "slots": self._settings.slots}

@@ -141,6 +141,11 @@ class Server:
                     sessions.set_role(connection, address.role, deadline)
                 wire.run(connection.pgconn, sql, (), time.monotonic() + _MAINTENANCE_SECONDS)
 
+    def keep_no_connection(self) -> None:
+        """Has the store's own pool close its last connection too, once that has gone unused for some seconds."""
+        if isinstance(pool := self._current_pool(), OwnPool):
+            pool.keep_none()
+
     def reset(self) -> None:
         """Closes the idle connections, which may lead to a server that is no longer the primary."""
         self._current_pool().close_idle()

@@ -243,6 +243,9 @@ class PostgresStore:
         if not self._call("mark", {"ids": list(ids), "lasts": round(seconds * SECOND)}):
             raise IncompatibleStore(f"The sessions of {self.description} are read-only, so no job can be marked.")
 
+    def keep_no_connection(self) -> None:
+        self._server.keep_no_connection()
+
     def close(self) -> None:
         self._server.close()
 

@@ -12,6 +12,7 @@ from functools import partial
 from multiprocessing.process import BaseProcess
 
 from treadle.context import AppContext
+from treadle.stores.protocol import PoolingStore
 from treadle.stores.types import to_claim
 from treadle.worker.loop import run_on_own_loop
 from treadle.worker.processes.async_job_reader import AsyncJobReader
@@ -59,6 +60,8 @@ def child_main(
     make_runner = partial(IsolatedRunner, main_thread) if main_thread else Runner
     for hooks in context.worker_hooks:
         hooks.child_starting()
+    if isinstance(store := context.store, PoolingStore):
+        store.keep_no_connection()  # only handlers use it, and an idle worker may have many children
     with _lifespan_outside_the_loop(context):
         serving = _serve(context, make_runner, Pipe(end), async_end, TimedJobs(timed_jobs), concurrency, max_memory)
         if main_thread:
