@@ -289,7 +289,7 @@ class PipeliningStore(Protocol):
     def pipelines(self) -> bool:
         """Whether it pays for a holder to send an exchange, from a second thread, before the last has its reply.
 
-        If the later one lands first, the earlier may claim nothing.
+        A worker asks before each exchange. If the later one lands first, the earlier may claim nothing.
         """
 
 

@@ -124,7 +124,7 @@ class Dispatcher:
         if not (listener := self._register()):
             return
         store = self._context.store
-        pipelines = executor.is_remote and isinstance(store, PipeliningStore) and store.pipelines()
+        pipelining = store if executor.is_remote and isinstance(store, PipeliningStore) else None
         senders = DaemonThreadPool(MAX_IN_FLIGHT, "treadle-exchange")
         for pool in self._callbacks, senders:
             pool.start()
@@ -134,7 +134,7 @@ class Dispatcher:
             state = ClaimState(
                 self._context, self._settings, executor, self._deliver, self.history, self.declarer.limited
             )
-            self._loop(state, listener, senders, pipelines=pipelines)
+            self._loop(state, listener, senders, pipelining)
         finally:
             self._in_loop.clear()
             self._callbacks.close()
@@ -146,7 +146,9 @@ class Dispatcher:
                 leave_roster(self._context.store, self.lease.owner.id)
                 self.lease.give_up()
 
-    def _loop(self, state: ClaimState, listener: WorkListener, senders: DaemonThreadPool, *, pipelines: bool) -> None:
+    def _loop(
+        self, state: ClaimState, listener: WorkListener, senders: DaemonThreadPool, pipelining: PipeliningStore | None
+    ) -> None:
         wake_at = 0.0
         while True:
             try:
@@ -157,7 +159,8 @@ class Dispatcher:
                     return
                 exchange = state.next_exchange()
                 self._publish(state.status())
-                if exchange and (exchange.is_in_background or (pipelines and exchange.outcomes)):
+                overlaps = exchange and exchange.outcomes and pipelining and pipelining.pipelines()
+                if exchange and (exchange.is_in_background or overlaps):
                     # The worker is busy. This thread stays free to start jobs, or to make the next exchange.
                     senders.submit([partial(self._send_and_post, exchange)])
                 elif exchange:

@@ -71,3 +71,15 @@ def test_a_unique_job_takes_only_the_reads_of_its_key(server: RedisServer, conne
     keys = Counter(words[1] for words in drain_commands(server, jobs, 100, ClaimRequest(["t"], None, 100)))
     assert keys.total() - keys["{app}:dedupe"] < 60
     assert keys["{app}:dedupe"] <= 3 * 100
+
+
+def test_exchanges_overlap_only_while_their_jobs_are_costly_for_the_server(server: RedisServer, connect: Open) -> None:
+    jobs, tasks = Driver(connect(server.url)), numbered(10, "task")
+    jobs.limit(rule(5), on="task:u")
+    jobs.exchange()
+    jobs.store.enqueue([new("limited", task="u"), new("plain"), *(new(task, task=task) for task in tasks)])
+    overlaps = []
+    for wanted in ["u"], ["t"], tasks:
+        assert jobs.exchange(requests=[ClaimRequest(wanted, None, 20)]).claims
+        overlaps.append(jobs.store.pipelines())
+    assert overlaps == [True, False, True]

@@ -70,6 +70,7 @@ class RedisStore:
         self._job_dump = JobDump(self._call)
         self._users_client = client
         self._own_client: Any = None
+        self._server_is_slower = False  # than a worker, at the jobs of the latest exchange
 
     @classmethod
     def from_url(cls, url: str, namespace: str, *, migrate: bool = True) -> Self:
@@ -111,7 +112,7 @@ class RedisStore:
         self, owner: LeaseOwner, number: int, outcomes: Sequence[Outcome], requests: Sequence[ClaimRequest]
     ) -> ExchangeReply:
         token = f"{owner.id}:{number}"
-        now, claim_fields, overruled, next_at, needs_followup = self._call(
+        now, claim_fields, overruled, next_at, needs_followup, was_costly = self._call(
             "exchange",
             *[wire.name_set(request.tasks) for request in requests],
             owner=owner.id,
@@ -123,13 +124,15 @@ class RedisStore:
             claim_requests=list(map(wire.claim_request, requests)),
             **({"declared": owner.declared} if owner.declared else {}),
         )
+        self._server_is_slower = bool(was_costly)
         claims = wire.claims(claim_fields, token)
         if large := [claim.id for claim in claims if claim.args is None]:
             claims = with_args(claims, self._read_large_args(large))
         return ExchangeReply(now, claims, wire.overruled(overruled), next_at, bool(needs_followup))
 
     def pipelines(self) -> bool:
-        return True  # on a connection of its own, the next exchange is waiting when the server ends the last
+        # The threads cost the worker more than they save, unless the server is the slower of the two.
+        return self._server_is_slower
 
     def heartbeat(self, owner: LeaseOwner, progress: Sequence[Progress] = ()) -> list[HeldJob]:
         reports = [report._asdict() for report in progress]

@@ -57,6 +57,7 @@ local function add_running(names)
 end
 
 -- Writes what this script added to the counts, to the lanes' totals, and to this second's metric bucket.
+-- Returns how many lanes had a job start or finish.
 local function flush_lanes()
   local sizes, running_names, lane_names, queue_names, queue_totals = {}, {}, {}, {}, {}
   for name, lane in pairs(lanes) do
@@ -86,4 +87,5 @@ local function flush_lanes()
     add_totals(TOTALS, lane_names, lanes)
     if add_totals(bucket_key(second), queue_names, queue_totals) then call('ZADD', BUCKETS, second, second) end
   end
+  return #lane_names
 end

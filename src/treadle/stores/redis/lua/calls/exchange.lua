@@ -21,6 +21,7 @@
 -- import transitions: make_due_jobs_ready
 
 local MAX_DUE_JOBS, MAX_OPENED_GATES, MAX_RESET_RANKS = 1000, 200, 1000 -- for one exchange
+local FEW_LANES = 8 -- with more, even plain jobs cost the server more than they cost a worker
 
 -- Returns the next time that a job falls due or a rate opens, or false if there is none.
 local function next_timer()
@@ -71,7 +72,7 @@ if claimed.count > 0 then call('ZADD', LEASES, now + request.lease, request.owne
 write_receipt(receipt_name, cmsgpack.pack(last_asked, request.origin, overruled), receipts_began_at)
 if lazy_was_used then lazy().flush_gates() end
 flush_sources()
-flush_lanes()
+local lane_count = flush_lanes()
 commit()
 
 local next_at = false
@@ -80,4 +81,5 @@ if came_short and (has_more_work or claimed.work_budget <= 0) then
 elseif came_short and (has_timers or has_limits) then
   next_at = next_timer()
 end
-return {now, claimed.fields, overruled, next_at, call('EXISTS', FOLLOWUPS)}
+local was_costly = lazy_was_used or lane_count > FEW_LANES
+return {now, claimed.fields, overruled, next_at, call('EXISTS', FOLLOWUPS), was_costly or false}
