@@ -41,6 +41,7 @@ def drain(url: str, folder: Path, case: str, jobs: int, *options: str, delay: fl
         with running(folder, environment, treadle_worker("feature_apps:app", *options), count=workers) as started:
             if workers > 1:
                 started.wait_until(lambda: len(app.workers()) == workers, "the workers to start", every=0.1)
+                started.wait_until(started.are_idle, "their children to start")
                 app.queue("default").resume()
             started.wait_until(lambda: log.count(0) < jobs, "the first job", every=0.005)
             ours, everyone = started.pids(), descendants(os.getpid())

@@ -22,6 +22,7 @@ CASES = {
     "ordered": "`Ordered` over 1,000 keys",
     "fair": "`Fair` over 1,000 keys",
 }
+SLOW_CASES = {"unique", "concurrency", "rate", "ordered", "fair"}  # `make bench` gives these half as many jobs
 
 
 def measure(stores: Stores, store: str, case: str, jobs: int, delay: float = 0) -> Drain:
@@ -52,7 +53,7 @@ class Features:
         return summary([rate / median(plain) for rate in self._rates[store, case]], "%")
 
     def _run(self, store: str, case: str, stores: Stores) -> str:
-        done = measure(stores, store, case, self._jobs)
+        done = measure(stores, store, case, self._jobs // 2 if case in SLOW_CASES else self._jobs)
         self._rates[store, case].append(done.rate)
         return (
             f"{done.rate:,.0f} jobs/s, {done.worker_cpu:.1f} µs in the worker and {done.server_cpu:.1f} in the server"

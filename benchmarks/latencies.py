@@ -3,6 +3,7 @@
 import secrets
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, closing, contextmanager
 from datetime import UTC, datetime, timedelta
 from functools import partial
@@ -74,9 +75,13 @@ def chain_link(setting: Setting) -> float:
 def schedules_due_together(setting: Setting) -> float:
     """Returns the seconds from when a worker that finds them all due imports its app until the last job has run."""
     with _site(setting, setting.scaled(10_000)) as (tasks, log, worker):
-        for number in range(log.jobs):
+
+        def add(number: int) -> None:
             soon = datetime.now(UTC) + timedelta(seconds=0.5)
             tasks.app.schedules.add(f"schedule-{number}", tasks.record.prepare(number), Every(3600, start=soon))
+
+        with ThreadPoolExecutor(3) as threads:
+            list(threads.map(add, range(log.jobs)))
         time.sleep(0.5)
         with worker() as started:
             started.wait_for_all(log)

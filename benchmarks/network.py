@@ -22,7 +22,7 @@ MEASURES = {
     "limited-1": Measure(
         "Jobs/s under `Concurrency(5)` over 1,000 keys: one worker", "", partial(rate, "concurrency", 1, 1200)
     ),
-    "limited-8": Measure("The same, eight workers", "", partial(rate, "concurrency", 8, 8000)),
+    "limited-8": Measure("The same, eight workers", "", partial(rate, "concurrency", 8, 8000), once=True),
     "plain-8": Measure("Jobs/s with no limit, eight workers", "", partial(rate, "plain", 8, 10_000), once=True),
 }
 

@@ -78,7 +78,7 @@ def main() -> None:
     comparison = Comparison(entrants, pythons, arguments.measure, scale, arguments.samples)
     parts: dict[str, Part] = {
         "queues": comparison,
-        "features": Features(stores, max(round(20_000 * scale), 200)),
+        "features": Features(stores, max(round(20_000 * scale), 400)),
         "network": ByStore(f"The store {network.DELAY} ms away", network.MEASURES, servers, scale, network.DELAY),
         "workflows": Workflows({name: pythons[name] for name in engines if name in pythons}, ["postgres"], scale),
         "latencies": ByStore("Latency", latencies.MEASURES, stores, scale),

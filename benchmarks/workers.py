@@ -48,6 +48,12 @@ class Workers:
         if repeated := log.jobs - log.count(1):
             raise Failed(f"{repeated} of {log.jobs} jobs ran more than once.")
 
+    def are_idle(self) -> bool:
+        """Watches them for a moment, and says whether they used under a fifth of a core."""
+        before = sum(cpu_seconds(self.pids()).values())
+        time.sleep(0.2)
+        return sum(cpu_seconds(self.pids()).values()) - before < 0.04
+
     def pids(self) -> set[int]:
         """Returns the ids of the supervisors and their children."""
         pids = {each.pid for each in self._supervisors}
