@@ -9,7 +9,7 @@ import json
 import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
 from treadle.stores.encoding import to_json
@@ -55,6 +55,7 @@ class GateState:
 
 
 _UNUSED = GateState().row()  # a gate in this state has no row
+_DRAWN = [each.name for each in fields(GateState)].index("drawn")
 
 
 class Gates:
@@ -71,9 +72,11 @@ class Gates:
         self._to_wake: set[str] = set()
 
     def __getitem__(self, name: str) -> GateState:
-        if name not in self._states:
+        try:
+            return self._states[name]
+        except KeyError:
             self.load([name])
-        return self._states[name]
+            return self._states[name]
 
     def load(self, names: Iterable[str]) -> None:
         """Reads together those of the gates that have not been read."""
@@ -82,19 +85,21 @@ class Gates:
         if not unread:
             return
         rows: dict[str, list[Any]] = self._sql.json("load_gates", to_json(unread))
-        if inexact := [name for name, row in rows.items() if row[5] is None]:
+        if inexact := [name for name, row in rows.items() if row[_DRAWN] is None]:
             for name, drawn in self._sql.run("drawn_tokens", to_json(inexact)):
-                rows[name][5] = drawn
+                rows[name][_DRAWN] = drawn
         for name in unread:
             if (row := rows.get(name)) is None:
                 states[name] = GateState()
                 continue
             self._stored[name] = tuple(row)
-            row[7] = list(map(Reservation._make, json.loads(row[7]))) if row[7] else []
+            row[-1] = list(map(Reservation._make, json.loads(row[-1]))) if row[-1] else []
             states[name] = GateState(*row)
 
     def read_ahead(self, tried: Sequence[tuple[str, LimitRule]]) -> None:
         """Reads what `is_shut` and `take` will need for these starts, each a gate and its rule."""
+        if not tried:
+            return
         rules = dict(tried)
         self.load(rules)
         counts: Counter[str] | None = None
@@ -146,7 +151,8 @@ class Gates:
             gate.held += 1
         elif rule["burst"] is None:
             gate.starts += cost
-            gate.idle_at = max(gate.idle_at, self._now + rule["period"])
+            if gate.idle_at < (idle_at := self._now + rule["period"]):
+                gate.idle_at = idle_at
             if "cost" in rule:
                 self._windows.add_with_cost(name, gate.starts, cost, rule["period"])
             else:
@@ -168,12 +174,13 @@ class Gates:
         gate.idle_at = _refilled_at(gate, 0, interval)
 
     def give_back(self, names: Sequence[str]) -> None:
-        """Returns a permit for each of the names, and wakes those gates."""
+        """Returns a permit for each of the names, and wakes those gates that have parked jobs."""
         self.load(names)
         for name in names:
-            self._states[name].held -= 1
-            self._to_wake.add(name)
-            self.opened = True
+            gate = self._states[name]
+            gate.held -= 1
+            if gate.parked:
+                self.wake(name)
 
     def wake(self, name: str) -> None:
         """Notes the gate for `flush` to wake, so that many releases wake only one job of each lane."""

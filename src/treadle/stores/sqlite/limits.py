@@ -19,6 +19,7 @@ class Limits:
         self._limited = limited  # whether there is any LIMITS record
         self._rules: dict[int, LaneRules] = {}  # of the lanes that have any
         self._lanes_read: set[int] = set()
+        self._has_overrides = False  # not looked for until a candidate has a gate
         self._shut: set[tuple[int, str]] = set()
         self._fronts: dict[str, int | None] = {}
 
@@ -33,7 +34,7 @@ class Limits:
 
     def read_ahead(self, candidates: Sequence[Candidate]) -> None:
         """Finds the candidates' rules, and reads their gates, ranks and fronts with one statement for each kind."""
-        self.govern_any(row[3] for row in candidates)
+        self.govern_any([row[3] for row in candidates])
         of_job, of_lane = self.of_job, self._rules.get
         counted: list[tuple[str, LimitRule]] = []
         ordered: list[str] = []
@@ -47,8 +48,9 @@ class Limits:
             if rules.fair:
                 fair.append(rules.fair.gate)
         if counted or ordered or fair:
-            self._tx.gates.overrides.read_ahead(gate for gate, _ in counted)
-            self._tx.gates.overrides.read_ahead(ordered + fair)
+            if self._tx.gates.overrides.exist:
+                self._has_overrides = True
+                self._tx.gates.overrides.read_ahead([*dict(counted), *ordered, *fair])
             self._tx.gates.read_ahead(counted)
             self._tx.ranks.read_ahead(fair)
         if unread := [gate for gate in ordered if gate not in self._fronts]:
@@ -59,7 +61,7 @@ class Limits:
         for gate in rules.ordered_gates:
             if self._fronts[gate] != seq:
                 return gate
-        if self._tx.gates.overrides.exist:
+        if self._has_overrides:
             tried: Iterable[tuple[str, LimitRule]] = (*rules.pausable.items(), *rules.gates.items())
         else:
             tried = rules.counted  # only a pause shuts the others

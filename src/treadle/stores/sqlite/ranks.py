@@ -65,8 +65,9 @@ class Ranks:
         ranks = self._ranks
         if rule not in ranks or gate not in ranks:
             self.read_ahead([rule, gate])
-        front = ranks[rule] = max(ranks[rule], ranks[gate])
-        ranks[gate] = _one_turn_after(front, weight)
+        if ranks[rule] < ranks[gate]:
+            ranks[rule] = ranks[gate]
+        ranks[gate] = _one_turn_after(ranks[rule], weight)
         self._forget_at[rule] = None
         self._forget_at[gate] = self._now + FAIR_MEMORY
 

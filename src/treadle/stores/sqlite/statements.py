@@ -96,5 +96,5 @@ class Sql:
         return rows[0][0] if rows else None
 
     def json(self, name: str, *params: object) -> Any:
-        """The decoded value of a statement that returns one aggregate."""
-        return pydantic_core.from_json(self.execute(self.text[name], params)[0][0])
+        """The decoded value of a statement that returns one aggregate. Few of its strings recur, so none is cached."""
+        return pydantic_core.from_json(self.execute(self.text[name], params)[0][0], cache_strings=False)

@@ -39,7 +39,8 @@ _ALTERATIONS = (
     "DROP INDEX ns_parked",
     "DROP INDEX ns_listed",
     "CREATE INDEX ns_ready ON ns_jobs (lane, priority, rank, seq) WHERE state = 'ready' AND parked_on IS NULL",
-    "CREATE INDEX ns_parked ON ns_jobs (parked_on, lane, priority, rank, seq) WHERE parked_on IS NOT NULL",
+    """CREATE INDEX ns_parked ON ns_jobs (parked_on, lane, priority, rank, seq)
+    WHERE parked_on != 'in line' AND parked_on != 'in fair line'""",
     "CREATE INDEX ns_lined ON ns_jobs (line, lane, priority, seq) WHERE line IS NOT NULL",
     "CREATE INDEX ns_fair ON ns_jobs (fair_line, lane, priority, seq) WHERE fair_line IS NOT NULL",
     """CREATE INDEX ns_listed ON ns_jobs (lane, state, seq)

@@ -1,4 +1,6 @@
 -- The hot path. A batch goes in as one JSON parameter and comes out as one row, since each row fetched gives up the GIL.
+-- An UPDATE OR FAIL that calls no function need not copy each page in order to undo itself. Any error rolls back the
+-- whole write anyway.
 
 -- name: plain_running
 -- The running jobs whose completion calls for no follow-up, each with what it must release if it has anything.
@@ -10,13 +12,13 @@ WHERE state = 'running' AND NOT has_followup AND request IS NULL
 
 -- name: completion
 state = 'completed', outcome = 'completed', version = version + 1, holder = NULL, permits = NULL,
-finished_at = ?, prune_at = ? + max(keep_completed, ${MIN_KEEP})
+finished_at = ?, prune_at = ? + CASE WHEN keep_completed < ${MIN_KEEP} THEN ${MIN_KEEP} ELSE keep_completed END
 
 -- name: complete_with_same_result
-UPDATE ns_jobs SET {completion}, result = ? WHERE seq IN (SELECT value FROM json_each(?))
+UPDATE OR FAIL ns_jobs SET {completion}, result = ? WHERE seq IN (SELECT value FROM json_each(?))
 
 -- name: complete_each
-UPDATE ns_jobs SET {completion}, result = done.value FROM json_each(?) AS done WHERE seq = CAST(done.key AS INTEGER)
+UPDATE OR FAIL ns_jobs SET {completion}, result = done.value FROM json_each(?) AS done WHERE seq = CAST(done.key AS INTEGER)
 
 -- name: held_keys
 SELECT dedupe, seq FROM json_each(?) AS wanted CROSS JOIN ns_jobs ON seq = wanted.value
@@ -49,13 +51,15 @@ SELECT json_group_array(json_array(seq, lane, state, priority, keys, ordered_gat
 )
 
 -- name: promote
-UPDATE ns_jobs SET state = 'ready', version = version + 1 WHERE seq IN (SELECT value FROM json_each(?))
+UPDATE OR FAIL ns_jobs SET state = 'ready', version = version + 1 WHERE seq IN (SELECT value FROM json_each(?))
 
 -- name: claimable
 ns_jobs INDEXED BY ns_ready WHERE state = 'ready' AND parked_on IS NULL
 
 -- name: lane
-json_array(ns_lanes.id, queue, task, EXISTS (SELECT 1 FROM ns_records WHERE scope = '${PAUSED}' AND name = queue))
+-- The first test, which SQLite makes once, spares each lane the second.
+json_array(ns_lanes.id, queue, task, CASE WHEN EXISTS (SELECT 1 FROM ns_records WHERE scope = '${PAUSED}')
+    THEN EXISTS (SELECT 1 FROM ns_records WHERE scope = '${PAUSED}' AND name = queue) END)
 
 -- name: ready_lanes
 -- Hops from one lane to the next in the ready index. An index of lanes would cost every write another page.
@@ -103,16 +107,16 @@ outcome = NULL, progress = CASE WHEN outcome IN ('scheduled', 'waiting') THEN pr
 
 -- name: start_plain
 -- SQLite visits the index of every column that is set, so this sets none that a job with no constraints lacks.
-UPDATE ns_jobs SET {starting} WHERE seq IN (SELECT value FROM json_each(?))
+UPDATE OR FAIL ns_jobs SET {starting} WHERE seq IN (SELECT value FROM json_each(?))
 
 -- name: unconstraining
 expires_at = NULL, woken_from = NULL, rank = 0, line = NULL, fair_line = NULL
 
 -- name: start_with_same_permits
-UPDATE ns_jobs SET {starting}, {unconstraining}, permits = ? WHERE seq IN (SELECT value FROM json_each(?))
+UPDATE OR FAIL ns_jobs SET {starting}, {unconstraining}, permits = ? WHERE seq IN (SELECT value FROM json_each(?))
 
 -- name: start_each
-UPDATE ns_jobs SET {starting}, {unconstraining}, permits = taken.value
+UPDATE OR FAIL ns_jobs SET {starting}, {unconstraining}, permits = taken.value
 FROM json_each(?) AS taken WHERE seq = CAST(taken.key AS INTEGER)
 
 -- name: large_args

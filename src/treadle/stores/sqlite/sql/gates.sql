@@ -48,7 +48,7 @@ SELECT value FROM ns_records WHERE scope = '${LIMITS}'
 
 -- name: park
 -- Each row has the fields of `Parking`.
-UPDATE ns_jobs SET
+UPDATE OR FAIL ns_jobs SET
     parked_on = column2, woken_from = column3, line = iif(column4, line, NULL), fair_line = iif(column5, fair_line, NULL)
 FROM (<rows>) WHERE seq = column1
 
@@ -58,8 +58,11 @@ UPDATE ns_jobs SET
     line = NULL, fair_line = NULL
 WHERE seq IN (SELECT value FROM json_each(?))
 
+-- name: at_a_gate
+parked_on != '${IN_LINE}' AND parked_on != '${IN_FAIR_LINE}'
+
 -- name: parked
-ns_jobs INDEXED BY ns_parked WHERE parked_on IS NOT NULL
+ns_jobs INDEXED BY ns_parked WHERE {at_a_gate}
 
 -- name: first_parked_of_each_lane
 -- Hops from one lane to the next at each of these gates.
@@ -77,7 +80,7 @@ SELECT json_group_array(json_array(gate, (
 woken_from = coalesce(woken_from || char(10), '') || parked_on, parked_on = NULL
 
 -- name: wake_parked
-UPDATE ns_jobs SET {waking} WHERE seq IN (SELECT value FROM json_each(?))
+UPDATE OR FAIL ns_jobs SET {waking} WHERE seq IN (SELECT value FROM json_each(?))
 
 -- name: wake_first_parked
 UPDATE ns_jobs SET {waking}
@@ -153,4 +156,4 @@ SELECT json_group_object(wanted.value, job.seq) FROM json_each(?) AS wanted
 CROSS JOIN ns_jobs AS job ON job.seq = ({front_of_wanted}) AND +parked_on = wanted.value
 
 -- name: unpark
-UPDATE ns_jobs SET parked_on = NULL WHERE seq IN (SELECT value FROM json_each(?))
+UPDATE OR FAIL ns_jobs SET parked_on = NULL WHERE seq IN (SELECT value FROM json_each(?))

@@ -25,7 +25,8 @@ WHERE ns_jobs.seq = head.seq AND +parked_on = '${IN_FAIR_LINE}'
 -- name: wake_lines
 -- Each row is a line's name, lane and priority, the seq of a job that has left it, and the rank and the fair line of
 -- the jobs to wake. Only the last of those stays in the line, as its leader.
-UPDATE ns_jobs INDEXED BY ns_lined SET parked_on = NULL, rank = column5, fair_line = column6, line = iif(seq = last, line, NULL)
+UPDATE OR FAIL ns_jobs INDEXED BY ns_lined
+SET parked_on = NULL, rank = column5, fair_line = column6, line = iif(seq = last, line, NULL)
 FROM (
     SELECT *, (
         SELECT max(seq) FROM (
@@ -42,7 +43,7 @@ WHERE line = column1 AND lane = column2 AND priority = column3 AND seq > column4
 
 -- name: wake_fair_lines
 -- Each row is a fair line's name, lane and priority, the seq of a job that has left it, and its key's rank.
-UPDATE ns_jobs SET parked_on = NULL, rank = column5 FROM (<rows>)
+UPDATE OR FAIL ns_jobs SET parked_on = NULL, rank = column5 FROM (<rows>)
 WHERE +parked_on = '${IN_FAIR_LINE}' AND seq = (
     SELECT min(seq) FROM ns_jobs INDEXED BY ns_fair
     WHERE fair_line = column1 AND lane = column2 AND priority = column3 AND seq > column4
@@ -152,5 +153,5 @@ iif(job.fair_line IS NOT NULL AND job.seq = ({first_in_fair_line}), (
 -- The jobs that are parked on `gate`, or in line behind one that is. An ordered gate's own are in no line.
 gate.parked + iif(EXISTS (SELECT 1 FROM ns_ordered WHERE ns_ordered.gate = gate.name), 0, (
     SELECT coalesce(sum({count_in_line} + {count_in_fair_line}), 0)
-    FROM ns_jobs AS job INDEXED BY ns_parked WHERE parked_on = gate.name
+    FROM ns_jobs AS job INDEXED BY ns_parked WHERE {at_a_gate} AND parked_on = gate.name
 ))

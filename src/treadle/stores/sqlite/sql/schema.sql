@@ -74,7 +74,8 @@ CREATE TABLE ns_jobs (
     fair_line TEXT  -- the fair line that it is in, named by its fair gate
 );
 CREATE INDEX ns_ready ON ns_jobs (lane, priority, rank, seq) WHERE state = 'ready' AND parked_on IS NULL;
-CREATE INDEX ns_parked ON ns_jobs (parked_on, lane, priority, rank, seq) WHERE parked_on IS NOT NULL;
+CREATE INDEX ns_parked ON ns_jobs (parked_on, lane, priority, rank, seq)
+WHERE parked_on != '${IN_LINE}' AND parked_on != '${IN_FAIR_LINE}';
 CREATE INDEX ns_lined ON ns_jobs (line, lane, priority, seq) WHERE line IS NOT NULL;
 CREATE INDEX ns_fair ON ns_jobs (fair_line, lane, priority, seq) WHERE fair_line IS NOT NULL;
 CREATE INDEX ns_due ON ns_jobs (run_at) WHERE state = 'scheduled' OR state = 'retrying';
