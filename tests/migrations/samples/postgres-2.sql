@@ -119,6 +119,7 @@ job_group jsonb;
 job "sample_namespace".live;
 job_index integer := 0;
 added integer;
+uncounted "sample_namespace".moves[] := '{}';
 absorber text;
 absorbed json[] := '{}';
 aliases jsonb := '{}';
@@ -161,9 +162,15 @@ job_index := job_index + 1;
 END LOOP;
 END IF;
 IF added > 0 THEN
-PERFORM "sample_namespace".count_new(job, added, (job_group ->> 'max_size')::bigint);
+uncounted := uncounted || ROW(now, added, job.queue, job.task, NULL, job.state, 0)::"sample_namespace".moves;
+IF job_group ? 'max_size' THEN
+PERFORM "sample_namespace".count_new(uncounted);
+uncounted := '{}';
+PERFORM "sample_namespace".check_room(job.queue, (job_group ->> 'max_size')::bigint);
+END IF;
 END IF;
 END LOOP;
+PERFORM "sample_namespace".count_new(uncounted);
 IF contested AND cardinality(absorbed) > 0 THEN
 DELETE FROM "sample_namespace".dedupe_keys WHERE key = ANY (unused_keys) AND id IS NULL;
 DELETE FROM "sample_namespace".custom_ids AS locked
@@ -373,6 +380,17 @@ ELSE
 RETURN coalesce(value::text, 'null');
 END CASE;
 END $$;
+CREATE FUNCTION sample_namespace.check_room(in_queue text, max_size bigint) RETURNS void
+LANGUAGE plpgsql
+AS $$
+BEGIN
+IF max_size < (
+SELECT sum(jobs) FROM "sample_namespace".current_counts WHERE queue = in_queue AND NOT "sample_namespace".is_finished(state)
+) THEN
+PERFORM "sample_namespace".refuse(format('Queue %L has no room: its max_size is %s unfinished jobs.', in_queue, max_size),
+json_build_array('full', in_queue, max_size));
+END IF;
+END $$;
 CREATE FUNCTION sample_namespace.check_send_name(what text, name text) RETURNS void
 LANGUAGE plpgsql
 AS $$
@@ -554,35 +572,39 @@ LANGUAGE plpgsql
 AS $$
 DECLARE
 front tid[];  -- in order of address, as a scan by ctid returns them
+is_plain boolean;
+is_limited boolean;
 BEGIN
-SELECT addresses INTO front FROM (
-SELECT array_agg(ctid ORDER BY ctid) AS addresses, array_agg('task:' || task) AS limit_names FROM (
-SELECT ctid, task, tasks ? task AND args IS NOT NULL AND ordered_gates IS NULL AND woken_from IS NULL
-AND coalesce(expires_at > claimed.now, true) AS can_start
+SELECT addresses, all_can_start, limit_names IS NOT NULL AND EXISTS (
+SELECT FROM "sample_namespace".records
+WHERE scope = 'limits' AND name = ANY (limit_names || ('queue:' || in_queue)) OFFSET 0
+) INTO front, is_plain, is_limited
+FROM (
+SELECT array_agg(ctid ORDER BY ctid) AS addresses, bool_and(is_wanted AND can_start) AS all_can_start,
+array_agg('task:' || task) FILTER (WHERE is_wanted) AS limit_names
+FROM (
+SELECT ctid, task, tasks ? task AS is_wanted, args IS NOT NULL AND ordered_gates IS NULL
+AND woken_from IS NULL AND coalesce(expires_at > claimed.now, true) AS can_start
 FROM "sample_namespace".live WHERE queue = in_queue AND state = 'ready' AND parked_on IS NULL
 ORDER BY priority, rank, seq LIMIT greatest(wanted, 0)
 ) AS next
-HAVING bool_and(can_start)
-) AS found
-WHERE NOT EXISTS (
-SELECT FROM "sample_namespace".records
-WHERE scope = 'limits' AND name = ANY (limit_names || ('queue:' || in_queue)) OFFSET 0
-);
-IF FOUND THEN
+) AS found;
+IF is_limited THEN  -- `claim_slow` would take the lock too, but only after a first read that it must then repeat
+PERFORM "sample_namespace".lock_gates();
+ELSIF is_plain THEN
 IF front = ARRAY(SELECT ctid FROM "sample_namespace".live WHERE ctid = ANY (front) FOR UPDATE SKIP LOCKED) THEN
 RETURN "sample_namespace".start_jobs(claimed, front, NULL);
 END IF;
 END IF;
-RETURN "sample_namespace".claim_slow(claimed, in_queue, tasks, wanted);
+RETURN "sample_namespace".claim_slow(claimed, in_queue, tasks, wanted, is_limited);
 END $$;
-CREATE FUNCTION sample_namespace.claim_slow(claimed sample_namespace.claim_result, in_queue text, tasks jsonb, wanted integer) RETURNS sample_namespace.claim_result
+CREATE FUNCTION sample_namespace.claim_slow(claimed sample_namespace.claim_result, in_queue text, tasks jsonb, wanted integer, has_gate_lock boolean) RETURNS sample_namespace.claim_result
 LANGUAGE plpgsql
 AS $$
 DECLARE
 goal integer := claimed.jobs + wanted;
 rules jsonb;
 ruled_tasks text[] := '{}';  -- those whose rules were read under the gate lock
-has_gate_lock boolean := false;
 after float8[] := '{-2147483648, 0, 0}';  -- the place after which to read; this one is before every job
 size integer := least(wanted, 1000);  -- of the next window
 candidates record;
@@ -849,19 +871,26 @@ PERFORM "sample_namespace".save_reservations(gate_name,
 "sample_namespace".reservation(job, gate_name, due) || "sample_namespace".later_reservations(listed, job.id));
 RETURN due;
 END $$;
-CREATE FUNCTION sample_namespace.count_new(job sample_namespace.live, added integer, max_size bigint) RETURNS void
+CREATE TABLE sample_namespace.moves (
+at bigint NOT NULL,
+jobs bigint NOT NULL,
+queue text NOT NULL COLLATE pg_catalog."C",
+task text NOT NULL COLLATE pg_catalog."C",
+old_state text COLLATE pg_catalog."C",
+state text COLLATE pg_catalog."C",
+elapsed numeric DEFAULT 0 NOT NULL
+)
+WITH (autovacuum_vacuum_scale_factor='0', autovacuum_vacuum_threshold='2000', autovacuum_vacuum_cost_delay='0', vacuum_index_cleanup='on', vacuum_truncate='true');
+ALTER TABLE ONLY sample_namespace.moves REPLICA IDENTITY FULL;
+CREATE FUNCTION sample_namespace.count_new(added sample_namespace.moves[]) RETURNS void
 LANGUAGE plpgsql
 AS $$
 BEGIN
-INSERT INTO "sample_namespace".moves VALUES (job.enqueued_at, added, job.queue, job.task, NULL, job.state);
-IF max_size IS NULL THEN
-RETURN;
-END IF;
-IF max_size < (
-SELECT sum(jobs) FROM "sample_namespace".current_counts WHERE queue = job.queue AND NOT "sample_namespace".is_finished(state)
-) THEN
-PERFORM "sample_namespace".refuse(format('Queue %L has no room: its max_size is %s unfinished jobs.', job.queue, max_size),
-json_build_array('full', job.queue, max_size));
+IF cardinality(added) = 1 THEN
+INSERT INTO "sample_namespace".moves SELECT (added[1]).*;
+ELSIF cardinality(added) > 1 THEN
+INSERT INTO "sample_namespace".moves
+SELECT at, sum(jobs), queue, task, NULL, state FROM unnest(added) GROUP BY at, queue, task, state;
 END IF;
 END $$;
 CREATE FUNCTION sample_namespace.count_parked(gate_name text) RETURNS bigint
@@ -1344,10 +1373,12 @@ SELECT (SELECT number >= this_number FROM "sample_namespace".lease_owners WHERE 
 (SELECT run_at FROM "sample_namespace".live WHERE state IN ('scheduled', 'retrying') ORDER BY run_at LIMIT 1) <= now
 AS due,
 (SELECT number FROM "sample_namespace".wakeups ORDER BY number LIMIT 1) IS NOT NULL
-OR (SELECT opens_at FROM "sample_namespace".gates WHERE opens_at IS NOT NULL ORDER BY opens_at LIMIT 1) <= now
+OR (SELECT at FROM "sample_namespace".openings ORDER BY at LIMIT 1) <= now
 AS gates_opened,
 (SELECT number FROM "sample_namespace".rechecks ORDER BY number LIMIT 1) IS NOT NULL AS has_rechecks,
 (SELECT at FROM "sample_namespace".oldest_followup) IS NOT NULL AS needs_followup,
+request ? 'declared' AND NOT EXISTS (  -- without that record, claim nothing, as under a seal
+SELECT FROM "sample_namespace".records WHERE scope = 'declared' AND name = request ->> 'declared') AS undeclared,
 (SELECT seal IS NOT NULL FROM "sample_namespace".meta  -- NULL in the usual case
 WHERE treadle_format > 0 AND (seal IS NOT NULL OR oldest_release <> request ->> 'expected_oldest')) AS sealed
 INTO pending;
@@ -1368,16 +1399,12 @@ IF "sample_namespace".open_gates(now) THEN  -- changed limits take two rounds: t
 hit_bound := "sample_namespace".open_gates(now) OR hit_bound;
 END IF;
 END IF;
-IF request ? 'declared' THEN  -- without that record, claim nothing, as under a seal
-pending.sealed := pending.sealed
-OR NOT EXISTS (SELECT FROM "sample_namespace".records WHERE scope = 'declared' AND name = request ->> 'declared');
-END IF;
 IF pending.repeated THEN
 claimed := "sample_namespace".repeat_claims(claimed);
 END IF;
 FOR n IN 0 .. jsonb_array_length(claim_requests) - 1 LOOP
 wanted := wanted + (claim_requests -> n ->> 2)::integer;  -- the request's limit
-IF pending.repeated IS NOT TRUE AND pending.sealed IS NOT TRUE THEN
+IF pending.repeated IS NOT TRUE AND pending.sealed IS NOT TRUE AND NOT pending.undeclared THEN
 goal := claimed.jobs + (claim_requests -> n ->> 2)::integer;
 claimed.passed_over := false;
 claimed := "sample_namespace".fill_request(claimed, claim_requests -> n);
@@ -2534,9 +2561,11 @@ passed record;
 BEGIN
 SELECT ctid, ARRAY(
 SELECT ctid FROM "sample_namespace".live WHERE parked_on = gate_name AND lane = in_lane
+AND (priority, rank, seq) >= (front.priority, front.rank, front.seq)  -- past the dead entries
 ORDER BY priority, rank, seq LIMIT size FOR UPDATE SKIP LOCKED
 ) INTO first, locked
-FROM "sample_namespace".live WHERE parked_on = gate_name AND lane = in_lane ORDER BY priority, rank, seq LIMIT 1;
+FROM "sample_namespace".live AS front
+WHERE parked_on = gate_name AND lane = in_lane ORDER BY priority, rank, seq LIMIT 1;
 IF first IS DISTINCT FROM locked[1] THEN
 FOR passed IN
 SELECT ctid, woken_from FROM "sample_namespace".live WHERE parked_on = gate_name AND lane = in_lane
@@ -2746,7 +2775,7 @@ RETURN least(
 ORDER BY run_at LIMIT 1),
 (SELECT "sample_namespace".after_lock_wait(now) FROM "sample_namespace".live
 WHERE state IN ('scheduled', 'retrying') AND run_at <= now LIMIT 1),
-(SELECT opens_at FROM "sample_namespace".gates WHERE opens_at IS NOT NULL ORDER BY opens_at LIMIT 1)
+(SELECT at FROM "sample_namespace".openings ORDER BY at LIMIT 1)
 );
 END $$;
 CREATE FUNCTION sample_namespace.note_fair_rule(record_name text, old text, new text) RETURNS void
@@ -2803,7 +2832,12 @@ wakeup record;
 BEGIN
 PERFORM "sample_namespace".lock_gates();
 numbers := ARRAY(SELECT number FROM "sample_namespace".wakeups ORDER BY number LIMIT bound);
-opened := ARRAY(SELECT name FROM "sample_namespace".gates WHERE opens_at <= now ORDER BY opens_at LIMIT bound);
+WITH gone AS (
+DELETE FROM "sample_namespace".openings
+WHERE ctid = ANY (ARRAY(SELECT ctid FROM "sample_namespace".openings WHERE at <= now ORDER BY at LIMIT bound))
+RETURNING gate
+)
+SELECT array_agg(gate) INTO opened FROM gone;
 UPDATE "sample_namespace".gates SET opens_at = NULL WHERE name = ANY (opened);
 FOR wakeup IN
 WITH gone AS (DELETE FROM "sample_namespace".wakeups WHERE number = ANY (numbers) RETURNING gate, permits)
@@ -2822,7 +2856,7 @@ IF right(wakeup.gate, 1) = '#' THEN
 PERFORM "sample_namespace".wake_gates_of_rule(wakeup.gate, now);
 END IF;
 END LOOP;
-RETURN cardinality(numbers) = bound OR EXISTS (SELECT FROM "sample_namespace".gates WHERE opens_at <= now);
+RETURN cardinality(numbers) = bound OR EXISTS (SELECT FROM "sample_namespace".openings WHERE at <= now);
 END $$;
 CREATE FUNCTION sample_namespace.ordered_gate_for(gates jsonb, rule_name text) RETURNS text
 LANGUAGE plpgsql IMMUTABLE
@@ -2865,13 +2899,14 @@ SELECT seq FROM "sample_namespace".leaders WHERE line = lead.line AND seq < firs
 ) IS NULL
 THEN ARRAY(
 SELECT ctid FROM "sample_namespace".live WHERE parked_on = lead.line AND lane = first.lane
+AND (priority, rank, seq) >= (first.priority, first.rank, first.seq)
 ORDER BY priority, rank, seq LIMIT lead.size FOR UPDATE SKIP LOCKED
 ) END AS locked
 FROM (
 SELECT DISTINCT ON (line COLLATE "C") * FROM unnest(leads) WHERE "sample_namespace".is_line(line)
 ORDER BY line COLLATE "C", seq DESC
 ) AS lead, LATERAL (
-SELECT ctid, lane, priority, seq, keys FROM "sample_namespace".live WHERE parked_on = lead.line
+SELECT ctid, lane, priority, rank, seq, keys FROM "sample_namespace".live WHERE parked_on = lead.line
 ORDER BY lane, priority, rank, seq LIMIT 1
 ) AS first
 LOOP
@@ -3704,7 +3739,7 @@ FROM (SELECT gate, count(*) FROM unnest(returned) AS gate GROUP BY gate) AS each
 UPDATE "sample_namespace".gates SET held = held - (permits -> name)::integer WHERE name = ANY (returned);
 END IF;
 PERFORM "sample_namespace".wake_gate(gate, now) FROM (SELECT DISTINCT unnest(returned || others) AS gate) AS each
-WHERE (SELECT lane FROM "sample_namespace".live WHERE parked_on = gate ORDER BY lane LIMIT 1) IS NOT NULL;
+WHERE (SELECT lane FROM "sample_namespace".live WHERE parked_on = gate ORDER BY lane DESC LIMIT 1) IS NOT NULL;
 IF FOUND OR fronts IS NOT NULL THEN
 PERFORM "sample_namespace".notify_workers();
 END IF;
@@ -4511,9 +4546,16 @@ END $$;
 CREATE FUNCTION sample_namespace.wake_at(gate_name text, due bigint) RETURNS void
 LANGUAGE plpgsql
 AS $$
+DECLARE
+planned bigint := (SELECT opens_at FROM "sample_namespace".gates WHERE name = gate_name);
 BEGIN
-INSERT INTO "sample_namespace".gates AS gate (name, opens_at) VALUES (gate_name, due)
-ON CONFLICT (name) DO UPDATE SET opens_at = due WHERE coalesce(gate.opens_at > due, true);
+IF planned <= due THEN
+RETURN;
+ELSIF planned IS NOT NULL THEN
+DELETE FROM "sample_namespace".openings WHERE at = planned AND gate = gate_name;
+END IF;
+INSERT INTO "sample_namespace".gates (name, opens_at) VALUES (gate_name, due) ON CONFLICT (name) DO UPDATE SET opens_at = due;
+INSERT INTO "sample_namespace".openings VALUES (due, gate_name);
 END $$;
 CREATE FUNCTION sample_namespace.wake_gate(gate_name text, now bigint) RETURNS void
 LANGUAGE plpgsql
@@ -4532,11 +4574,11 @@ END IF;
 front := "sample_namespace".ordered_gate_front(gate_name);
 IF front IS NULL THEN
 PERFORM "sample_namespace".wake_reserving_job(gate_name, now);
-SELECT lane INTO next_lane FROM "sample_namespace".live WHERE parked_on = gate_name ORDER BY lane LIMIT 1;
+SELECT lane INTO next_lane FROM "sample_namespace".live WHERE parked_on = gate_name ORDER BY lane DESC LIMIT 1;
 WHILE next_lane IS NOT NULL LOOP
 PERFORM "sample_namespace".wake_next_in_lane(gate_name, next_lane, now);
 SELECT lane INTO next_lane FROM "sample_namespace".live
-WHERE parked_on = gate_name AND lane > next_lane ORDER BY lane LIMIT 1;
+WHERE parked_on = gate_name AND lane < next_lane ORDER BY lane DESC LIMIT 1;
 END LOOP;
 ELSIF (SELECT parked_on FROM "sample_namespace".live WHERE id = front) = gate_name THEN
 UPDATE "sample_namespace".live SET parked_on = nullif(parked_on, gate_name)
@@ -4769,17 +4811,6 @@ entered bigint NOT NULL,
 elapsed numeric NOT NULL
 )
 WITH (autovacuum_vacuum_scale_factor='0', autovacuum_vacuum_threshold='2000', autovacuum_vacuum_cost_delay='0', vacuum_index_cleanup='on', vacuum_truncate='false');
-CREATE TABLE sample_namespace.moves (
-at bigint NOT NULL,
-jobs bigint NOT NULL,
-queue text NOT NULL COLLATE pg_catalog."C",
-task text NOT NULL COLLATE pg_catalog."C",
-old_state text COLLATE pg_catalog."C",
-state text COLLATE pg_catalog."C",
-elapsed numeric DEFAULT 0 NOT NULL
-)
-WITH (autovacuum_vacuum_scale_factor='0', autovacuum_vacuum_threshold='2000', autovacuum_vacuum_cost_delay='0', vacuum_index_cleanup='on', vacuum_truncate='true');
-ALTER TABLE ONLY sample_namespace.moves REPLICA IDENTITY FULL;
 CREATE VIEW sample_namespace.unfolded AS
 SELECT moves.at,
 moves.queue,
@@ -5104,6 +5135,11 @@ FROM sample_namespace.history
 WHERE (history.followup_since IS NOT NULL)
 ORDER BY history.followup_since
 LIMIT 1)) AS at;
+CREATE TABLE sample_namespace.openings (
+at bigint NOT NULL,
+gate text NOT NULL COLLATE pg_catalog."C"
+)
+WITH (autovacuum_vacuum_scale_factor='0', autovacuum_vacuum_threshold='2000', autovacuum_vacuum_cost_delay='0', vacuum_index_cleanup='on', vacuum_truncate='false');
 CREATE TABLE sample_namespace.ordered_gate_jobs (
 id text NOT NULL COLLATE pg_catalog."C",
 gate text NOT NULL COLLATE pg_catalog."C",
@@ -5162,13 +5198,20 @@ permits integer DEFAULT 0 NOT NULL
 )
 WITH (autovacuum_vacuum_scale_factor='0', autovacuum_vacuum_threshold='2000', autovacuum_vacuum_cost_delay='0', vacuum_index_cleanup='on', vacuum_truncate='false');
 INSERT INTO sample_namespace.counts VALUES ('default', 'ordered', 'scheduled', 1, 0, 0);
-INSERT INTO sample_namespace.counts VALUES ('default', 'steps', 'ready', 1, 0, 0);
 INSERT INTO sample_namespace.counts VALUES ('default', 'echo', 'waiting', 1, 0, 0);
 INSERT INTO sample_namespace.counts VALUES ('default', 'echo', 'scheduled', 1, 0, 0);
 INSERT INTO sample_namespace.counts VALUES ('default', 'ordered', 'ready', 1, 0, 0);
-INSERT INTO sample_namespace.counts VALUES ('default', 'early', 'ready', 2, 0, 0);
-INSERT INTO sample_namespace.counts VALUES ('default', 'echo', 'ready', 1, 0, 0);
 INSERT INTO sample_namespace.counts VALUES ('default', 'echo', 'cancelled', 1, 1, 0);
+INSERT INTO sample_namespace.counts VALUES ('default', 'early', 'running', 0, 2, 0);
+INSERT INTO sample_namespace.counts VALUES ('default', 'steps', 'running', 0, 1, 0);
+INSERT INTO sample_namespace.counts VALUES ('default', 'steps', 'ready', 0, 0, 0);
+INSERT INTO sample_namespace.counts VALUES ('default', 'early', 'failed', 1, 1, 0);
+INSERT INTO sample_namespace.counts VALUES ('default', 'early', 'retrying', 1, 1, 0);
+INSERT INTO sample_namespace.counts VALUES ('default', 'echo', 'running', 0, 1, 0);
+INSERT INTO sample_namespace.counts VALUES ('default', 'steps', 'scheduled', 1, 1, 0);
+INSERT INTO sample_namespace.counts VALUES ('default', 'echo', 'completed', 1, 1, 0);
+INSERT INTO sample_namespace.counts VALUES ('default', 'early', 'ready', 0, 0, 0);
+INSERT INTO sample_namespace.counts VALUES ('default', 'echo', 'ready', 0, 0, 0);
 INSERT INTO sample_namespace.custom_ids VALUES ('completed');
 INSERT INTO sample_namespace.custom_ids VALUES ('failed');
 INSERT INTO sample_namespace.custom_ids VALUES ('retrying');
@@ -5183,31 +5226,26 @@ INSERT INTO sample_namespace.custom_ids VALUES ('parked');
 INSERT INTO sample_namespace.custom_ids VALUES ('ready');
 INSERT INTO sample_namespace.custom_ids VALUES ('keyed');
 INSERT INTO sample_namespace.dedupe_keys VALUES ('a51cc9e6678c025a7aeebaca875f7cfe', 'keyed', NULL);
-INSERT INTO sample_namespace.definitions VALUES ('272431abdce55dc301689be0fed50b89', '0.2.0', '{"type": ["busy_lane", "claim_result", "lead", "pass"], "view": ["current_counts", "gates_with_parked_jobs", "oldest_followup", "stored", "unfolded"], "trigger": ["notify_workers ON moves", "notify_workers ON wakeups"], "function": ["absorb(live,jsonb,bigint)", "add_jobs(jsonb,bigint)", "add_missing_keys(text)", "add_plain_job(text,text,text,bigint,text,text,integer,text,bigint,bigint,bigint,bigint,bigint)", "after_key_expiry(bigint,text,text)", "after_lock_wait(bigint)", "any_locked(text[])", "applies(jsonb,jsonb)", "args_cost(text)", "as_pairs(jsonb)", "busy_lanes(text[])", "busy_queues(text[],jsonb)", "cancel(text)", "canonical(jsonb)", "check_send_name(text,text)", "check_unique(text[])", "check_values(jsonb,jsonb,jsonb)", "check_writable()", "checked_args(jsonb,text)", "checked_rules(text,text)", "claim(text,integer,interval)", "claim_from_queue(claim_result,text,jsonb,integer)", "claim_slow(claim_result,text,jsonb,integer)", "clear_ranks(text,bigint)", "clock()", "complete(text,text,jsonb)", "complete_plain(jsonb,jsonb,bigint)", "correct_rank(live,double precision,bigint)", "cost_gates_of(jsonb)", "cost_refusal(live,text,jsonb,bigint)", "count_new(live,integer,bigint)", "count_parked(text)", "datetime_key(text)", "decimal_key(text)", "delete_job(live,bigint)", "delete_job_data(text[],bigint[])", "digest(text)", "drawn_now(gates,bigint,bigint,bigint)", "drop_key_later(live,bigint)", "drop_keys(text[],text[])", "drop_row(text)", "effective_rule(text,jsonb)", "end_attempt(live,text,text,boolean,bigint)", "end_reservation(text,jsonb,bigint)", "enqueue(text,json,jsonb)", "enqueue(text,jsonb,jsonb)", "enqueue(text,text,jsonb)", "enter_state(live,text,bigint)", "entry_args(jsonb,bigint)", "entry_change(jsonb,bigint)", "entry_change_in(jsonb,bigint)", "entry_claims(jsonb,bigint)", "entry_dump_jobs(jsonb,bigint)", "entry_dump_rates(jsonb,bigint)", "entry_dump_records(jsonb,bigint)", "entry_enqueue_in(jsonb,bigint)", "entry_exchange(jsonb,bigint)", "entry_fold()", "entry_fold_for_reader(jsonb,bigint)", "entry_gate_use(jsonb,bigint)", "entry_gates(jsonb,bigint)", "entry_get(jsonb,bigint)", "entry_heartbeat(jsonb,bigint)", "entry_lookup(jsonb,bigint)", "entry_mark(jsonb,bigint)", "entry_now(jsonb,bigint)", "entry_page(jsonb,bigint)", "entry_records(jsonb,bigint)", "entry_restore(jsonb,bigint)", "entry_sample_ready(jsonb,bigint)", "entry_seal(jsonb,bigint)", "entry_sealed(jsonb,bigint)", "entry_settle_in(jsonb,bigint)", "entry_stats(jsonb,bigint)", "entry_sweep(jsonb,bigint)", "entry_workers(jsonb,bigint)", "fail(text,text,text,boolean)", "fair_line(bigint,integer,jsonb)", "fair_rule(jsonb)", "fill_request(claim_result,jsonb)", "fits_at(gates,jsonb,bigint)", "fold_moves()", "gate_key(jsonb,jsonb)", "has_cost(jsonb,jsonb)", "has_totals(text)", "ids_between(bigint,bigint,bigint)", "insert_row(live)", "is_finished(text)", "is_large(text)", "is_led(text,bigint,boolean)", "is_line(text)", "is_oversized(jsonb,text)", "is_shut(text,jsonb,bigint)", "job_from_template(jsonb,bigint)", "job_group_of(text,text,jsonb)", "job_keys(jsonb,jsonb,jsonb)", "jobs_as_json(text[],boolean)", "join_line(live,text,boolean)", "join_lines(live,boolean)", "join_ordered_gates(live)", "jsonb_or_string(text)", "kept_until(bigint,bigint)", "key_for(jsonb,jsonb)", "key_line(bigint,integer,jsonb)", "keys_of(jsonb,jsonb,jsonb,jsonb,jsonb)", "lane_of(text,text)", "large_args(text)", "later_reservations(jsonb,text)", "leads_kept(live,jsonb,jsonb)", "leave_ordered_gates(text,jsonb,boolean)", "leave_state(live)", "line_name(bigint,integer,jsonb)", "line_up(live)", "linked_ids(text,text)", "lock_contested(jsonb)", "lock_first_parked(text,bigint,integer,bigint)", "lock_gates()", "lock_held(jsonb)", "lock_job(text)", "lock_key(text)", "manifest_of(text)", "max_of(text,jsonb)", "may_replace(live,jsonb)", "merge_into(live,live,jsonb,bigint)", "meta_is_stale()", "meta_parts(jsonb,jsonb)", "move_job(live,text,bigint)", "needs_locked_job(text)", "next_jobs(text,jsonb,double precision[],integer)", "next_work_at(bigint)", "note_fair_rule(text,text,text)", "notify_at_commit()", "notify_waiter(text)", "notify_waiters(jsonb,jsonb)", "notify_workers()", "open_gates(bigint)", "ordered_gate_for(jsonb,text)", "ordered_gate_front(text)", "pass_all_leads(lead[],bigint)", "pass_gate(text,jsonb,bigint)", "pass_leads(live,text[],integer,bigint)", "pass_locked_leader(text[],bigint)", "pass_together(tid[],jsonb,integer,bigint)", "patch_job(live,jsonb,bigint)", "patch_jobs(jsonb,bigint)", "patch_ordered_gates(live,jsonb)", "paused_until(text,jsonb)", "pick(jsonb,text)", "pin_plans(regproc)", "plan_passes(tid[],jsonb,bigint)", "plan_turns(pass[])", "promote_due(bigint)", "prune(bigint)", "prune_freed_keys(text[])", "prune_gates(bigint,integer)", "prune_jobs(bigint,integer)", "prune_ranks(bigint,integer)", "prune_time(live)", "put_records(jsonb,bigint)", "raise_invalid(text,text[])", "rank_forgotten_at(bigint)", "rank_of(text)", "read_absorber(text,bigint)", "read_arguments(jsonb,jsonb)", "read_cost(jsonb,text)", "ready_since(text,text)", "real_gate(text)", "recheck_gates(bigint)", "record_at(text,text)", "record_failure(live,text,text,boolean,bigint)", "record_number(text,text)", "record_passes(pass[],text[],double precision[],integer,bigint)", "refill_time(double precision,bigint,bigint)", "refilled_at(gates,double precision,jsonb)", "refuse(text,json)", "refuse_stale()", "release_gates(text[],text[],bigint)", "repeat_claims(claim_result)", "reservation(live,text,bigint)", "respelt(jsonb,jsonb,jsonb)", "restore_job(jsonb)", "restore_jobs(jsonb,bigint)", "restore_rate(jsonb)", "retime_buckets(text,text,bigint)", "rules_of(text,text[])", "save_job(live)", "save_reservations(text,jsonb)", "send(text,text,jsonb,text)", "setting_of(text,jsonb)", "settle(jsonb,jsonb,jsonb,boolean,bigint)", "settle_job(jsonb,boolean,bigint)", "share_write_lock()", "shut_cost_gate(live,text[],jsonb[],text,bigint)", "shut_ordered_gate(text,jsonb)", "spec_field(text,text)", "spec_value(text,text)", "start_jobs(claim_result,tid[],jsonb)", "start_or_park(live,jsonb,bigint)", "store_job(live,jsonb,jsonb)", "store_needs(text,jsonb,jsonb)", "store_set(live,jsonb)", "stripped(text)", "take_turn(jsonb,text,double precision,bigint)", "task_names(jsonb)", "text_array(jsonb)", "to_time(bigint)", "try_change(jsonb,bigint)", "try_lock_job(text)", "unpark(live)", "wait_for_turn(live,jsonb)", "wake_at(text,bigint)", "wake_gate(text,bigint)", "wake_gates_of_rule(text,bigint)", "wake_line(text,integer,double precision,bigint)", "wake_next_in_lane(text,bigint,bigint)", "wake_reserving_job(text,bigint)", "wake_size(jsonb)", "wanted_lanes(text[],jsonb)", "why_unfit(jsonb,jsonb,bigint)", "with_amount(jsonb,text,jsonb)", "with_args(live,text)", "with_defaults(jsonb,jsonb)", "with_error(live,text,text,bigint)", "with_meta(jsonb,jsonb)", "write_refusal(integer[],boolean,boolean)"]}');
-INSERT INTO sample_namespace.gates VALUES ('Ordered:task:ordered:', 0, NULL, 0, 0, 0, 0, NULL, DEFAULT);
+INSERT INTO sample_namespace.definitions VALUES ('185028b7ac2811eeb963ae3219ec520a', '0.2.0', '{"type": ["busy_lane", "claim_result", "lead", "pass"], "view": ["current_counts", "gates_with_parked_jobs", "oldest_followup", "stored", "unfolded"], "trigger": ["notify_workers ON moves", "notify_workers ON wakeups"], "function": ["absorb(live,jsonb,bigint)", "add_jobs(jsonb,bigint)", "add_missing_keys(text)", "add_plain_job(text,text,text,bigint,text,text,integer,text,bigint,bigint,bigint,bigint,bigint)", "after_key_expiry(bigint,text,text)", "after_lock_wait(bigint)", "any_locked(text[])", "applies(jsonb,jsonb)", "args_cost(text)", "as_pairs(jsonb)", "busy_lanes(text[])", "busy_queues(text[],jsonb)", "cancel(text)", "canonical(jsonb)", "check_room(text,bigint)", "check_send_name(text,text)", "check_unique(text[])", "check_values(jsonb,jsonb,jsonb)", "check_writable()", "checked_args(jsonb,text)", "checked_rules(text,text)", "claim(text,integer,interval)", "claim_from_queue(claim_result,text,jsonb,integer)", "claim_slow(claim_result,text,jsonb,integer,boolean)", "clear_ranks(text,bigint)", "clock()", "complete(text,text,jsonb)", "complete_plain(jsonb,jsonb,bigint)", "correct_rank(live,double precision,bigint)", "cost_gates_of(jsonb)", "cost_refusal(live,text,jsonb,bigint)", "count_new(moves[])", "count_parked(text)", "datetime_key(text)", "decimal_key(text)", "delete_job(live,bigint)", "delete_job_data(text[],bigint[])", "digest(text)", "drawn_now(gates,bigint,bigint,bigint)", "drop_key_later(live,bigint)", "drop_keys(text[],text[])", "drop_row(text)", "effective_rule(text,jsonb)", "end_attempt(live,text,text,boolean,bigint)", "end_reservation(text,jsonb,bigint)", "enqueue(text,json,jsonb)", "enqueue(text,jsonb,jsonb)", "enqueue(text,text,jsonb)", "enter_state(live,text,bigint)", "entry_args(jsonb,bigint)", "entry_change(jsonb,bigint)", "entry_change_in(jsonb,bigint)", "entry_claims(jsonb,bigint)", "entry_dump_jobs(jsonb,bigint)", "entry_dump_rates(jsonb,bigint)", "entry_dump_records(jsonb,bigint)", "entry_enqueue_in(jsonb,bigint)", "entry_exchange(jsonb,bigint)", "entry_fold()", "entry_fold_for_reader(jsonb,bigint)", "entry_gate_use(jsonb,bigint)", "entry_gates(jsonb,bigint)", "entry_get(jsonb,bigint)", "entry_heartbeat(jsonb,bigint)", "entry_lookup(jsonb,bigint)", "entry_mark(jsonb,bigint)", "entry_now(jsonb,bigint)", "entry_page(jsonb,bigint)", "entry_records(jsonb,bigint)", "entry_restore(jsonb,bigint)", "entry_sample_ready(jsonb,bigint)", "entry_seal(jsonb,bigint)", "entry_sealed(jsonb,bigint)", "entry_settle_in(jsonb,bigint)", "entry_stats(jsonb,bigint)", "entry_sweep(jsonb,bigint)", "entry_workers(jsonb,bigint)", "fail(text,text,text,boolean)", "fair_line(bigint,integer,jsonb)", "fair_rule(jsonb)", "fill_request(claim_result,jsonb)", "fits_at(gates,jsonb,bigint)", "fold_moves()", "gate_key(jsonb,jsonb)", "has_cost(jsonb,jsonb)", "has_totals(text)", "ids_between(bigint,bigint,bigint)", "insert_row(live)", "is_finished(text)", "is_large(text)", "is_led(text,bigint,boolean)", "is_line(text)", "is_oversized(jsonb,text)", "is_shut(text,jsonb,bigint)", "job_from_template(jsonb,bigint)", "job_group_of(text,text,jsonb)", "job_keys(jsonb,jsonb,jsonb)", "jobs_as_json(text[],boolean)", "join_line(live,text,boolean)", "join_lines(live,boolean)", "join_ordered_gates(live)", "jsonb_or_string(text)", "kept_until(bigint,bigint)", "key_for(jsonb,jsonb)", "key_line(bigint,integer,jsonb)", "keys_of(jsonb,jsonb,jsonb,jsonb,jsonb)", "lane_of(text,text)", "large_args(text)", "later_reservations(jsonb,text)", "leads_kept(live,jsonb,jsonb)", "leave_ordered_gates(text,jsonb,boolean)", "leave_state(live)", "line_name(bigint,integer,jsonb)", "line_up(live)", "linked_ids(text,text)", "lock_contested(jsonb)", "lock_first_parked(text,bigint,integer,bigint)", "lock_gates()", "lock_held(jsonb)", "lock_job(text)", "lock_key(text)", "manifest_of(text)", "max_of(text,jsonb)", "may_replace(live,jsonb)", "merge_into(live,live,jsonb,bigint)", "meta_is_stale()", "meta_parts(jsonb,jsonb)", "move_job(live,text,bigint)", "needs_locked_job(text)", "next_jobs(text,jsonb,double precision[],integer)", "next_work_at(bigint)", "note_fair_rule(text,text,text)", "notify_at_commit()", "notify_waiter(text)", "notify_waiters(jsonb,jsonb)", "notify_workers()", "open_gates(bigint)", "ordered_gate_for(jsonb,text)", "ordered_gate_front(text)", "pass_all_leads(lead[],bigint)", "pass_gate(text,jsonb,bigint)", "pass_leads(live,text[],integer,bigint)", "pass_locked_leader(text[],bigint)", "pass_together(tid[],jsonb,integer,bigint)", "patch_job(live,jsonb,bigint)", "patch_jobs(jsonb,bigint)", "patch_ordered_gates(live,jsonb)", "paused_until(text,jsonb)", "pick(jsonb,text)", "pin_plans(regproc)", "plan_passes(tid[],jsonb,bigint)", "plan_turns(pass[])", "promote_due(bigint)", "prune(bigint)", "prune_freed_keys(text[])", "prune_gates(bigint,integer)", "prune_jobs(bigint,integer)", "prune_ranks(bigint,integer)", "prune_time(live)", "put_records(jsonb,bigint)", "raise_invalid(text,text[])", "rank_forgotten_at(bigint)", "rank_of(text)", "read_absorber(text,bigint)", "read_arguments(jsonb,jsonb)", "read_cost(jsonb,text)", "ready_since(text,text)", "real_gate(text)", "recheck_gates(bigint)", "record_at(text,text)", "record_failure(live,text,text,boolean,bigint)", "record_number(text,text)", "record_passes(pass[],text[],double precision[],integer,bigint)", "refill_time(double precision,bigint,bigint)", "refilled_at(gates,double precision,jsonb)", "refuse(text,json)", "refuse_stale()", "release_gates(text[],text[],bigint)", "repeat_claims(claim_result)", "reservation(live,text,bigint)", "respelt(jsonb,jsonb,jsonb)", "restore_job(jsonb)", "restore_jobs(jsonb,bigint)", "restore_rate(jsonb)", "retime_buckets(text,text,bigint)", "rules_of(text,text[])", "save_job(live)", "save_reservations(text,jsonb)", "send(text,text,jsonb,text)", "setting_of(text,jsonb)", "settle(jsonb,jsonb,jsonb,boolean,bigint)", "settle_job(jsonb,boolean,bigint)", "share_write_lock()", "shut_cost_gate(live,text[],jsonb[],text,bigint)", "shut_ordered_gate(text,jsonb)", "spec_field(text,text)", "spec_value(text,text)", "start_jobs(claim_result,tid[],jsonb)", "start_or_park(live,jsonb,bigint)", "store_job(live,jsonb,jsonb)", "store_needs(text,jsonb,jsonb)", "store_set(live,jsonb)", "stripped(text)", "take_turn(jsonb,text,double precision,bigint)", "task_names(jsonb)", "text_array(jsonb)", "to_time(bigint)", "try_change(jsonb,bigint)", "try_lock_job(text)", "unpark(live)", "wait_for_turn(live,jsonb)", "wake_at(text,bigint)", "wake_gate(text,bigint)", "wake_gates_of_rule(text,bigint)", "wake_line(text,integer,double precision,bigint)", "wake_next_in_lane(text,bigint,bigint)", "wake_reserving_job(text,bigint)", "wake_size(jsonb)", "wanted_lanes(text[],jsonb)", "why_unfit(jsonb,jsonb,bigint)", "with_amount(jsonb,text,jsonb)", "with_args(live,text)", "with_defaults(jsonb,jsonb)", "with_error(live,text,text,bigint)", "with_meta(jsonb,jsonb)", "write_refusal(integer[],boolean,boolean)"]}');
 INSERT INTO sample_namespace.gates VALUES ('Concurrency:task:limited:', 1, NULL, 0, 0, 0, 0, NULL, DEFAULT);
 INSERT INTO sample_namespace.history VALUES (6, -7405519966032058566, 2, 1800000000000000, 1800000000000000, NULL, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'cancelled', 'cancelled', 'default', 'echo', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"cancelled"}', NULL, NULL, 0);
-INSERT INTO sample_namespace.history VALUES (1, -7405519966032058566, 3, 1800000000000000, 1800000000000000, 1800000000000000, 1800000000000000, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 1, false, 'completed', 'completed', 'default', 'echo', NULL, '01a2cc80d2bacbbc2e588f734c03:1', 'completed', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"meta":{"kept":"yes"}}', '{"word":"é \"雪\" \u0000"}', NULL, '"é \"雪\" \u0000"', 0);
-INSERT INTO sample_namespace.history VALUES (2, 7813855322414933651, 4, 1800000000000000, 1800000000000000, 1800000000000000, 1800000000000000, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 1, false, 'failed', 'failed', 'default', 'early', NULL, '01a2cc80d2bacbbc2e588f734c03:1', 'failed', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"attempts":1}', '{"word":"failed"}', '[{"attempt":1,"at":1800000000000000,"type":"ValueError","message":"too early","traceback":"Traceback","started":1800000000000000}]', NULL, 0);
-INSERT INTO sample_namespace.lease_owners VALUES ('01a2cc80d2bacbbc2e588f734c03', 1, 1800000000000000, 1800000000000000, '{"host": "vm", "pid": 10935, "queues": null, "tasks": ["echo", "unique", "limited", "ordered", "early", "steps"], "cursors": [], "slots": 10, "since": 1800000000000000, "lease": 15000000, "limits": "d0e21bb41565d768859ee1cb5b412efc"}');
+INSERT INTO sample_namespace.history VALUES (1, -7405519966032058566, 3, 1800000000000000, 1800000000000000, 1800000000000000, 1800000000000000, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 1, false, 'completed', 'completed', 'default', 'echo', NULL, '01a2cc8793b2a5679ac01aa3da92:1', 'completed', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"meta":{"kept":"yes"}}', '{"word":"é \"雪\" \u0000"}', NULL, '"é \"雪\" \u0000"', 0);
+INSERT INTO sample_namespace.history VALUES (2, 7813855322414933651, 4, 1800000000000000, 1800000000000000, 1800000000000000, 1800000000000000, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 1, false, 'failed', 'failed', 'default', 'early', NULL, '01a2cc8793b2a5679ac01aa3da92:1', 'failed', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"attempts":1}', '{"word":"failed"}', '[{"attempt":1,"at":1800000000000000,"type":"ValueError","message":"too early","traceback":"Traceback","started":1800000000000000}]', NULL, 0);
+INSERT INTO sample_namespace.lease_owners VALUES ('01a2cc8793b2a5679ac01aa3da92', 1, 1800000000000000, 1800000000000000, '{"host": "vm", "pid": 31704, "queues": null, "tasks": ["echo", "unique", "limited", "ordered", "early", "steps"], "cursors": [], "slots": 10, "since": 1800000000000000, "lease": 15000000, "limits": "d0e21bb41565d768859ee1cb5b412efc"}');
 INSERT INTO sample_namespace.lease_owners VALUES ('fetch-gone', 1, 1800000000000000, 1800000060000000, NULL);
 INSERT INTO sample_namespace.live VALUES (5, -7405519966032058566, 1, 1800000000000000, 1800000600000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'scheduled', 'scheduled', 'default', 'echo', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"scheduled"}', NULL, NULL, 0);
 INSERT INTO sample_namespace.live VALUES (8, -2262180476507121169, 1, 1800000000000000, 1800000600000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'front', 'scheduled', 'default', 'ordered', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '[["Ordered:task:ordered:", false]]', '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"front"}', NULL, NULL, 0);
 INSERT INTO sample_namespace.live VALUES (10, -2262180476507121169, 1, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, -1, 0, false, 'behind', 'ready', 'default', 'ordered', NULL, NULL, NULL, NULL, 'Ordered:task:ordered:', NULL, NULL, NULL, NULL, NULL, '[["Ordered:task:ordered:", false]]', '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"behind"}', NULL, NULL, 0);
-INSERT INTO sample_namespace.live VALUES (4, -7405519966032058566, 2, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'waiting', 'waiting', 'default', 'echo', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"awaits":true,"tied":null,"holes":"87bb156e9753"}', '{"word":"future_result:87bb156e9753:0"}', NULL, NULL, 0);
-INSERT INTO sample_namespace.live VALUES (7, 821316758099547392, 4, 1800000000000000, 1800000600000000, 1800000000000000, NULL, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 0, false, 'sleeping', 'scheduled', 'default', 'steps', NULL, '01a2cc80d2bacbbc2e588f734c03:1', 'scheduled', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"first_started_at":1800000000000000}', '{"word":"sleeping"}', NULL, NULL, 0);
-INSERT INTO sample_namespace.live VALUES (3, 7813855322414933651, 5, 1800000000000000, 1800000600000000, 1800000000000000, NULL, NULL, NULL, NULL, 3, NULL, NULL, NULL, 0, 1, true, 'retrying', 'retrying', 'default', 'early', NULL, '01a2cc80d2bacbbc2e588f734c03:1', 'retrying', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"retrying"}', '[{"attempt":1,"at":1800000000000000,"type":"ValueError","message":"too early","traceback":"Traceback","started":1800000000000000}]', NULL, 0);
+INSERT INTO sample_namespace.live VALUES (4, -7405519966032058566, 2, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'waiting', 'waiting', 'default', 'echo', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"awaits":true,"tied":null,"holes":"c251f2ffb798"}', '{"word":"future_result:c251f2ffb798:0"}', NULL, NULL, 0);
+INSERT INTO sample_namespace.live VALUES (7, 821316758099547392, 4, 1800000000000000, 1800000600000000, 1800000000000000, NULL, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 0, false, 'sleeping', 'scheduled', 'default', 'steps', NULL, '01a2cc8793b2a5679ac01aa3da92:1', 'scheduled', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"first_started_at":1800000000000000}', '{"word":"sleeping"}', NULL, NULL, 0);
+INSERT INTO sample_namespace.live VALUES (3, 7813855322414933651, 5, 1800000000000000, 1800000600000000, 1800000000000000, NULL, NULL, NULL, NULL, 3, NULL, NULL, NULL, 0, 1, true, 'retrying', 'retrying', 'default', 'early', NULL, '01a2cc8793b2a5679ac01aa3da92:1', 'retrying', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"retrying"}', '[{"attempt":1,"at":1800000000000000,"type":"ValueError","message":"too early","traceback":"Traceback","started":1800000000000000}]', NULL, 0);
 INSERT INTO sample_namespace.live VALUES (15, -8805055736111364552, 1, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'parked', 'ready', 'default', 'limited', NULL, NULL, NULL, NULL, 'Concurrency:task:limited:', NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"parked"}', NULL, NULL, 0);
 INSERT INTO sample_namespace.live VALUES (16, 5432467961150424718, 1, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 5, 0, false, 'ready', 'ready', 'other', 'echo', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"ready"}', NULL, NULL, 0);
 INSERT INTO sample_namespace.live VALUES (17, 8223053024865652138, 1, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'keyed', 'ready', 'default', 'unique', NULL, NULL, NULL, NULL, NULL, NULL, NULL, 'a51cc9e6678c025a7aeebaca875f7cfe', 'started', NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"needs_free_slot":true}', '{"word":"keyed"}', NULL, NULL, 0);
 INSERT INTO sample_namespace.meta VALUES (2, '0.2.0', NULL);
-INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'default', 'steps', 'ready', 'running', 0);
-INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'default', 'echo', 'ready', 'running', 0);
-INSERT INTO sample_namespace.moves VALUES (1800000000000000, 2, 'default', 'early', 'ready', 'running', 0);
-INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'default', 'echo', 'running', 'completed', 0);
-INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'default', 'early', 'running', 'failed', 0);
-INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'default', 'early', 'running', 'retrying', 0);
-INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'default', 'steps', 'running', 'scheduled', 0);
+INSERT INTO sample_namespace.metric_buckets VALUES (1800000000, 'default', 'completed', 1, 0);
+INSERT INTO sample_namespace.metric_buckets VALUES (1800000000, 'default', 'failed', 1, 0);
+INSERT INTO sample_namespace.metric_buckets VALUES (1800000000, 'default', 'running', 4, 0);
 INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'default', 'limited', NULL, 'ready', 0);
 INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'default', 'limited', NULL, 'ready', 0);
 INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'default', 'limited', 'ready', 'running', 0);
@@ -5217,32 +5255,32 @@ INSERT INTO sample_namespace.ordered_gate_jobs VALUES ('front', 'Ordered:task:or
 INSERT INTO sample_namespace.ordered_gate_jobs VALUES ('behind', 'Ordered:task:ordered:', 11);
 INSERT INTO sample_namespace.payloads VALUES ('waiting', NULL, '["retrying"]');
 INSERT INTO sample_namespace.progress VALUES (14, 2, '[40,"under way"]');
-INSERT INTO sample_namespace.receipts VALUES ('665f1dd6-b12b-aab3-d6e0-22df71a36646', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('b093b003-0cea-c865-34ed-e44fe880e494', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('944a661f-efc0-3cf8-7e0c-96741f650ded', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('527d80e6-d745-993b-8eea-db3e16184f22', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('529497d0-9c4d-428d-9edd-617cbbf7426b', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('7d3f392b-a1ba-ad95-ecd9-4f6700f1a9cc', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('6f1822e0-c825-1712-4bd1-11979c932f35', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('dd0c6df8-dc25-9bb8-bdd9-40ba949052f3', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('52368cfd-43fc-f507-148c-61ae8cc23807', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('fe249a6c-6094-60ad-8aab-43488ff51c74', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('e03f23f6-43a2-23af-4a4d-131c28436182', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('c36c28d5-337a-454e-f6bd-1adf639d65a7', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('899b7f61-0fa1-ebad-2f7d-b7560e5d2771', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('7f56f6b8-a881-b99f-111f-ee1693d349fd', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('2252f77b-fedb-f05c-7a8a-b55a590172dd', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('91b614da-c47a-c8e1-5d55-715327f19994', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('e90beea5-1ccf-67d7-8691-283e1d568d3a', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('df1c6ab9-63dc-5ba4-c947-25d3fcb9f712', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('4536721c-5b32-c49e-b964-36c769480125', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('d56a6ee2-6752-0940-51a3-190600f81ad7', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('5386f6e7-aa16-883e-d65c-066ddc71cab9', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('85395f1e-704c-be54-942b-31f4806ee5aa', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('04b800ad-7a82-8649-76aa-328d86fe84dc', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('04c5b1dc-54ff-f274-5a2a-a4df68af1982', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('f10f691c-80f3-80b7-ecdc-a55423ccb26f', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('3b7c2cd5-c54f-139e-85cc-a6f6df5c4471', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('c2a78c7d-09a2-4d63-0105-f5e47a0a034e', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('b42f1820-8a78-1b43-f66b-a81bef6890cb', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('a1fc9944-a16b-5d93-1df1-eb0530110ea8', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('ac9cf534-a0f7-6dd1-2e2d-8ab96fea38da', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('e3156719-7c7a-8458-43e6-bcd4f9966184', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('753426c8-526a-7c78-6c19-c698b700539b', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('134d6b76-6bef-105b-1017-bfd4bd16ef52', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('a9ac28f3-e65e-7f96-dbd3-abaf0ec2c05d', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('4992acfc-12f7-9f47-65a1-80aa163fd8d0', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('83460f35-e6fa-aa08-64cf-6cbcf079e6ea', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('406c5f4b-7e2f-8265-f48f-9ae78750a3e5', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('a1cf6d75-aee9-f884-4174-0dd411e87179', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('2b36533c-9f57-a366-0f12-912080122329', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('8c923d6b-6eee-5762-b3c0-3f628ce8b1d7', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('728a22d5-5373-e41d-17f6-b851d752f1d2', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('a20d16e4-9d43-ab17-6f71-a72e0683a4cb', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('791a11ca-2dab-9686-e940-d12ca863905f', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('4704c7ff-6297-f9ec-2703-b8974938e220', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('9d0132df-f468-5ac4-b8c0-462f41bb9af6', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('93b39e04-86bf-4c9e-9462-d39f5c8254d2', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('56fa4616-30e2-2130-a3eb-0f574aaa4b9c', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('5ceea567-3a46-ee79-85e4-84d0d7c6102b', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('216bcb6d-2550-57ad-f6be-7b44bb921330', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('fb5fa1e2-3f4d-2b40-09af-0b8084f446b8', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('9ec11f12-6af8-bfca-0797-9810b7aacc77', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('6a8d9b84-f0ff-db0f-d587-a7b40210c645', 1800000000000000, '{"absorbed" : []}');
 INSERT INTO sample_namespace.records VALUES ('agenda', '00001800003600000000 hourly', 'hourly');
 INSERT INTO sample_namespace.records VALUES ('schedules', 'hourly', '[{"cron":null,"tz":"UTC","every":3600000000,"start":null,"times":null,"missed":"run","overlap":"allow","settings":{}},{"task":"echo","settings":{"backoff":["fixed",600000000,null,0.0],"keep":null},"parameters":["word"],"required":["word"],"defaults":{},"max_payload":8388608,"limits":[],"schedules":{}},"{\"word\":\"tick\"}","{\"timing\":\"[null,\\\"UTC\\\",3600000000,null]\",\"began\":1800000000000000,\"passed\":1800000000000000,\"ticks\":0,\"last_job\":null,\"spent\":{\"616d268d9c226b44e803\":0},\"ended_by\":null,\"name\":\"\",\"withdrawn\":null,\"grace\":0}"]');
 INSERT INTO sample_namespace.records VALUES ('declared', 'd0e21bb41565d768859ee1cb5b412efc', '{"task:limited":{"max_size":null,"limits":[{"kind":"Concurrency","name":"Concurrency:task:limited:","per":[],"max":1,"period":null,"burst":null,"skip_failed":false}]},"task:ordered":{"max_size":null,"limits":[{"kind":"Ordered","name":"Ordered:task:ordered:","per":[],"max":1,"period":null,"burst":null,"skip_failed":false}]}}');
@@ -5254,12 +5292,12 @@ INSERT INTO sample_namespace.records VALUES ('tasks', 'limited', '{"task":"limit
 INSERT INTO sample_namespace.records VALUES ('tasks', 'ordered', '{"task":"ordered","settings":{"backoff":["fixed",600000000,null,0.0],"keep":null},"parameters":["word"],"required":["word"],"defaults":{},"max_payload":8388608,"limits":[{"kind":"Ordered","name":"Ordered:task:ordered:","per":[],"max":1,"period":null,"burst":null,"skip_failed":false}],"schedules":{}}');
 INSERT INTO sample_namespace.records VALUES ('tasks', 'steps', '{"task":"steps","settings":{"backoff":["fixed",600000000,null,0.0],"keep":null},"parameters":["word"],"required":["word"],"defaults":{},"max_payload":8388608,"limits":[],"schedules":{}}');
 INSERT INTO sample_namespace.records VALUES ('tasks', 'unique', '{"task":"unique","settings":{"backoff":["fixed",600000000,null,0.0],"keep":null,"dedupe":{"kind":"Unique","per":null,"key":null,"frees":"started","pause":null,"max_wait":null}},"parameters":["word"],"required":["word"],"defaults":{},"max_payload":8388608,"limits":[],"schedules":{}}');
-INSERT INTO sample_namespace.records VALUES ('declared', 'edition', '01a2cc80d2c608295d061ce2e223 01a2cc80d2d9294637648bda005b');
+INSERT INTO sample_namespace.records VALUES ('declared', 'edition', '01a2cc8793ba1d1716c4b8578e20 01a2cc8793d0a373c48113d9134b');
 INSERT INTO sample_namespace.records VALUES ('job:retrying', 'dependant:waiting', 'result');
 INSERT INTO sample_namespace.records VALUES ('job:waiting', 'need:retrying', 'result');
 INSERT INTO sample_namespace.records VALUES ('job:sleeping', 'step:0:first', '{"kind":"step","state":"completed","order":1,"started_at":1800000000000000,"finished_at":1800000000000000} "step"');
 INSERT INTO sample_namespace.records VALUES ('job:sleeping', 'step:0:nap', '{"kind":"sleep","state":"waiting","order":2,"started_at":1800000000000000} [1800000600000000,0]');
-INSERT INTO sample_namespace.records VALUES ('history:reports', '01800000000000000 01a2cc80d30c1f3b173f08fa2f5f', '{"echo":[1,0,0,[0,0,1],[0,0,1]],"early":[0,1,1,[0,0],[0,0,2]],"steps":[0,0,0,[0,0],[0,0,1]]}');
+INSERT INTO sample_namespace.records VALUES ('history:reports', '01800000000000000 01a2cc8793f7bc2476c6fde6b41b', '{"echo":[1,0,0,[0,0,1],[0,0,1]],"steps":[0,0,0,[0,0],[0,0,1]],"early":[0,1,1,[0,0],[0,0,2]]}');
 INSERT INTO sample_namespace.running VALUES (14, -8805055736111364552, 2, 1800000000000000, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 1, false, 'running', 'running', 'default', 'limited', 'fetch-gone', 'fetch-gone:1', NULL, NULL, NULL, NULL, '{Concurrency:task:limited:}', NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"running"}', NULL, NULL, 0);
 SELECT pg_catalog.setval('sample_namespace.seq', 17, true);
 ALTER TABLE ONLY sample_namespace.bounded_queues
@@ -5286,6 +5324,8 @@ ALTER TABLE ONLY sample_namespace.meta
 ADD CONSTRAINT meta_pkey PRIMARY KEY (treadle_format);
 ALTER TABLE ONLY sample_namespace.metric_buckets
 ADD CONSTRAINT metric_buckets_pkey PRIMARY KEY (second, queue, state);
+ALTER TABLE ONLY sample_namespace.openings
+ADD CONSTRAINT openings_pkey PRIMARY KEY (at, gate);
 ALTER TABLE ONLY sample_namespace.ordered_gate_jobs
 ADD CONSTRAINT ordered_gate_jobs_pkey PRIMARY KEY (id, gate);
 ALTER TABLE ONLY sample_namespace.payloads
@@ -5309,8 +5349,7 @@ ADD CONSTRAINT wakeups_pkey PRIMARY KEY (number);
 CREATE INDEX awaited_id ON sample_namespace.awaited USING btree (id);
 CREATE INDEX awaited_until ON sample_namespace.awaited USING btree (until);
 CREATE INDEX dedupe_keys_spent ON sample_namespace.dedupe_keys USING btree (until) WHERE (until IS NOT NULL);
-CREATE INDEX gates_idle ON sample_namespace.gates USING btree (idle_from) WHERE (opens_at IS NULL);
-CREATE INDEX gates_opening ON sample_namespace.gates USING btree (opens_at) WHERE (opens_at IS NOT NULL);
+CREATE INDEX gates_idle ON sample_namespace.gates USING btree (idle_from);
 CREATE INDEX history_followups ON sample_namespace.history USING btree (followup_since, seq) WHERE (followup_since IS NOT NULL);
 CREATE INDEX history_listed ON sample_namespace.history USING btree (lane, state, seq);
 CREATE INDEX history_prunable ON sample_namespace.history USING btree (prune_at) WHERE ((prune_at IS NOT NULL) AND (followup_since IS NULL));

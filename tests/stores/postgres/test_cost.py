@@ -126,6 +126,30 @@ def test_claims_work_beside_an_old_snapshot_and_recover_after_it(backend, jobs, 
     assert cost() < 3 * fresh
 
 
+@pytest.mark.parametrize("limit", [rule(2, keyed=True), rule(1, keyed=True, period=10)], ids=["concurrency", "rate"])
+def test_an_old_snapshot_costs_a_limited_job_less_than_a_page_for_each_earlier_one(backend, jobs, sql, limit):
+    count = 200
+    jobs.limit(limit)
+    jobs.add(*numbered(count + 5), keys=(("gate", "x"),))
+    call = f"SELECT {backend.namespace}.entry_exchange(%s, %s)"
+
+    def exchange(number):
+        """Completes a job, and claims the next. With two slots under a rate, it also parks one."""
+        claims = [[{TASKS[0]: None}, None, 2 if limit["period"] else 1, 0]]
+        request = {"owner": ["measured", SECOND], "number": number + 1, "claim_requests": claims, "outcomes": []}
+        request |= {"tokens": {f"j{number - 1}": f"measured:{number}"}, "results": {}}
+        jobs.clock.now += 10
+        [[[found]]] = sql(f"EXPLAIN (ANALYZE, BUFFERS, FORMAT JSON) {call}", [json.dumps(request), jobs.now])
+        return found["Plan"]["Shared Hit Blocks"] + found["Plan"]["Shared Read Blocks"]
+
+    with closing(psycopg.connect(backend.url)) as old:
+        old.isolation_level = psycopg.IsolationLevel.REPEATABLE_READ
+        old.execute("SELECT 1")
+        pages = [exchange(number) for number in range(count)]
+    assert jobs.counts() == {"completed": count - 1, "running": 1, "ready": 5}
+    assert min(pages[-5:]) - min(pages[5:10]) < count
+
+
 @pytest.mark.parametrize("analyzed", [False, True], ids=["no statistics", "analyzed when empty"])
 def test_many_busy_tasks_add_little(backend, jobs, sql, analyzed):
     if analyzed:

@@ -3,7 +3,14 @@
 
 ALTER TABLE treadle.gates SET (fillfactor = 70);
 ALTER TABLE treadle.ranks SET (fillfactor = 70);
-DROP INDEX treadle.gates_idle;
+DROP INDEX treadle.gates_idle, treadle.gates_opening;
 -- `idle_at`, rounded down to 10 s.
 ALTER TABLE treadle.gates ADD idle_from bigint GENERATED ALWAYS AS (idle_at / 10000000 * 10000000) STORED;
-CREATE INDEX gates_idle ON treadle.gates (idle_from) WHERE opens_at IS NULL;
+CREATE INDEX gates_idle ON treadle.gates (idle_from);
+
+-- A row for each gate that has an `opens_at`, in place of an index on that column. Writing needs the gate lock.
+CREATE TABLE treadle.openings (at bigint, gate text COLLATE "C", PRIMARY KEY (at, gate)) WITH (
+    autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 2000, autovacuum_vacuum_cost_delay = 0,
+    vacuum_index_cleanup = on, vacuum_truncate = false
+);
+INSERT INTO treadle.openings SELECT opens_at, name FROM treadle.gates WHERE opens_at IS NOT NULL;

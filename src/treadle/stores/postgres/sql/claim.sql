@@ -4,7 +4,7 @@
 --
 --   fill_request       shares the request's limit among the queues that have work
 --   claim_from_queue   takes the front of one queue, if no job there needs a decision
---   claim_slow         otherwise reads the queue in order, and starts or parks each job (see gates.sql)
+--   claim_slow         otherwise reads the queue in order, and starts or parks each job (see passes.sql, gates.sql)
 --   start_jobs         moves the chosen rows, and adds them to the reply
 --
 -- A queue's jobs start in order of (priority, rank, seq), and a "place" is those three as an array. Rows are passed by
@@ -130,13 +130,13 @@ END $$;
 -- Each round reads a window of candidates and locks them. If none needs a decision, the window starts as one set.
 -- Otherwise `pass_together` takes as many as it can, and `start_or_park` decides on the rest in order. The loop ends
 -- when it has enough jobs, the queue has no more, or the work budget is spent.
-CREATE FUNCTION treadle.claim_slow(claimed treadle.claim_result, in_queue text, tasks jsonb, wanted integer)
-RETURNS treadle.claim_result LANGUAGE plpgsql AS $$
+CREATE FUNCTION treadle.claim_slow(
+    claimed treadle.claim_result, in_queue text, tasks jsonb, wanted integer, has_gate_lock boolean
+) RETURNS treadle.claim_result LANGUAGE plpgsql AS $$
 DECLARE
     goal integer := claimed.jobs + wanted;
     rules jsonb;
     ruled_tasks text[] := '{}';  -- those whose rules were read under the gate lock
-    has_gate_lock boolean := false;
     after float8[] := '{-2147483648, 0, 0}';  -- the place after which to read; this one is before every job
     size integer := least(wanted, 1000);  -- of the next window
     candidates record;
@@ -264,26 +264,31 @@ CREATE FUNCTION treadle.claim_from_queue(claimed treadle.claim_result, in_queue 
 RETURNS treadle.claim_result LANGUAGE plpgsql AS $$
 DECLARE
     front tid[];  -- in order of address, as a scan by ctid returns them
+    is_plain boolean;
+    is_limited boolean;
 BEGIN
-    SELECT addresses INTO front FROM (
-        SELECT array_agg(ctid ORDER BY ctid) AS addresses, array_agg('task:' || task) AS limit_names FROM (
-            SELECT ctid, task, tasks ? task AND args IS NOT NULL AND ordered_gates IS NULL AND woken_from IS NULL
-                AND coalesce(expires_at > claimed.now, true) AS can_start
+    SELECT addresses, all_can_start, limit_names IS NOT NULL AND EXISTS (
+        SELECT FROM treadle.records
+        WHERE scope = '${LIMITS}' AND name = ANY (limit_names || ('queue:' || in_queue)) OFFSET 0
+    ) INTO front, is_plain, is_limited
+    FROM (
+        SELECT array_agg(ctid ORDER BY ctid) AS addresses, bool_and(is_wanted AND can_start) AS all_can_start,
+            array_agg('task:' || task) FILTER (WHERE is_wanted) AS limit_names
+        FROM (
+            SELECT ctid, task, tasks ? task AS is_wanted, args IS NOT NULL AND ordered_gates IS NULL
+                AND woken_from IS NULL AND coalesce(expires_at > claimed.now, true) AS can_start
             FROM treadle.live WHERE queue = in_queue AND state = 'ready' AND parked_on IS NULL
             ORDER BY priority, rank, seq LIMIT greatest(wanted, 0)
         ) AS next
-        HAVING bool_and(can_start)
-    ) AS found
-    WHERE NOT EXISTS (
-        SELECT FROM treadle.records
-        WHERE scope = '${LIMITS}' AND name = ANY (limit_names || ('queue:' || in_queue)) OFFSET 0
-    );
-    IF FOUND THEN
+    ) AS found;
+    IF is_limited THEN  -- `claim_slow` would take the lock too, but only after a first read that it must then repeat
+        PERFORM treadle.lock_gates();
+    ELSIF is_plain THEN
         IF front = ARRAY(SELECT ctid FROM treadle.live WHERE ctid = ANY (front) FOR UPDATE SKIP LOCKED) THEN
             RETURN treadle.start_jobs(claimed, front, NULL);
         END IF;
     END IF;
-    RETURN treadle.claim_slow(claimed, in_queue, tasks, wanted);
+    RETURN treadle.claim_slow(claimed, in_queue, tasks, wanted, is_limited);
 END $$;
 
 -- Claims jobs for one claim request, sharing its limit evenly among the queues that have work and are not paused. Each

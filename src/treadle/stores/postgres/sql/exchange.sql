@@ -58,7 +58,7 @@ BEGIN
         -- A job that is still due was locked by another transaction, and to look again at once would spin.
         (SELECT treadle.after_lock_wait(now) FROM treadle.live
         WHERE state IN ('scheduled', 'retrying') AND run_at <= now LIMIT 1),
-        (SELECT opens_at FROM treadle.gates WHERE opens_at IS NOT NULL ORDER BY opens_at LIMIT 1)
+        (SELECT at FROM treadle.openings ORDER BY at LIMIT 1)
     );
 END $$;
 
@@ -115,7 +115,7 @@ BEGIN
         (SELECT run_at FROM treadle.live WHERE state IN ('scheduled', 'retrying') ORDER BY run_at LIMIT 1) <= now
             AS due,
         (SELECT number FROM treadle.wakeups ORDER BY number LIMIT 1) IS NOT NULL
-            OR (SELECT opens_at FROM treadle.gates WHERE opens_at IS NOT NULL ORDER BY opens_at LIMIT 1) <= now
+            OR (SELECT at FROM treadle.openings ORDER BY at LIMIT 1) <= now
             AS gates_opened,
         (SELECT number FROM treadle.rechecks ORDER BY number LIMIT 1) IS NOT NULL AS has_rechecks,
         (SELECT at FROM treadle.oldest_followup) IS NOT NULL AS needs_followup,

@@ -22,9 +22,16 @@ $$;
 
 -- Has the gate woken at `due`, unless it is to be woken earlier.
 CREATE FUNCTION treadle.wake_at(gate_name text, due bigint) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    planned bigint := (SELECT opens_at FROM treadle.gates WHERE name = gate_name);
 BEGIN
-    INSERT INTO treadle.gates AS gate (name, opens_at) VALUES (gate_name, due)
-    ON CONFLICT (name) DO UPDATE SET opens_at = due WHERE coalesce(gate.opens_at > due, true);
+    IF planned <= due THEN
+        RETURN;
+    ELSIF planned IS NOT NULL THEN
+        DELETE FROM treadle.openings WHERE at = planned AND gate = gate_name;
+    END IF;
+    INSERT INTO treadle.gates (name, opens_at) VALUES (gate_name, due) ON CONFLICT (name) DO UPDATE SET opens_at = due;
+    INSERT INTO treadle.openings VALUES (due, gate_name);
 END $$;
 
 -- Returns how long a bucket takes to gain these tokens. The 0.001 keeps a rounding error from adding a microsecond.
@@ -178,11 +185,12 @@ BEGIN
     front := treadle.ordered_gate_front(gate_name);
     IF front IS NULL THEN
         PERFORM treadle.wake_reserving_job(gate_name, now);
-        SELECT lane INTO next_lane FROM treadle.live WHERE parked_on = gate_name ORDER BY lane LIMIT 1;
+        -- The probes go backwards, since the front of a lane has dead entries for the jobs that were woken.
+        SELECT lane INTO next_lane FROM treadle.live WHERE parked_on = gate_name ORDER BY lane DESC LIMIT 1;
         WHILE next_lane IS NOT NULL LOOP
             PERFORM treadle.wake_next_in_lane(gate_name, next_lane, now);
             SELECT lane INTO next_lane FROM treadle.live
-            WHERE parked_on = gate_name AND lane > next_lane ORDER BY lane LIMIT 1;
+            WHERE parked_on = gate_name AND lane < next_lane ORDER BY lane DESC LIMIT 1;
         END LOOP;
     ELSIF (SELECT parked_on FROM treadle.live WHERE id = front) = gate_name THEN
         UPDATE treadle.live SET parked_on = nullif(parked_on, gate_name)
@@ -233,7 +241,7 @@ BEGIN
         UPDATE treadle.gates SET held = held - (permits -> name)::integer WHERE name = ANY (returned);
     END IF;
     PERFORM treadle.wake_gate(gate, now) FROM (SELECT DISTINCT unnest(returned || others) AS gate) AS each
-    WHERE (SELECT lane FROM treadle.live WHERE parked_on = gate ORDER BY lane LIMIT 1) IS NOT NULL;
+    WHERE (SELECT lane FROM treadle.live WHERE parked_on = gate ORDER BY lane DESC LIMIT 1) IS NOT NULL;
     IF FOUND OR fronts IS NOT NULL THEN
         PERFORM treadle.notify_workers();
     END IF;
@@ -249,7 +257,12 @@ DECLARE
 BEGIN
     PERFORM treadle.lock_gates();
     numbers := ARRAY(SELECT number FROM treadle.wakeups ORDER BY number LIMIT bound);
-    opened := ARRAY(SELECT name FROM treadle.gates WHERE opens_at <= now ORDER BY opens_at LIMIT bound);
+    WITH gone AS (
+        DELETE FROM treadle.openings
+        WHERE ctid = ANY (ARRAY(SELECT ctid FROM treadle.openings WHERE at <= now ORDER BY at LIMIT bound))
+        RETURNING gate
+    )
+    SELECT array_agg(gate) INTO opened FROM gone;
     UPDATE treadle.gates SET opens_at = NULL WHERE name = ANY (opened);
     FOR wakeup IN
         WITH gone AS (DELETE FROM treadle.wakeups WHERE number = ANY (numbers) RETURNING gate, permits)
@@ -268,7 +281,7 @@ BEGIN
             PERFORM treadle.wake_gates_of_rule(wakeup.gate, now);
         END IF;
     END LOOP;
-    RETURN cardinality(numbers) = bound OR EXISTS (SELECT FROM treadle.gates WHERE opens_at <= now);
+    RETURN cardinality(numbers) = bound OR EXISTS (SELECT FROM treadle.openings WHERE at <= now);
 END $$;
 
 -- Decides whether a locked, ready job can start. It takes all of the job's permits, or takes none and parks the job.

@@ -128,9 +128,11 @@ DECLARE
 BEGIN
     SELECT ctid, ARRAY(
         SELECT ctid FROM treadle.live WHERE parked_on = gate_name AND lane = in_lane
+            AND (priority, rank, seq) >= (front.priority, front.rank, front.seq)  -- past the dead entries
         ORDER BY priority, rank, seq LIMIT size FOR UPDATE SKIP LOCKED
     ) INTO first, locked
-    FROM treadle.live WHERE parked_on = gate_name AND lane = in_lane ORDER BY priority, rank, seq LIMIT 1;
+    FROM treadle.live AS front
+    WHERE parked_on = gate_name AND lane = in_lane ORDER BY priority, rank, seq LIMIT 1;
     IF first IS DISTINCT FROM locked[1] THEN
         FOR passed IN
             SELECT ctid, woken_from FROM treadle.live WHERE parked_on = gate_name AND lane = in_lane
@@ -271,13 +273,14 @@ BEGIN
             ) IS NULL
             THEN ARRAY(
                 SELECT ctid FROM treadle.live WHERE parked_on = lead.line AND lane = first.lane
+                    AND (priority, rank, seq) >= (first.priority, first.rank, first.seq)
                 ORDER BY priority, rank, seq LIMIT lead.size FOR UPDATE SKIP LOCKED
             ) END AS locked
         FROM (
             SELECT DISTINCT ON (line COLLATE "C") * FROM unnest(leads) WHERE treadle.is_line(line)
             ORDER BY line COLLATE "C", seq DESC
         ) AS lead, LATERAL (
-            SELECT ctid, lane, priority, seq, keys FROM treadle.live WHERE parked_on = lead.line
+            SELECT ctid, lane, priority, rank, seq, keys FROM treadle.live WHERE parked_on = lead.line
             ORDER BY lane, priority, rank, seq LIMIT 1
         ) AS first
     LOOP
