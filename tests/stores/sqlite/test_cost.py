@@ -230,6 +230,18 @@ def test_a_fair_claim_costs_the_same_for_any_number_of_keys_and_jobs():
     assert max(cost(2000, 2), cost(2, 2000)) < 1.5 * cost(20, 2)
 
 
+def test_a_claim_that_goes_down_one_line_costs_the_same_for_any_length():
+    def cost(size):
+        bench, claims = Bench(), []
+        bench.limit("t", {"name": "each", "keyed": True, "max": 100})
+        bench.add(size, JobTemplate("t", keys=(("each", "a"),)))
+        steps = bench.cost(lambda: claims.extend(bench.exchange(60).claims))
+        assert len(claims) == 60
+        return steps
+
+    assert cost(BACKLOG) < 1.1 * cost(100)
+
+
 def test_one_plain_enqueue_writes_two_rows():
     bench = Bench()
     bench.add(1, JobTemplate("t"))

@@ -19,7 +19,7 @@ class JobConstraints(NamedTuple):
     ordered_gates: str | None = None
     line: str | None = None
     fair_line: str | None = None
-    next_in_line: int | None = None  # no job behind this one in its line has a lower seq; None if there is no such job
+    next_in_line: int | None = None  # no job behind this one in its line has a lower seq; None means that there is none
 
 
 NO_CONSTRAINTS = JobConstraints()

@@ -83,15 +83,22 @@ WHERE task IN (SELECT value FROM json_each(?)) AND EXISTS (SELECT 1 FROM {claima
 -- The columns in `JobConstraints`. A job with any of them takes the general path of a claim.
 expires_at, woken_from, dedupe, keys, ordered_gates, line, fair_line
 
+-- name: claim_columns
+priority, rank, seq, lane, id, args, spec, attempt + 1, errors, enqueued_at, run_at
+
 -- name: candidate
 -- A ready job: its place in the order of claims, its lane, the rest of its claim, and its constraints if it has any.
-json_array(priority, rank, seq, lane, id, args, spec, attempt + 1, errors, enqueued_at, run_at,
-    CASE WHEN coalesce({constraints}) IS NOT NULL
-        THEN json_array({constraints}, CASE WHEN line IS NOT NULL THEN (
-            SELECT min(next.seq) FROM ns_jobs AS next INDEXED BY ns_lined
-            WHERE next.line = ns_jobs.line AND next.lane = ns_jobs.lane AND next.priority = ns_jobs.priority
-                AND next.seq > ns_jobs.seq
-        ) END) END)
+json_array({claim_columns}, CASE WHEN coalesce({constraints}) IS NOT NULL THEN json_array(
+    {constraints}, CASE WHEN line IS NOT NULL THEN (
+        SELECT min(next.seq) FROM ns_jobs AS next INDEXED BY ns_lined
+        WHERE next.line = ns_jobs.line AND next.lane = ns_jobs.lane AND next.priority = ns_jobs.priority
+            AND next.seq > ns_jobs.seq
+    ) END
+) END)
+
+-- name: woken_candidate
+-- The same for RETURNING, where that subquery would scan its whole index. The job's own seq is the bound instead.
+json_array({claim_columns}, json_array({constraints}, seq))
 
 -- name: candidates
 -- SQLite moves on to the next lane as soon as one's entries fall outside the limit.

@@ -85,7 +85,7 @@ UPDATE OR FAIL ns_jobs SET {waking} WHERE seq IN (SELECT value FROM json_each(?)
 -- name: wake_first_parked
 UPDATE ns_jobs SET {waking}
 WHERE seq = (SELECT seq FROM {parked} AND parked_on = ? AND lane = ? ORDER BY priority, rank, seq LIMIT 1)
-RETURNING {candidate}
+RETURNING {woken_candidate}
 
 -- name: start_times
 -- For each gate and number, when the unit of cost with that number was taken, if that is remembered.

@@ -39,7 +39,7 @@ WHERE line = column1 AND lane = column2 AND priority = column3 AND seq > column4
     AND +parked_on = '${IN_LINE}'
 
 -- name: wake_and_read_lines
-{wake_lines} RETURNING {candidate}
+{wake_lines} RETURNING {woken_candidate}
 
 -- name: wake_fair_lines
 -- Each row is a fair line's name, lane and priority, the seq of a job that has left it, and its key's rank.
@@ -50,13 +50,13 @@ WHERE +parked_on = '${IN_FAIR_LINE}' AND seq = (
 )
 
 -- name: wake_and_read_fair_lines
-{wake_fair_lines} RETURNING {candidate}
+{wake_fair_lines} RETURNING {woken_candidate}
 
 -- name: has_earlier_in_fair_line
 SELECT 1 FROM ns_jobs INDEXED BY ns_fair WHERE fair_line = ? AND lane = ? AND priority = ? AND seq < ? LIMIT 1
 
 -- name: rerank
-UPDATE ns_jobs SET rank = ?, fair_line = ?, parked_on = ?, woken_from = NULL WHERE seq = ? RETURNING {candidate}
+UPDATE ns_jobs SET rank = ?, fair_line = ?, parked_on = ?, woken_from = NULL WHERE seq = ? RETURNING {woken_candidate}
 
 -- name: due_unseen
 -- The due jobs that come after the last one that a look ahead has seen, up to a limit.
