@@ -1,4 +1,4 @@
-"""What an exchange costs, in pages read."""
+"""What an exchange costs, in pages read and functions called."""
 
 import json
 import secrets
@@ -11,14 +11,14 @@ from support.backends import Backend
 from support.servers import PostgresServer
 
 from treadle.stores.postgres import PostgresStore, vacuum
-from treadle.stores.types import SECOND
+from treadle.stores.types import SECOND, Dedupe
 from treadle.testing.conformance.driver import TASKS, WORKER, Driver, new, numbered, rule
 
 
 @pytest.fixture(scope="module")
 def server():
     """Its own, since another test's open transaction would keep dead rows in the way."""
-    with PostgresServer("autovacuum=off") as server:
+    with PostgresServer("autovacuum=off", "track_functions=pl") as server:
         yield server
 
 
@@ -111,6 +111,25 @@ def test_many_busy_queues_of_other_workers_add_little(jobs, cost, queues, task_i
     others = numbered(150, "a") + numbered(150, "z")
     jobs.store.enqueue([new(queue, queue=queue, task=task_in(queue)) for queue in others])
     assert cost(tasks, queues) < 1.5 * alone
+
+
+@pytest.mark.parametrize("frees", ["started", "finished", SECOND])
+def test_jobs_with_dedupe_keys_start_and_complete_as_sets_beside_an_idle_limit(backend, jobs, sql, frees):
+    jobs.limit(rule(1), on="task:idle")
+    jobs.limit(rule(1), on="queue:idle")
+    jobs.store.enqueue([new(id, dedupe=Dedupe(id, frees)) for id in numbered(20)])
+    tokens = {id: jobs.outcome(id).token for id in jobs.claim(10)}
+    request = {"owner": ["measured", SECOND], "number": 1, "claim_requests": [[{TASKS[0]: None}, None, 10, 0]]}
+    request |= {"tokens": tokens, "results": {}, "outcomes": []}
+    sql("BEGIN")
+    sql(f"SELECT {backend.namespace}.entry_exchange(%s, %s)", [json.dumps(request), jobs.now])
+    called = {name for (name,) in sql("SELECT funcname FROM pg_stat_xact_user_functions")}
+    sql("COMMIT")
+    assert {"start_jobs", "complete_plain"} <= called
+    assert not called & {"claim_slow", "lock_gates", "settle_job"}
+    assert jobs.counts() == {"completed": 10, "running": 10}
+    [(keys,)] = sql(f"SELECT count(*) FROM {backend.namespace}.dedupe_keys")
+    assert keys == {"started": 0, "finished": 10, SECOND: 20}[frees]
 
 
 def test_claims_work_beside_an_old_snapshot_and_recover_after_it(backend, jobs, sql, cost):

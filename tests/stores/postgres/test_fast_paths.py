@@ -5,7 +5,7 @@ import pytest
 from psycopg.rows import dict_row
 
 from treadle.stores.postgres import requests
-from treadle.stores.types import SECOND, JobTemplate, Outcome, Retention
+from treadle.stores.types import SECOND, Dedupe, JobTemplate, Outcome, Retention
 from treadle.testing.conformance.driver import Driver, new
 
 pytestmark = pytest.mark.parametrize("backend", ["postgres"], indirect=True)
@@ -36,3 +36,18 @@ def test_a_plain_job_has_the_same_rows_with_the_fast_paths_off(backend, store, m
     jobs.exchange([jobs.outcome("general")._replace(result="1")])
     assert jobs.counts() == {"completed": 2}
     assert_same_rows()
+
+
+@pytest.mark.parametrize("frees", ["started", "finished", 500 * SECOND])
+def test_a_job_with_a_key_and_a_followup_completes_to_the_same_row(backend, store, monkeypatch, frees):
+    jobs = Driver(store)
+    for id in ("fast", "general"):
+        jobs.add(id, dedupe=Dedupe(id, frees), has_followup=True, keep=Retention(100 * SECOND))
+    jobs.claim()
+    jobs.exchange([jobs.outcome("fast")])
+    monkeypatch.setattr(Outcome, "is_plain", False)
+    jobs.exchange([jobs.outcome("general")])
+    with psycopg.connect(backend.url, row_factory=dict_row) as connection:
+        fast, general = connection.execute(f"SELECT * FROM {backend.namespace}.history ORDER BY id")
+    kept_key = set() if isinstance(frees, str) else {"dedupe"}
+    assert {name for name in fast if fast[name] != general[name]} == {"id", "seq"} | kept_key

@@ -108,7 +108,6 @@ BEGIN
     claimed := ROW(holder_id, holder_id || ':' || this_number, now, 0, '{}'::json[], work_budget, true, false);
     overruled := treadle.settle(request -> 'tokens', request -> 'results', request -> 'outcomes',
         request ? 'worker', now);
-    PERFORM treadle.notify_waiters(request -> 'tokens', request -> 'outcomes');
 
     -- One query finds which of the rarer steps are needed.
     SELECT (SELECT number >= this_number FROM treadle.lease_owners WHERE id = holder_id) AS repeated,
@@ -118,6 +117,7 @@ BEGIN
             OR (SELECT at FROM treadle.openings ORDER BY at LIMIT 1) <= now
             AS gates_opened,
         (SELECT number FROM treadle.rechecks ORDER BY number LIMIT 1) IS NOT NULL AS has_rechecks,
+        (SELECT until FROM treadle.awaited ORDER BY until DESC LIMIT 1) AS awaited_until,
         (SELECT at FROM treadle.oldest_followup) IS NOT NULL AS needs_followup,
         request ? 'declared' AND NOT EXISTS (  -- without that record, claim nothing, as under a seal
             SELECT FROM treadle.records WHERE scope = '${DECLARED}' AND name = request ->> 'declared') AS undeclared,
@@ -129,6 +129,9 @@ BEGIN
         IF refusal IS NOT NULL THEN  -- the error undoes the settling
             RAISE 'The job store takes no writes from this client.' USING ERRCODE = 'TR004', DETAIL = refusal;
         END IF;
+    END IF;
+    IF pending.awaited_until > treadle.clock() THEN
+        PERFORM treadle.notify_waiters(request -> 'tokens', request -> 'outcomes');
     END IF;
     IF pending.due THEN
         hit_bound := treadle.promote_due(now);

@@ -124,7 +124,8 @@ BEGIN
     RETURN (
         SELECT min(greatest(enqueued_at, run_at)) FROM (
             (SELECT seq, enqueued_at, run_at FROM treadle.live
-            WHERE task = of_task AND lane = in_lane AND state = 'ready' AND parked_on IS NULL AND priority = 0 AND rank = 0
+            WHERE task = of_task AND lane = in_lane AND state = 'ready' AND parked_on IS NULL
+                AND priority = 0 AND rank = 0
             ORDER BY seq LIMIT ${READY_SAMPLE})
             UNION ALL
             (SELECT seq, enqueued_at, run_at FROM treadle.live
