@@ -117,7 +117,7 @@ def test_concurrent_steps_share_a_write_and_a_lost_job_fails_alone(app, flow, mo
     assert lost or len(sizes) <= 2
 
 
-def test_a_link_of_a_chain_takes_two_writes(app, monkeypatch):
+def test_a_link_of_a_chain_takes_one_write(app, monkeypatch):
     echo, context = echo_task(app), context_of(app)
     last = echo.enqueue(echo.prepare(7).future_result)
     run_maintenance(context, lambda: True, prune=False)
@@ -125,7 +125,7 @@ def test_a_link_of_a_chain_takes_two_writes(app, monkeypatch):
     context.store.exchange(OWNER, 2, [Outcome(claim.id, claim.token, "completed", "7")], [])
     calls = count_calls(monkeypatch, context.store)
     run_maintenance(context, lambda: True, prune=False)
-    assert calls == {"records": 2, "get": 1, "apply": 2}
+    assert calls == {"records": 2, "get": 1, "apply": 1}
     assert (last.info().state, last.info().args) == ("ready", {"n": 7})
 
 

@@ -11,7 +11,8 @@ sweeps up the flagged jobs and passes them to `run_followups`. One round of *fol
 2. Take the shortcut. New dependants whose dependencies have all completed are released in one write, and those whose
    dependencies are all unfinished are linked in another. These jobs skip the other steps.
 3. Notify dependants. For each link from a flagged job to a dependant, the flagged job's state decides:
-   - completed: meet the link, and *release* the dependant (make it ready) if that was its last unmet link;
+   - completed: meet the link, and *release* the dependant (make it ready) if that was its last unmet link.
+     `sole_dependants.py` does both at once for a dependant that has no other link;
    - failed or cancelled: *end* the dependant in the same state, and note the cause in its `ended_by`;
    - neither failed nor cancelled, though `ended_by` names it, so it was retried: *revive* the dependant (make it wait).
 4. Review each flagged job that is waiting:
@@ -55,12 +56,11 @@ from treadle.model.stored import to_text
 from treadle.schedules.last_run import noting_outcomes
 from treadle.stores.types import FINISHED, NEEDS_KEYS, Change, Fields, Micros, NewJob, Patch, Put, StoredJob
 from treadle.tasks.manifest import TaskManifest
-from treadle.workflows import dependant, inbox, links, undo_calls
+from treadle.workflows import dependant, inbox, links, sole_dependants, undo_calls
 from treadle.workflows.dependant import BrokenDependency
 from treadle.workflows.interruptions import interruption_jobs
 from treadle.workflows.links import Link
 from treadle.workflows.own_jobs import child_of
-from treadle.workflows.sole_dependants import release_sole_dependants
 
 
 def run_followups(context: AppContext, jobs: Sequence[StoredJob], now: Micros | None = None) -> set[str]:
@@ -98,6 +98,7 @@ class DependencyResolver:
         self._now = now
         # By dependency, the deletions of `dependant:` records that step 3 has finished with. Step 6 writes them.
         self._spent_records: defaultdict[str, list[Put]] = defaultdict(list)
+        self._releases: defaultdict[str, list[sole_dependants.Release]] = defaultdict(list)  # step 6 writes these too
 
     def run(self, flagged: Sequence[StoredJob]) -> None:
         """Does the follow-up of these jobs. A job that changes meanwhile stays flagged for the next round."""
@@ -146,10 +147,7 @@ class DependencyResolver:
             self._notify(batch, dependencies)
 
     def _notify(self, batch: list[Link], dependencies: dict[str, StoredJob]) -> None:
-        released = release_sole_dependants(self._context, batch, dependencies, self._now)
-        for link in released:
-            self.changed.add(link.dependant)
-            self._spent_records[link.dependency].append(link.delete_dependant_record())
+        released = self._release_sole_dependants(batch, dependencies)
         if not (batch := [link for link in batch if link not in released]):
             return
         met = [link for link in batch if link.is_met_by(dependencies[link.dependency])]
@@ -175,6 +173,19 @@ class DependencyResolver:
         self._update([job for job in candidates if job.id in gatherers], self._wake_if_all_met)
         for job in filter(undo_calls.is_undoing, candidates):
             self._continue_undo(job)
+
+    def _release_sole_dependants(self, batch: list[Link], dependencies: dict[str, StoredJob]) -> set[Link]:
+        """Returns the links that it has dealt with. A few releases are left to step 6, which saves a write."""
+        is_few, released = len(batch) <= sole_dependants.PAGE, set()
+        for releases in sole_dependants.sole_releases(self._context, batch, dependencies, self._now):
+            if is_few or self._apply(sole_dependants.as_change(releases)):
+                for each in releases:
+                    released.add(link := each.link)
+                    self.changed.add(link.dependant)
+                    self._spent_records[link.dependency].append(link.delete_dependant_record())
+                    if is_few:
+                        self._releases[link.dependency].append(each)
+        return released
 
     def _meet(self, batch: list[Link], dependencies: dict[str, StoredJob]) -> None:
         """Meets links from the dependency's side. If another resolver meets one first, it tries again with the rest."""
@@ -290,7 +301,8 @@ class DependencyResolver:
 
     def _clear_flags(self, jobs: list[StoredJob]) -> None:
         """Ends the jobs' follow-up in one write. The version check makes `on_failure` run once for each failure."""
-        change = Change(puts=noting_outcomes(self._store, jobs))
+        change = sole_dependants.as_change([each for job in jobs for each in self._releases[job.id]])
+        change.puts += noting_outcomes(self._store, jobs)
         for job in jobs:
             if self._missed_a_retry(job):
                 change.patches.append(dependant.revive(job))

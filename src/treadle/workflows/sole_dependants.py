@@ -1,23 +1,33 @@
-"""A shortcut for step 3 of `resolver.py`: it releases the jobs that need one job alone, as the links of a chain do.
+"""A shortcut for step 3 of `resolver.py`: it finds the jobs that need one job alone, as the links of a chain do.
 
 One write meets such a job's link and releases it. Without the shortcut the outcome is the same, in twice the calls.
 """
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 from treadle.context import AppContext
 from treadle.jobs.spec import read_spec
-from treadle.jobs.updates import apply_and_announce
-from treadle.stores.types import Change, Micros, StoredJob
+from treadle.stores.types import Change, Micros, Patch, Put, StoredJob
 from treadle.workflows import dependant, links
 from treadle.workflows.links import Link
 
+PAGE = links.PAYLOAD_PAGE // 2  # links, each of which has two jobs to read
 
-def release_sole_dependants(
+
+class Release(NamedTuple):
+    """The writes that meet a job's only link and release the job. They must land together."""
+
+    link: Link
+    patch: Patch
+    puts: list[Put]
+
+
+def sole_releases(
     context: AppContext, batch: list[Link], dependencies: Mapping[str, StoredJob], now: Micros
-) -> set[Link]:
-    """Returns the links that it has met, and whose dependants it has released."""
+) -> Iterator[list[Release]]:
+    """Finds those of the links whose dependants need nothing else, a page at a time. It writes nothing."""
     store, link_counts = context.store, Counter(link.dependant for link in batch)
     candidates = [
         link
@@ -28,21 +38,23 @@ def release_sole_dependants(
         # This spares a wide fan-in the read of all its `needs`, each time that one of them completes.
         and next(links.unmet(store, link.dependant, 2), None) == [link]
     ]
-    released: set[Link] = set()
-    for page in links.pages(candidates, links.PAYLOAD_PAGE // 2):  # each link has two jobs to read
+    for page in links.pages(candidates, PAGE):
         found = store.get(list({id for link in page for id in (link.dependency, link.dependant)}))
-        change, sole = Change(), []
+        releases = []
         for link in page:
             dependency, job = found.get(link.dependency), found.get(link.dependant)
             if not dependency or not job or dependency.state != "completed" or not _waits_only_for(job, dependency):
                 continue
             if len(result := dependency.result or "null") < dependant.BULK_MAX_RESULT_CHARS:
-                change.patches.append(dependant.release_with(context, job, [result] * len(job.needs), now))
-                change.puts += link.meet(dependency)
-                sole.append(link)
-        if sole and apply_and_announce(context, change):
-            released.update(sole)
-    return released
+                patch = dependant.release_with(context, job, [result] * len(job.needs), now)
+                releases.append(Release(link, patch, link.meet(dependency)))
+        if releases:
+            yield releases
+
+
+def as_change(releases: list[Release]) -> Change:
+    """The write that makes these releases."""
+    return Change([each.patch for each in releases], [put for each in releases for put in each.puts])
 
 
 def _waits_only_for(job: StoredJob, dependency: StoredJob) -> bool:
