@@ -22,6 +22,7 @@ class Slots:
         self._stored_names = set(context.aliases.all_names(self._tasks))
         self.isolated_tasks = {name for name in self._tasks if settings.isolated and context.definitions[name].isolated}
         self._shared_tasks = [name for name in self._tasks if name not in self.isolated_tasks]
+        self._has_only_isolated = bool(self.isolated_tasks) and not self._shared_tasks
         self._isolated: set[AttemptKey] = set()  # from the start until the outcome; of a batch, only the leader
         self.lent: set[AttemptKey] = set()
         self.retaking: dict[AttemptKey, Callable[[], object]] = {}  # the lenders that wait for a slot, oldest first
@@ -39,7 +40,7 @@ class Slots:
 
     def has_room(self, free: int) -> bool:
         """Whether some job could start in these free slots."""
-        return free > 0 and (bool(self._shared_tasks) or self.isolated_room > 0)
+        return free > 0 and (not self._has_only_isolated or self.isolated_room > 0)
 
     def requests(
         self, free: int, turn: int, forming: Collection[str], *, is_busy: bool, is_asking: bool
@@ -60,7 +61,9 @@ class Slots:
             elif either:
                 self._ask_for_isolated_at = time.monotonic() + _ISOLATED_INTERVAL
         limits = (self._shared_tasks, free - either), (self._tasks, either)
-        return [ClaimRequest(tasks, queues, limit, turn) for tasks, limit in limits if tasks and limit > 0]
+        # A worker with no tasks asks too, since only an answer ends its round.
+        wanted = limits[1:] if self._has_only_isolated else limits
+        return [ClaimRequest(tasks, queues, limit, turn) for tasks, limit in wanted if limit > 0]
 
     def asks_for_isolated(self, requests: Iterable[ClaimRequest]) -> bool:
         """Whether one of these is the request of `requests` that can bring isolated jobs."""
