@@ -6,8 +6,8 @@
 --
 -- import base: NONE, call, defer, digits, listeners, pack, set_score, unpack_from
 -- import indexes: index_job, unindex_job
--- import jobs: NEVER, decode_outline, id_of, load_job, ranked_ref, write_job, write_outline
--- import keys: GATES, GATES_BY_EDITION, GATES_BY_PARKED, IDLE_GATES, JOBS, LIMITS_EDITION, OPENING_GATES, RATE_GATES
+-- import jobs: NEVER, decode_outline, id_of, load_job, ranked_ref, read_gated_job, write_job, write_outline
+-- import keys: GATES, GATES_BY_EDITION, GATES_BY_PARKED, IDLE_GATES, LIMITS_EDITION, OPENING_GATES, RATE_GATES
 -- import keys: ordered_gate_key, parked_key, parked_lanes_key
 -- import lines: advance_lines, flush_lines, join_lines, leave_lines, recheck_lines
 -- import ranks: set_rank
@@ -177,7 +177,7 @@ end
 -- Unparks the job at the front of an ordered gate. Returns false if the gate is empty, or of another kind.
 local function wake_front(name)
   local front = front_of(name)
-  local packed = front and call('HGET', JOBS, front)
+  local packed = front and read_gated_job(front)
   if not packed then return front ~= nil end
   local job, head = decode_outline(front, packed)
   if job.parked_on == name then

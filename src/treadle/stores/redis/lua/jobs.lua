@@ -6,8 +6,8 @@
 -- import base: call, defer, fetch, pack, unpack_from
 -- import keys: JOBS, held_key
 -- export: ABSENT, APART, JOB_LAYOUT, NEVER, decode_job, decode_outline, held_jobs, holder_of, id_of, key_for, load_job
--- export: outline_extras, outline_of, owner_of_token, ranked_ref, read_payload, ref, save_job, split_refs, write_job
--- export: write_outline, write_payload
+-- export: outline_extras, outline_of, owner_of_token, ranked_ref, read_gated_job, read_payload, ref, save_job
+-- export: split_refs, write_job, write_outline, write_packed, write_payload
 
 -- state, outcome, version, attempt, priority, seq, origin, enqueued_at, run_at, started_at, finished_at,
 -- token, lane, keep, spec, args, result
@@ -83,9 +83,23 @@ local function pack_extras(job)
   return extras and cmsgpack.pack(extras) or ''
 end
 
+local written = {} -- by id, what `write_packed` last wrote
+
+-- Writes a packed job. Only the fast paths write one in any other way.
+local function write_packed(id, packed)
+  written[id] = packed
+  defer('HSET', JOBS, id, packed)
+end
+
+-- Reads a job that is in a line or at an ordered gate, without sending the writes that wait. A fast path leaves no job
+-- in either, so any such write to this job is in `written`.
+local function read_gated_job(id)
+  return written[id] or redis.call('HGET', JOBS, id)
+end
+
 -- Writes the job without raising its version.
 local function write_job(job)
-  defer('HSET', JOBS, job.id, pack(
+  write_packed(job.id, pack(
     JOB_LAYOUT, job.state, job.outcome, job.version, job.attempt, job.priority, job.seq, job.origin, job.enqueued_at,
     job.run_at, job.started_at, job.finished_at, job.token, job.lane, job.keep, job.spec, job.args, job.result
   ) .. pack_extras(job))
@@ -116,7 +130,7 @@ end
 
 -- Writes a job whose extras alone have changed. The arguments are from `decode_outline`.
 local function write_outline(job, head)
-  defer('HSET', JOBS, job.id, head .. outline_extras(job))
+  write_packed(job.id, head .. outline_extras(job))
 end
 
 -- Raises the job's version, and writes the job.

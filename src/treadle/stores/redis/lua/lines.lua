@@ -10,10 +10,10 @@
 -- To wake jobs one at a time is slow, so a line that keeps moving lets a few out together. All but the last of those
 -- leave the line, and a gate that refuses them parks them one by one.
 --
--- import base: NONE, SEP, call, defer, digits, fetch, pack, unpack_from
+-- import base: NONE, SEP, call, defer, digits, pack, unpack_from
 -- import indexes: index_job, unindex_job
--- import jobs: decode_outline, write_outline
--- import keys: JOBS, LINES, line_key
+-- import jobs: decode_outline, read_gated_job, write_outline
+-- import keys: LINES, line_key
 -- import ranks: key_rank, set_rank
 -- export: advance_lines, flush_lines, gate_ahead, join_lines, keep_fair_line_at, leave_lines, recheck_lines
 
@@ -131,7 +131,8 @@ local function join_lines(job)
     job.line = lines_for(job).line
     join_line(job, job.line)
   end
-  if may_be_fair(job) and not (job.parked_on or job.fair_line) then
+  local has_several_keys = string.find(job.keys, '],', 1, true) -- a fair key alone needs no second line
+  if has_several_keys and may_be_fair(job) and not (job.parked_on or job.fair_line) then
     job.fair_line = lines_for(job).fair_line
     if job.fair_line then join_line(job, job.fair_line) end
   end
@@ -178,9 +179,9 @@ end
 -- Lets out a line's first jobs if they are parked on it. Then counts the line's jobs where its first job is.
 local function advance_line(line, woken)
   local ids = line.waiting > 0 and call('ZRANGE', line.key, '0', digits(math.min(line.streak, MAX_STREAK - 1))) or NONE
-  local packed_jobs, first, head = #ids > 0 and fetch(JOBS, ids) or NONE, nil, nil
+  local first, head
   for index = 1, #ids do
-    first, head = decode_outline(ids[index], packed_jobs[index])
+    first, head = decode_outline(ids[index], read_gated_job(ids[index]))
     if first.parked_on ~= line.name then break end
     let_out(first, line, index == #ids, woken)
     write_outline(first, head)

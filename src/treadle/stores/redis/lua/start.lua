@@ -6,7 +6,7 @@
 -- import gates: EXPIRED, ordered_gates_of, park, place_job, wake_next_job
 -- import heap: precedes
 -- import indexes: held_key_for, unindex_job
--- import jobs: APART, JOB_LAYOUT, held_jobs, id_of, outline_extras, outline_of
+-- import jobs: APART, JOB_LAYOUT, held_jobs, id_of, outline_extras, outline_of, write_packed
 -- import keys: ARGS, JOBS, RANKED, UNRANKED
 -- import lanes: lane_of
 -- import limits: first_shut_gate, gates_for, is_shut, rules_of, take_permit
@@ -158,7 +158,7 @@ local function start_or_park(id, packed)
     count_start(lane, enqueued_at, run_at)
     add_claim(id, lane, args, spec, attempt, job.errors, enqueued_at, run_at)
   end
-  defer('HSET', JOBS, id, pack(
+  write_packed(id, pack(
     JOB_LAYOUT, state, outcome, version, attempt, priority, seq, origin, enqueued_at, run_at, started_at, finished_at,
     token, lane_name, keep, spec, args, result
   ) .. outline_extras(job))
