@@ -7,9 +7,12 @@ import pytest
 
 from treadle import Every, Unique
 from treadle.app import context_of
+from treadle.jobs.maintenance import run_maintenance
 from treadle.schedules import agenda, scheduler
 from treadle.schedules.scheduler import Scheduler
+from treadle.stores.types import SECOND, ClaimRequest, LeaseOwner, Outcome
 
+OWNER = LeaseOwner("owner", 60 * SECOND)
 COUNT = 24
 
 
@@ -94,3 +97,21 @@ def test_a_tick_is_not_missed_while_workers_are_busy_ticking(app, clock, add, mo
         clock.advance(pause)
         ticker = Scheduler(context_of(app), [])  # a worker that has only now begun goes on with the backlog
     assert made(app).total() == jobs
+
+
+def test_the_last_runs_are_noted_with_no_read_for_each_job(app, clock, add, monkeypatch):
+    ticker, scopes, records = add(), [], app.store.records
+    clock.advance(3600)
+    ticker.tick()
+    dependant = app.tasks["note"].using(after=[app.job(next(iter(app.jobs)).id)]).enqueue(COUNT)
+    app.worker(queues=["other"]).run_once()  # which links it
+    claims = app.store.exchange(OWNER, 1, [], [ClaimRequest(["note"], None, COUNT)]).claims
+    app.store.exchange(OWNER, 2, [Outcome(each.id, each.token, "completed") for each in claims], [])
+    with monkeypatch.context() as patch:
+        patch.setattr(app.store, "records", lambda scope, *more: scopes.append(scope) or records(scope, *more))
+        run_maintenance(context_of(app), lambda: False)
+    assert len(scopes) < 5
+    assert dependant.info().state == "ready"
+    clock.advance(2 * 86400)
+    run_maintenance(context_of(app), lambda: False)
+    assert [info.last_state for info in app.schedules] == ["completed"] * COUNT

@@ -224,6 +224,14 @@ class NotifyingStore(Protocol):
 
 
 @runtime_checkable
+class ScopeSearchingStore(Protocol):
+    """A store that can look into many scopes in one call. Follow-up uses it to pass over jobs with no dependants."""
+
+    def scopes_with(self, scopes: Sequence[str], prefix: str) -> list[str]:
+        """Returns, in any order, those of the scopes that have a record whose name starts with `prefix`."""
+
+
+@runtime_checkable
 class PoolingStore(Protocol):
     """A store whose server allows few connections. A worker's child processes use it."""
 

@@ -18,7 +18,7 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import Literal, NamedTuple, TypeVar, cast
 
 from treadle.model.constants import DEPENDANT_PREFIX, NEED_PREFIX
-from treadle.stores.protocol import Store
+from treadle.stores.protocol import ScopeSearchingStore, Store
 from treadle.stores.types import FINISHED, MAX_WRITE_CHARS, Micros, Put, StoredJob, job_scope
 
 T = TypeVar("T")
@@ -33,6 +33,7 @@ LinkKind = Literal[
 PAGE = 500  # links that are read or written at once
 PAYLOAD_PAGE = 20  # a whole PAGE of large payloads would not arrive within one call's deadline
 
+_FEW = 8  # jobs whose links are read with no search first
 _DEPENDANT, _NEED, _INPUT = DEPENDANT_PREFIX, NEED_PREFIX, "input:"
 
 
@@ -113,6 +114,14 @@ def input_key(dependant: str, dependency: str) -> tuple[str, str]:
 def spared_key(gatherer: str, child: str) -> tuple[str, str]:
     """The scope and name of the record that keeps a child from being cancelled with its gatherer."""
     return job_scope(gatherer), f"spared:{child}"
+
+
+def with_dependants(store: Store, ids: Collection[str]) -> Collection[str]:
+    """Those of the jobs that may have dependants. Most jobs of schedules have none, and so need no more reads."""
+    if len(ids) < _FEW or not isinstance(store, ScopeSearchingStore):
+        return ids
+    scopes = set(store.scopes_with(list(map(job_scope, ids)), _DEPENDANT))
+    return [id for id in ids if job_scope(id) in scopes]
 
 
 def to_dependants(store: Store, dependency: str) -> Iterator[list[Link]]:

@@ -137,7 +137,7 @@ class DependencyResolver:
         """Takes the links of many jobs together, about a page at a time, so that a fan-in needs few writes."""
         dependencies = {job.id: job for job in jobs}
         batch: list[Link] = []
-        for id in dependencies:
+        for id in links.with_dependants(self._store, dependencies):
             for page in links.to_dependants(self._store, id):
                 batch += page
                 if len(batch) >= links.PAGE:

@@ -191,6 +191,9 @@ class PostgresStore:
     def records(self, scope: str, prefix: str = "", after: str = "", limit: int = 1000) -> dict[str, str]:
         return PostgresReader(self._call).records(scope, prefix, after, limit)
 
+    def scopes_with(self, scopes: Sequence[str], prefix: str) -> list[str]:
+        return list(self._call("scopes_with", {"scopes": list(scopes), "prefix": prefix}))
+
     def stats(self, span: Micros = 0, step: Micros = SECOND) -> Snapshot:
         *reply, has_many_moves = self._call("stats", {"span": span, "step": step})
         # Enqueues in users' transactions cannot fold their moves, so with no worker up each read would be slower.

@@ -165,6 +165,9 @@ class RedisStore:
         first = "[" + prefix if prefix > after else "(" + after
         return dict(zip(*self._call("records", scope=scope, prefix=prefix, first=first, limit=limit), strict=True))
 
+    def scopes_with(self, scopes: Sequence[str], prefix: str) -> list[str]:
+        return list(self._call("scopes_with", scopes=list(scopes), prefix=prefix))
+
     def stats(self, span: Micros = 0, step: Micros = SECOND) -> Snapshot:
         now, lane_rows, bucket_rows, needs_followup = self._call(
             "stats", span=span, step_seconds=max(step // SECOND, 1)

@@ -142,6 +142,9 @@ class SqliteStore:
     def records(self, scope: str, prefix: str = "", after: str = "", limit: int = 1000) -> dict[str, str]:
         return self._read(lambda sql: reads.records(sql, scope, prefix, after, limit))
 
+    def scopes_with(self, scopes: Sequence[str], prefix: str) -> list[str]:
+        return self._read(lambda sql: [scope for scope in scopes if reads.records(sql, scope, prefix, "", 1)])
+
     def stats(self, span: Micros = 0, step: Micros = SECOND) -> Snapshot:
         return self._database.read(lambda sql: reads.stats(sql, self.now(), span, step))
 

@@ -116,6 +116,19 @@ BEGIN
     );
 END $$;
 
+-- Takes {"scopes", "prefix"}, and returns those of the scopes that have a record whose name starts with the prefix.
+CREATE FUNCTION treadle.entry_scopes_with(request jsonb, now bigint DEFAULT NULL) RETURNS json LANGUAGE plpgsql STABLE
+AS $$
+DECLARE
+    prefix text := request ->> 'prefix';
+BEGIN
+    RETURN (
+        SELECT coalesce(json_agg(wanted), '[]') FROM jsonb_array_elements_text(request -> 'scopes') AS wanted
+        WHERE starts_with(
+            (SELECT name FROM treadle.records WHERE scope = wanted AND name >= prefix ORDER BY name LIMIT 1), prefix)
+    );
+END $$;
+
 -- Returns since when the longest-waiting of a lane's first ready jobs has been due.
 CREATE FUNCTION treadle.ready_since(in_queue text, of_task text) RETURNS bigint LANGUAGE plpgsql STABLE AS $$
 DECLARE
