@@ -14,6 +14,7 @@ CREATE INDEX live_ready ON treadle.live (task, lane, priority, rank, seq)
 CREATE INDEX live_listed ON treadle.live (lane, state, seq)
     WHERE holder IS NULL AND (state <> 'ready' OR parked_on IS NOT NULL OR priority <> 0 OR rank <> 0);
 CREATE INDEX live_parked ON treadle.live (parked_on, lane, priority, rank, seq) WHERE parked_on IS NOT NULL;
+CREATE INDEX live_leading ON treadle.live (parked_on) WHERE parked_on IS NOT NULL AND woken_from IS NOT NULL;
 CREATE INDEX live_ranked ON treadle.live (rank) WHERE rank > 0;
 
 -- The jobs that have a line in their `woken_from`. Only a transaction that has the job locked writes its rows.

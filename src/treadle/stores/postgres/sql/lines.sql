@@ -343,20 +343,28 @@ BEGIN
     RETURN gate_name;
 END $$;
 
--- Returns how many jobs are parked on a gate, or in line behind one that is.
-CREATE FUNCTION treadle.count_parked(gate_name text) RETURNS bigint LANGUAGE plpgsql STABLE AS $$
+-- Returns how many jobs are parked on each gate whose name is in a range, or in line behind one that is. It reads the
+-- rows of leaders only, and counts the other jobs in an index.
+CREATE FUNCTION treadle.count_parked(first_name text, last_name text) RETURNS TABLE (gate text, jobs bigint)
+LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN (
-        WITH RECURSIVE waiting AS (
-            SELECT seq, woken_from FROM treadle.live WHERE parked_on = gate_name
-            UNION ALL
-            SELECT behind.* FROM waiting, unnest(waiting.woken_from) AS led, LATERAL (
-                SELECT seq, woken_from FROM treadle.live WHERE parked_on = led
-                    AND waiting.seq = (SELECT seq FROM treadle.leaders WHERE line = led ORDER BY seq LIMIT 1)
-                OFFSET 0
-            ) AS behind
-            WHERE waiting.woken_from IS NOT NULL
-        )
-        SELECT count(*) FROM waiting
-    );
+    RETURN QUERY
+    WITH RECURSIVE leading_jobs AS (
+        SELECT parked_on AS at_gate, seq, woken_from FROM treadle.live
+        WHERE parked_on BETWEEN first_name AND last_name AND woken_from IS NOT NULL
+        UNION ALL
+        SELECT leader.at_gate, behind.* FROM leading_jobs AS leader, unnest(leader.woken_from) AS led, LATERAL (
+            SELECT seq, woken_from FROM treadle.live WHERE parked_on = led AND woken_from IS NOT NULL
+                AND leader.seq = (SELECT seq FROM treadle.leaders WHERE line = led ORDER BY seq LIMIT 1)
+            OFFSET 0
+        ) AS behind
+    )
+    SELECT at_gate, sum(counted)::bigint FROM (
+        SELECT parked_on AS at_gate, count(*) AS counted FROM treadle.live
+        WHERE parked_on BETWEEN first_name AND last_name GROUP BY parked_on
+        UNION ALL
+        SELECT leader.at_gate, (SELECT count(*) FROM treadle.live WHERE parked_on = led)
+        FROM leading_jobs AS leader, unnest(leader.woken_from) AS led
+        WHERE leader.seq = (SELECT seq FROM treadle.leaders WHERE line = led ORDER BY seq LIMIT 1)
+    ) AS counts WHERE at_gate NOT IN ('', '${NEEDS_KEYS}') GROUP BY at_gate;
 END $$;

@@ -200,33 +200,26 @@ CREATE FUNCTION treadle.entry_gates(request jsonb, now bigint DEFAULT NULL) RETU
 DECLARE
     most bigint := (request ->> 'limit')::bigint;
     names text[];
+    counts bigint[];
 BEGIN
     IF request -> 'names' = 'null' THEN
-        names := ARRAY(
-            -- It follows lines from the real gates, as `count_parked` does, so a line that is not held costs nothing.
-            WITH RECURSIVE waiting AS (
-                SELECT parked_on AS gate, seq, woken_from FROM treadle.live
-                WHERE parked_on > '${AFTER_LINES}' AND parked_on <> '${NEEDS_KEYS}'
-                UNION ALL
-                SELECT waiting.gate, behind.* FROM waiting, unnest(waiting.woken_from) AS led, LATERAL (
-                    SELECT seq, woken_from FROM treadle.live WHERE parked_on = led
-                        AND waiting.seq = (SELECT seq FROM treadle.leaders WHERE line = led ORDER BY seq LIMIT 1)
-                    OFFSET 0
-                ) AS behind
-                WHERE waiting.woken_from IS NOT NULL
-            )
-            SELECT gate FROM waiting GROUP BY gate ORDER BY count(*) DESC, gate LIMIT most
-        );
+        SELECT array_agg(gate), array_agg(jobs) INTO names, counts FROM (
+            SELECT * FROM treadle.count_parked(
+                '${AFTER_LINES}', (SELECT max(parked_on) FROM treadle.live WHERE parked_on IS NOT NULL))
+            ORDER BY jobs DESC, gate COLLATE "C" LIMIT most
+        ) AS fullest;
     ELSE
         names := treadle.text_array(request -> 'names');
+        counts := ARRAY(
+            SELECT coalesce((SELECT jobs FROM treadle.count_parked(wanted, wanted)), 0) FROM unnest(names) AS wanted
+        );
     END IF;
     RETURN to_json(ARRAY(
         SELECT json_build_array(wanted,
             coalesce((SELECT held FROM treadle.gates WHERE name = wanted), 0)
                 - (SELECT coalesce(sum(permits), 0) FROM treadle.wakeups WHERE gate = wanted),
-            CASE WHEN wanted IN ('', '${NEEDS_KEYS}') THEN 0 ELSE treadle.count_parked(wanted) END,
-            treadle.ordered_gate_front(wanted))
-        FROM unnest(names) AS wanted
+            parked, treadle.ordered_gate_front(wanted))
+        FROM unnest(names, counts) AS found (wanted, parked)
     ));
 END $$;
 
