@@ -100,7 +100,7 @@ def _note_absorbed(
     """
     groups = [[each for each in ticked if not all(made[job.id].created for job in each.change.jobs)]]
     while groups and (group := groups.pop()):
-        reader, puts, others = ReadAhead(context.store), [], {}
+        reader, puts, others = ReadAhead(context.store), [], dict[str, str]()
         reader.lookup([(put.scope, put.name) for each in group for put in each.change.puts])
         for schedule, change in group:
             absorbed = {job.id: made[job.id].id for job in change.jobs if not made[job.id].created}
