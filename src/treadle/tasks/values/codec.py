@@ -70,6 +70,7 @@ class Codec:
         kinds = kinds_in(schema)
         self._has_fields = not reads_part and sum(kind in WITH_FIELDS for kind in kinds) > named
         self._has_any = "any" in kinds
+        self._none_is_null = schema["type"] == "any" or (schema["type"] == "none" and self._exact)
         self._order = FieldOrder(schema) if "named-tuple" in kinds else None
 
     def with_subject(self, subject: str) -> Self:
@@ -105,10 +106,10 @@ class Codec:
         Its work is done, so where the type allows any value, one that cannot be stored gives text that says why.
         A value that its annotation rules out raises InvalidArguments.
         """
+        if value is None and self._none_is_null and (self._has_any or limit >= len("null")):
+            return "null"
         if not self._has_any:
             return self.encode(value, limit)
-        if value is None and self._schema["type"] == "any":
-            return "null"
         if type(value) in (CoroutineType, AsyncGeneratorType):  # its work is not done
             raise InvalidArguments(f"{self._subject} is async code that has not run. Await it, and return its value.")
         if type(value) not in _COMMON and isinstance(value, Iterator):
