@@ -55,24 +55,25 @@ class HistoryRecorder:
             self._context.store.apply(Change(puts=[Put(RECEIPTS, self._receipt, None)]))
             self._receipt = None
 
-    # The next two run for every job. They read columns, which is quicker than reading each tuple's fields.
-
     def _note_claims(self, reply: ExchangeReply) -> None:
-        ids, tokens, tasks, _, _, _, _, _, enqueued, due = zip(*reply.claims, strict=True)
         now, waits = reply.now, self._waits
-        self._running[tokens[0]] = now, dict(zip(ids, tasks, strict=True))
-        for task, enqueued_at, run_at in zip(tasks, enqueued, due, strict=True):
+        tasks: dict[str, str] = {}
+        self._running[reply.claims[0].token] = now, tasks
+        for claim in reply.claims:
+            tasks[claim.id] = task = claim.task
+            run_at, enqueued_at = claim.run_at, claim.enqueued_at
             waits[task].append(now - (run_at if run_at > enqueued_at else enqueued_at))
 
     def _note_outcomes(self, outcomes: Sequence[Outcome], reply: ExchangeReply) -> None:
         now, running, run_times = reply.now, self._running, self._run_times
-        ids, tokens, states, *_ = zip(*outcomes, strict=True)
-        if reply.overruled or self._context.is_retry_result or "ready" in states:
-            states = tuple(self._counted_state(outcome, reply) for outcome in outcomes)
-        for id, token, state in zip(ids, tokens, states, strict=True):
+        may_differ = bool(reply.overruled or self._context.is_retry_result)
+        for outcome in outcomes:
+            state: State | None = outcome.state
+            if may_differ or state == "ready":
+                state = self._counted_state(outcome, reply)
             try:
-                started_at, tasks = running[token]
-                task = tasks.pop(id)
+                started_at, tasks = running[outcome.token]
+                task = tasks.pop(outcome.id)
             except KeyError:  # a second outcome of one attempt
                 continue
             if state == "completed":
@@ -80,7 +81,7 @@ class HistoryRecorder:
             elif state in ("failed", "retrying"):
                 self._errors[task, state == "failed"] += 1
             if not tasks:
-                del running[token]
+                del running[outcome.token]
 
     def _counted_state(self, outcome: Outcome, reply: ExchangeReply) -> State | None:
         """The state that the job took, or "retrying" for any other way to run again after an error."""
