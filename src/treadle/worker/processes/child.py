@@ -108,11 +108,11 @@ class Child:
 
     def give(self, claims: list[Claim], members: BatchMembers, loop_tasks: Container[str]) -> None:
         """Sends it jobs. Those of `loop_tasks` go down the pipe that its event loop reads."""
-        on_loop = [tuple(claim) for claim in claims if claim.task in loop_tasks]
+        on_loop = [claim[:] for claim in claims if claim.task in loop_tasks]
         if on_loop:
             self._async_pipe.send(Start(on_loop, members))
         if len(on_loop) < len(claims):
-            self.pipe.send(Start([tuple(claim) for claim in claims if claim.task not in loop_tasks], members))
+            self.pipe.send(Start([claim[:] for claim in claims if claim.task not in loop_tasks], members))
         self.jobs.update(zip(map(key_of, claims), claims, strict=True))
         self._jobs_given += len(claims)
         for leader, batch in members.items():

@@ -1,6 +1,7 @@
 """What a supervisor and a child say to each other.
 
-Claims and outcomes travel as bare tuples, which pickle several times faster than named ones.
+Claims and outcomes travel as bare tuples, which pickle several times faster than named ones. A whole slice is the
+quickest way to make one.
 """
 
 from collections.abc import Set

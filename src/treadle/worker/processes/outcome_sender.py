@@ -77,7 +77,7 @@ class OutcomeSender:
                 to_confirm = (
                     {key for key in map(key_of, outcomes) if key in self._confirms} if self._confirms else set()
                 )
-                self._pipe.send(Finished(list(map(tuple, outcomes)), to_confirm))
+                self._pipe.send(Finished([outcome[:] for outcome in outcomes], to_confirm))
 
 
 def _memory_check(most: int) -> Callable[[], bool]:
