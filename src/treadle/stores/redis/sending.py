@@ -1,7 +1,9 @@
 """Sending a command or a script on one connection, so that only a call that makes no progress times out."""
 
 import time
+from collections.abc import Sequence
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 import redis
@@ -16,17 +18,20 @@ REPLY_TIMEOUT = 4.0  # seconds in which nothing moves, after which a connection 
 _HIDDEN_BYTES = 4 << 20
 _HIDDEN_BYTES_PER_SECOND = 125_000
 
+_KEY_ARGS = 3  # a script's first arguments, the number of keys and two keys, are the same in every call
+
 
 def pack(*command: bytes) -> bytes:
     """Encodes a command as Redis reads it."""
-    return b"*%d\r\n%b" % (len(command), b"".join([b"$%d\r\n%b\r\n" % (len(part), part) for part in command]))
+    return b"*%d\r\n%b" % (len(command), _pack_parts(command))
 
 
 def run_script(connection: Connection, script: Script, args: list[bytes], deadline: float, then: bytes = b"") -> Any:
     """Runs a script, and returns its reply. `then` is a packed command to follow it, whose reply the caller reads."""
     left = deadline - time.monotonic()
     try:
-        return send(connection, pack(b"EVALSHA", script.sha, *args) + then, deadline)
+        start = _pack_start(len(args), script.sha, *args[:_KEY_ARGS])
+        return send(connection, start + _pack_parts(args[_KEY_ARGS:]) + then, deadline)
     except redis.exceptions.NoScriptError:
         if then:
             with suppress(redis.ResponseError):
@@ -47,3 +52,13 @@ def send(connection: Connection, packed: bytes, deadline: float) -> Any:
     if patience != connection.socket_timeout and not connection.can_read(patience):
         raise redis.TimeoutError("It did not reply in time.")
     return connection.read_response()  # the socket's timeout starts again with each piece that arrives
+
+
+@lru_cache(maxsize=1024)
+def _pack_start(arg_count: int, sha: bytes, *key_args: bytes) -> bytes:
+    """Encodes an EVALSHA with this many arguments, as far as its keys."""
+    return b"*%d\r\n%b" % (2 + arg_count, _pack_parts((b"EVALSHA", sha, *key_args)))
+
+
+def _pack_parts(parts: Sequence[bytes]) -> bytes:
+    return b"".join([b"$%d\r\n%b\r\n" % (len(part), part) for part in parts])
