@@ -1,5 +1,6 @@
 """What a worker claims ahead from a distant store, on a clock that the test moves."""
 
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -120,6 +121,17 @@ def test_a_task_that_may_not_wait_is_left_out_and_is_not_starved(monkeypatch, op
     assert (ids <= {claim.id for claim in worker.started}, worker.handed_back) == (True, [])
 
 
+@pytest.mark.parametrize("options", [{"expires": 600}, {"isolated": True}])
+def test_other_jobs_are_found_though_every_exchange_has_free_slots(monkeypatch, options):
+    worker = Worker(monkeypatch, handler=1, other=options)
+    worker.enqueue(worker.plain, 2500)
+    worker.run(230)
+    assert worker.most_waiting
+    job = worker.other.using(priority=-1).enqueue()
+    worker.run(230)
+    assert job.info().state == "completed"
+
+
 @pytest.mark.parametrize("record", ["task:other", "queue:limited"])
 def test_a_limit_that_only_the_store_knows_of_counts_too(worker, record):
     worker.limited.add(record)
@@ -132,23 +144,18 @@ def test_a_limit_that_only_the_store_knows_of_counts_too(worker, record):
 
 
 @pytest.mark.parametrize("options", [{"attempts": 1}, {"expires": 600}, {"dedupe": Debounce(0.001, key="a")}])
-def test_a_job_whose_own_options_forbid_it_keeps_its_task_from_being_claimed_ahead(worker, options):
-    worker.enqueue(worker.plain, 150)
-    worker.plain.using(**options).enqueue()
-    worker.enqueue(worker.plain, 650)
-    worker.run(600)
-    assert worker.most_waiting
-    worker.most_waiting = 0
-    worker.run(1200)
-    assert (worker.most_waiting, len(worker.handed_back) <= 1) == (0, True)
-
-
-def test_jobs_with_no_attempt_to_spare_are_handed_back_once_and_then_run(worker):
+@pytest.mark.parametrize("queue", ["default", "another"])
+def test_a_job_whose_own_options_forbid_it_never_waits_and_is_not_starved(worker, options, queue):
     worker.run_until_some_wait()
-    jobs = worker.enqueue(worker.plain.using(attempts=1, priority=-1), 30)
-    worker.run(200)
-    assert 0 < len(worker.handed_back) == len({outcome.id for outcome in worker.handed_back}) <= 6
-    assert {(info.state, info.attempt) for info in (job.info() for job in jobs)} == {("completed", 1)}
+    job = worker.plain.using(priority=-1, queue=queue, **options).enqueue()
+    time.sleep(0.002)  # the debounce, by the store's clock
+    for _ in range(100):
+        worker.run(1)
+        assert job.id not in dict(worker.waiting)
+    assert (job.info().state, job.info().attempt, worker.handed_back) == ("completed", 1, [])
+    worker.enqueue(worker.plain, 500)
+    worker.run(1100)
+    assert worker.run(100) > 0.98
 
 
 @pytest.mark.parametrize("cause", ["slow handlers", "no child", "pause"])

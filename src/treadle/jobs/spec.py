@@ -37,7 +37,6 @@ class JobSpec:
     keep_failed: Micros | None = _DEFAULT_KEEP.failed
     archive: bool = False  # archive the job once it completes
     archived: bool = False  # the job stays archived, in whichever state it finishes
-    needs_free_slot: bool = False  # a claim ends its expiry or frees its dedupe key, so it is not claimed ahead
     tick: Micros | None = None  # of the schedule that made the job
     schedule_name: str | None = None  # of the schedule whose run this job is
     positional: int | None = None  # how many arguments its enqueue gave by position, if its function is wrapped
@@ -71,7 +70,7 @@ class OptionChanges(TypedDict, total=False):
 _OPTIONS = {
     "attempts": int,
     **dict.fromkeys(("timeout", "keep", "keep_failed", "tick", "positional"), int | None),
-    **dict.fromkeys(("archive", "archived", "needs_free_slot"), bool),
+    **dict.fromkeys(("archive", "archived"), bool),
     **dict.fromkeys(("app", "parent", "correlation_id", "trace_id", "schedule_name"), str | None),
     "backoff": list,
     "meta": dict,
@@ -83,10 +82,7 @@ _CORRUPT = JobSpec(attempts=1, corrupt=True)
 
 def write_spec(settings: Mapping[str, Any]) -> str:
     """The spec of a new job: those of the settings that a job carries."""
-    options = {name: value for name, value in settings.items() if name in _OPTIONS}
-    if settings.get("expires") is not None or ((dedupe := settings.get("dedupe")) and dedupe["frees"] == "started"):
-        options["needs_free_slot"] = True
-    return to_text(options)
+    return to_text({name: value for name, value in settings.items() if name in _OPTIONS})
 
 
 @lru_cache(maxsize=256)

@@ -124,6 +124,10 @@ class Store(Protocol):
         priority, lowest first, then any fair rule, and then seq, whatever their task. A job whose
         `expires_at` has come is never claimed.
 
+        A request that is `ahead` is the only one of its exchange. It ends, in all its queues, at the first job that is
+        unfit to wait, and leaves that job as it is. Such a job has an `expires_at`, a dedupe key that its start frees,
+        keys, ordered gates or a LIMITS record, or is due its last attempt: its spec's "attempts", or DEFAULT_ATTEMPTS.
+
         A job starts only at the front of all its ordered gates, and with all the permits that the LIMITS records
         of its task and its queue ask for. Otherwise it takes none, and is parked on a gate that is shut, where claims
         do not read it. No job stays parked on an open gate behind a job that is paused, has no worker, or

@@ -242,6 +242,7 @@ class ClaimRequest(NamedTuple):
     queues: Sequence[str] | None  # None is all
     limit: int
     turn: int = 0  # of the queues that have work, sorted by name, number `turn` modulo their count goes first
+    ahead: bool = False  # the jobs may wait for a slot or be handed back, so take only those that are fit to wait
 
 
 class Claim(NamedTuple):

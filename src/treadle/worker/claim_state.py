@@ -132,7 +132,7 @@ class ClaimState:
         if exchange.top_ups:
             claims, surplus = self._batches.split_surplus(claims, exchange.requests[len(exchange.top_ups) :])
         elif exchange.asks_ahead:
-            claims, surplus = self._ahead.add(claims, exchange.wanted)
+            claims, surplus = self._ahead.add(claims, exchange.requests[0].limit, exchange.wanted)
         self._outcomes += map(unstarted, surplus)
         if self._pace.is_far:
             self._ahead.note_claims(reply.claims)
@@ -270,6 +270,7 @@ class ClaimState:
             return None
         outcomes = self._take_outcomes() if self._outcomes else []
         requests, top_ups, turn = [], [], self._turn + len(self._unanswered)
+        spare = 0  # jobs asked for that have no slot yet
         if batches.forming and self._may_top_up:
             requests = batches.top_ups(self._settings.queues, turn)
             top_ups = [task for request in requests for task in request.tasks]
@@ -279,22 +280,22 @@ class ClaimState:
             capacity = self._executor.capacity()
         if self._claiming:
             free = min(self._free_slots(capacity, len(outcomes)), (capacity + 1) // 2 if halves else capacity)
-            is_busy = had_work and bool(outcomes)
-            is_asking = bool(self._unanswered) and slots.asks_for_isolated(self._unanswered[0].requests)
-            requests += slots.requests(free, turn, batches.forming, is_busy=is_busy, is_asking=is_asking)
+            if ahead and (request := self._ahead.request(max(free, 0), ahead - len(self._ahead), turn)):
+                requests, spare = [request], request.limit - max(free, 0)
+            else:
+                is_busy = had_work and bool(outcomes)
+                is_asking = bool(self._unanswered) and slots.asks_for_isolated(self._unanswered[0].requests)
+                requests += slots.requests(free, turn, batches.forming, is_busy=is_busy, is_asking=is_asking)
         if not outcomes and not (requests and claim_is_due):
             return None
         self._nudged = False
         self._number += 1
-        keys, wanted = list(map(key_of, outcomes)), sum([request.limit for request in requests])
+        keys, wanted = list(map(key_of, outcomes)), sum([request.limit for request in requests]) - spare
         exchange = Exchange(self._number, outcomes, keys, requests, top_ups, wanted, time.perf_counter())
         if ahead or self._ahead:
-            exchange.is_in_background = True
-            if wanted:
+            exchange.is_in_background, exchange.asks_ahead = True, bool(spare)
+            if wanted and not spare:
                 self._ahead.note_probe()
-            if request := self._ahead.request(ahead - len(self._ahead), turn):
-                requests.append(request)
-                exchange.asks_ahead = True
         return exchange
 
     def _may_overlap(self, capacity: int) -> bool:
@@ -368,7 +369,8 @@ class ClaimState:
     def _plan_next_poll(self, exchange: Exchange, reply: ExchangeReply) -> None:
         wait = 0.0
         # An exchange that a later one overtook claims nothing, and so does not show that there is no work.
-        is_short = len(reply.claims) < exchange.wanted and exchange.number == self._number
+        # Nor does one that asked ahead, which leaves some jobs out.
+        is_short = len(reply.claims) < exchange.wanted and exchange.number == self._number and not exchange.asks_ahead
         if is_short and not self._slots.passed_over_isolated(exchange.requests, self._batches.forming):
             next_due = inf if reply.next_at is None else (reply.next_at - reply.now) / SECOND
             wait = min(self._settings.poll, next_due)

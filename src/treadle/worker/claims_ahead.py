@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from math import inf
 
 from treadle.context import AppContext
-from treadle.jobs.spec import JobSpec, read_spec, write_spec
+from treadle.jobs.spec import read_spec, write_spec
 from treadle.stores.types import Claim, ClaimRequest
 from treadle.tasks.definition import TaskDefinition
 from treadle.worker.executor import AttemptKey, key_of
@@ -19,7 +19,6 @@ _LEAST_PATIENCE = 0.1  # seconds
 _MOST_PATIENCE = 1.0
 _PROBE_INTERVAL = 0.1  # seconds between requests for the jobs that cannot be claimed ahead
 _MOST_QUEUES = 1000  # that it remembers, since an app may make up queue names without end
-_LEFT_OUT_SECONDS = 60.0  # for which a task is not claimed ahead, after a job whose own options forbid that
 
 
 class ClaimsAhead:
@@ -39,7 +38,6 @@ class ClaimsAhead:
             for task in self._all_tasks
             if _task_allows(context.definitions[task])
         }
-        self._left_out: dict[str, float] = {}  # by task, until when
         self._seen_queues: set[str] = set()  # that jobs have come from, since the last pause
         self._waiting: deque[tuple[float, Claim]] = deque()  # oldest first, each after the time when it is late
         self._paused_until = self._probe_at = -inf
@@ -59,50 +57,51 @@ class ClaimsAhead:
         return self._is_selective and time.monotonic() >= self._probe_at
 
     def note_probe(self) -> None:
-        """Notes that an exchange has a request for a free slot."""
+        """Notes that an exchange asks for a job of any kind, for a free slot."""
         self._probe_at = time.monotonic() + _PROBE_INTERVAL
 
     def wanted(self, slots: int) -> int:
         """How many jobs should be waiting or on their way."""
         return self.pace.jobs_ahead(slots) if self._seen_queues and time.monotonic() >= self._paused_until else 0
 
-    def request(self, limit: int, turn: int) -> ClaimRequest | None:
-        """A request that names only the tasks and queues whose jobs may be claimed ahead, if there are any."""
+    def request(self, free: int, spare: int, turn: int) -> ClaimRequest | None:
+        """An exchange's only request, for its `free` slots and `spare` jobs more. None if it should not ask ahead.
+
+        A reply does not say which request a job answers, so a job that must not wait never shares one with these.
+        """
         limited, queues = self._limited(), self._settings.queues
         tasks = [task for task in self._records if self._allows_task(task)]
         if has_limited_queue := any(name.startswith("queue:") for name in limited):
             queues = [queue for queue in queues or sorted(self._seen_queues) if f"queue:{queue}" not in limited]
         self._is_selective = has_limited_queue or len(tasks) < len(self._all_tasks)
-        return ClaimRequest(tasks, queues, limit, turn) if tasks and queues != [] and limit > 0 else None
+        if not tasks or queues == [] or spare <= 0 or (free and self.needs_probe):
+            return None
+        return ClaimRequest(tasks, queues, free + spare, turn, ahead=True)
 
     def note_claims(self, claims: Sequence[Claim]) -> None:
         """Pauses after a job that cannot be claimed ahead, so that those which can do not overtake more like it."""
         if len(self._seen_queues) > _MOST_QUEUES:
             self._seen_queues.clear()
         for claim in claims:
-            if not self._allows_lane(claim):
-                self._pause()
-            elif not _options_allow(read_spec(claim.spec)):
-                self._left_out[claim.task] = time.monotonic() + _LEFT_OUT_SECONDS
-                self._pause()
-            elif not _can_wait(claim):
-                self._pause()
-            else:
+            if self._allows(claim):
                 self._seen_queues.add(claim.queue)
+            else:
+                self._pause()
 
-    def add(self, claims: Sequence[Claim], free: int) -> tuple[list[Claim], list[Claim]]:
-        """Takes the claims of an exchange that asked ahead, and also for `free` slots.
+    def add(self, claims: Sequence[Claim], asked: int, free: int) -> tuple[list[Claim], list[Claim]]:
+        """Takes the claims of a request for `asked` jobs, of which `free` have slots.
 
         It returns the jobs to start in those slots, and those to hand back since they may not wait. It keeps the rest.
         """
+        if len(claims) < asked:  # the store has run out, or has stopped at a job that needs a free slot
+            self._pause()
         patience = min(max(_PATIENCE_TRIPS * self.pace.round_trip, _LEAST_PATIENCE), _MOST_PATIENCE)
         late_at, urgent = time.monotonic() + patience, []
         for claim in claims:
-            if self._allows_lane(claim) and _can_wait(claim):
+            if self._allows(claim):
                 self._waiting.append((late_at, claim))
             else:
                 urgent.append(claim)
-        urgent.sort(key=self._allows_lane)  # a job of another lane was claimed for a free slot, and so gets one
         return urgent[:free] + self.take(free - len(urgent)), urgent[free:]
 
     def take(self, count: int) -> list[Claim]:
@@ -125,25 +124,18 @@ class ClaimsAhead:
         self._seen_queues.clear()
 
     def _allows_task(self, task: str) -> bool:
-        is_left_out = task in self._left_out and time.monotonic() < self._left_out[task]
-        return task in self._records and not is_left_out and self._records[task].isdisjoint(self._limited())
+        return task in self._records and self._records[task].isdisjoint(self._limited())
 
-    def _allows_lane(self, claim: Claim) -> bool:
-        return self._allows_task(claim.task) and f"queue:{claim.queue}" not in self._limited()
+    def _allows(self, claim: Claim) -> bool:
+        """Whether a job has no limit, has an attempt to spare for its worker's crash, and can run in any child."""
+        is_unlimited = self._allows_task(claim.task) and f"queue:{claim.queue}" not in self._limited()
+        return is_unlimited and claim.attempt < read_spec(claim.spec).attempts and not suspect_group(claim)
 
 
 def _task_allows(definition: TaskDefinition) -> bool:
-    is_special = definition.limits or definition.batching or definition.isolated
-    return not is_special and _options_allow(read_spec(write_spec(definition.manifest.settings)))
-
-
-def _options_allow(spec: JobSpec) -> bool:
-    return spec.attempts > 1 and not spec.needs_free_slot
-
-
-def _can_wait(claim: Claim) -> bool:
-    """Whether a job has an attempt to spare for its worker's crash, and can run in any child.
-
-    One that `needs_free_slot` may wait all the same. Handing it back would not undo what its claim did.
-    """
-    return claim.attempt < read_spec(claim.spec).attempts and not suspect_group(claim)
+    """Whether to ask for a task's jobs. The store would stop at each one that its task's options make unfit to wait."""
+    settings = definition.manifest.settings
+    frees_key_at_start = (dedupe := settings.get("dedupe")) and dedupe["frees"] == "started"
+    if definition.limits or definition.batching or definition.isolated or frees_key_at_start:
+        return False
+    return settings.get("expires") is None and read_spec(write_spec(settings)).attempts > 1

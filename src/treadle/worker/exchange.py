@@ -17,5 +17,5 @@ class Exchange:
     top_ups: list[str]  # the batch tasks for which a request asks for the rest of a forming batch
     wanted: int  # the sum of the limits of its requests for free slots and for top-ups
     made_at: float  # by `perf_counter`
-    asks_ahead: bool = False  # its last request is for jobs that have no slot yet
+    asks_ahead: bool = False  # its one request is for the free slots, and for jobs that have no slot yet
     is_in_background: bool = False  # the claim thread must not wait for it, since jobs that were claimed ahead do

@@ -119,7 +119,13 @@ def exchange(
 ) -> dict[str, Any]:
     """Returns the request that `entry_exchange` takes."""
     wanted = [  # the tasks are an object's keys, which the server searches by halves; it would scan a list
-        (dict.fromkeys(each.tasks), None if each.queues is None else list(each.queues), each.limit, each.turn)
+        (
+            dict.fromkeys(each.tasks),
+            None if each.queues is None else list(each.queues),
+            each.limit,
+            each.turn,
+            each.ahead,
+        )
         for each in claim_requests
     ]
     return {

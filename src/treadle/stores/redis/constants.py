@@ -1,5 +1,6 @@
 """The values that the Redis store's Python and Lua share. Lua writes each as `${NAME}`."""
 
+from treadle.model.constants import DEFAULT_ATTEMPTS
 from treadle.stores.encoding import to_json
 from treadle.stores.formats import FORMAT, OLDEST_RELEASE, RELEASE, release_key
 from treadle.stores.types import EXEMPT, FINISHED, NEEDS_KEYS, SECOND, STATES, Claim, Retention
@@ -40,6 +41,7 @@ LUA_CONSTANTS: dict[str, object] = {
     "WAKE_CHANNEL": WAKE_CHANNEL,
     "ENDS_CHANNEL": ENDS_CHANNEL,
     "CLAIM_WIDTH": CLAIM_WIDTH,
+    "DEFAULT_ATTEMPTS": DEFAULT_ATTEMPTS,
     "DEFAULT_KEEP_JSON": keep_json(Retention()),
     "INLINE_BYTES": 512,  # a longer payload is kept apart from its job
     "RECEIPT_KEEP": 60 * SECOND,  # how long a call's reply is kept for a resend; it must outlast `protocol.DEADLINE`

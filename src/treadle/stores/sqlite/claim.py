@@ -6,6 +6,7 @@ from heapq import heappop, heappush
 from operator import itemgetter
 from typing import NamedTuple
 
+from treadle.model.constants import DEFAULT_ATTEMPTS
 from treadle.stores.encoding import to_json
 from treadle.stores.sqlite.candidates import NO_CONSTRAINTS, Candidate, JobConstraints, to_constraints
 from treadle.stores.sqlite.costs import CostCheck, costs_of
@@ -41,7 +42,7 @@ class Claimer:
     def __init__(self, tx: Transaction, owner: str, token: str, *, limited: bool) -> None:
         self.claims: list[Claim] = []
         self.parked = 0
-        self.stopped = False  # whether it has parked MAX_PARKED jobs
+        self.stopped = False  # whether it has parked MAX_PARKED jobs, or met one that is unfit to wait
         self.found_missing_keys = False  # whether it has parked a job on NEEDS_KEYS
         self._tx = tx
         self._owner = owner
@@ -66,9 +67,10 @@ class Claimer:
         first = request.turn % len(queues) if queues else 0
         queues = queues[first:] + queues[:first]
         goal = len(self.claims) + request.limit
+        take = self._take_ahead if request.ahead else self._take
         while queues and len(self.claims) < goal:
             share, extra = divmod(goal - len(self.claims), len(queues))
-            exhausted = {queue for at, queue in enumerate(queues) if not self._take(lanes[queue], share + (at < extra))}
+            exhausted = {queue for at, queue in enumerate(queues) if not take(lanes[queue], share + (at < extra))}
             queues = [queue for queue in queues[extra:] + queues[:extra] if queue not in exhausted]
         if len(self.claims) < goal:
             self._unfilled.append((list(lanes.values()), goal - len(self.claims)))
@@ -118,6 +120,19 @@ class Claimer:
                 break
             size = min(size * 4, READ_BATCH)  # jobs are parking, so read further ahead
         return len(self.claims) == goal
+
+    def _take_ahead(self, lanes: list[int], count: int) -> bool:
+        """As `_take`, but it stops the request at the first job that is unfit to wait."""
+        if self.stopped:
+            return False
+        window = sorted(self._tx.sql.json("candidates", to_json(lanes), count))
+        unfit = set(self._tx.sql.json("unfit_to_wait", to_json(list(map(_seq_of, window))), DEFAULT_ATTEMPTS))
+        for at, row in enumerate(window):
+            if _seq_of(row) in unfit or self._limits.govern_any([_lane_of(row)]):
+                self._take(lanes, at)
+                self.stopped = True
+                return False
+        return self._take(lanes, count)
 
     def _start_if_plain(self, window: list[Candidate]) -> bool:
         """The fast path: starts all the candidates if none has a limit or a constraint, and says whether it did."""

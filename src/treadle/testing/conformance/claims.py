@@ -1,11 +1,12 @@
 """Claiming: what a claim writes, its order, and how queues share a request."""
 
 from collections import Counter
+from typing import Any
 
 import pytest
 
-from treadle.stores.types import SECOND, STATES, Claim, ClaimRequest, State
-from treadle.testing.conformance.driver import OTHER, START, TASKS, Driver, ids, new, numbered
+from treadle.stores.types import SECOND, STATES, Claim, ClaimRequest, Dedupe, OrderedGate, State
+from treadle.testing.conformance.driver import OTHER, START, TASKS, Driver, ids, new, numbered, rule
 
 
 def shares(claimed: list[str]) -> dict[str, int]:
@@ -43,6 +44,40 @@ class ClaimTests:
         priorities = {"z": 0, "y": -(2**31), "x": 2**31 - 1, "w": 0, "v": 5, "u": 0, "t": -1, "s": 5, "r": 2**31 - 1}
         jobs.store.enqueue([new(id, task=TASKS[n % 2], priority=priorities[id]) for n, id in enumerate(priorities)])
         assert [id for _ in priorities for id in jobs.claim(size)] == list("ytzwuvsxr")
+
+    @pytest.mark.parametrize(
+        "unfit",
+        [
+            {"expires": 60 * SECOND},
+            {"dedupe": Dedupe("key", "started")},
+            {"spec": '{"attempts":1}'},
+            {"keys": (("gate", "x"),)},
+            {"ordered_gates": (OrderedGate("ordered", False),)},
+            {"task": "u"},
+        ],
+        ids=lambda options: next(iter(options)),
+    )
+    def test_a_claim_ahead_ends_at_a_job_that_is_unfit_to_wait(self, jobs: Driver, unfit: dict[str, Any]) -> None:
+        jobs.limit(rule(5), on="task:u")
+        jobs.add("a", spec='{"attempts":2}', priority=-1)
+        jobs.add("b", dedupe=Dedupe("kept", "finished"))
+        jobs.add("c")
+        jobs.add("unfit", **unfit)
+        jobs.add("behind")
+        jobs.add("elsewhere", queue="q")
+        before = jobs["unfit"]
+        for expected in ["a", "b", "c"], []:
+            assert ids(jobs.exchange(requests=[ClaimRequest(TASKS, None, 20, ahead=True)]).claims) == expected
+        assert jobs["unfit"] == before
+        assert jobs.claim(queues=["default"]) == ["unfit", "behind"]
+
+    def test_a_claim_ahead_is_shared_among_queues_and_leaves_a_last_attempt(self, jobs: Driver) -> None:
+        fill(jobs, p=5, q=1)
+        request = ClaimRequest(TASKS, None, 4, ahead=True)
+        assert shares(ids(jobs.exchange(requests=[request]).claims)) == {"p": 3, "q": 1}
+        assert jobs.claim() == ["p3", "p4"]
+        jobs.add_as("ready", "tried", spec='{"attempts":2}')
+        assert (jobs.exchange(requests=[request]).claims, jobs.claim()) == ([], ["tried"])
 
     def test_many_busy_tasks_of_others_change_nothing(self, jobs: Driver) -> None:
         jobs.store.enqueue([new(task, task=task, queue="pq"[n % 2]) for n, task in enumerate(numbered(200, "other"))])

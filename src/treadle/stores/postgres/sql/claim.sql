@@ -5,6 +5,7 @@
 --   fill_request       shares the request's limit among the queues that have work
 --   claim_from_queue   takes the front of one queue, if no job there needs a decision
 --   claim_slow         otherwise reads the queue in order, and starts or parks each job (see passes.sql, gates.sql)
+--   claim_ahead        does for a request that is `ahead` what those two do for any other
 --   start_jobs         moves the chosen rows, and adds them to the reply
 --
 -- A queue's jobs start in order of (priority, rank, seq), and a "place" is those three as an array. Rows are passed by
@@ -122,6 +123,50 @@ BEGIN
     DELETE FROM treadle.live WHERE ctid = ANY (chosen);
     claimed.jobs := claimed.jobs + cardinality(chosen);
     claimed.batches := claimed.batches || batch;
+    RETURN claimed;
+END $$;
+
+-- Claims up to `wanted` jobs of the tasks from one queue. At a job that is unfit to wait it spends the work budget,
+-- which ends the request in the other queues too.
+CREATE FUNCTION treadle.claim_ahead(claimed treadle.claim_result, in_queue text, tasks jsonb, wanted integer)
+RETURNS treadle.claim_result LANGUAGE plpgsql AS $$
+DECLARE
+    goal integer := claimed.jobs + wanted;
+    after float8[] := '{-2147483648, 0, 0}';
+    candidates record;
+    rules jsonb;
+    chosen tid[];
+    job record;
+BEGIN
+    WHILE claimed.jobs < goal AND claimed.work_budget > 0 LOOP
+        candidates := treadle.next_jobs(in_queue, tasks, after, least(goal - claimed.jobs, 1000));
+        EXIT WHEN candidates.seen IS NULL;
+        after := candidates.last;
+        rules := treadle.rules_of(in_queue, candidates.tasks);
+        chosen := '{}';
+        FOR job IN SELECT * FROM (  -- locked as in `claim_slow`
+            SELECT ctid, id, priority, rank, seq, attempt, spec, args IS NULL AS large,
+                num_nonnulls(expires_at, keys, ordered_gates, woken_from, rules -> task) > 0
+                    OR (dedupe IS NOT NULL AND dedupe_frees = 'started') AS is_constrained
+            FROM treadle.live WHERE ctid = ANY (candidates.seen) OFFSET 0 FOR UPDATE SKIP LOCKED
+        ) AS locked WHERE ctid = ANY (candidates.seen) ORDER BY priority, rank, seq
+        LOOP
+            IF job.is_constrained OR job.attempt + 1 >= coalesce(
+                substring(treadle.spec_field(job.spec, 'attempts') FROM '^[0-9]+$'), '${DEFAULT_ATTEMPTS}')::numeric
+            THEN
+                claimed.work_budget := 0;
+                EXIT;
+            END IF;
+            chosen := chosen || job.ctid;
+            IF job.large THEN
+                claimed.work_budget := claimed.work_budget - coalesce(treadle.args_cost(job.id), 0);
+                EXIT WHEN claimed.work_budget <= 0;
+            END IF;
+        END LOOP;
+        IF cardinality(chosen) > 0 THEN
+            claimed := treadle.start_jobs(claimed, chosen, NULL);
+        END IF;
+    END LOOP;
     RETURN claimed;
 END $$;
 
@@ -300,6 +345,7 @@ DECLARE
     wanted_queues text[];  -- NULL is all
     job_limit integer := (request ->> 2)::integer;
     turn bigint := (request ->> 3)::bigint;  -- chooses the queue that goes first
+    is_ahead boolean := request -> 4 = 'true';
     goal integer := claimed.jobs + job_limit;
     queues text[];
     all_have_work boolean;  -- true if the last job of each queue is of a wanted task
@@ -335,7 +381,7 @@ BEGIN
             END IF;
         END IF;
     END IF;
-    IF cardinality(queues) = 1 THEN
+    IF cardinality(queues) = 1 AND NOT is_ahead THEN
         RETURN treadle.claim_from_queue(claimed, queues[1], wanted_tasks, job_limit);
     END IF;
     IF coalesce(cardinality(queues), 0) = 0 THEN
@@ -352,7 +398,11 @@ BEGIN
             wanted := share + (n <= extra)::integer;
             EXIT WHEN wanted = 0;
             jobs_before := claimed.jobs;
-            claimed := treadle.claim_from_queue(claimed, queues[n], wanted_tasks, wanted);
+            IF is_ahead THEN
+                claimed := treadle.claim_ahead(claimed, queues[n], wanted_tasks, wanted);
+            ELSE
+                claimed := treadle.claim_from_queue(claimed, queues[n], wanted_tasks, wanted);
+            END IF;
             IF claimed.jobs < jobs_before + wanted THEN
                 nonempty[n] := NULL;
             END IF;

@@ -393,9 +393,7 @@ BEGIN
         'delay', least(greatest((settings ->> 'delay')::bigint, (dedupe ->> 'pause')::bigint),
             (dedupe ->> 'max_wait')::bigint),
         'at', settings -> 'at', 'expires', settings -> 'expires',
-        'spec', (settings - '{id, queue, priority, delay, at, expires, dedupe, inherit}'::text[] || CASE
-            WHEN settings ->> 'expires' IS NOT NULL OR dedupe ->> 'frees' = 'started' THEN '{"needs_free_slot": true}'
-            ELSE '{}' END::jsonb)::text,
+        'spec', (settings - '{id, queue, priority, delay, at, expires, dedupe, inherit}'::text[])::text,
         'keep', ARRAY[CASE WHEN settings -> 'archive' = 'true' THEN NULL ELSE keep END, keep,
             settings -> 'keep_failed'],
         'has_followup', settings ->> 'on_failure' IS NOT NULL, 'max_size', rules -> 'max_size'

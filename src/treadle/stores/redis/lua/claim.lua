@@ -12,7 +12,7 @@
 -- import lanes: lane_of
 -- import limits: has_rules
 -- import loader: lazy, lazy_was_used
--- import start: add_claim, claimed, count_start, start_extras, start_or_park
+-- import start: add_claim, can_wait, claimed, count_start, start_extras, start_or_park
 -- export: fill_request
 
 local MAX_READ = 500 -- jobs in one read of a source
@@ -69,7 +69,7 @@ local function claim_from_cursor(queue, cursor, goal)
   local lane, read, source, next_cursor = lane_of(cursor.lane), cursor.read, cursor.source, queue.heap[1]
   local ids, ranks, packed_jobs, source_key = read.ids, read.ranks, read.packed_jobs, read.key
   local is_plain_source = cursor.is_unranked and not has_rules(lane)
-  local token = request.token
+  local token, is_ahead = request.token, claimed.is_ahead
   local held = held_key_for(token)
   for at = read.at, #ids do
     local id, packed = ids[at], packed_jobs[at]
@@ -82,6 +82,11 @@ local function claim_from_cursor(queue, cursor, goal)
         if is_plain_source and changed_sources[source] ~= true then changed_sources[source] = seq end
         return true
       end
+    end
+    if is_ahead and (has_rules(lane) or not lazy().can_wait(id, packed, extras_at, spec, attempt)) then
+      claimed.work_budget = 0 -- which ends the request in the other queues too
+      changed_sources[source] = true
+      return false
     end
     local extras = is_plain_source and (extras_at > #packed and '' or lazy().start_extras(id, packed, extras_at))
     if extras then -- the fast path: all that `start_or_park` would do for this job
@@ -172,6 +177,7 @@ local function fill_request(claim_request, tasks)
   if claim_request.limit <= 0 then return true end
   local queues = rotated(queues_with_work(claim_request, tasks), claim_request.turn)
   local goal = claimed.count + claim_request.limit
+  claimed.is_ahead = claim_request.ahead
   while #queues > 0 and claimed.count < goal do
     local share, extra = math.floor((goal - claimed.count) / #queues), (goal - claimed.count) % #queues
     for at, queue in ipairs(queues) do

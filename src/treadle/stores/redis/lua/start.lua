@@ -14,11 +14,12 @@
 -- import overrides: max_of
 -- import ranks: advance_rank, fair_gate_of, read_rank, set_rank
 -- import transitions: request_followup, set_expiry
--- export: add_claim, claimed, count_start, park_held_lanes, repeat_claims, start_extras, start_or_park
+-- export: add_claim, can_wait, claimed, count_start, park_held_lanes, repeat_claims, start_extras, start_or_park
 
 -- What this exchange has claimed so far.
 local claimed = {
   count = 0,
+  is_ahead = false, -- as is the claim request that is being filled
   fields = {}, -- the fields of each `Claim` but its token, in one flat list
   -- Claiming stops when this is used up, since a script blocks the server, and a reply that took too long would be
   -- asked for again for ever. Parking or ranking a job costs 1, as does each 64 KiB of a claimed job's arguments.
@@ -63,6 +64,15 @@ local function start_extras(id, packed, extras_at)
   end
   if frees_for(id, extras.dedupe_key) == 'started' then free_key(extras.dedupe_key, 'started') end
   return packed_extras
+end
+
+-- Says whether a job of a lane with no limits is fit to be claimed ahead.
+local function can_wait(id, packed, extras_at, spec, attempt)
+  local extras = extras_at <= #packed and cmsgpack.unpack(string.sub(packed, extras_at)) or NONE
+  if extras.expires_at or extras.keys or extras.ordered_gates or extras.woken_from then return false end
+  if frees_for(id, extras.dedupe_key) == 'started' then return false end
+  local _, options = pcall(cjson.decode, spec)
+  return attempt + 1 < (type(options) == 'table' and tonumber(options.attempts) or ${DEFAULT_ATTEMPTS})
 end
 
 -- Counts a job's start against the gate of its fair key.

@@ -108,6 +108,14 @@ SELECT json_group_array({candidate}) FROM ns_jobs WHERE seq IN (
     ORDER BY priority, rank, seq LIMIT ?
 )
 
+-- name: unfit_to_wait
+-- Those of the jobs that a request which is `ahead` must not take. ?2 is the default number of attempts.
+SELECT json_group_array(seq) FROM ns_jobs WHERE seq IN (SELECT value FROM json_each(?1)) AND (
+    coalesce(expires_at, keys, ordered_gates, woken_from) IS NOT NULL
+    OR EXISTS (SELECT 1 FROM ns_keys WHERE key = ns_jobs.dedupe AND ns_keys.seq = ns_jobs.seq AND frees = 'started')
+    OR attempt + 1 >= coalesce(CASE WHEN json_valid(spec) THEN json_extract(spec, '$.attempts') END, ?2)
+)
+
 -- name: starting
 state = 'running', version = version + 1, attempt = attempt + 1, holder = ?, token = ?, started_at = ?,
 outcome = NULL, progress = CASE WHEN outcome IN ('scheduled', 'waiting') THEN progress END
