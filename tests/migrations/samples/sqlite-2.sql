@@ -61,19 +61,19 @@ CREATE TABLE sample_namespace_jobs (
     line TEXT,  
     fair_line TEXT  
 );
-INSERT INTO "sample_namespace_jobs" VALUES(1,'completed',1,'completed',0,3,1,1800000000000000,1800000000000000,1800000000000000,1800000000000000,NULL,NULL,NULL,NULL,'01a2cc82d3939c44eca91f45b3a5:1','completed',NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null,"meta":{"kept":"yes"}}','{"word":"é \"雪\" \u0000"}',NULL,NULL,'"é \"雪\" \u0000"',0,NULL,NULL);
-INSERT INTO "sample_namespace_jobs" VALUES(2,'failed',2,'failed',0,4,1,1800000000000000,1800000000000000,1800000000000000,1800000000000000,NULL,NULL,NULL,NULL,'01a2cc82d3939c44eca91f45b3a5:1','failed',NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null,"attempts":1}','{"word":"failed"}','[{"attempt":1,"at":1800000000000000,"type":"ValueError","message":"too early","traceback":"Traceback","started":1800000000000000}]',NULL,NULL,0,NULL,NULL);
-INSERT INTO "sample_namespace_jobs" VALUES(3,'retrying',2,'retrying',0,5,1,1800000000000000,1800000600000000,1800000000000000,NULL,NULL,NULL,NULL,NULL,'01a2cc82d3939c44eca91f45b3a5:1','retrying',NULL,1,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null}','{"word":"retrying"}','[{"attempt":1,"at":1800000000000000,"type":"ValueError","message":"too early","traceback":"Traceback","started":1800000000000000}]',NULL,NULL,0,NULL,NULL);
-INSERT INTO "sample_namespace_jobs" VALUES(4,'waiting',1,'waiting',0,2,0,1800000000000000,1800000000000000,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null,"awaits":true,"tied":null,"holes":"abf86217941a"}','{"word":"future_result:abf86217941a:0"}',NULL,NULL,NULL,0,NULL,NULL);
+INSERT INTO "sample_namespace_jobs" VALUES(1,'completed',1,'completed',0,3,1,1800000000000000,1800000000000000,1800000000000000,1800000000000000,NULL,NULL,NULL,NULL,'01a2cc945f6dc3176ed109b1089d:1','completed',NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null,"meta":{"kept":"yes"}}','{"word":"é \"雪\" \u0000"}',NULL,NULL,'"é \"雪\" \u0000"',0,NULL,NULL);
+INSERT INTO "sample_namespace_jobs" VALUES(2,'failed',2,'failed',0,4,1,1800000000000000,1800000000000000,1800000000000000,1800000000000000,NULL,NULL,NULL,NULL,'01a2cc945f6dc3176ed109b1089d:1','failed',NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null,"attempts":1}','{"word":"failed"}','[{"attempt":1,"at":1800000000000000,"type":"ValueError","message":"too early","traceback":"Traceback","started":1800000000000000}]',NULL,NULL,0,NULL,NULL);
+INSERT INTO "sample_namespace_jobs" VALUES(3,'retrying',2,'retrying',0,5,1,1800000000000000,1800000600000000,1800000000000000,NULL,NULL,NULL,NULL,NULL,'01a2cc945f6dc3176ed109b1089d:1','retrying',NULL,1,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null}','{"word":"retrying"}','[{"attempt":1,"at":1800000000000000,"type":"ValueError","message":"too early","traceback":"Traceback","started":1800000000000000}]',NULL,NULL,0,NULL,NULL);
+INSERT INTO "sample_namespace_jobs" VALUES(4,'waiting',1,'waiting',0,2,0,1800000000000000,1800000000000000,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null,"awaits":true,"tied":null,"holes":"40771373cbbd"}','{"word":"future_result:40771373cbbd:0"}',NULL,NULL,NULL,0,NULL,NULL);
 INSERT INTO "sample_namespace_jobs" VALUES(5,'scheduled',1,'scheduled',0,1,0,1800000000000000,1800000600000000,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null}','{"word":"scheduled"}',NULL,NULL,NULL,0,NULL,NULL);
 INSERT INTO "sample_namespace_jobs" VALUES(6,'cancelled',1,'cancelled',0,2,0,1800000000000000,1800000000000000,NULL,1800000000000000,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null}','{"word":"cancelled"}',NULL,NULL,NULL,0,NULL,NULL);
-INSERT INTO "sample_namespace_jobs" VALUES(7,'sleeping',3,'scheduled',0,4,0,1800000000000000,1800000600000000,1800000000000000,NULL,NULL,NULL,NULL,NULL,'01a2cc82d3939c44eca91f45b3a5:1','scheduled',NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null,"first_started_at":1800000000000000}','{"word":"sleeping"}',NULL,NULL,NULL,0,NULL,NULL);
+INSERT INTO "sample_namespace_jobs" VALUES(7,'sleeping',3,'scheduled',0,4,0,1800000000000000,1800000600000000,1800000000000000,NULL,NULL,NULL,NULL,NULL,'01a2cc945f6dc3176ed109b1089d:1','scheduled',NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null,"first_started_at":1800000000000000}','{"word":"sleeping"}',NULL,NULL,NULL,0,NULL,NULL);
 INSERT INTO "sample_namespace_jobs" VALUES(8,'front',4,'scheduled',0,1,0,1800000000000000,1800000600000000,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'[["Ordered:task:ordered:",false]]','{"backoff":["fixed",600000000,null,0.0],"keep":null}','{"word":"front"}',NULL,NULL,NULL,0,NULL,NULL);
 INSERT INTO "sample_namespace_jobs" VALUES(9,'behind',4,'ready',-1,1,0,1800000000000000,1800000000000000,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0,NULL,NULL,NULL,'Ordered:task:ordered:',NULL,NULL,NULL,NULL,'[["Ordered:task:ordered:",false]]','{"backoff":["fixed",600000000,null,0.0],"keep":null}','{"word":"behind"}',NULL,NULL,NULL,0,NULL,NULL);
 INSERT INTO "sample_namespace_jobs" VALUES(10,'running',5,'running',0,2,1,1800000000000000,1800000000000000,1800000000000000,NULL,NULL,NULL,NULL,'fetch-gone','fetch-gone:1',NULL,NULL,0,NULL,NULL,NULL,NULL,NULL,'Concurrency:task:limited:',NULL,NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null}','{"word":"running"}',NULL,'[40,"under way"]',NULL,0,NULL,NULL);
 INSERT INTO "sample_namespace_jobs" VALUES(11,'parked',5,'ready',0,1,0,1800000000000000,1800000000000000,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0,NULL,NULL,NULL,'Concurrency:task:limited:',NULL,NULL,NULL,NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null}','{"word":"parked"}',NULL,NULL,NULL,0,NULL,NULL);
 INSERT INTO "sample_namespace_jobs" VALUES(12,'ready',6,'ready',5,1,0,1800000000000000,1800000000000000,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null}','{"word":"ready"}',NULL,NULL,NULL,0,NULL,NULL);
-INSERT INTO "sample_namespace_jobs" VALUES(13,'keyed',7,'ready',0,1,0,1800000000000000,1800000000000000,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,'a51cc9e6678c025a7aeebaca875f7cfe',NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null,"needs_free_slot":true}','{"word":"keyed"}',NULL,NULL,NULL,0,NULL,NULL);
+INSERT INTO "sample_namespace_jobs" VALUES(13,'keyed',7,'ready',0,1,0,1800000000000000,1800000000000000,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,'a51cc9e6678c025a7aeebaca875f7cfe',NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null}','{"word":"keyed"}',NULL,NULL,NULL,0,NULL,NULL);
 CREATE TABLE sample_namespace_keys (key TEXT PRIMARY KEY, seq INTEGER NOT NULL, frees TEXT, until INTEGER) WITHOUT ROWID;
 INSERT INTO "sample_namespace_keys" VALUES('a51cc9e6678c025a7aeebaca875f7cfe',13,'started',NULL);
 CREATE TABLE sample_namespace_lanes (
@@ -111,7 +111,7 @@ CREATE TABLE sample_namespace_meta (
     seen_run_at INTEGER NOT NULL DEFAULT 0,  
     seen_seq INTEGER NOT NULL DEFAULT 0
 );
-INSERT INTO "sample_namespace_meta" VALUES(2,13,24,'0.2.0',NULL,0,0);
+INSERT INTO "sample_namespace_meta" VALUES(2,13,25,'0.2.0',NULL,0,0);
 CREATE TABLE sample_namespace_ordered (
     gate TEXT,
     place INTEGER,
@@ -128,7 +128,7 @@ CREATE TABLE sample_namespace_owners (
     expires_at INTEGER NOT NULL,
     about TEXT
 ) WITHOUT ROWID;
-INSERT INTO "sample_namespace_owners" VALUES('01a2cc82d3939c44eca91f45b3a5',1,1800000000000000,1800000000000000,'{"host": "vm", "pid": 16317, "queues": null, "tasks": ["echo", "unique", "limited", "ordered", "early", "steps"], "cursors": [], "slots": 10, "since": 1800000000000000, "lease": 15000000, "limits": "d0e21bb41565d768859ee1cb5b412efc"}');
+INSERT INTO "sample_namespace_owners" VALUES('01a2cc945f6dc3176ed109b1089d',1,1800000000000000,1800000000000000,'{"host": "vm", "pid": 13752, "queues": null, "tasks": ["echo", "unique", "limited", "ordered", "early", "steps"], "cursors": [], "slots": 10, "since": 1800000000000000, "lease": 15000000, "limits": "d0e21bb41565d768859ee1cb5b412efc"}');
 INSERT INTO "sample_namespace_owners" VALUES('fetch-gone',1,1800000000000000,1800000060000000,NULL);
 CREATE TABLE sample_namespace_payloads (seq INTEGER PRIMARY KEY, needs TEXT, args TEXT);
 INSERT INTO "sample_namespace_payloads" VALUES(4,'["retrying"]',NULL);
@@ -145,12 +145,12 @@ INSERT INTO "sample_namespace_records" VALUES('tasks','ordered','{"task":"ordere
 INSERT INTO "sample_namespace_records" VALUES('tasks','early','{"task":"early","settings":{"backoff":["fixed",600000000,null,0.0],"keep":null},"parameters":["word"],"required":["word"],"defaults":{},"max_payload":8388608,"limits":[],"schedules":{}}');
 INSERT INTO "sample_namespace_records" VALUES('tasks','steps','{"task":"steps","settings":{"backoff":["fixed",600000000,null,0.0],"keep":null},"parameters":["word"],"required":["word"],"defaults":{},"max_payload":8388608,"limits":[],"schedules":{}}');
 INSERT INTO "sample_namespace_records" VALUES('declared','d0e21bb41565d768859ee1cb5b412efc','{"task:limited":{"max_size":null,"limits":[{"kind":"Concurrency","name":"Concurrency:task:limited:","per":[],"max":1,"period":null,"burst":null,"skip_failed":false}]},"task:ordered":{"max_size":null,"limits":[{"kind":"Ordered","name":"Ordered:task:ordered:","per":[],"max":1,"period":null,"burst":null,"skip_failed":false}]}}');
-INSERT INTO "sample_namespace_records" VALUES('declared','edition','01a2cc82d3a0e4fac82bb5db262b 01a2cc82d3a84b54937027cfb4c5');
+INSERT INTO "sample_namespace_records" VALUES('declared','edition','01a2cc945f77972c25b137200c39 01a2cc945f8493bcd4fa2163c3d5');
 INSERT INTO "sample_namespace_records" VALUES('job:retrying','dependant:waiting','result');
 INSERT INTO "sample_namespace_records" VALUES('job:waiting','need:retrying','result');
 INSERT INTO "sample_namespace_records" VALUES('job:sleeping','step:0:first','{"kind":"step","state":"completed","order":1,"started_at":1800000000000000,"finished_at":1800000000000000} "step"');
 INSERT INTO "sample_namespace_records" VALUES('job:sleeping','step:0:nap','{"kind":"sleep","state":"waiting","order":2,"started_at":1800000000000000} [1800000600000000,0]');
-INSERT INTO "sample_namespace_records" VALUES('history:reports','01800000000000000 01a2cc82d3e9c15c9f2292641949','{"echo":[1,0,0,[0,0,1],[0,0,1]],"steps":[0,0,0,[0,0],[0,0,1]],"early":[0,1,1,[0,0],[0,0,2]]}');
+INSERT INTO "sample_namespace_records" VALUES('history:reports','01800000000000000 01a2cc945fa7a1074266fecf8f0e','{"steps":[0,0,0,[0,0],[0,0,1]],"early":[0,1,1,[0,0],[0,0,2]],"echo":[1,0,0,[0,0,1],[0,0,1]]}');
 CREATE TABLE sample_namespace_starts (
     gate TEXT,
     number INTEGER,
