@@ -86,6 +86,15 @@ def test_each_kind_of_end_is_notified_from_another_connection(shared_backend, ap
         assert isinstance(waits[removed].exception(10), JobNotFound)
 
 
+@pytest.mark.one_backend
+@pytest.mark.parametrize("wait", [lambda job: job.result(0.05), lambda job: asyncio.run(job.aresult(0.05))])
+def test_a_job_that_ended_unnoticed_before_the_timeout_gives_its_result(app, work, monkeypatch, wait):
+    job = work.enqueue()
+    claims = claim(app.store)
+    monkeypatch.setattr("treadle.jobs.waiting.add_waiter", lambda store, waiter: settle(store, claims))
+    assert wait(job) == 7
+
+
 def test_a_mark_changes_no_job_and_wakes_no_worker(app, work):
     job, store = work.enqueue(), app.store
     before = store.get([job.id])

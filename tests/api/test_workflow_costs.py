@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from treadle import App, Concurrency, JobFailed, LeaseLost, current_job, testing
+from treadle import App, Backoff, Concurrency, JobFailed, LeaseLost, current_job, testing
 from treadle.app import context_of
 from treadle.jobs.maintenance import run_maintenance
 from treadle.stores.types import Change, ClaimRequest, LeaseOwner, Outcome, Patch, Put, job_scope
@@ -129,6 +129,36 @@ def test_a_link_of_a_chain_takes_one_write(app, monkeypatch):
     assert (last.info().state, last.info().args) == ("ready", {"n": 7})
 
 
+@pytest.mark.parametrize("first_job", ["claimed meanwhile", "completed"])
+def test_a_new_chain_is_linked_in_a_few_writes_though_its_first_job_moves_on(app, monkeypatch, first_job):
+    echo, context = echo_task(app), context_of(app)
+    store, call = context.store, echo.prepare(7)
+    for _ in range(20):
+        call = echo.prepare(call.future_result)
+    last, apply, writes = app.enqueue_many([call])[0], store.apply, []
+
+    def run_first_job():
+        [claim] = store.exchange(OWNER, 1, [], [ClaimRequest([echo.name], None, 1)]).claims
+        store.exchange(OWNER, 2, [Outcome(claim.id, claim.token, "completed", "7")], [])
+
+    if first_job == "completed":
+        run_first_job()
+
+    def racing(change):
+        writes.append(change)
+        if first_job != "completed" and len(writes) == 1:
+            run_first_job()
+        return apply(change)
+
+    with monkeypatch.context() as patched:
+        patched.setattr(store, "apply", racing)
+        run_maintenance(context, lambda: True, prune=False)
+    assert len(writes) < 16
+    assert not [job for job in store.sweep(100, recover=False, prune=False).needs_followup if job.state == "waiting"]
+    app.worker().run(until_empty=True)
+    assert last.result(0) == 7
+
+
 def test_replaying_completed_gathers_reads_nothing_for_each(local, monkeypatch):
     echo, reads = echo_task(local), []
 
@@ -177,10 +207,18 @@ def test_some_jobs_are_suspended_at_every_gather(local, patient, monkeypatch, re
         local.middleware(lambda job: (yield))
     if reason == "long loop":
         monkeypatch.setattr(gather_in_place, "LONGEST_LOOP", 0)
-    options, starts = {"limit": {"limits": [Concurrency(1)]}, "timeout": {"timeout": 60}}.get(reason, {}), []
-    job = looping_task(local, range(3), starts, **options).enqueue()
+    options = {"limit": {"limits": [Concurrency(1)]}, "timeout": {"timeout": 60}}
+    job = looping_task(local, range(3), starts := [], **options.get(reason, {})).enqueue()
     local.worker().run(until_empty=True)
     assert (job.result(0), starts) == ([0, 1, 2], [1] * 4)
+
+
+def test_a_job_on_its_last_attempt_is_suspended_at_every_gather(local, patient):
+    flow = looping_task(local, range(3), starts := [], attempts=5, backoff=Backoff.fixed(0))
+    job = flow.using(attempts=2).enqueue()
+    flow.fetch()[0].fail(OSError())
+    local.worker().run(until_empty=True)
+    assert (job.result(0), starts) == ([0, 1, 2], [2] * 4)
 
 
 def test_a_child_that_fails_during_a_wait_in_place_fails_the_job(local, patient):

@@ -79,6 +79,8 @@ class Job(Dependency, Generic[R]):
                 if time.monotonic() >= end:
                     raise self._overdue(timeout)
                 status = self._checked(wait.until_changed(self._context.store, status, end))
+                if time.monotonic() >= end:  # the job may have ended with no notification
+                    status = self._read(payloads=False)
 
     async def aresult(self, timeout: Duration | None = None) -> R:
         """The async form of `result`. It takes no thread while it waits."""
@@ -93,6 +95,8 @@ class Job(Dependency, Generic[R]):
                 if time.monotonic() >= end:
                     raise await in_thread(self._overdue, timeout)
                 status = self._checked(await wait.auntil_changed(self._context.store, status, end))
+                if time.monotonic() >= end:
+                    status = self._checked(await self._context.status_reads.submit(self.id))
 
     def info(self) -> JobInfo[R]:
         """A snapshot of the job as it is now."""

@@ -10,8 +10,8 @@ from treadle.limits.keys import argument_paths, job_keys, meets
 from treadle.limits.stored_keys import LaneRules, key_fields, read_lane_rules, rule_names_of
 from treadle.model.rule_names import GATE
 from treadle.stores.types import Fields, Patch, StoredJob
+from treadle.workflows.actions import apply_control
 from treadle.workflows.links import read_with_payloads
-from treadle.workflows.resolver import apply_control
 
 _PAGE = 100  # jobs whose arguments are in memory at once
 

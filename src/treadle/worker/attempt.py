@@ -236,11 +236,13 @@ class WorkerAttempt(Attempt):
 
     @property
     def can_wait_in_place(self) -> bool:
-        """False if a suspension would do more than free the slot.
+        """False if a crash during the wait would fail the job, or if a suspension would do more than free the slot.
 
-        It gives back permits and an isolated job's process, starts a timeout anew, and ends middleware and providers,
-        which may commit.
+        A suspension gives back permits and an isolated job's process, starts a timeout anew, and ends middleware and
+        providers, which may commit.
         """
+        if self.claim.attempt >= read_spec(self.claim.spec).attempts:
+            return False
         context, definition = self.context, self.definition
         queue = context.queues.get(self.claim.queue)
         holds_more = definition.limits or (queue and queue.limits) or definition.isolated or self.deadline is not None

@@ -52,8 +52,7 @@ def resolve_new_in_bulk(context: AppContext, jobs: Sequence[StoredJob]) -> set[s
     completed = {id for id, dependency in dependencies.items() if dependency.state == "completed"}
     unfinished = {id for id, dependency in dependencies.items() if dependency.state not in FINISHED}
     released = _release_in_bulk(context, [job for job in new if completed.issuperset(job.needs)])
-    linked = _link_in_bulk(context, [job for job in new if unfinished.issuperset(job.needs)], dependencies)
-    return released | linked
+    return released | _link_in_bulk(context, [job for job in new if unfinished.issuperset(job.needs)], dependencies)
 
 
 def _is_unlinked(job: StoredJob) -> bool:
@@ -93,8 +92,12 @@ def _link_in_bulk(context: AppContext, jobs: list[StoredJob], dependencies: dict
             fields |= as_dependency.fields or {}
         patches[job.id] = Patch(job.id, job.version, fields)
         puts += _create_links(job, job.needs)
-    landed = context.store.apply(Change(list(patches.values()), puts)) is not None
-    return {job.id for job in jobs} if landed else set()
+    if context.store.apply(Change(list(patches.values()), puts)) is not None:
+        return {job.id for job in jobs}
+    if not (half := len(jobs) // 2):
+        return set()
+    # In halves, each read afresh, or a claim of a chain's first job would leave every other job to its own review.
+    return resolve_new_in_bulk(context, jobs[:half]) | resolve_new_in_bulk(context, jobs[half:])
 
 
 # Step 4a: writing the links.

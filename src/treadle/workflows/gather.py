@@ -22,10 +22,11 @@ from treadle.model.call_threads import in_thread
 from treadle.model.errors import JobCancelled
 from treadle.stores.types import Change, Micros, StoredJob
 from treadle.workflows import links, undo_calls
+from treadle.workflows.actions import apply_control
 from treadle.workflows.gather_children import Children
 from treadle.workflows.gather_in_place import InPlaceWait
 from treadle.workflows.gather_plan import ChildFailure, GatherPlan, GatherRecords, records_key
-from treadle.workflows.resolver import apply_control, cancel_child
+from treadle.workflows.resolver import cancel_child
 from treadle.workflows.step_records import StepState
 from treadle.workflows.steps import StepError, StepLog, StepTimeout
 

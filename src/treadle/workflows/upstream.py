@@ -9,7 +9,8 @@ from treadle.jobs.spec import read_spec
 from treadle.model.errors import StoreUnavailable
 from treadle.stores.types import FINISHED, Change, Put, StoredJob
 from treadle.workflows import links
-from treadle.workflows.resolver import apply_control, run_followups
+from treadle.workflows.actions import apply_control
+from treadle.workflows.resolver import run_followups
 
 _MOST_SWEEPS = 2000
 
