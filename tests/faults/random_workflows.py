@@ -231,24 +231,28 @@ class Workflows:
         for each in self.all[: round(share * len(self.all))]:
             if not each.is_over:
                 each.attend()
-        return all(each.is_over for each in self.all) and not self._unfinished()
+        return all(each.is_over for each in self.all) and not (
+            self._unfinished() or self.app.store.stats().needs_followup
+        )
 
     def _unfinished(self) -> list[str]:
         stats = self.app.store.stats()
-        found = [
+        return [
             f"{count} jobs of {lane.task} are {state}"
             for lane in stats.lanes
             for state, count in lane.counts.items()
             if count and lane.task in TASKS and state not in FINISHED
         ]
-        return found + ["a job still needs its follow-up"] * bool(stats.needs_followup)
 
     def problems(self) -> dict[str, list[str]]:
         found = defaultdict(list)
         for each in self.all:
             for check, text in each.check():
                 found[f"workflow {check}"].append(f"{each.job.id} ({each.fate}): {text}. It runs {each.program}")
-        if unfinished := self._unfinished():
+        flagged = self.app.store.sweep(1000, recover=False, prune=False).needs_followup
+        # A schedule's jobs never stop coming, so one may have ended just as the workers were stopped.
+        unfollowed = [f"{job.id} of {job.task} still needs its follow-up" for job in flagged if job.task != "tick"]
+        if unfinished := self._unfinished() + unfollowed:
             found["workflow end"] += unfinished
         return dict(found)
 
