@@ -136,7 +136,12 @@ class _Waiters:
                 return
             self._subscription = subscription = self.store.listen_for_ends()
             listener = threading.Thread(target=self._listen, args=[subscription], name="treadle-ends", daemon=True)
-            listener.start()
+            try:
+                listener.start()
+            except RuntimeError:  # the system allows no more threads, so the waiters go on polling
+                subscription.close()
+                self._mark_from = math.inf
+                return
             self.threads.append(listener)
         try:
             if self._subscription.is_connected():
@@ -196,15 +201,22 @@ def _this_process() -> _Process:
     return _processes.get(os.getpid()) or _processes.setdefault(os.getpid(), _Process())
 
 
-def add_waiter(store: Store, waiter: Waiter) -> None:
-    """Has the waiter woken once, from another thread, when its job has changed or cannot be read."""
+def add_waiter(store: Store, waiter: Waiter) -> bool:
+    """Has the waiter woken once, from another thread, when its job has changed or cannot be read.
+
+    False if the system allows no more threads, so that the caller must read the job itself.
+    """
     process = _this_process()
     with process.lock:
         if not (waiters := process.by_store.get(id(store))):
             waiters = _Waiters(store, process)
-            waiters.threads[0].start()
+            try:
+                waiters.threads[0].start()
+            except RuntimeError:
+                return False
             process.by_store[id(store)] = waiters
         waiters.add(waiter)
+    return True
 
 
 def remove_waiter(store: Store, waiter: Waiter) -> None:

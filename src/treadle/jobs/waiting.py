@@ -50,7 +50,9 @@ class Wait:
         waiter = Waiter(job, unwoken.release, sees_all=sees_all)
         self._prepare(job)
         try:
-            add_waiter(store, waiter)
+            if not add_waiter(store, waiter):
+                time.sleep(_poll_seconds(end))
+                return store.get([job.id], payloads=False).get(job.id)
             while (seconds := self._step(end)) > 0 and not unwoken.acquire(timeout=seconds):
                 self._prepare(job)
         finally:
@@ -71,7 +73,9 @@ class Wait:
         waiter = Waiter(job, wake, sees_all=sees_all)
         await self._aprepare(job)
         try:
-            add_waiter(store, waiter)
+            if not add_waiter(store, waiter):
+                await asyncio.sleep(_poll_seconds(end))
+                return (await in_thread(store.get, [job.id], payloads=False)).get(job.id)
             while (seconds := self._step(end)) > 0:
                 await asyncio.wait([woken], timeout=seconds)
                 if woken.done():
@@ -130,6 +134,10 @@ class Wait:
         is_new = not gates <= self._gates_seen
         self._gates_seen |= gates
         return is_new
+
+
+def _poll_seconds(end: float) -> float:
+    return max(0, min(end - time.monotonic(), _STOP_CHECK_SECONDS))
 
 
 def _answer(waiter: Waiter) -> StoredJob | None:

@@ -32,7 +32,11 @@ MUTATIONS = {
         faults=3,
     ),
     "renewal": Mutation("stores/sqlite/sql/exchange.sql", {" expires_at = excluded.expires_at,": ""}, {"rerun"}),
-    "permit": Mutation("stores/sqlite/transitions.py", {"tx.gates.give_back(gate)": "pass"}, {"left over"}),
+    "permit": Mutation(
+        "stores/sqlite/gates.py",
+        {"def give_back(self, names: Sequence[str]) -> None:": "def give_back(self, _, names=()):"},
+        {"left over"},
+    ),
     "step error": Mutation(
         "workflows/steps.py", {'step.text, state="failed"': 'step.text, state="running"'}, {"workflow replay"}
     ),
@@ -44,9 +48,11 @@ MUTATIONS = {
 LIMIT_MUTATIONS = {
     "strictest": Mutation("tasks/live_limits.py", {'min(each["max"] for': 'max(each["max"] for'}, {"deploy"}),
     "new key": Mutation(
-        "stores/sqlite/limits.py", {'key_for.get(rule["name"])': 'key_for.get(rule["name"], "")'}, {"deploy"}
+        "stores/sqlite/rules.py",
+        {'key_for.get(rule["name"])) is None': 'key_for.get(rule["name"], "")) is None'},
+        {"deploy"},
     ),
-    "queue": Mutation("stores/sqlite/limits.py", {'f"queue:{lane.queue}"': '"queue:default"'}, {"move"}),
+    "queue": Mutation("stores/sqlite/limits.py", {'f"queue:{self._lanes[lane][0]}"': '"queue:default"'}, {"move"}),
     "override": Mutation(
         "stores/sqlite/overrides.py",
         {"self._number(OVERRIDES, gate)": 'max(self._number(OVERRIDES, gate), rule["max"])'},

@@ -75,7 +75,7 @@ class Isolated(TestCase):
         self.sandbox.advance(3600)
         self.sandbox.drain()
         result.refresh()
-        assert (result.return_value, result.worker_ids, len(result.errors)) == (result.id, ["sandbox"] * 2, 1)
+        assert (result.return_value, result.worker_ids, len(result.errors)) == (result.id, ["fetch-sandbox"] * 2, 1)
         assert result.started_at < result.last_attempted_at
         assert [status for status, _ in self.heard] == ["READY", "RUNNING", "RUNNING", "SUCCESSFUL"]
 

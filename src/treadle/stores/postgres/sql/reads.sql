@@ -227,7 +227,8 @@ END $$;
 CREATE FUNCTION treadle.entry_sample_ready(request jsonb, now bigint DEFAULT NULL)
 RETURNS json LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    in_lane bigint := treadle.lane_of(request ->> 'queue', request ->> 'task');
+    of_task text := request ->> 'task';
+    in_lane bigint := treadle.lane_of(request ->> 'queue', of_task);
     size bigint := (request ->> 'limit')::bigint;
     in_line bigint := (request ->> 'in_line')::bigint;
 BEGIN
@@ -241,7 +242,7 @@ BEGIN
         FROM (
             SELECT *, count(*) OVER () AS sampled FROM (
                 (SELECT id, priority, keys, woken_from FROM treadle.live
-                WHERE task = request ->> 'task' AND lane = in_lane AND state = 'ready' AND parked_on IS NULL
+                WHERE task = of_task AND lane = in_lane AND state = 'ready' AND parked_on IS NULL
                 ORDER BY priority, rank, seq LIMIT size)
                 UNION ALL
                 (SELECT id, priority, keys, woken_from FROM treadle.live
