@@ -109,6 +109,7 @@ requests = st.builds(
     queues=among([None, None, ("p",), ("q",)]),
     limit=among([9, 1, 2]),
     turn=among([0, 1]),
+    ahead=st.just(False),  # the model has no claims ahead; the conformance suite tests those
 )
 lease_owners = among([WORKER, OTHER])
 sizes = among([2, 1, 3])
