@@ -62,7 +62,6 @@ __all__ = [
     "count_as_retried",
     "deciding_error",
     "earlier_errors",
-    "fails_for_good",
     "for_enqueue_only",
     "handler_of",
     "has_async_handler",
@@ -245,12 +244,6 @@ def stop_reason(job: RunningJob) -> StopReason | None:
 def earlier_errors(job: RunningJob) -> Sequence[ErrorInfo]:
     """The errors of the job's earlier attempts."""
     return read_errors(attempt_of(job).claim.errors)
-
-
-def fails_for_good(job: RunningJob, error: BaseException) -> bool:
-    """Whether the job gets no further attempt if its handler raises this."""
-    attempt = attempt_of(job)
-    return raised(attempt.claim, 0, error, retry=attempt.definition.retries).state == "failed"
 
 
 def deciding_error(job: RunningJob, error: BaseException) -> BaseException:

@@ -9,7 +9,6 @@ from typing import Any
 from treadle.jobs.first_start import with_first_start
 from treadle.jobs.outcomes import add_error
 from treadle.jobs.spec import with_workflow
-from treadle.jobs.updates import reread
 from treadle.model.errors import InvalidArguments, StoreUnavailable
 from treadle.model.stored import to_text
 from treadle.stores.types import SECOND, Change, Fields, Micros, Patch, Put, StoredJob
@@ -57,9 +56,7 @@ class _OpenWait:
         attempt, signal, until = self._log.attempt, self._signal, self._until
         self._log.output.flush()  # a replay repeats no output from before a stored step
         while True:
-            job = reread(attempt.context, attempt.claim.id)
-            if job is None or job.state != "running" or job.token != attempt.claim.token:
-                raise attempt.lease_lost()
+            job = attempt.held_job(attempt.context.store)
             sent = inbox.oldest(self._store, job, signal.name)
             is_over = until is not None and self._store.now() >= until
             if sent and (not is_over or self._came_in_time(sent)):
