@@ -1,6 +1,7 @@
 """The pauses of a wait for a job. In a handler, they lend its slot to other jobs."""
 
 import asyncio
+import math
 import threading
 import time
 from concurrent.futures import Future, wait
@@ -12,7 +13,8 @@ from treadle.jobs.handler_threads import responsible_attempt
 from treadle.jobs.shared_limits import check_shared_limit
 from treadle.jobs.waiters import Waiter, add_waiter, remove_waiter
 from treadle.model.call_threads import in_thread
-from treadle.stores.protocol import Store
+from treadle.model.errors import TreadleError
+from treadle.stores.protocol import JoiningStore, Store
 from treadle.stores.types import StoredJob
 
 _STOP_CHECK_SECONDS = 0.05
@@ -45,6 +47,10 @@ class Wait:
 
         The job's end is seen at once. Any other change may take a second, unless `sees_all`.
         """
+        if end == math.inf and isinstance(store, JoiningStore) and store.find_transaction():
+            raise TreadleError(
+                f"Job {job.id} cannot end while this transaction holds SQLite's write lock. Wait after the commit."
+            )
         unwoken = threading.Lock()  # a signal's exception cannot leave this half changed, as it can an Event
         unwoken.acquire()
         waiter = Waiter(job, unwoken.release, sees_all=sees_all)

@@ -341,6 +341,15 @@ class TransactionalStore(Protocol):
         """
 
 
+@runtime_checkable
+class JoiningStore(Protocol):
+    """A store that joins the calling thread's transaction by itself, since that has its only write lock."""
+
+    @property
+    def find_transaction(self) -> Callable[[], UserTransaction | None]:
+        """Gives that transaction, if one is open."""
+
+
 class Reader(Protocol):
     """The reads that an enqueue may make. Every Store is one, and says what they return."""
 

@@ -8,7 +8,7 @@ from django.contrib.auth.models import User
 from django.db import connection, transaction
 from django.test import TestCase, TransactionTestCase
 
-from treadle import Signal, current_job
+from treadle import Signal, TreadleError, current_job
 from treadle.contrib.django import app
 from treadle.testing import isolate
 
@@ -61,6 +61,8 @@ class Joining(TransactionTestCase):
         jobs = app.jobs.filter(queue="changed")
         with transaction.atomic():
             User.objects.create(username="ada")
+            if app.store.description.startswith("sqlite"):
+                self.assertRaisesMessage(TreadleError, "Wait after the commit", first.result)
             assert first.cancel()
             assert first.retry()
             assert jobs.cancel() == 2
