@@ -20,6 +20,7 @@ from treadle.jobs.outcomes import ErrorInfo, Fail, Retry, StopReason, raised, re
 from treadle.jobs.running import RunningJob, attempt_of
 from treadle.jobs.spec import read_spec
 from treadle.jobs.unstored import UnstoredResult
+from treadle.jobs.waiting import refuse_wait_in_transaction
 from treadle.model.constants import LARGEST_META, LARGEST_PAYLOAD
 from treadle.model.errors import suggest
 from treadle.model.exception_trees import leaves
@@ -58,6 +59,7 @@ __all__ = [
     "before_each_listener",
     "before_tasks_are_read",
     "call_interruptibly",
+    "check_can_wait",
     "check_job_options",
     "count_as_retried",
     "deciding_error",
@@ -136,6 +138,11 @@ def joins_transaction(app: App) -> bool:
     """Whether an enqueue from the calling thread would be written in a framework's open transaction."""
     provider = context_of(app).transactions
     return provider is not None and provider.current(must_wait=False).tx is not None
+
+
+def check_can_wait(app: App, what: str) -> None:
+    """Raises TreadleError if the calling thread's transaction keeps workers from ending `what`, such as "Task 7"."""
+    refuse_wait_in_transaction(context_of(app), what)
 
 
 def before_tasks_are_read(app: App, hook: Callable[[], object]) -> None:

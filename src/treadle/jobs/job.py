@@ -68,7 +68,7 @@ class Job(Dependency, Generic[R]):
         A handler lends its slot to other jobs while it waits.
         """
         end = _end_of(timeout)
-        with Wait(has_timeout=timeout is not None) as wait:
+        with Wait(self._context, has_timeout=timeout is not None) as wait:
             status = self._read(payloads=False)
             while True:
                 if status.state in FINISHED:
@@ -78,14 +78,14 @@ class Job(Dependency, Generic[R]):
                     status = stored_job_of(info)
                 if time.monotonic() >= end:
                     raise self._overdue(timeout)
-                status = self._checked(wait.until_changed(self._context.store, status, end))
+                status = self._checked(wait.until_changed(status, end))
                 if time.monotonic() >= end:  # the job may have ended with no notification
                     status = self._read(payloads=False)
 
     async def aresult(self, timeout: Duration | None = None) -> R:
         """The async form of `result`. It takes no thread while it waits."""
         end = _end_of(timeout)
-        async with Wait(has_timeout=timeout is not None) as wait:
+        async with Wait(self._context, has_timeout=timeout is not None) as wait:
             status = self._checked(await self._context.status_reads.submit(self.id))
             while True:
                 if status.state in FINISHED:
@@ -94,7 +94,7 @@ class Job(Dependency, Generic[R]):
                     status = stored_job_of(info)
                 if time.monotonic() >= end:
                     raise await in_thread(self._overdue, timeout)
-                status = self._checked(await wait.auntil_changed(self._context.store, status, end))
+                status = self._checked(await wait.auntil_changed(status, end))
                 if time.monotonic() >= end:
                     status = self._checked(await self._context.status_reads.submit(self.id))
 
@@ -301,9 +301,9 @@ class _Watch(Stream[JobInfo[R]]):
                 yield info
             if info.state in FINISHED:
                 return
-            with Wait() as wait:
+            with Wait(job._context) as wait:
                 while _visible(status) == shown:
-                    status = job._checked(wait.until_changed(job._context.store, status, math.inf, sees_all=True))
+                    status = job._checked(wait.until_changed(status, math.inf, sees_all=True))
 
     async def __aiter__(self) -> AsyncIterator[JobInfo[R]]:
         job, shown = self._job, None
@@ -313,9 +313,9 @@ class _Watch(Stream[JobInfo[R]]):
                 yield info
             if info.state in FINISHED:
                 return
-            async with Wait() as wait:
+            async with Wait(job._context) as wait:
                 while _visible(status) == shown:
-                    changed = await wait.auntil_changed(job._context.store, status, math.inf, sees_all=True)
+                    changed = await wait.auntil_changed(status, math.inf, sees_all=True)
                     status = job._checked(changed)
 
     def _chunks(self) -> Iterator[Sequence[JobInfo[R]] | float]:

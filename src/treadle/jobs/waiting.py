@@ -1,30 +1,42 @@
 """The pauses of a wait for a job. In a handler, they lend its slot to other jobs."""
 
 import asyncio
-import math
 import threading
 import time
 from concurrent.futures import Future, wait
 from contextlib import suppress
+from functools import partial
 from typing import Self
 
+from treadle.context import AppContext
 from treadle.jobs.attempt import CURRENT, Attempt
 from treadle.jobs.handler_threads import responsible_attempt
 from treadle.jobs.shared_limits import check_shared_limit
 from treadle.jobs.waiters import Waiter, add_waiter, remove_waiter
 from treadle.model.call_threads import in_thread
 from treadle.model.errors import TreadleError
-from treadle.stores.protocol import JoiningStore, Store
+from treadle.stores.protocol import JoiningStore
 from treadle.stores.types import StoredJob
 
 _STOP_CHECK_SECONDS = 0.05
 _LONGEST_STEP = 1.0  # on Windows, Ctrl+C does not end a wait for a lock
 
 
+def refuse_wait_in_transaction(context: AppContext, what: str) -> None:
+    """Raises TreadleError if the calling thread's transaction keeps every worker from writing."""
+    if isinstance(store := context.store, JoiningStore) and store.find_transaction():
+        raise TreadleError(
+            f"{what} cannot end while this transaction holds SQLite's write lock. Wait after the commit."
+        )
+
+
 class Wait:
     """One wait for a job. Leaving its block waits for a slot again, if a pause lent the handler's."""
 
-    def __init__(self, *, has_timeout: bool = False) -> None:
+    def __init__(self, context: AppContext, *, has_timeout: bool = False) -> None:
+        self._context = context
+        self._is_checked = False  # for a transaction that would keep the job from ending
+        self._check: asyncio.Future[None] | None = None
         self._has_timeout = has_timeout
         self._lender: Attempt | None = None  # from the first pause
         self._gates_seen: set[str] = set()
@@ -42,15 +54,12 @@ class Wait:
         await self._aprepare(job)
         await asyncio.sleep(seconds)
 
-    def until_changed(self, store: Store, job: StoredJob, end: float, *, sees_all: bool = False) -> StoredJob | None:
+    def until_changed(self, job: StoredJob, end: float, *, sees_all: bool = False) -> StoredJob | None:
         """Pauses until the job changes, or until `end` on the monotonic clock. Returns the job, or None if it is gone.
 
         The job's end is seen at once. Any other change may take a second, unless `sees_all`.
         """
-        if end == math.inf and isinstance(store, JoiningStore) and store.find_transaction():
-            raise TreadleError(
-                f"Job {job.id} cannot end while this transaction holds SQLite's write lock. Wait after the commit."
-            )
+        store = self._context.store
         unwoken = threading.Lock()  # a signal's exception cannot leave this half changed, as it can an Event
         unwoken.acquire()
         waiter = Waiter(job, unwoken.release, sees_all=sees_all)
@@ -65,11 +74,9 @@ class Wait:
             remove_waiter(store, waiter)
         return _answer(waiter)
 
-    async def auntil_changed(
-        self, store: Store, job: StoredJob, end: float, *, sees_all: bool = False
-    ) -> StoredJob | None:
+    async def auntil_changed(self, job: StoredJob, end: float, *, sees_all: bool = False) -> StoredJob | None:
         """The async form of `until_changed`."""
-        loop = asyncio.get_running_loop()
+        store, loop = self._context.store, asyncio.get_running_loop()
         woken: asyncio.Future[None] = loop.create_future()
 
         def wake() -> None:
@@ -107,6 +114,8 @@ class Wait:
         return self
 
     async def __aexit__(self, kind: type[BaseException] | None, *exc: object) -> None:
+        if self._check and not self._check.get_loop().is_closed():
+            self._check.cancel()
         if kind is GeneratorExit or not (attempt := self._lender) or not (slot := attempt.retake_slot()):
             return
         on_loop = asyncio.wrap_future(slot)
@@ -118,14 +127,31 @@ class Wait:
         return min(end - time.monotonic(), _STOP_CHECK_SECONDS if self._lender or CURRENT.get() else _LONGEST_STEP)
 
     def _prepare(self, job: StoredJob) -> None:
+        self._check_transaction(job)
         if attempt := CURRENT.get():
             attempt.raise_if_stopped()
         if (lender := self._lend(job)) and self._is_at_new_gate(job):
             check_shared_limit(lender, job, has_timeout=self._has_timeout)
 
     async def _aprepare(self, job: StoredJob) -> None:
+        await self._acheck_transaction(job)
         if (lender := self._lend(job)) and self._is_at_new_gate(job):
             await in_thread(check_shared_limit, lender, job, has_timeout=self._has_timeout)
+
+    def _check_transaction(self, job: StoredJob) -> None:
+        if not self._is_checked:
+            self._is_checked = True
+            refuse_wait_in_transaction(self._context, f"Job {job.id}")
+
+    async def _acheck_transaction(self, job: StoredJob) -> None:
+        """Asks in the thread that has the task's transactions. That may be busy, so the wait goes on meanwhile."""
+        if not self._check and (provider := self._context.transactions):
+            if not isinstance(self._context.store, JoiningStore):
+                return
+            self._check = asyncio.ensure_future(provider.run_in_its_thread(partial(self._check_transaction, job)))
+            await asyncio.wait([self._check], timeout=_STOP_CHECK_SECONDS)
+        if self._check and self._check.done():
+            self._check.result()
 
     def _lend(self, job: StoredJob) -> Attempt | None:
         if attempt := responsible_attempt():

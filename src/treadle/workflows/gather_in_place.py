@@ -91,12 +91,12 @@ class InPlaceWait:
 
     def _completes(self, child: StoredJob | None) -> bool:
         while child and self._may_complete(child):
-            child = Wait(has_timeout=True).until_changed(self._store, child, self._end)
+            child = Wait(self._log.attempt.context, has_timeout=True).until_changed(child, self._end)
         return child is not None and child.state == "completed"
 
     async def _acompletes(self, child: StoredJob | None) -> bool:
         while child and self._may_complete(child):
-            child = await Wait(has_timeout=True).auntil_changed(self._store, child, self._end)
+            child = await Wait(self._log.attempt.context, has_timeout=True).auntil_changed(child, self._end)
         return child is not None and child.state == "completed"
 
     def _may_complete(self, child: StoredJob) -> bool:

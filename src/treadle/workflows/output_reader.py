@@ -30,7 +30,7 @@ class OutputStream(Stream[Emitted]):
     def __iter__(self) -> Iterator[Emitted]:
         place = _Place(self._after)
         while not place.is_at_end:
-            with Wait() as wait:
+            with Wait(self._context) as wait:
                 while not (page := self._poll(place)) and not place.is_at_end:
                     wait.pause(place.job, place.pause())
             yield from page
@@ -38,7 +38,7 @@ class OutputStream(Stream[Emitted]):
     async def __aiter__(self) -> AsyncIterator[Emitted]:
         place = _Place(self._after)
         while not place.is_at_end:
-            async with Wait() as wait:
+            async with Wait(self._context) as wait:
                 while not (page := await self._apoll(place)) and not place.is_at_end:
                     await wait.apause(place.job, place.pause())
             for each in page:

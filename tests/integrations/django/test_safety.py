@@ -44,6 +44,30 @@ def run(project: Project, *args: str) -> str:
     return done.stdout
 
 
+GET_IN_ATOMIC = """
+from celery import Celery
+from django.db import transaction
+from treadle import TreadleError
+from treadle.contrib.celery import adopt
+from treadle.contrib.django import app
+
+celery = Celery("shop")
+adopt(celery, app)
+app.migrate()
+celery.backend.mark_as_done("finished", 7)
+with transaction.atomic():
+    try:
+        print(celery.AsyncResult("finished").get())
+        celery.AsyncResult("unfinished").get(timeout=30)
+    except TreadleError as error:
+        print(error)
+"""
+
+
+def test_celerys_get_is_refused_under_sqlites_write_lock(project: Project) -> None:
+    assert project.shell(GET_IN_ATOMIC).startswith("7\nTask unfinished cannot end while this transaction")
+
+
 def test_djangos_runner_leaves_a_url_alone(project: Project) -> None:
     enqueue_at_start(project)
     project.configure("options['URL'] = 'sqlite:///jobs.db'")

@@ -23,7 +23,7 @@ from treadle.contrib.celery.records import (
     time_after,
     update,
 )
-from treadle.extensions import add_maintenance
+from treadle.extensions import add_maintenance, check_can_wait
 from treadle.stores import Change, Micros, Put
 
 Meta = dict[str, Any]
@@ -167,6 +167,7 @@ class ResultBackend(KeyValueStoreBackend):
                 raise CeleryTimeoutError("The operation timed out.")
             now = time.monotonic()
             if is_new_interval:
+                check_can_wait(self._treadle, f"Task {next(iter(waiting))}")
                 interval_ends = now + interval
             pause = min(max((now - started) / 10, _SHORTEST_POLL), interval)
             time.sleep(pause if timeout is None else max(min(pause, started + timeout - now), 0))

@@ -62,7 +62,9 @@ class Joining(TransactionTestCase):
         with transaction.atomic():
             User.objects.create(username="ada")
             if app.store.description.startswith("sqlite"):
-                self.assertRaisesMessage(TreadleError, "Wait after the commit", first.result)
+                timed = partial(first.result, 30), partial(async_to_sync(first.aresult), 30)
+                for wait in first.result, *timed, partial(list, first.output()):
+                    self.assertRaisesMessage(TreadleError, "Wait after the commit", wait)
             assert first.cancel()
             assert first.retry()
             assert jobs.cancel() == 2
