@@ -59,21 +59,22 @@ CREATE TABLE sample_namespace_jobs (
     result TEXT,
     rank INTEGER NOT NULL DEFAULT 0,  
     line TEXT,  
-    fair_line TEXT  
+    fair_line TEXT,  
+    direct INTEGER  
 );
-INSERT INTO "sample_namespace_jobs" VALUES(1,'completed',1,'completed',0,3,1,1800000000000000,1800000000000000,1800000000000000,1800000000000000,NULL,NULL,NULL,NULL,'01a2cc945f6dc3176ed109b1089d:1','completed',NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null,"meta":{"kept":"yes"}}','{"word":"é \"雪\" \u0000"}',NULL,NULL,'"é \"雪\" \u0000"',0,NULL,NULL);
-INSERT INTO "sample_namespace_jobs" VALUES(2,'failed',2,'failed',0,4,1,1800000000000000,1800000000000000,1800000000000000,1800000000000000,NULL,NULL,NULL,NULL,'01a2cc945f6dc3176ed109b1089d:1','failed',NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null,"attempts":1}','{"word":"failed"}','[{"attempt":1,"at":1800000000000000,"type":"ValueError","message":"too early","traceback":"Traceback","started":1800000000000000}]',NULL,NULL,0,NULL,NULL);
-INSERT INTO "sample_namespace_jobs" VALUES(3,'retrying',2,'retrying',0,5,1,1800000000000000,1800000600000000,1800000000000000,NULL,NULL,NULL,NULL,NULL,'01a2cc945f6dc3176ed109b1089d:1','retrying',NULL,1,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null}','{"word":"retrying"}','[{"attempt":1,"at":1800000000000000,"type":"ValueError","message":"too early","traceback":"Traceback","started":1800000000000000}]',NULL,NULL,0,NULL,NULL);
-INSERT INTO "sample_namespace_jobs" VALUES(4,'waiting',1,'waiting',0,2,0,1800000000000000,1800000000000000,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null,"awaits":true,"tied":null,"holes":"40771373cbbd"}','{"word":"future_result:40771373cbbd:0"}',NULL,NULL,NULL,0,NULL,NULL);
-INSERT INTO "sample_namespace_jobs" VALUES(5,'scheduled',1,'scheduled',0,1,0,1800000000000000,1800000600000000,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null}','{"word":"scheduled"}',NULL,NULL,NULL,0,NULL,NULL);
-INSERT INTO "sample_namespace_jobs" VALUES(6,'cancelled',1,'cancelled',0,2,0,1800000000000000,1800000000000000,NULL,1800000000000000,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null}','{"word":"cancelled"}',NULL,NULL,NULL,0,NULL,NULL);
-INSERT INTO "sample_namespace_jobs" VALUES(7,'sleeping',3,'scheduled',0,4,0,1800000000000000,1800000600000000,1800000000000000,NULL,NULL,NULL,NULL,NULL,'01a2cc945f6dc3176ed109b1089d:1','scheduled',NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null,"first_started_at":1800000000000000}','{"word":"sleeping"}',NULL,NULL,NULL,0,NULL,NULL);
-INSERT INTO "sample_namespace_jobs" VALUES(8,'front',4,'scheduled',0,1,0,1800000000000000,1800000600000000,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'[["Ordered:task:ordered:",false]]','{"backoff":["fixed",600000000,null,0.0],"keep":null}','{"word":"front"}',NULL,NULL,NULL,0,NULL,NULL);
-INSERT INTO "sample_namespace_jobs" VALUES(9,'behind',4,'ready',-1,1,0,1800000000000000,1800000000000000,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0,NULL,NULL,NULL,'Ordered:task:ordered:',NULL,NULL,NULL,NULL,'[["Ordered:task:ordered:",false]]','{"backoff":["fixed",600000000,null,0.0],"keep":null}','{"word":"behind"}',NULL,NULL,NULL,0,NULL,NULL);
-INSERT INTO "sample_namespace_jobs" VALUES(10,'running',5,'running',0,2,1,1800000000000000,1800000000000000,1800000000000000,NULL,NULL,NULL,NULL,'fetch-gone','fetch-gone:1',NULL,NULL,0,NULL,NULL,NULL,NULL,NULL,'Concurrency:task:limited:',NULL,NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null}','{"word":"running"}',NULL,'[40,"under way"]',NULL,0,NULL,NULL);
-INSERT INTO "sample_namespace_jobs" VALUES(11,'parked',5,'ready',0,1,0,1800000000000000,1800000000000000,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0,NULL,NULL,NULL,'Concurrency:task:limited:',NULL,NULL,NULL,NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null}','{"word":"parked"}',NULL,NULL,NULL,0,NULL,NULL);
-INSERT INTO "sample_namespace_jobs" VALUES(12,'ready',6,'ready',5,1,0,1800000000000000,1800000000000000,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null}','{"word":"ready"}',NULL,NULL,NULL,0,NULL,NULL);
-INSERT INTO "sample_namespace_jobs" VALUES(13,'keyed',7,'ready',0,1,0,1800000000000000,1800000000000000,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,'a51cc9e6678c025a7aeebaca875f7cfe',NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null}','{"word":"keyed"}',NULL,NULL,NULL,0,NULL,NULL);
+INSERT INTO "sample_namespace_jobs" VALUES(1,'completed',1,'completed',0,3,1,1800000000000000,1800000000000000,1800000000000000,1800000000000000,NULL,NULL,NULL,NULL,'01a2ccf22a3a0ae9d8c64e1b62f3:1','completed',NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null,"meta":{"kept":"yes"}}','{"word":"é \"雪\" \u0000"}',NULL,NULL,'"é \"雪\" \u0000"',0,NULL,NULL,1);
+INSERT INTO "sample_namespace_jobs" VALUES(2,'failed',2,'failed',0,4,1,1800000000000000,1800000000000000,1800000000000000,1800000000000000,NULL,NULL,NULL,NULL,'01a2ccf22a3a0ae9d8c64e1b62f3:1','failed',NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null,"attempts":1}','{"word":"failed"}','[{"attempt":1,"at":1800000000000000,"type":"ValueError","message":"too early","traceback":"Traceback","started":1800000000000000}]',NULL,NULL,0,NULL,NULL,NULL);
+INSERT INTO "sample_namespace_jobs" VALUES(3,'retrying',2,'retrying',0,5,1,1800000000000000,1800000600000000,1800000000000000,NULL,NULL,NULL,NULL,NULL,'01a2ccf22a3a0ae9d8c64e1b62f3:1','retrying',NULL,1,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null}','{"word":"retrying"}','[{"attempt":1,"at":1800000000000000,"type":"ValueError","message":"too early","traceback":"Traceback","started":1800000000000000}]',NULL,NULL,0,NULL,NULL,NULL);
+INSERT INTO "sample_namespace_jobs" VALUES(4,'waiting',1,'waiting',0,2,0,1800000000000000,1800000000000000,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null,"awaits":true,"tied":null,"holes":"84f4b3f60705"}','{"word":"future_result:84f4b3f60705:0"}',NULL,NULL,NULL,0,NULL,NULL,NULL);
+INSERT INTO "sample_namespace_jobs" VALUES(5,'scheduled',1,'scheduled',0,1,0,1800000000000000,1800000600000000,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null}','{"word":"scheduled"}',NULL,NULL,NULL,0,NULL,NULL,NULL);
+INSERT INTO "sample_namespace_jobs" VALUES(6,'cancelled',1,'cancelled',0,2,0,1800000000000000,1800000000000000,NULL,1800000000000000,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null}','{"word":"cancelled"}',NULL,NULL,NULL,0,NULL,NULL,NULL);
+INSERT INTO "sample_namespace_jobs" VALUES(7,'sleeping',3,'scheduled',0,4,0,1800000000000000,1800000600000000,1800000000000000,NULL,NULL,NULL,NULL,NULL,'01a2ccf22a3a0ae9d8c64e1b62f3:1','scheduled',NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null,"first_started_at":1800000000000000}','{"word":"sleeping"}',NULL,NULL,NULL,0,NULL,NULL,NULL);
+INSERT INTO "sample_namespace_jobs" VALUES(8,'front',4,'scheduled',0,1,0,1800000000000000,1800000600000000,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'[["Ordered:task:ordered:",false]]','{"backoff":["fixed",600000000,null,0.0],"keep":null}','{"word":"front"}',NULL,NULL,NULL,0,NULL,NULL,NULL);
+INSERT INTO "sample_namespace_jobs" VALUES(9,'behind',4,'ready',-1,1,0,1800000000000000,1800000000000000,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0,NULL,NULL,NULL,'Ordered:task:ordered:',NULL,NULL,NULL,NULL,'[["Ordered:task:ordered:",false]]','{"backoff":["fixed",600000000,null,0.0],"keep":null}','{"word":"behind"}',NULL,NULL,NULL,0,NULL,NULL,NULL);
+INSERT INTO "sample_namespace_jobs" VALUES(10,'running',5,'running',0,2,1,1800000000000000,1800000000000000,1800000000000000,NULL,NULL,NULL,NULL,'fetch-gone','fetch-gone:1',NULL,NULL,0,NULL,NULL,NULL,NULL,NULL,'Concurrency:task:limited:',NULL,NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null}','{"word":"running"}',NULL,'[40,"under way"]',NULL,0,NULL,NULL,1);
+INSERT INTO "sample_namespace_jobs" VALUES(11,'parked',5,'ready',0,1,0,1800000000000000,1800000000000000,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0,NULL,NULL,NULL,'Concurrency:task:limited:',NULL,NULL,NULL,NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null}','{"word":"parked"}',NULL,NULL,NULL,0,NULL,NULL,NULL);
+INSERT INTO "sample_namespace_jobs" VALUES(12,'ready',6,'ready',5,1,0,1800000000000000,1800000000000000,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null}','{"word":"ready"}',NULL,NULL,NULL,0,NULL,NULL,NULL);
+INSERT INTO "sample_namespace_jobs" VALUES(13,'keyed',7,'ready',0,1,0,1800000000000000,1800000000000000,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,'a51cc9e6678c025a7aeebaca875f7cfe',NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null}','{"word":"keyed"}',NULL,NULL,NULL,0,NULL,NULL,1);
 CREATE TABLE sample_namespace_keys (key TEXT PRIMARY KEY, seq INTEGER NOT NULL, frees TEXT, until INTEGER) WITHOUT ROWID;
 INSERT INTO "sample_namespace_keys" VALUES('a51cc9e6678c025a7aeebaca875f7cfe',13,'started',NULL);
 CREATE TABLE sample_namespace_lanes (
@@ -93,15 +94,16 @@ CREATE TABLE sample_namespace_lanes (
     failures INTEGER DEFAULT 0,
     run_time INTEGER DEFAULT 0,
     wait_time INTEGER DEFAULT 0,
+    head INTEGER,  
     UNIQUE (queue, task)
 );
-INSERT INTO "sample_namespace_lanes" VALUES(1,'default','echo',1,1,0,0,0,1,0,1,1,1,0,0,0);
-INSERT INTO "sample_namespace_lanes" VALUES(2,'default','early',0,0,0,0,1,0,1,0,2,0,1,0,0);
-INSERT INTO "sample_namespace_lanes" VALUES(3,'default','steps',0,1,0,0,0,0,0,0,1,0,0,0,0);
-INSERT INTO "sample_namespace_lanes" VALUES(4,'default','ordered',0,1,1,0,0,0,0,0,0,0,0,0,0);
-INSERT INTO "sample_namespace_lanes" VALUES(5,'default','limited',0,0,1,1,0,0,0,0,1,0,0,0,0);
-INSERT INTO "sample_namespace_lanes" VALUES(6,'other','echo',0,0,1,0,0,0,0,0,0,0,0,0,0);
-INSERT INTO "sample_namespace_lanes" VALUES(7,'default','unique',0,0,1,0,0,0,0,0,0,0,0,0,0);
+INSERT INTO "sample_namespace_lanes" VALUES(1,'default','echo',1,1,0,0,0,1,0,1,1,1,0,0,0,NULL);
+INSERT INTO "sample_namespace_lanes" VALUES(2,'default','early',0,0,0,0,1,0,1,0,2,0,1,0,0,NULL);
+INSERT INTO "sample_namespace_lanes" VALUES(3,'default','steps',0,1,0,0,0,0,0,0,1,0,0,0,0,NULL);
+INSERT INTO "sample_namespace_lanes" VALUES(4,'default','ordered',0,1,1,0,0,0,0,0,0,0,0,0,0,NULL);
+INSERT INTO "sample_namespace_lanes" VALUES(5,'default','limited',0,0,1,1,0,0,0,0,1,0,0,0,0,NULL);
+INSERT INTO "sample_namespace_lanes" VALUES(6,'other','echo',0,0,1,0,0,0,0,0,0,0,0,0,0,NULL);
+INSERT INTO "sample_namespace_lanes" VALUES(7,'default','unique',0,0,1,0,0,0,0,0,0,0,0,0,0,13);
 CREATE TABLE sample_namespace_meta (
     treadle_format INTEGER NOT NULL,
     seq INTEGER NOT NULL DEFAULT 0,  
@@ -128,7 +130,7 @@ CREATE TABLE sample_namespace_owners (
     expires_at INTEGER NOT NULL,
     about TEXT
 ) WITHOUT ROWID;
-INSERT INTO "sample_namespace_owners" VALUES('01a2cc945f6dc3176ed109b1089d',1,1800000000000000,1800000000000000,'{"host": "vm", "pid": 13752, "queues": null, "tasks": ["echo", "unique", "limited", "ordered", "early", "steps"], "cursors": [], "slots": 10, "since": 1800000000000000, "lease": 15000000, "limits": "d0e21bb41565d768859ee1cb5b412efc"}');
+INSERT INTO "sample_namespace_owners" VALUES('01a2ccf22a3a0ae9d8c64e1b62f3',1,1800000000000000,1800000000000000,'{"host": "vm", "pid": 701, "queues": null, "tasks": ["echo", "unique", "limited", "ordered", "early", "steps"], "cursors": [], "slots": 10, "since": 1800000000000000, "lease": 15000000, "limits": "d0e21bb41565d768859ee1cb5b412efc"}');
 INSERT INTO "sample_namespace_owners" VALUES('fetch-gone',1,1800000000000000,1800000060000000,NULL);
 CREATE TABLE sample_namespace_payloads (seq INTEGER PRIMARY KEY, needs TEXT, args TEXT);
 INSERT INTO "sample_namespace_payloads" VALUES(4,'["retrying"]',NULL);
@@ -145,12 +147,12 @@ INSERT INTO "sample_namespace_records" VALUES('tasks','ordered','{"task":"ordere
 INSERT INTO "sample_namespace_records" VALUES('tasks','early','{"task":"early","settings":{"backoff":["fixed",600000000,null,0.0],"keep":null},"parameters":["word"],"required":["word"],"defaults":{},"max_payload":8388608,"limits":[],"schedules":{}}');
 INSERT INTO "sample_namespace_records" VALUES('tasks','steps','{"task":"steps","settings":{"backoff":["fixed",600000000,null,0.0],"keep":null},"parameters":["word"],"required":["word"],"defaults":{},"max_payload":8388608,"limits":[],"schedules":{}}');
 INSERT INTO "sample_namespace_records" VALUES('declared','d0e21bb41565d768859ee1cb5b412efc','{"task:limited":{"max_size":null,"limits":[{"kind":"Concurrency","name":"Concurrency:task:limited:","per":[],"max":1,"period":null,"burst":null,"skip_failed":false}]},"task:ordered":{"max_size":null,"limits":[{"kind":"Ordered","name":"Ordered:task:ordered:","per":[],"max":1,"period":null,"burst":null,"skip_failed":false}]}}');
-INSERT INTO "sample_namespace_records" VALUES('declared','edition','01a2cc945f77972c25b137200c39 01a2cc945f8493bcd4fa2163c3d5');
+INSERT INTO "sample_namespace_records" VALUES('declared','edition','01a2ccf22a3dfab4a73a7ae874c6 01a2ccf22a4037b8cb465885e4d5');
 INSERT INTO "sample_namespace_records" VALUES('job:retrying','dependant:waiting','result');
 INSERT INTO "sample_namespace_records" VALUES('job:waiting','need:retrying','result');
 INSERT INTO "sample_namespace_records" VALUES('job:sleeping','step:0:first','{"kind":"step","state":"completed","order":1,"started_at":1800000000000000,"finished_at":1800000000000000} "step"');
 INSERT INTO "sample_namespace_records" VALUES('job:sleeping','step:0:nap','{"kind":"sleep","state":"waiting","order":2,"started_at":1800000000000000} [1800000600000000,0]');
-INSERT INTO "sample_namespace_records" VALUES('history:reports','01800000000000000 01a2cc945fa7a1074266fecf8f0e','{"steps":[0,0,0,[0,0],[0,0,1]],"early":[0,1,1,[0,0],[0,0,2]],"echo":[1,0,0,[0,0,1],[0,0,1]]}');
+INSERT INTO "sample_namespace_records" VALUES('history:reports','01800000000000000 01a2ccf22a4c803697cc7791adb3','{"early":[0,1,1,[0,0],[0,0,2]],"echo":[1,0,0,[0,0,1],[0,0,1]],"steps":[0,0,0,[0,0],[0,0,1]]}');
 CREATE TABLE sample_namespace_starts (
     gate TEXT,
     number INTEGER,
@@ -159,15 +161,17 @@ CREATE TABLE sample_namespace_starts (
     PRIMARY KEY (gate, number)
 ) WITHOUT ROWID;
 CREATE INDEX sample_namespace_tasks ON sample_namespace_lanes (task);
-CREATE INDEX sample_namespace_ready ON sample_namespace_jobs (lane, priority, rank, seq) WHERE state = 'ready' AND parked_on IS NULL;
+CREATE INDEX sample_namespace_busy ON sample_namespace_lanes (id) WHERE head IS NOT NULL;
+CREATE INDEX sample_namespace_direct ON sample_namespace_jobs (lane) WHERE direct IS NOT NULL;
+CREATE INDEX sample_namespace_ready ON sample_namespace_jobs (lane, priority, rank, seq)
+WHERE direct IS NULL AND state = 'ready' AND parked_on IS NULL;
 CREATE INDEX sample_namespace_parked ON sample_namespace_jobs (parked_on, lane, priority, rank, seq)
 WHERE parked_on != 'in line' AND parked_on != 'in fair line';
 CREATE INDEX sample_namespace_lined ON sample_namespace_jobs (line, lane, priority, seq) WHERE line IS NOT NULL;
 CREATE INDEX sample_namespace_fair ON sample_namespace_jobs (fair_line, lane, priority, seq) WHERE fair_line IS NOT NULL;
 CREATE INDEX sample_namespace_due ON sample_namespace_jobs (run_at) WHERE state = 'scheduled' OR state = 'retrying';
 CREATE INDEX sample_namespace_held ON sample_namespace_jobs (holder) WHERE holder IS NOT NULL;
-CREATE INDEX sample_namespace_listed ON sample_namespace_jobs (lane, state, seq)
-WHERE state != 'running' AND (state != 'ready' OR priority != 0 OR parked_on IS NOT NULL OR rank != 0);
+CREATE INDEX sample_namespace_listed ON sample_namespace_jobs (lane, state) WHERE direct IS NULL AND state != 'running';
 CREATE INDEX sample_namespace_expiring ON sample_namespace_jobs (expires_at) WHERE expires_at IS NOT NULL;
 CREATE INDEX sample_namespace_followups ON sample_namespace_jobs (followup_since) WHERE followup_since IS NOT NULL;
 CREATE INDEX sample_namespace_prunable ON sample_namespace_jobs (prune_at) WHERE prune_at IS NOT NULL AND followup_since IS NULL;

@@ -1,4 +1,10 @@
-"""A ready job as a claim reads it."""
+"""A ready job as a claim reads it.
+
+A job is *direct* if it was ready when it was stored, with priority 0 and no keys or ordered gates, and has since only
+started and completed. A lane's direct jobs start in order of seq, so one number, the lane's *head*, divides those that
+have started from those that are ready. Their index, ns_direct, is therefore not written by a claim or a completion.
+Any other ready job that is not parked is in the ready index.
+"""
 
 from collections.abc import Callable, Iterable
 from functools import partial

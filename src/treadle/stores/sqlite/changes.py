@@ -93,8 +93,8 @@ def _change_queue(tx: Transaction, job: JobRow, queue: str) -> None:
     lane = tx.lane(queue, tx.sql.value("lane_task", job.lane))
     if lane != job.lane:
         unpark(tx, job)
-        tx.lane_deltas[job.lane][job.state] -= 1
-        tx.lane_deltas[lane][job.state] += 1
+        tx.counts.deltas[job.lane][job.state] -= 1
+        tx.counts.deltas[lane][job.state] += 1
         job.lane = lane
 
 

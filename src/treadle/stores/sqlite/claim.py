@@ -1,7 +1,6 @@
 """Choosing the jobs that start."""
 
 import json
-from collections import defaultdict
 from heapq import heappop, heappush
 from operator import itemgetter
 from typing import NamedTuple
@@ -10,20 +9,21 @@ from treadle.model.constants import DEFAULT_ATTEMPTS
 from treadle.stores.encoding import to_json
 from treadle.stores.sqlite.candidates import NO_CONSTRAINTS, Candidate, JobConstraints, to_constraints
 from treadle.stores.sqlite.costs import CostCheck, costs_of
+from treadle.stores.sqlite.counts import HEAD, STARTS, WAIT_TIME
 from treadle.stores.sqlite.gates import EXPIRED, gate_names
 from treadle.stores.sqlite.limits import Limits
 from treadle.stores.sqlite.line_wakes import LineWakes
+from treadle.stores.sqlite.ready_lanes import ReadyLanes
 from treadle.stores.sqlite.rules import FairKey, JobRules
 from treadle.stores.sqlite.statements import IN_FAIR_LINE
 from treadle.stores.sqlite.transaction import Transaction
-from treadle.stores.types import NEEDS_KEYS, Claim, ClaimRequest, JobTemplate, LimitRule, Micros, to_claim
+from treadle.stores.types import NEEDS_KEYS, Claim, ClaimRequest, JobTemplate, LimitRule, to_claim
 
 MAX_PARKED = 2000  # jobs that one exchange may park or give a new rank, which bounds how long it holds the write lock
 READ_BATCH = 1000  # candidates in one read
-_SPARE_LANES = 8  # lanes of other tasks that are worth reading, to save a look-up by task
 _UNCONSTRAINED = JobTemplate("")  # always plain, unless the tests have switched the fast paths off
 
-_seq_of, _lane_of, _constraints_of = itemgetter(2), itemgetter(3), itemgetter(-1)
+_seq_of, _lane_of, _is_direct, _constraints_of = map(itemgetter, (2, 3, -2, -1))
 
 
 class Parking(NamedTuple):
@@ -39,7 +39,7 @@ class Parking(NamedTuple):
 class Claimer:
     """Chooses and starts the jobs that one exchange claims."""
 
-    def __init__(self, tx: Transaction, owner: str, token: str, *, limited: bool) -> None:
+    def __init__(self, tx: Transaction, owner: str, token: str, *, limited: bool, paused: bool) -> None:
         self.claims: list[Claim] = []
         self.parked = 0
         self.stopped = False  # whether it has parked MAX_PARKED jobs, or met one that is unfit to wait
@@ -47,22 +47,21 @@ class Claimer:
         self._tx = tx
         self._owner = owner
         self._token = token
-        self._lanes: dict[int, tuple[str, str]] = {}  # the queue and the task of each
-        self._limits = Limits(tx, self._lanes, limited=limited)
+        self._lanes = ReadyLanes(tx, paused=paused)
+        self._limits = Limits(tx, self._lanes.names, limited=limited)
         self._woken: list[Candidate] = []  # unparked just now
         # Decisions that are yet to be written.
         self._wakes = LineWakes(tx.sql, tx.ranks, self._woken)
         self._starts: dict[int, str | None] = {}  # the permits of each, by seq
         self._deduped: list[int] = []  # those of the starts that took a dedupe key
         self._parks: list[Parking] = []
-        self._waits: defaultdict[int, list[Micros]] = defaultdict(list)  # of the jobs started, by lane
         self._passed: set[int] = set()  # lanes that an unkeyed gate has refused, which wait for `park_passed_lanes`
         self._may_pass = True
         self._unfilled: list[tuple[list[list[int]], int]] = []  # a request's lanes by queue, and what it still lacks
 
     def fill_request(self, request: ClaimRequest) -> bool:
         """Claims jobs for the request, shared evenly among its queues. False if there were too few."""
-        lanes = self._lanes_by_queue(request)
+        lanes = self._lanes.by_queue(request)
         queues = sorted(lanes)
         first = request.turn % len(queues) if queues else 0
         queues = queues[first:] + queues[:first]
@@ -85,25 +84,6 @@ class Claimer:
                 if not self.stopped and not passed.isdisjoint(lanes):
                     self._take([lane for lane in lanes if lane in passed], goal - len(self.claims))
 
-    def _lanes_by_queue(self, request: ClaimRequest) -> dict[str, list[int]]:
-        """Finds the lanes with ready jobs for the request. It reads all lanes that have ready jobs, unless those far
-        outnumber the request's tasks: then it looks up the request's own.
-        """
-        most = len(request.tasks) + _SPARE_LANES
-        ready = self._tx.sql.json("ready_lanes", most)
-        tasks, queues = set(request.tasks if ready else ()), None if request.queues is None else set(request.queues)
-        if len(ready) == most and queues is None:
-            ready = self._tx.sql.json("ready_lanes_of", to_json(list(tasks)))
-        elif len(ready) == most and queues is not None:
-            ready = self._tx.sql.json("ready_lanes_in", to_json(list(queues)), to_json(list(tasks)))
-        lanes = defaultdict(list)
-        for id, queue, task, paused in ready:
-            if task in tasks and not paused and (queues is None or queue in queues):
-                lanes[queue].append(id)
-                self._lanes[id] = queue, task
-                self._tx.queues[id] = queue
-        return lanes
-
     def _take(self, lanes: list[int], count: int) -> bool:
         """Claims `count` jobs from the lanes of one queue. False if it came short."""
         goal = len(self.claims) + count
@@ -111,7 +91,7 @@ class Claimer:
         while len(self.claims) < goal:
             if self._passed and not (lanes := [lane for lane in lanes if lane not in self._passed]):
                 break
-            window = sorted(self._tx.sql.json("candidates", to_json(lanes), size))
+            window = self._lanes.read(lanes, size)
             is_all = len(window) < size
             if not self._start_if_plain(window[: goal - len(self.claims)]):
                 self._start_or_park_each(window, goal, None if is_all else window[-1])
@@ -125,7 +105,7 @@ class Claimer:
         """As `_take`, but it stops the request at the first job that is unfit to wait."""
         if self.stopped:
             return False
-        window = sorted(self._tx.sql.json("candidates", to_json(lanes), count))
+        window = self._lanes.read(lanes, count)
         unfit = set(self._tx.sql.json("unfit_to_wait", to_json(list(map(_seq_of, window))), DEFAULT_ATTEMPTS))
         for at, row in enumerate(window):
             if _seq_of(row) in unfit or self._limits.govern_any([_lane_of(row)]):
@@ -176,14 +156,20 @@ class Claimer:
             heappush(heap, row)
 
     def _add_claims(self, started: list[Candidate]) -> None:
-        add, lanes, waits, token, now = self.claims.append, self._lanes, self._waits, self._token, self._tx.now
-        for _, _, seq, lane, id, args, spec, attempt, errors, enqueued_at, run_at, _ in started:
+        add, token, now = self.claims.append, self._token, self._tx.now
+        names, heads, tallies = self._lanes.names, self._lanes.heads, self._tx.counts.tallies
+        for _, _, seq, lane, id, args, spec, attempt, errors, enqueued_at, run_at, direct, _ in started:
             if args is None:
                 args = self._tx.sql.value("large_args", seq)
-            queue, task = lanes[lane]
+            queue, task = names[lane]
             add(to_claim((id, token, task, queue, args, spec, attempt, errors, enqueued_at, run_at)))
+            tally = tallies[lane]
+            tally[STARTS] += 1
             since = run_at if run_at > enqueued_at else enqueued_at  # max() is slow for this loop
-            waits[lane].append(now - since if since < now else 0)
+            if since < now:
+                tally[WAIT_TIME] += now - since
+            if direct:
+                heads[lane] = tally[HEAD] = seq + 1
 
     def _start_or_park(self, row: Candidate) -> bool:
         """Starts the job and returns True, or parks it on a shut gate, or corrects its rank. Then each line that it has
@@ -206,7 +192,9 @@ class Claimer:
         else:
             shut = NEEDS_KEYS if lacks_key else self._limits.shut_gate(seq, lane, rules)
         if costs:
-            shut = CostCheck(self._tx, seq, self._lanes[lane][0]).shut_gate(gates, costs, shut)
+            shut = CostCheck(self._tx, seq, self._lanes.names[lane][0]).shut_gate(gates, costs, shut)
+        if shut is not None and _is_direct(row):
+            self._tx.counts.recheck_head(lane)
         in_line = in_fair_line = False
         if shut is None:
             self._start(seq, job, rules, costs)
@@ -285,13 +273,6 @@ class Claimer:
             if lacking_keys := [parking.seq for parking in self._parks if parking.gate == NEEDS_KEYS]:
                 sql.run("park_for_keys", self._tx.now, to_json(lacking_keys))
                 self.found_missing_keys = True
-        for lane, waits in self._waits.items():
-            delta = self._tx.lane_deltas[lane]
-            delta["ready"] -= len(waits)
-            delta["running"] += len(waits)
-            delta["starts"] += len(waits)
-            delta["wait_time"] += sum(waits)
-        self._waits.clear()
         self._starts.clear()
         self._deduped.clear()
         self._parks.clear()

@@ -54,9 +54,11 @@ def append(job: NewJob, clock: Callable[[], Micros], connection: sqlite3.Connect
     """
     id, args, template, _ = job
     now, lane = clock(), (template.queue, template.task)
-    values = id, args, now, now, template.priority, template.spec, *template.keep, *lane
-    if stored := connection.execute(sql.text["append_job"], values).rowcount:
-        connection.execute(sql.text["count_appended"], lane)
+    direct = None if template.priority else 1
+    values = id, args, now, now, template.priority, direct, template.spec, *template.keep, *lane
+    stored = connection.execute(sql.text["append_job"], values).rowcount
+    if stored and not connection.execute(sql.text["count_appended"], (*lane, direct)).rowcount:
+        connection.execute(sql.text["count_appended_head"], lane)
     return bool(stored)
 
 
@@ -72,7 +74,7 @@ def _store_set(tx: Transaction, template: JobTemplate, args: dict[str, str], seq
     tx.sql.run("insert_jobs", seq, *_template_columns(tx, template, seq), to_json(args))
     stored = tx.sql.value("changes")
     taken = {} if stored == len(args) else _taken_ids(tx, template, list(args), seq)
-    _count(tx, template, stored)
+    _count(tx, template, seq, stored)
     return [to_enqueued((id, id not in taken)) for id in args]
 
 
@@ -96,7 +98,7 @@ def _store_one(tx: Transaction, job: NewJob, seq: int, absorbed: dict[str, str])
         tx.sql.run("take_key", template.dedupe.key, seq, event, until)
     for ordered in template.ordered_gates:
         tx.sql.run("join_ordered_gate", ordered.gate, seq, seq)
-    _count(tx, template, 1)
+    _count(tx, template, seq, 1)
     return Enqueued(job.id, True)
 
 
@@ -181,11 +183,14 @@ def _replace_ordered_gates(tx: Transaction, holder: JobRow, template: JobTemplat
     holder.ordered_gates = json_or_null(template.ordered_gates)
 
 
-def _count(tx: Transaction, template: JobTemplate, stored: int) -> None:
+def _count(tx: Transaction, template: JobTemplate, first_seq: int, stored: int) -> None:
     """Adds stored jobs to their lane's counts, and raises QueueFull if they take the queue past `max_size`."""
-    tx.lane_deltas[tx.lane(template.queue, template.task)][_state(tx, template)] += stored
+    lane, state = tx.lane(template.queue, template.task), _state(tx, template)
+    tx.counts.deltas[lane][state] += stored
+    if stored and _is_direct(template, state):
+        tx.counts.add_direct(lane, first_seq)
     if stored and template.max_size is not None:
-        tx.flush_lane_deltas()
+        tx.counts.flush()
         if tx.sql.value("queue_size", template.queue) > template.max_size:
             raise QueueFull.of(template.queue, template.max_size)
 
@@ -202,6 +207,10 @@ def _state(tx: Transaction, template: JobTemplate) -> State:
     if template.needs:
         return "waiting"
     return "ready" if _run_at(tx, template) <= tx.now else "scheduled"
+
+
+def _is_direct(template: JobTemplate, state: State) -> bool:
+    return state == "ready" and not (template.priority or template.keys or template.ordered_gates)
 
 
 def _template_columns(tx: Transaction, template: JobTemplate, seq: int) -> tuple[object, ...]:
@@ -223,4 +232,5 @@ def _template_columns(tx: Transaction, template: JobTemplate, seq: int) -> tuple
         ordered_gates,
         template.spec,
         *position,
+        1 if _is_direct(template, state) else None,
     )

@@ -39,6 +39,7 @@ class ExchangeSummary(NamedTuple):
     job_due_at: Micros | None
     gate_opens_at: Micros | None
     limited: bool  # whether there is any LIMITS record
+    paused: bool  # whether any queue is paused
     needs_followup: bool
 
     @classmethod
@@ -74,7 +75,7 @@ def exchange(
         if len(claims) < sum(request.limit for request in requests):
             next_at = _next_at(tx, owner)
     elif requests and may_claim:
-        claimer = Claimer(tx, owner.id, token, limited=summary.limited)
+        claimer = Claimer(tx, owner.id, token, limited=summary.limited, paused=summary.paused)
         filled = [claimer.fill_request(request) for request in requests]
         claimer.park_passed_lanes()
         claims = claimer.claims
@@ -116,8 +117,8 @@ def _make_ready(tx: Transaction, due: list[list[Any]]) -> None:
             positioned.append((seq, *take_position(tx, seq, lane, priority, keys, ordered_gates)))
         else:
             plain.append(seq)
-        tx.lane_deltas[lane][state] -= 1
-        tx.lane_deltas[lane]["ready"] += 1
+        tx.counts.deltas[lane][state] -= 1
+        tx.counts.deltas[lane]["ready"] += 1
     tx.sql.run("promote", to_json(plain))
     if positioned:
         tx.sql.run("promote_into_lines", to_json(positioned))

@@ -164,7 +164,7 @@ def _restore_job(tx: Transaction, whole: WholeJob) -> None:
         tx.place_args(job.seq, job.args),
         *position,
     )
-    tx.lane_deltas[lane][job.state] += 1
+    tx.counts.deltas[lane][job.state] += 1
     if held:
         tx.sql.run("take_key", held.key, job.seq, held.frees if key_until is None else None, key_until)
     for name, value in records.items():

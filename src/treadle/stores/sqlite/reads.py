@@ -70,8 +70,8 @@ def _select(sql: Sql, selection: Selection, before: int, limit: int) -> list[int
     for state in set(STATES if selection.states is None else selection.states):
         statement = "page_of_running" if state == "running" else "page_of_state"
         seqs += sql.column(statement, selection.task, selection.queue, state, before, limit)
-        if state == "ready":
-            seqs += sql.column("page_of_unlisted_ready", selection.task, selection.queue, before, limit)
+        if state in ("ready", "completed"):
+            seqs += sql.column(f"page_of_direct_{state}", selection.task, selection.queue, before, limit)
     return sorted(seqs, reverse=True)[:limit]
 
 

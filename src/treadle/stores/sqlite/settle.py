@@ -1,14 +1,14 @@
 """Recording how attempts ended."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 from treadle.stores.encoding import to_json
+from treadle.stores.sqlite.counts import COMPLETIONS, RUN_TIME
 from treadle.stores.sqlite.gates import gate_names
 from treadle.stores.sqlite.transaction import MAX_INLINE_CHARS, Transaction
 from treadle.stores.sqlite.transitions import flag_followup, line_up, move
-from treadle.stores.types import Micros, Outcome, State
+from treadle.stores.types import Outcome, State
 
 
 def settle(tx: Transaction, outcomes: Sequence[Outcome]) -> dict[tuple[str, str], State | None]:
@@ -54,8 +54,7 @@ def settle_unless_overruled(tx: Transaction, outcome: Outcome, progress: str | N
 def _complete_plain(tx: Transaction, outcomes: Sequence[Outcome]) -> list[Outcome]:
     """The fast path: records as one set the plain outcomes that call for no follow-up. Returns the others."""
     running = tx.sql.json("plain_running", to_json([outcome.id for outcome in outcomes]))
-    now = tx.now
-    starts: defaultdict[int, list[Micros]] = defaultdict(list)  # by lane
+    now, tallies = tx.now, tx.counts.tallies
     results: dict[int, str | None] = {}
     holdings: dict[int, list[Any]] = {}
     others = []
@@ -66,15 +65,11 @@ def _complete_plain(tx: Transaction, outcomes: Sequence[Outcome]) -> list[Outcom
             others.append(outcome)
             continue
         results[seq] = result
-        starts[lane].append(started_at)
+        tally = tallies[lane]
+        tally[COMPLETIONS] += 1
+        tally[RUN_TIME] += now - started_at
         if holding:
             holdings[seq] = holding
-    for lane, times in starts.items():
-        delta = tx.lane_deltas[lane]
-        delta["running"] -= len(times)
-        delta["completed"] += len(times)
-        delta["completions"] += len(times)
-        delta["run_time"] += now * len(times) - sum(times)
     distinct = set(results.values())
     if len(distinct) == 1:  # most tasks return nothing, and this statement needs no join
         tx.sql.run("complete_with_same_result", now, now, distinct.pop(), to_json(list(results)))

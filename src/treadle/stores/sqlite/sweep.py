@@ -29,7 +29,7 @@ def prune(tx: Transaction) -> bool:
 def _prune_jobs(tx: Transaction) -> int:
     jobs = tx.sql.json("prunable_jobs", tx.now, tx.now, PRUNE_BATCH)
     for seq, _, lane, state, ordered_gates in jobs:
-        tx.lane_deltas[lane][state] -= 1
+        tx.counts.deltas[lane][state] -= 1
         if state == "failed":  # the others left their ordered gates when they finished
             for ordered in ordered_gates_of(ordered_gates):
                 tx.gates.leave_ordered_gate(ordered.gate, seq)

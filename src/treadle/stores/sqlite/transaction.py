@@ -1,22 +1,17 @@
 """What one write gathers as it goes, and the job rows that it changes."""
 
-from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from operator import attrgetter
 
-from treadle.stores.encoding import to_json
 from treadle.stores.sqlite.access import check_access
+from treadle.stores.sqlite.counts import Counts
 from treadle.stores.sqlite.gates import Gates
 from treadle.stores.sqlite.lines import Lines
 from treadle.stores.sqlite.ranks import Ranks
 from treadle.stores.sqlite.statements import Row, Sql
-from treadle.stores.types import SECOND, STATES, Micros, State, StopRequest
+from treadle.stores.types import Micros, State, StopRequest
 
 MAX_INLINE_CHARS = 16_384  # a longer payload is kept out of batches, and longer args out of the job's row
-
-_TOTALS = ("starts", "completions", "failures", "run_time", "wait_time")
-_ZEROS = dict.fromkeys((*STATES, *_TOTALS), 0)
 
 
 @dataclass(slots=True)
@@ -54,17 +49,12 @@ class JobRow:
     rank: int
     line: str | None
     fair_line: str | None
+    direct: int | None
     stored: Row  # all of the above, as loaded
 
 
 _COLUMNS = [field.name for field in fields(JobRow) if field.name != "stored"]
 _values = attrgetter(*_COLUMNS)
-
-
-def _sum(numbers: Iterable[int]) -> float:
-    """Adds as SQLite does, where a sum past 64 bits is a float."""
-    total = sum(numbers)
-    return total if total.bit_length() < 64 else float(total)
 
 
 class Transaction:
@@ -74,12 +64,11 @@ class Transaction:
         self.sql = sql
         self.now = now
         self.where = where  # the store's description, for errors
+        self.counts = Counts(sql, now)
         self.gates = Gates(sql, now)
         self.ranks = Ranks(sql, now)
         self.lines = Lines(sql, self.ranks)
         self.signal = False  # whether to wake the workers that wait for work
-        self.lane_deltas: defaultdict[int, dict[str, int]] = defaultdict(_ZEROS.copy)  # to add to each lane's counts
-        self.queues: dict[int, str] = {}  # of the lanes that have been read
         self._lanes: dict[tuple[str, str], int] = {}
 
     def check_access(self) -> None:
@@ -125,28 +114,12 @@ class Transaction:
         self.sql.run("drop_args", seq)
         return self.place_args(seq, args)
 
-    def flush_lane_deltas(self) -> None:
-        """Adds the gathered changes to the lanes' counts and totals, and to the metric buckets."""
-        if not self.lane_deltas:
-            return
-        rows = [(lane, *delta.values()) for lane, delta in self.lane_deltas.items()]
-        self.lane_deltas.clear()
-        self.sql.run_rows("count", rows)
-        totals = {row[0]: own for row in rows if any(own := row[-len(_TOTALS) :])}
-        if unknown := [lane for lane in totals if lane not in self.queues]:
-            self.queues.update(zip(unknown, self.sql.json("queues_of_lanes", to_json(unknown)), strict=True))
-        by_queue = defaultdict(list)
-        for lane, own in totals.items():
-            by_queue[self.queues[lane]].append(own)
-        buckets = [(self.now // SECOND, queue, *map(_sum, zip(*own, strict=True))) for queue, own in by_queue.items()]
-        self.sql.run_rows("add_to_buckets", buckets)
-
     def finish(self) -> None:
         """Writes what was gathered, and raises the counter if workers should wake."""
         self.lines.flush()
         self.ranks.flush()
         self.gates.flush()
-        self.flush_lane_deltas()
+        self.counts.flush()
         self.signal |= self.gates.opened
         if self.signal:
             self.sql.run("signal")

@@ -30,7 +30,7 @@ def move(tx: Transaction, job: JobRow, state: State) -> None:
 
 def release(tx: Transaction, job: JobRow) -> None:
     """Gives up what the job has by being in its state: its holder and permits, or its place at a gate."""
-    tx.lane_deltas[job.lane][job.state] -= 1
+    tx.counts.deltas[job.lane][job.state] -= 1
     if job.permits:
         tx.gates.give_back(gate_names(job.permits))
     job.holder = job.permits = None
@@ -38,15 +38,20 @@ def release(tx: Transaction, job: JobRow) -> None:
 
 
 def unpark(tx: Transaction, job: JobRow) -> None:
-    """Takes the job off its gate and out of its lines, and has each gate that woke it wake another job instead."""
+    """Takes the job off its gate and out of its lines, and has each gate that woke it wake another job instead.
+
+    The job stops being direct, since every change of its state, lane or keys comes through here.
+    """
     if job.parked_on and job.parked_on not in (NEEDS_KEYS, IN_LINE, IN_FAIR_LINE):
         tx.gates[job.parked_on].parked -= 1
     for gate in gate_names(job.woken_from):
         tx.gates.wake(gate)
     if job.parked_on or job.woken_from:
         wake_cost_gates(tx, job.keys, job.parked_on, job.woken_from)
+    if job.direct and job.state == "ready":
+        tx.counts.recheck_head(job.lane)
     tx.lines.leave(job.lane, job.priority, job.line, job.fair_line)
-    job.parked_on = job.woken_from = job.line = job.fair_line = None
+    job.parked_on = job.woken_from = job.line = job.fair_line = job.direct = None
     job.rank = 0
 
 
@@ -71,7 +76,7 @@ def line_up(tx: Transaction, job: JobRow) -> None:
 def admit(tx: Transaction, job: JobRow, state: State) -> None:
     """Puts a released job in its new state."""
     before, job.state = job.state, state
-    tx.lane_deltas[job.lane][state] += 1
+    tx.counts.deltas[job.lane][state] += 1
     if state in FINISHED:
         _finish(tx, job, before)
         return
@@ -84,7 +89,7 @@ def admit(tx: Transaction, job: JobRow, state: State) -> None:
 
 def _finish(tx: Transaction, job: JobRow, before: State) -> None:
     job.finished_at, job.expires_at = tx.now, None
-    delta = tx.lane_deltas[job.lane]
+    delta = tx.counts.deltas[job.lane]
     if job.state == "failed":
         delta["failures"] += 1
     elif job.state == "completed":

@@ -1,4 +1,4 @@
-"""Format 2: plain names for columns and tables, stable names for limit rules, lines, the oldest release and the seal.
+"""Format 2: plain names for columns and tables, stable names for limit rules, lines, direct jobs, and the seal.
 
 The new names are also what stops release 0.1.0 on the connections that it has open. Each of its writes either checks
 the format, or uses a name that has gone. For a write of records alone, that name is `signal`.
@@ -35,16 +35,21 @@ _ALTERATIONS = (
     "ALTER TABLE ns_jobs ADD COLUMN fair_line TEXT",
     "ALTER TABLE ns_meta ADD COLUMN seen_run_at INTEGER NOT NULL DEFAULT 0",
     "ALTER TABLE ns_meta ADD COLUMN seen_seq INTEGER NOT NULL DEFAULT 0",
+    # Direct jobs. None of those that are stored already is one.
+    "ALTER TABLE ns_jobs ADD COLUMN direct INTEGER",
+    "ALTER TABLE ns_lanes ADD COLUMN head INTEGER",
+    "CREATE INDEX ns_direct ON ns_jobs (lane) WHERE direct IS NOT NULL",
+    "CREATE INDEX ns_busy ON ns_lanes (id) WHERE head IS NOT NULL",
     "DROP INDEX ns_ready",
     "DROP INDEX ns_parked",
     "DROP INDEX ns_listed",
-    "CREATE INDEX ns_ready ON ns_jobs (lane, priority, rank, seq) WHERE state = 'ready' AND parked_on IS NULL",
+    """CREATE INDEX ns_ready ON ns_jobs (lane, priority, rank, seq)
+    WHERE direct IS NULL AND state = 'ready' AND parked_on IS NULL""",
     """CREATE INDEX ns_parked ON ns_jobs (parked_on, lane, priority, rank, seq)
     WHERE parked_on != 'in line' AND parked_on != 'in fair line'""",
     "CREATE INDEX ns_lined ON ns_jobs (line, lane, priority, seq) WHERE line IS NOT NULL",
     "CREATE INDEX ns_fair ON ns_jobs (fair_line, lane, priority, seq) WHERE fair_line IS NOT NULL",
-    """CREATE INDEX ns_listed ON ns_jobs (lane, state, seq)
-    WHERE state != 'running' AND (state != 'ready' OR priority != 0 OR parked_on IS NOT NULL OR rank != 0)""",
+    "CREATE INDEX ns_listed ON ns_jobs (lane, state) WHERE direct IS NULL AND state != 'running'",
     "CREATE TABLE ns_ranks (name TEXT PRIMARY KEY, rank INTEGER NOT NULL, forget_at INTEGER) WITHOUT ROWID",
     "CREATE INDEX ns_forgettable ON ns_ranks (forget_at) WHERE forget_at IS NOT NULL",
 )

@@ -41,6 +41,7 @@ SELECT
     (SELECT min(run_at) FROM ns_jobs INDEXED BY ns_due WHERE state = 'scheduled' OR state = 'retrying'),
     (SELECT min(opens_at) FROM ns_gates INDEXED BY ns_opening WHERE opens_at IS NOT NULL),
     EXISTS (SELECT 1 FROM ns_records WHERE scope = '${LIMITS}'),
+    EXISTS (SELECT 1 FROM ns_records WHERE scope = '${PAUSED}'),
     EXISTS (SELECT 1 FROM ns_jobs INDEXED BY ns_followups WHERE followup_since IS NOT NULL)
 FROM ns_meta
 
@@ -54,37 +55,48 @@ SELECT json_group_array(json_array(seq, lane, state, priority, keys, ordered_gat
 UPDATE OR FAIL ns_jobs SET state = 'ready', version = version + 1 WHERE seq IN (SELECT value FROM json_each(?))
 
 -- name: claimable
-ns_jobs INDEXED BY ns_ready WHERE state = 'ready' AND parked_on IS NULL
+ns_jobs INDEXED BY ns_ready WHERE direct IS NULL AND state = 'ready' AND parked_on IS NULL
 
--- name: lane
--- The first test, which SQLite makes once, spares each lane the second.
-json_array(ns_lanes.id, queue, task, CASE WHEN EXISTS (SELECT 1 FROM ns_records WHERE scope = '${PAUSED}')
-    THEN EXISTS (SELECT 1 FROM ns_records WHERE scope = '${PAUSED}' AND name = queue) END)
+-- name: lane_listing
+-- The fields of `LaneListing`.
+count(*), (SELECT max(seq) FROM ns_jobs), json_group_array(head),
+group_concat(iif(head IS NULL, 0, id)), group_concat(indexed_id), group_concat(queue, char(10)), group_concat(task, char(10))
 
 -- name: ready_lanes
--- Hops from one lane to the next in the ready index. An index of lanes would cost every write another page.
-WITH RECURSIVE busy (id) AS (
+-- Lists the lanes that have a head, then hops from one lane to the next in the ready index. A lane may come twice.
+WITH RECURSIVE hop (id) AS (
     SELECT min(lane) FROM {claimable}
     UNION ALL
-    SELECT (SELECT min(lane) FROM {claimable} AND lane > busy.id) FROM busy WHERE id IS NOT NULL LIMIT ?
+    SELECT (SELECT min(lane) FROM {claimable} AND lane > hop.id) FROM hop WHERE id IS NOT NULL
 )
-SELECT json_group_array({lane}) FROM busy CROSS JOIN ns_lanes USING (id)
+SELECT {lane_listing} FROM (
+    SELECT id, queue, task, head, 0 AS indexed_id FROM ns_lanes INDEXED BY ns_busy WHERE head IS NOT NULL
+    UNION ALL
+    SELECT id, queue, task, NULL, id FROM hop CROSS JOIN ns_lanes USING (id)
+    LIMIT ?
+)
+
+-- name: lane_sources
+ns_lanes.id, queue, task, head, coalesce((SELECT lane FROM {claimable} AND lane = ns_lanes.id), 0) AS indexed_id
 
 -- name: ready_lanes_of
-SELECT json_group_array({lane}) FROM json_each(?) AS wanted CROSS JOIN ns_lanes ON task = wanted.value
-WHERE EXISTS (SELECT 1 FROM {claimable} AND lane = ns_lanes.id)
+SELECT {lane_listing} FROM (
+    SELECT {lane_sources} FROM json_each(?) AS wanted CROSS JOIN ns_lanes ON task = wanted.value
+) WHERE head IS NOT NULL OR indexed_id
 
 -- name: ready_lanes_in
 -- Of these queues and tasks.
-SELECT json_group_array({lane}) FROM json_each(?) AS queues CROSS JOIN ns_lanes ON queue = queues.value
-WHERE task IN (SELECT value FROM json_each(?)) AND EXISTS (SELECT 1 FROM {claimable} AND lane = ns_lanes.id)
+SELECT {lane_listing} FROM (
+    SELECT {lane_sources} FROM json_each(?) AS queues CROSS JOIN ns_lanes ON queue = queues.value
+    WHERE task IN (SELECT value FROM json_each(?))
+) WHERE head IS NOT NULL OR indexed_id
 
 -- name: constraints
 -- The columns in `JobConstraints`. A job with any of them takes the general path of a claim.
 expires_at, woken_from, dedupe, keys, ordered_gates, line, fair_line
 
 -- name: claim_columns
-priority, rank, seq, lane, id, args, spec, attempt + 1, errors, enqueued_at, run_at
+priority, rank, seq, lane, id, args, spec, attempt + 1, errors, enqueued_at, run_at, direct
 
 -- name: candidate
 -- A ready job: its place in the order of claims, its lane, the rest of its claim, and its constraints if it has any.
@@ -100,12 +112,37 @@ json_array({claim_columns}, CASE WHEN coalesce({constraints}) IS NOT NULL THEN j
 -- The same for RETURNING, where that subquery would scan its whole index. The job's own seq is the bound instead.
 json_array({claim_columns}, json_array({constraints}, seq))
 
--- name: candidates
--- SQLite moves on to the next lane as soon as one's entries fall outside the limit.
+-- name: first_indexed
+-- SQLite moves on to the next lane as soon as one's entries fall outside the limit, here and below.
+FROM {claimable} AND lane IN (SELECT value FROM json_each(?2)) ORDER BY priority, rank, seq LIMIT ?1
+
+-- name: indexed_candidates
+SELECT json_group_array({candidate}) FROM ns_jobs WHERE seq IN (SELECT seq {first_indexed})
+
+-- name: first_direct
+-- ?3 has the heads, by lane.
+FROM json_each(?3) AS head CROSS JOIN ns_jobs INDEXED BY ns_direct
+WHERE direct IS NOT NULL AND lane = CAST(head.key AS INTEGER) AND seq >= head.value ORDER BY seq LIMIT ?1
+
+-- name: direct_candidates
+SELECT json_group_array({candidate}) FROM ns_jobs WHERE seq IN (SELECT seq {first_direct})
+
+-- name: mixed_candidates
 SELECT json_group_array({candidate}) FROM ns_jobs WHERE seq IN (
-    SELECT seq FROM ns_jobs INDEXED BY ns_ready
-    WHERE lane IN (SELECT value FROM json_each(?)) AND state = 'ready' AND parked_on IS NULL
-    ORDER BY priority, rank, seq LIMIT ?
+    SELECT seq FROM (
+        SELECT * FROM (SELECT priority, rank, seq {first_indexed})
+        UNION ALL
+        SELECT * FROM (SELECT 0, 0, seq {first_direct})
+        ORDER BY 1, 2, 3 LIMIT ?1
+    )
+)
+
+-- name: direct_candidates_between
+-- Of the lanes in ?2, or of all if that is NULL.
+SELECT '[' || coalesce(group_concat(candidate), '') || ']' FROM (
+    SELECT {candidate} AS candidate FROM ns_jobs NOT INDEXED
+    WHERE seq >= ?3 AND seq < ?4 AND state = 'ready' AND direct AND (?2 IS NULL OR lane IN (SELECT value FROM json_each(?2)))
+    ORDER BY seq LIMIT ?1
 )
 
 -- name: unfit_to_wait

@@ -49,13 +49,14 @@ SELECT value FROM ns_records WHERE scope = '${LIMITS}'
 -- name: park
 -- Each row has the fields of `Parking`.
 UPDATE OR FAIL ns_jobs SET
-    parked_on = column2, woken_from = column3, line = iif(column4, line, NULL), fair_line = iif(column5, fair_line, NULL)
+    parked_on = column2, woken_from = column3, line = iif(column4, line, NULL), fair_line = iif(column5, fair_line, NULL),
+    direct = NULL
 FROM (<rows>) WHERE seq = column1
 
 -- name: park_for_keys
 UPDATE ns_jobs SET
     parked_on = '${NEEDS_KEYS}', woken_from = NULL, followup_since = coalesce(followup_since, ?), version = version + 1,
-    line = NULL, fair_line = NULL
+    line = NULL, fair_line = NULL, direct = NULL
 WHERE seq IN (SELECT value FROM json_each(?))
 
 -- name: at_a_gate

@@ -40,6 +40,23 @@ ON CONFLICT (id) DO UPDATE SET
     completions = completions + excluded.completions, failures = failures + excluded.failures,
     run_time = run_time + excluded.run_time, wait_time = wait_time + excluded.wait_time
 
+-- name: count_tallies
+-- Each row is a lane, and then the fields of its `Tally`.
+INSERT INTO ns_lanes (queue, task, id, starts, wait_time, completions, run_time, head)
+SELECT '', '', * FROM (<rows>) WHERE true
+ON CONFLICT (id) DO UPDATE SET
+    ready = ready - excluded.starts, running = running + excluded.starts - excluded.completions,
+    completed = completed + excluded.completions, starts = starts + excluded.starts,
+    completions = completions + excluded.completions,
+    run_time = run_time + excluded.run_time, wait_time = wait_time + excluded.wait_time,
+    head = (
+        SELECT seq FROM ns_jobs INDEXED BY ns_direct
+        WHERE direct IS NOT NULL AND lane = ns_lanes.id AND seq >= max(ns_lanes.head, excluded.head) ORDER BY seq
+    )
+
+-- name: give_heads
+UPDATE ns_lanes SET head = column2 FROM (<rows>) WHERE id = column1 AND +head IS NULL
+
 -- name: queues_of_lanes
 SELECT json_group_array(queue) FROM json_each(?) AS wanted CROSS JOIN ns_lanes ON ns_lanes.id = wanted.value
 
@@ -55,32 +72,36 @@ SELECT sum(waiting + scheduled + ready + running + retrying) FROM ns_lanes WHERE
 
 -- name: template_columns
 lane, state, priority, enqueued_at, run_at, expires_at, followup_since, has_followup,
-keep_completed, keep_cancelled, keep_failed, dedupe, keys, ordered_gates, spec, parked_on, line, fair_line
+keep_completed, keep_cancelled, keep_failed, dedupe, keys, ordered_gates, spec, parked_on, line, fair_line, direct
 
 -- name: insert_job
 INSERT INTO ns_jobs (seq, id, args, {template_columns})
-VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
+VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
 
 -- name: insert_jobs
 -- The batch is an object of args by id, as an array of pairs would be parsed again for each field.
 INSERT OR IGNORE INTO ns_jobs (seq, id, args, {template_columns})
-SELECT ? + rowid, key, value, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ? FROM json_each(?)
+SELECT ? + rowid, key, value, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ? FROM json_each(?)
 
 -- name: append_job
 -- It writes nothing if the id is taken, or if `lane` is NULL because the lane is new, there is a seal, or
 -- the oldest release has changed.
 INSERT OR IGNORE INTO ns_jobs (
-    seq, id, args, state, has_followup, enqueued_at, run_at, priority, spec,
+    seq, id, args, state, has_followup, enqueued_at, run_at, priority, direct, spec,
     keep_completed, keep_cancelled, keep_failed, lane
 ) VALUES (
-    (SELECT {last_seq} + 1 FROM ns_meta), ?, ?, 'ready', 0, ?, ?, ?, ?, ?, ?, ?,
+    (SELECT {last_seq} + 1 FROM ns_meta), ?, ?, 'ready', 0, ?, ?, ?, ?, ?, ?, ?, ?,
     (SELECT id FROM ns_lanes WHERE queue = ? AND task = ? AND (
         SELECT seal IS NULL AND oldest_release = '${OLDEST_RELEASE}' FROM ns_meta
     ))
 )
 
 -- name: count_appended
-UPDATE ns_lanes SET ready = ready + 1 WHERE queue = ? AND task = ?
+-- It writes nothing if the job is direct and its lane has no head. Setting the head would rewrite a page of ns_busy.
+UPDATE ns_lanes SET ready = ready + 1 WHERE queue = ? AND task = ? AND (head IS NOT NULL OR ? IS NULL)
+
+-- name: count_appended_head
+UPDATE ns_lanes SET ready = ready + 1, head = last_insert_rowid() WHERE queue = ? AND task = ?
 
 -- name: changes
 SELECT changes()
@@ -108,7 +129,7 @@ UPDATE ns_payloads SET args = NULL WHERE seq = ?
 -- The fields of `JobRow`, in order.
 seq, id, lane, state, version, attempt, enqueued_at, run_at, started_at, finished_at, expires_at, prune_at,
 followup_since, holder, token, outcome, request, has_followup, keep_completed, keep_cancelled, keep_failed,
-parked_on, woken_from, permits, dedupe, keys, ordered_gates, priority, rank, line, fair_line
+parked_on, woken_from, permits, dedupe, keys, ordered_gates, priority, rank, line, fair_line, direct
 
 -- name: load_job
 SELECT {job_columns} FROM ns_jobs WHERE id = ?

@@ -111,8 +111,7 @@ DELETE FROM ns_ranks WHERE name IN ({old_ranks}) AND NOT {has_fair_line}
 -- Of the jobs that a LIMITS record governs.
 UPDATE ns_jobs SET rank = 0
 WHERE lane IN (SELECT id FROM ns_lanes WHERE ? IN ('queue:' || queue, 'task:' || task))
-    AND state != 'running' AND (state != 'ready' OR priority != 0 OR parked_on IS NOT NULL OR rank != 0)
-    AND state = 'ready' AND rank != 0
+    AND direct IS NULL AND state != 'running' AND state = 'ready' AND rank != 0
 
 -- name: first_in_line
 -- The seq of the first job in the line that `job` is in.

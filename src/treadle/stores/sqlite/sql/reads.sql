@@ -54,17 +54,24 @@ SELECT seq FROM ns_jobs WHERE seq < ? ORDER BY seq DESC LIMIT ?
 SELECT id FROM ns_lanes WHERE task = coalesce(?, task) AND queue = coalesce(?, queue)
 
 -- name: listed
-ns_jobs INDEXED BY ns_listed
-WHERE state != 'running' AND (state != 'ready' OR priority != 0 OR parked_on IS NOT NULL OR rank != 0)
+ns_jobs INDEXED BY ns_listed WHERE direct IS NULL AND state != 'running'
 
--- name: unlisted_ready
-ns_jobs INDEXED BY ns_ready WHERE state = 'ready' AND parked_on IS NULL AND priority = 0 AND rank = 0
+-- name: direct_ready
+-- Of the row of `ns_lanes` that the statement is at.
+ns_jobs INDEXED BY ns_direct WHERE direct IS NOT NULL AND lane = ns_lanes.id AND seq >= head
 
 -- name: page_of_state
 SELECT seq FROM {listed} AND lane IN ({selected_lanes}) AND state = ? AND seq < ? ORDER BY seq DESC LIMIT ?
 
--- name: page_of_unlisted_ready
-SELECT seq FROM {unlisted_ready} AND lane IN ({selected_lanes}) AND seq < ? ORDER BY seq DESC LIMIT ?
+-- name: page_of_direct_ready
+SELECT seq FROM ns_lanes CROSS JOIN {direct_ready} AND task = coalesce(?, task) AND queue = coalesce(?, queue) AND seq < ?
+ORDER BY seq DESC LIMIT ?
+
+-- name: page_of_direct_completed
+SELECT seq FROM ns_lanes CROSS JOIN ns_jobs INDEXED BY ns_direct
+WHERE direct IS NOT NULL AND lane = ns_lanes.id AND task = coalesce(?1, task) AND queue = coalesce(?2, queue)
+    AND seq < min(?3, coalesce(head, ?3)) AND state = 'completed'
+ORDER BY seq DESC LIMIT ?4
 
 -- name: page_of_running
 SELECT seq FROM ns_jobs INDEXED BY ns_held
@@ -86,7 +93,7 @@ SELECT
         SELECT min(since) FROM (
             SELECT seq, max(enqueued_at, run_at) AS since FROM {listed} AND lane = ns_lanes.id AND state = 'ready'
             UNION ALL
-            SELECT seq, max(enqueued_at, run_at) FROM {unlisted_ready} AND lane = ns_lanes.id
+            SELECT seq, max(enqueued_at, run_at) FROM {direct_ready}
             ORDER BY seq LIMIT ${READY_SAMPLE}
         )
     ),
@@ -112,15 +119,23 @@ FROM json_each(?) AS wanted LEFT JOIN ns_gates AS gate ON name = wanted.value
 SELECT name FROM ns_gates AS gate WHERE parked > 0 ORDER BY {count_waiting} DESC, name LIMIT ?
 
 -- name: sample_ready
-WITH of_lane AS (SELECT id FROM ns_lanes WHERE queue = ?1 AND task = ?2), sample AS (
-    SELECT seq FROM (
-        SELECT seq FROM ns_jobs INDEXED BY ns_ready
-        WHERE state = 'ready' AND parked_on IS NULL AND lane = (SELECT id FROM of_lane)
-        ORDER BY priority, rank, seq LIMIT ?3
+WITH of_lane AS (SELECT id, head FROM ns_lanes WHERE queue = ?1 AND task = ?2), unparked AS (
+    SELECT * FROM (
+        SELECT priority, rank, seq FROM {claimable} AND lane = (SELECT id FROM of_lane) ORDER BY priority, rank, seq LIMIT ?3
     )
-    UNION
+    UNION ALL
+    SELECT * FROM (
+        SELECT 0, 0, seq FROM ns_jobs INDEXED BY ns_direct
+        WHERE direct IS NOT NULL AND lane = (SELECT id FROM of_lane) AND seq >= (SELECT head FROM of_lane)
+        ORDER BY seq LIMIT ?3
+    )
+    ORDER BY 1, 2, 3 LIMIT ?3
+), sample AS (
+    SELECT seq FROM unparked
+    UNION ALL
     SELECT seq FROM (
         SELECT seq FROM {listed} AND lane = (SELECT id FROM of_lane) AND state = 'ready'
+            AND seq NOT IN (SELECT seq FROM unparked)
         ORDER BY seq LIMIT min(?3, ${READY_SAMPLE})
     )
 ), depth AS (SELECT ?4 / max(count(*), 1) AS jobs FROM sample)

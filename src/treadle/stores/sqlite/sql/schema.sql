@@ -30,9 +30,11 @@ CREATE TABLE ns_lanes (
     failures INTEGER DEFAULT 0,
     run_time INTEGER DEFAULT 0,
     wait_time INTEGER DEFAULT 0,
+    head INTEGER,  -- its direct jobs from this seq on are ready, and the rest have started; NULL if none is ready
     UNIQUE (queue, task)
 );
 CREATE INDEX ns_tasks ON ns_lanes (task);
+CREATE INDEX ns_busy ON ns_lanes (id) WHERE head IS NOT NULL;
 
 -- Long text comes late, so that reading most other columns follows no overflow page. A migration can only append.
 CREATE TABLE ns_jobs (
@@ -71,19 +73,20 @@ CREATE TABLE ns_jobs (
     result TEXT,
     rank INTEGER NOT NULL DEFAULT 0,  -- of its fair key, as of some time since it became ready
     line TEXT,  -- the line that it is in, named by its keys less its costs
-    fair_line TEXT  -- the fair line that it is in, named by its fair gate
+    fair_line TEXT,  -- the fair line that it is in, named by its fair gate
+    direct INTEGER  -- 1 or NULL: see candidates.py
 );
-CREATE INDEX ns_ready ON ns_jobs (lane, priority, rank, seq) WHERE state = 'ready' AND parked_on IS NULL;
+CREATE INDEX ns_direct ON ns_jobs (lane) WHERE direct IS NOT NULL;
+CREATE INDEX ns_ready ON ns_jobs (lane, priority, rank, seq)
+WHERE direct IS NULL AND state = 'ready' AND parked_on IS NULL;
 CREATE INDEX ns_parked ON ns_jobs (parked_on, lane, priority, rank, seq)
 WHERE parked_on != '${IN_LINE}' AND parked_on != '${IN_FAIR_LINE}';
 CREATE INDEX ns_lined ON ns_jobs (line, lane, priority, seq) WHERE line IS NOT NULL;
 CREATE INDEX ns_fair ON ns_jobs (fair_line, lane, priority, seq) WHERE fair_line IS NOT NULL;
 CREATE INDEX ns_due ON ns_jobs (run_at) WHERE state = 'scheduled' OR state = 'retrying';
 CREATE INDEX ns_held ON ns_jobs (holder) WHERE holder IS NOT NULL;
--- ns_held has the running jobs, which are few, and ns_ready has the unparked ones of priority and rank 0 in order of seq.
--- Leaving those out saves four index writes a job.
-CREATE INDEX ns_listed ON ns_jobs (lane, state, seq)
-WHERE state != 'running' AND (state != 'ready' OR priority != 0 OR parked_on IS NOT NULL OR rank != 0);
+-- Listings find the running jobs in ns_held, and the direct ones in ns_direct.
+CREATE INDEX ns_listed ON ns_jobs (lane, state) WHERE direct IS NULL AND state != 'running';
 CREATE INDEX ns_expiring ON ns_jobs (expires_at) WHERE expires_at IS NOT NULL;
 CREATE INDEX ns_followups ON ns_jobs (followup_since) WHERE followup_since IS NOT NULL;
 CREATE INDEX ns_prunable ON ns_jobs (prune_at) WHERE prune_at IS NOT NULL AND followup_since IS NULL;
