@@ -3,7 +3,7 @@
 import sqlite3
 import time
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Self, TypeVar
 
@@ -13,10 +13,11 @@ from treadle.stores.protocol import EndSubscription, Reader, UserTransaction, Wo
 from treadle.stores.sqlite import access, changes, disk, enqueue, exchange, portable, reads, settle, sweep
 from treadle.stores.sqlite.database import BroadcastDatabase, FileDatabase, MemoryDatabase, SqliteDatabase
 from treadle.stores.sqlite.ends import EndPoller
+from treadle.stores.sqlite.reader import SqliteReader
 from treadle.stores.sqlite.statements import Sql
 from treadle.stores.sqlite.subscription import CounterSubscription
 from treadle.stores.sqlite.transaction import Transaction
-from treadle.stores.sqlite.user_transaction import SqliteReader, lock, write_in
+from treadle.stores.sqlite.user_transaction import lock, write_in
 from treadle.stores.types import (
     SECOND,
     Change,
@@ -46,10 +47,11 @@ from treadle.stores.types import (
 T = TypeVar("T")
 
 
-class SqliteStore:
+class SqliteStore(SqliteReader):
     """A store in a SQLite database. `treadle.stores.protocol` says what each method does."""
 
     def __init__(self, database: SqliteDatabase) -> None:
+        super().__init__(database, self._join_found_transaction)
         self.description = database.description
         self.namespace = database.namespace
         self.shared = database.shared
@@ -57,7 +59,6 @@ class SqliteStore:
         # Finds a transaction that the calling thread has open on the file. A write beside it would wait for its lock,
         # so `enqueue` and `apply` join it, and so do the reads that they depend on.
         self.find_transaction: Callable[[], UserTransaction | None] = lambda: None
-        self._database = database
         database.now = self.now
         self._subscriptions: set[CounterSubscription] = set()
 
@@ -108,7 +109,7 @@ class SqliteStore:
             return None
 
     def reader_in(self, tx: UserTransaction) -> Reader:
-        return SqliteReader(self._database, tx)
+        return SqliteReader(self._database, cache(partial(lock, self._database, tx)))
 
     def settle_in(self, tx: UserTransaction, outcome: Outcome, progress: str | None = None) -> bool:
         return write_in(
@@ -130,20 +131,8 @@ class SqliteStore:
         more = prune and self._write(sweep.prune)
         return self._database.read(lambda sql: sweep.find_work(sql, self.now(), limit, recover=recover, more=more))
 
-    def get(self, ids: Sequence[str], *, payloads: bool = True) -> dict[str, StoredJob]:
-        return self._read(lambda sql: reads.get(sql, ids, payloads=payloads))
-
     def page(self, selection: Selection, before: int | None, limit: int, *, payloads: bool = True) -> list[StoredJob]:
         return self._database.read(lambda sql: reads.page(sql, selection, before, limit, payloads=payloads))
-
-    def lookup(self, keys: Sequence[tuple[str, str]]) -> list[str | None]:
-        return self._read(lambda sql: reads.lookup(sql, keys))
-
-    def records(self, scope: str, prefix: str = "", after: str = "", limit: int = 1000) -> dict[str, str]:
-        return self._read(lambda sql: reads.records(sql, scope, prefix, after, limit))
-
-    def scopes_with(self, scopes: Sequence[str], prefix: str) -> list[str]:
-        return self._read(lambda sql: [scope for scope in scopes if reads.records(sql, scope, prefix, "", 1)])
 
     def stats(self, span: Micros = 0, step: Micros = SECOND) -> Snapshot:
         return self._database.read(lambda sql: reads.stats(sql, self.now(), span, step))
@@ -194,9 +183,9 @@ class SqliteStore:
     def close(self) -> None:
         self._database.close()
 
-    def _read(self, work: Callable[[Sql], T]) -> T:
+    def _join_found_transaction(self) -> Sql | None:
         own = self.find_transaction()
-        return work(lock(self._database, own)) if own else self._database.read(work)
+        return lock(self._database, own) if own else None
 
     def _write(self, work: Callable[[Transaction], T]) -> T:
         def checked(tx: Transaction) -> T:

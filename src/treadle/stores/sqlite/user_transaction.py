@@ -1,49 +1,26 @@
 """Reads and writes inside a transaction that the user has open on the store's database."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property
 from typing import TypeVar
 
 from treadle.model.errors import WITHOUT_TX, IncompatibleStore, InvalidOption, StoreUnavailable
 from treadle.stores.protocol import UserTransaction
-from treadle.stores.sqlite import reads
 from treadle.stores.sqlite.database import SqliteDatabase
 from treadle.stores.sqlite.statements import Sql
 from treadle.stores.sqlite.transaction import Transaction
-from treadle.stores.types import Micros, StoredJob
+from treadle.stores.types import Micros
 
 T = TypeVar("T")
 
 _INSTALL_TIMEOUT = 2.0  # the lock that it needs may be the caller's own
 
 
-class SqliteReader:
-    """Reads jobs and records in a user's transaction.
-
-    Its first read takes the write lock, since a transaction that has only read cannot write once another has.
-    """
-
-    def __init__(self, database: SqliteDatabase, user: UserTransaction) -> None:
-        self._database = database
-        self._user = user
-
-    @cached_property
-    def _sql(self) -> Sql:
-        return lock(self._database, self._user)
-
-    def get(self, ids: Sequence[str], *, payloads: bool = True) -> dict[str, StoredJob]:
-        return reads.get(self._sql, ids, payloads=payloads)
-
-    def lookup(self, keys: Sequence[tuple[str, str]]) -> list[str | None]:
-        return reads.lookup(self._sql, keys)
-
-    def records(self, scope: str, prefix: str = "", after: str = "", limit: int = 1000) -> dict[str, str]:
-        return reads.records(self._sql, scope, prefix, after, limit)
-
-
 def lock(database: SqliteDatabase, user: UserTransaction) -> Sql:
-    """Checks that the user's transaction is on this database and that the tables exist, and takes the write lock."""
+    """Checks that the user's transaction is on this database and that the tables exist, and takes the write lock.
+
+    A read needs the lock too, since a transaction that has only read cannot write once another has.
+    """
     sql = Sql(user.execute, database.namespace)
     if user.dialect != "sqlite" or not database.is_same_database(sql):
         raise InvalidOption(f"tx is not on this app's database, {database.description}. {WITHOUT_TX}")
