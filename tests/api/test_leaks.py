@@ -34,7 +34,8 @@ async def look_later() -> list[str]:
     return look()
 
 
-def test_jobs_inherit_only_the_lifespans_variables_and_values_that_cannot_change():
+@pytest.mark.parametrize("precision", [6, decimal.DefaultContext.prec])
+def test_jobs_inherit_only_the_lifespans_variables_and_values_that_cannot_change(precision):
     @contextmanager
     def lifespan(app):
         OF_LIFESPAN.set(["pool"])
@@ -43,11 +44,11 @@ def test_jobs_inherit_only_the_lifespans_variables_and_values_that_cannot_change
     def main(app):
         MUTABLE.set(({},))
         TEXT.set("shop")
-        decimal.setcontext(decimal.Context(prec=6))
+        decimal.setcontext(decimal.Context(prec=precision))
         tasks = app.task(look), app.task(look_later)
         jobs = [task.enqueue() for task in tasks * 2]
         drain(app)
-        assert [job.result(0) for job in jobs] == [["None", "shop", "['pool']", "6"]] * 4
+        assert [job.result(0) for job in jobs] == [["None", "shop", "['pool']", str(precision)]] * 4
         with isolate(app) as sandbox:
             job = tasks[0].enqueue()
             sandbox.drain()

@@ -25,6 +25,8 @@ def job_variables(before_lifespan: Context) -> Callable[[], Context]:
     """
     shared, copied = Context(), []
     for variable, value in copy_context().items():
+        if _is_default_decimal_context(value):
+            continue  # decimal makes one like it on first use, and a copy for each job would take longer
         if (type(value).__module__, type(value).__name__) in _COPIED:
             copied.append((variable, copy.copy(value)))
         elif before_lifespan.get(variable) is not value or _is_immutable(value):
@@ -38,6 +40,10 @@ def job_variables(before_lifespan: Context) -> Callable[[], Context]:
         return own
 
     return with_own_copies if copied else shared.copy
+
+
+def _is_default_decimal_context(value: object) -> bool:
+    return type(value) is decimal.Context and repr(value) == repr(decimal.Context(flags=value.flags))
 
 
 def _is_immutable(value: object) -> bool:
