@@ -76,7 +76,7 @@ class StoredFunctions:
         """
         [reply] = self.call_for_column(name, request, now, on_unknown_outcome, caller, urgent=urgent)
         self._check_written(reply)
-        return from_json(reply or "")
+        return from_json(reply or "", cache_strings=False)  # ids and arguments do not repeat
 
     def call_for_column(
         self,

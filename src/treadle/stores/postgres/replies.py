@@ -1,7 +1,7 @@
 """Values from the forms that the stored functions return."""
 
 from collections.abc import Sequence
-from itertools import repeat
+from itertools import cycle, repeat
 from typing import Any
 
 from treadle.model.errors import JobIdTaken, JobNotFound, QueueFull
@@ -42,10 +42,8 @@ def enqueued(reply: dict[str, Any], jobs: Sequence[NewJob]) -> list[Enqueued]:
 def claims(batches: list[list[list[Any]]], token: str) -> list[Claim]:
     """Reads an exchange's claims, which come as a list for each field. Large arguments are None, to be read apart."""
     found: list[Claim] = []
-    for ids, tasks, queues, args, specs, attempts, errors, enqueued_at, run_at in batches:
-        found += map(
-            to_claim, zip(ids, repeat(token), tasks, queues, args, specs, attempts, errors, enqueued_at, run_at)
-        )
+    for ids, *fields in batches:  # a value that all the jobs share may stand once
+        found += map(to_claim, zip(ids, repeat(token), *map(cycle, fields)))
     return found
 
 

@@ -40,6 +40,11 @@ BEGIN
     RETURN ARRAY(SELECT jsonb_array_elements_text(list));
 END $$;
 
+-- Returns just the first of the items if all are equal, and otherwise all of them.
+CREATE FUNCTION treadle.once_if_equal(items anyarray) RETURNS anyarray LANGUAGE sql IMMUTABLE AS $$
+    SELECT CASE WHEN items[1] = ALL (items) THEN items[:1] ELSE items END
+$$;
+
 -- Returns a job's arguments from `payloads`.
 CREATE FUNCTION treadle.large_args(job_id text) RETURNS text LANGUAGE plpgsql STABLE AS $$
 BEGIN

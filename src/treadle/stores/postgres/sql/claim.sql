@@ -20,7 +20,9 @@ CREATE TYPE treadle.claim_result AS (
     token text,  -- the same for all the claims of this exchange
     now bigint,
     jobs integer,  -- how many are claimed
-    batches json[],  -- one for each `start_jobs`: a list for each field of `Claim` but the token; large args are NULL
+    -- One for each `start_jobs`: a list for each field of `Claim` but the token. Large args are NULL, and a value that
+    -- all the jobs share may stand once.
+    batches json[],
     work_budget integer,  -- bounds the exchange: parking or waking a job uses 1, and large arguments use `args_cost`
     may_pass_over boolean,  -- whether to leave unparked the rest of a lane that a gate with no key has stopped
     passed_over boolean  -- whether a lane was left so
@@ -84,45 +86,53 @@ BEGIN
     RETURN (SELECT octet_length(args) / 32768 FROM treadle.payloads WHERE id = job_id);
 END $$;
 
--- Moves the chosen jobs, which the caller has locked, to `running`. `permits_taken` is {job id: '{gate, ...}'}.
-CREATE FUNCTION treadle.start_jobs(claimed treadle.claim_result, chosen tid[], permits_taken jsonb)
+-- Moves the chosen jobs of one queue, which the caller has locked, to `running`. `permits_taken` is
+-- {job id: '{gate, ...}'}.
+CREATE FUNCTION treadle.start_jobs(claimed treadle.claim_result, in_queue text, chosen tid[], permits_taken jsonb)
 RETURNS treadle.claim_result LANGUAGE plpgsql AS $$
 DECLARE
-    batch json;
-    frees_keys boolean;
+    started record;
+    tasks text[];
 BEGIN
-    WITH started AS (
-        INSERT INTO treadle.running (seq, lane, version, claimed_version, attempt, state, holder, token, started_at,
-            enqueued_at, run_at, followup_since, keep_completed, keep_cancelled, keep_failed, priority, has_followup,
-            id, queue, task, request, dedupe_frees, keys, ordered_gates, spec, args, errors, result, rank, dedupe,
-            permits)
-        SELECT seq, lane, version + 1,
-            -- Progress is stored under claimed_version, so it outlasts a wait and no other end of an attempt.
-            coalesce(CASE WHEN outcome IN ('scheduled', 'waiting') THEN claimed_version END, version + 1),
-            attempt + 1, 'running', claimed.holder, claimed.token, claimed.now,
-            enqueued_at, run_at, followup_since, keep_completed, keep_cancelled, keep_failed, priority, has_followup,
-            id, queue, task, request, dedupe_frees, keys, ordered_gates, spec, args, errors, result, rank,
-            CASE WHEN dedupe_frees = 'started' THEN NULL ELSE dedupe END,
-            (permits_taken ->> id)::text[]
-        FROM treadle.live WHERE ctid = ANY (chosen)
-        RETURNING priority, rank, seq, id, task, queue, args, spec, attempt, errors, enqueued_at, run_at, dedupe_frees
-    ), counted AS (
+    INSERT INTO treadle.running (seq, lane, version, claimed_version, attempt, state, holder, token, started_at,
+        enqueued_at, run_at, followup_since, keep_completed, keep_cancelled, keep_failed, priority, has_followup,
+        id, queue, task, request, dedupe_frees, keys, ordered_gates, spec, args, errors, result, rank, dedupe, permits)
+    SELECT seq, lane, version + 1,
+        -- Progress is stored under claimed_version, so it outlasts a wait and no other end of an attempt.
+        coalesce(CASE WHEN outcome IN ('scheduled', 'waiting') THEN claimed_version END, version + 1),
+        attempt + 1, 'running', claimed.holder, claimed.token, claimed.now,
+        enqueued_at, run_at, followup_since, keep_completed, keep_cancelled, keep_failed, priority, has_followup,
+        id, queue, task, request, dedupe_frees, keys, ordered_gates, spec, args, errors, result, rank,
+        CASE WHEN dedupe_frees = 'started' THEN NULL ELSE dedupe END,
+        (permits_taken ->> id)::text[]
+    FROM treadle.live WHERE ctid = ANY (chosen);
+    SELECT array_agg(id) AS ids, array_agg(task) AS tasks, array_agg(args) AS args, array_agg(spec) AS specs,
+        array_agg(attempt + 1) AS attempts, array_agg(errors) AS errors, array_agg(enqueued_at) AS enqueued_at,
+        array_agg(run_at) AS run_at, bool_or(dedupe_frees = 'started') AS frees_keys,
+        sum(greatest(claimed.now - greatest(enqueued_at, run_at), 0)) AS waited
+    INTO started FROM (
+        SELECT id, task, args, spec, attempt, errors, enqueued_at, run_at, dedupe_frees FROM treadle.live
+        WHERE ctid = ANY (chosen) ORDER BY priority, rank, seq
+    ) AS ordered;
+    tasks := treadle.once_if_equal(started.tasks);
+    IF cardinality(tasks) = 1 THEN
         INSERT INTO treadle.moves
-        SELECT claimed.now, count(*), queue, task, 'ready', 'running',
+        VALUES (claimed.now, cardinality(chosen), in_queue, tasks[1], 'ready', 'running', started.waited);
+    ELSE
+        INSERT INTO treadle.moves
+        SELECT claimed.now, count(*), in_queue, task, 'ready', 'running',
             sum(greatest(claimed.now - greatest(enqueued_at, run_at), 0))
-        FROM started GROUP BY queue, task
-    )
-    SELECT json_build_array(array_agg(id), array_agg(task), array_agg(queue), array_agg(args),
-        array_agg(spec), array_agg(attempt), array_agg(errors), array_agg(enqueued_at), array_agg(run_at)),
-        bool_or(dedupe_frees = 'started')
-    INTO batch, frees_keys FROM (SELECT * FROM started ORDER BY priority, rank, seq) AS ordered;
-    IF frees_keys THEN
+        FROM treadle.live WHERE ctid = ANY (chosen) GROUP BY task;
+    END IF;
+    IF started.frees_keys THEN
         PERFORM treadle.drop_keys(array_agg(dedupe), array_agg(id)) FROM treadle.live
         WHERE ctid = ANY (chosen) AND dedupe_frees = 'started' AND dedupe IS NOT NULL;
     END IF;
     DELETE FROM treadle.live WHERE ctid = ANY (chosen);
     claimed.jobs := claimed.jobs + cardinality(chosen);
-    claimed.batches := claimed.batches || batch;
+    claimed.batches := claimed.batches || json_build_array(started.ids, tasks, ARRAY[in_queue], started.args,
+        treadle.once_if_equal(started.specs), treadle.once_if_equal(started.attempts), started.errors,
+        treadle.once_if_equal(started.enqueued_at), treadle.once_if_equal(started.run_at));
     RETURN claimed;
 END $$;
 
@@ -164,7 +174,7 @@ BEGIN
             END IF;
         END LOOP;
         IF cardinality(chosen) > 0 THEN
-            claimed := treadle.start_jobs(claimed, chosen, NULL);
+            claimed := treadle.start_jobs(claimed, in_queue, chosen, NULL);
         END IF;
     END LOOP;
     RETURN claimed;
@@ -231,7 +241,7 @@ BEGIN
             AND cost <= claimed.work_budget
         THEN
             claimed.work_budget := claimed.work_budget - cost;
-            claimed := treadle.start_jobs(claimed, chosen, NULL);
+            claimed := treadle.start_jobs(claimed, in_queue, chosen, NULL);
             EXIT WHEN cardinality(candidates.seen) < size;
             size := least(goal - claimed.jobs, 1000);
             CONTINUE;
@@ -292,7 +302,7 @@ BEGIN
             after := least(after, ARRAY[first_woken[1], first_woken[2], first_woken[3] - 1]);
         END IF;
         IF cardinality(chosen) > 0 THEN
-            claimed := treadle.start_jobs(claimed, chosen, permits_taken);
+            claimed := treadle.start_jobs(claimed, in_queue, chosen, permits_taken);
         END IF;
         -- With no rules, other workers claim at the same time, and would miss any spare jobs that this one locked.
         IF rules IS NULL THEN
@@ -330,7 +340,7 @@ BEGIN
         PERFORM treadle.lock_gates();
     ELSIF is_plain THEN
         IF front = ARRAY(SELECT ctid FROM treadle.live WHERE ctid = ANY (front) FOR UPDATE SKIP LOCKED) THEN
-            RETURN treadle.start_jobs(claimed, front, NULL);
+            RETURN treadle.start_jobs(claimed, in_queue, front, NULL);
         END IF;
     END IF;
     RETURN treadle.claim_slow(claimed, in_queue, tasks, wanted, is_limited);
