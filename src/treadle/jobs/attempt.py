@@ -50,6 +50,14 @@ class StoredOutcome(NamedTuple):
     raised: BaseException | None  # by the handler or a middleware
 
 
+class Notice(NamedTuple):
+    """A worker's word to a handler about a job that it waits for."""
+
+    id: str
+    result: str | None = None  # if the worker has recorded the job's completion. Otherwise only the store can tell
+    at: Micros = 0  # on the store's clock, and no earlier than that completion
+
+
 class Attempt(ABC):
     """What a worker's attempt and a fetched job share: the arguments, the request to stop, and completing early."""
 
@@ -187,6 +195,11 @@ class Attempt(ABC):
 
     def lend_slot(self, awaited: StoredJob) -> None:  # noqa: B027
         """Lets another job have the handler's slot while it waits for `awaited`. A fetched job has no slot."""
+
+    def ask_for_notices(self, ids: Sequence[str], on_notice: Callable[[Notice], object]) -> None:
+        """Has the worker look for these new jobs, and give one notice of each, from any thread. It does not block."""
+        for id in ids:
+            on_notice(Notice(id))
 
     def retake_slot(self) -> Future[None] | None:
         """Asks for a slot again. The future, if there is one, is done once the handler has it."""

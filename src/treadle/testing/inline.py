@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from treadle.context import AppContext
-from treadle.jobs.attempt import CURRENT
+from treadle.jobs.attempt import CURRENT, Notice
 from treadle.stores.types import Outcome, Progress
 from treadle.worker.attempt import WorkerAttempt
 from treadle.worker.executor import AttemptKey, Confirm, Loan, LoanAnswer, OutcomeSink
@@ -58,6 +58,10 @@ class InlineSink:
 
     def retake(self, key: AttemptKey, on_slot: Callable[[], object]) -> None:
         on_slot()
+
+    def ask_for_notices(self, ids: Sequence[str], on_notice: Callable[[Notice], object]) -> None:
+        for id in ids:
+            on_notice(Notice(id))
 
 
 class InlineRunner(Runner):

@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import time
-from collections.abc import Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AsyncExitStack, ExitStack
 from contextvars import copy_context
@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 from treadle.context import AppContext
 from treadle.jobs import outcomes
-from treadle.jobs.attempt import CURRENT, Attempt
+from treadle.jobs.attempt import CURRENT, Attempt, Notice
 from treadle.jobs.log_capture import capture_logs
 from treadle.jobs.log_writer import LogWriter
 from treadle.jobs.observers import OBSERVERS, observe_attempt
@@ -252,6 +252,9 @@ class WorkerAttempt(Attempt):
     def lend_slot(self, awaited: StoredJob) -> None:
         if self._is_running:
             self._host.loans.lend(self.key, awaited, self._host.threads)
+
+    def ask_for_notices(self, ids: Sequence[str], on_notice: Callable[[Notice], object]) -> None:
+        self._host.sink.ask_for_notices(ids, on_notice)
 
     def retake_slot(self) -> Future[None] | None:
         slot = self._host.loans.retake(self.key)

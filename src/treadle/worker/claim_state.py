@@ -8,6 +8,7 @@ from math import inf
 from operator import attrgetter
 
 from treadle.context import AppContext
+from treadle.jobs.attempt import Notice
 from treadle.jobs.history_recorder import HistoryRecorder
 from treadle.jobs.outcomes import StopReason, unstarted
 from treadle.stores.types import MAX_WRITE_CHARS, SECOND, Claim, ExchangeReply, Outcome
@@ -17,12 +18,14 @@ from treadle.worker.claims_ahead import ClaimsAhead
 from treadle.worker.exchange import Exchange
 from treadle.worker.executor import AttemptKey, BatchMembers, Confirm, Executor, Loan, LoanAnswer, key_of
 from treadle.worker.locked_outcomes import LockedOutcomes
+from treadle.worker.notices import Notices
 from treadle.worker.receipts import Receipt, Receipts
 from treadle.worker.settings import RETRY_SECONDS, WorkerSettings
 from treadle.worker.slots import Slots
 
 MAX_IN_FLIGHT = 2  # exchanges, on a store that pipelines
 _MIN_SLOTS_TO_HALVE = 32  # with fewer, a second exchange costs more than the overlap gains
+_FEW_JOBS = 4
 
 _result_of = attrgetter("result")
 
@@ -47,6 +50,7 @@ class ClaimState:
         self._settings = settings
         self._executor = executor
         self._receipts = Receipts(deliver)
+        self._notices = Notices()
         tasks = settings.task_names(context)
         self._batches = Batches({name: each for name in tasks if (each := context.definitions[name].batching)})
         self._slots = Slots(context, settings)
@@ -110,6 +114,10 @@ class ClaimState:
         """Has the next free slot go to a handler that lent its own, ahead of any claim."""
         self._slots.retake(key, on_slot)
 
+    def ask_for_notices(self, ids: Sequence[str], on_notice: Callable[[Notice], object]) -> None:
+        """Claims at once if these new jobs may be waiting, and says what becomes of each."""
+        self._nudged |= self._notices.expect(ids, on_notice, self._held, has_room=self.has_room())
+
     def note_round_trip(self, seconds: float) -> None:
         """Takes the time that a small read of the store took."""
         self._pace.note_round_trip(seconds)
@@ -126,6 +134,8 @@ class ClaimState:
         answered = self._set_locked_aside(exchange, reply) if reply.overruled or self._locked else exchange.outcomes
         self._history.note(answered, reply)
         self._receipts.send(answered, reply)
+        if self._notices.askers:
+            self._notices.send(answered, reply, self._held)
         cut_short = reply.next_at is not None and reply.next_at <= reply.now
         claims = reply.claims
         surplus: list[Claim] = []
@@ -183,6 +193,11 @@ class ClaimState:
     def fault(self) -> Exception | None:
         """The latest error, for as long as exchanges or heartbeats are failing."""
         return self._exchange_fault or self._heartbeat_fault
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether it holds enough jobs to have work of its own during an exchange."""
+        return len(self._held) >= _FEW_JOBS or len(self._unanswered) > 1
 
     def next_exchange(self) -> Exchange | None:
         """The exchange to send now, if any. Its sender must see to `apply_reply` or `exchange_failed`.

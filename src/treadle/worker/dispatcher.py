@@ -6,11 +6,13 @@ import queue
 import socket
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 
 from treadle.context import AppContext
+from treadle.jobs.attempt import Notice
 from treadle.jobs.history_recorder import HistoryRecorder
 from treadle.jobs.maintenance import recover_forgotten
 from treadle.jobs.outcomes import StopReason
@@ -19,7 +21,7 @@ from treadle.limits.retry_pauses import write_pauses
 from treadle.model.errors import IncompatibleStore, StoreUnavailable
 from treadle.schedules.scheduler import Scheduler
 from treadle.stores.protocol import PipeliningStore
-from treadle.stores.types import Outcome, Progress
+from treadle.stores.types import Outcome, Progress, StoredJob
 from treadle.tasks.held_names import HeldNames
 from treadle.worker.claim_state import MAX_IN_FLIGHT, ClaimState
 from treadle.worker.claim_status import ClaimStatus
@@ -54,6 +56,7 @@ class Dispatcher:
         self.tried_store = threading.Event()  # the worker has registered, or failed to
         self.changed = threading.Event()  # wakes the `WorkerRun`, whose wait may be over
         self.needs_followup = threading.Event()  # wakes `Maintenance`
+        self.followup_is_urgent = threading.Event()  # it may be for a job that is not one of `_noticed`
         self.history = HistoryRecorder(context)
         self._context = context
         self._settings = settings
@@ -62,6 +65,7 @@ class Dispatcher:
         self._held_names = HeldNames(context.name)
         self._inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._callbacks = DaemonThreadPool(1, "treadle-callbacks")
+        self._noticed: deque[str] = deque(maxlen=200)  # the latest jobs of `ask_for_notices`, newest first
         self._in_loop = threading.Event()
         self._closing = threading.Event()
         self._barriers: list[threading.Event] = []  # the claim thread's own; see `barrier`
@@ -87,6 +91,10 @@ class Dispatcher:
         reached = threading.Event()
         self._inbox.put(lambda _: self._barriers.append(reached))
         return lambda: reached.is_set() or not self._in_loop.is_set()
+
+    def are_noticed(self, jobs: Sequence[Outcome] | Sequence[StoredJob]) -> bool:
+        """Whether handlers of this worker have lately asked for notices of all these jobs."""
+        return all(job.id in self._noticed for job in jobs)
 
     def close(self, timeout: float) -> None:
         """Ends the loop once it holds no job, and waits up to `timeout` for that."""
@@ -117,6 +125,10 @@ class Dispatcher:
 
     def retake(self, key: AttemptKey, on_slot: Callable[[], object]) -> None:
         self._inbox.put(lambda state: state.retake(key, on_slot))
+
+    def ask_for_notices(self, ids: Sequence[str], on_notice: Callable[[Notice], object]) -> None:
+        self._noticed.extendleft(ids)
+        self._inbox.put(lambda state: state.ask_for_notices(ids, on_notice))
 
     # On the claim thread
 
@@ -159,7 +171,7 @@ class Dispatcher:
                     return
                 exchange = state.next_exchange()
                 self._publish(state.status())
-                overlaps = exchange and exchange.outcomes and pipelining and pipelining.pipelines()
+                overlaps = exchange and exchange.outcomes and pipelining and state.is_busy and pipelining.pipelines()
                 if exchange and (exchange.is_in_background or overlaps):
                     # The worker is busy. This thread stays free to start jobs, or to make the next exchange.
                     senders.submit([partial(self._send_and_post, exchange)])
@@ -243,6 +255,8 @@ class Dispatcher:
             return partial(ClaimState.exchange_failed, exchange=exchange, error=error)
         if reply.needs_followup:
             self.needs_followup.set()
+            if not self.are_noticed(outcomes):
+                self.followup_is_urgent.set()
         return lambda state: state.apply_reply(exchange, reply)
 
     # On the thread that called the store

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from operator import itemgetter
 from typing import Literal, NamedTuple, Protocol
 
+from treadle.jobs.attempt import Notice
 from treadle.jobs.outcomes import StopReason
 from treadle.stores.types import Claim, HeldJob, Outcome, Progress, State
 
@@ -65,3 +66,6 @@ class OutcomeSink(Protocol):
 
     def retake(self, key: AttemptKey, on_slot: Callable[[], object]) -> None:
         """Ends a loan, and calls `on_slot` once the handler has a slot again. That must not block."""
+
+    def ask_for_notices(self, ids: Sequence[str], on_notice: Callable[[Notice], object]) -> None:
+        """Learns of new jobs that a handler waits for, and gives one notice of each. `on_notice` must not block."""

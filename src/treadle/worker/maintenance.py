@@ -17,6 +17,7 @@ _LONGEST_INTERVAL = 1.0
 _ENDED_PAUSES_INTERVAL = 60.0
 _HISTORY_INTERVAL = 5.0
 _PRUNING_PAUSE = 0.005  # between batches, so that a backlog of old jobs leaves room for new ones
+_NOTICED_PAUSE = 0.1  # between rounds that follow up only the children of gathers in place, for which nothing waits
 
 
 class Maintenance:
@@ -39,6 +40,7 @@ class Maintenance:
         """Ends the thread, and waits up to `timeout` for it."""
         self._closing.set()
         self._dispatcher.needs_followup.set()
+        self._dispatcher.followup_is_urgent.set()
         self._thread.join(timeout)
 
     def _trusts_leases(self) -> bool:
@@ -59,6 +61,7 @@ class Maintenance:
         roster_at = time.monotonic() + RENEWAL_SECONDS
         while not self._closing.is_set():
             dispatcher.needs_followup.clear()
+            dispatcher.followup_is_urgent.clear()
             prune = time.monotonic() >= prune_at
             try:
                 swept = run_maintenance(self._context, self._trusts_leases, self._watch, prune=prune)
@@ -85,5 +88,7 @@ class Maintenance:
                 prune_at = time.monotonic() + (_PRUNING_PAUSE if swept.more else self._interval)
             if swept.needs_followup or swept.expired or swept.lost:
                 dispatcher.changed.set()
+                if not (swept.expired or swept.lost or swept.more) and dispatcher.are_noticed(swept.needs_followup):
+                    dispatcher.followup_is_urgent.wait(min(_NOTICED_PAUSE, next_tick - time.monotonic()))
             elif not self._closing.is_set():
                 dispatcher.needs_followup.wait(min(prune_at, next_tick) - time.monotonic())

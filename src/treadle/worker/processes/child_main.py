@@ -12,6 +12,7 @@ from functools import partial
 from multiprocessing.process import BaseProcess
 
 from treadle.context import AppContext
+from treadle.jobs.attempt import Notice
 from treadle.stores.protocol import PoolingStore
 from treadle.stores.types import to_claim
 from treadle.worker.loop import run_on_own_loop
@@ -149,6 +150,8 @@ def _read_commands(
                     sender.lend_answered(key, answer)
                 case Retaken(key):
                     sender.retaken(key)
+                case Notice():
+                    sender.noticed(message)
                 case Ping():
                     pipe.send(Pong(runner.on_loop_now()))
                 case Quit():

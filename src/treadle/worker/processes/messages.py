@@ -4,9 +4,10 @@ Claims and outcomes travel as bare tuples, which pickle several times faster tha
 quickest way to make one.
 """
 
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from typing import Any, NamedTuple
 
+from treadle.jobs.attempt import Notice
 from treadle.jobs.outcomes import StopReason
 from treadle.stores.types import Progress, State
 from treadle.worker.executor import AttemptKey, BatchMembers, Loan, LoanAnswer
@@ -94,6 +95,12 @@ class Retake(NamedTuple):
     key: AttemptKey
 
 
+class AskForNotices(NamedTuple):
+    """A handler waits for these new jobs. Each gets a `Notice`."""
+
+    ids: Sequence[str]
+
+
 class Pong(NamedTuple):
     """The answer to a `Ping`."""
 
@@ -104,6 +111,6 @@ class OverMemory(NamedTuple):
     """The child has grown past `--max-memory`."""
 
 
-_ToChild = Start | Stop | Settled | LendAnswered | Retaken | Ping | Quit
-_FromChild = Ready | Finished | Progressed | Completing | Lend | Retake | Pong | OverMemory
+_ToChild = Start | Stop | Settled | LendAnswered | Retaken | Notice | Ping | Quit
+_FromChild = Ready | Finished | Progressed | Completing | Lend | Retake | AskForNotices | Pong | OverMemory
 Message = _ToChild | _FromChild

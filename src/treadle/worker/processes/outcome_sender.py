@@ -1,11 +1,12 @@
 """A child's reports to its supervisor."""
 
 import queue
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+from treadle.jobs.attempt import Notice
 from treadle.stores.types import Outcome, Progress, State
 from treadle.worker.executor import AttemptKey, Confirm, Loan, LoanAnswer, key_of
-from treadle.worker.processes.messages import Completing, Finished, Lend, OverMemory, Progressed, Retake
+from treadle.worker.processes.messages import AskForNotices, Completing, Finished, Lend, OverMemory, Progressed, Retake
 from treadle.worker.processes.pipe import Pipe
 from treadle.worker.processes.timed_jobs import TimedJobs
 from treadle.worker.threads import start_thread
@@ -22,6 +23,7 @@ class OutcomeSender:
         self._confirms: dict[AttemptKey, Confirm] = {}
         self._on_answer: dict[AttemptKey, Callable[[LoanAnswer], object]] = {}
         self._on_slot: dict[AttemptKey, Callable[[], object]] = {}
+        self._on_notice: dict[str, Callable[[Notice], object]] = {}  # by job id
         self._queued: queue.SimpleQueue[Outcome | Progress] = queue.SimpleQueue()
         start_thread("treadle-outcomes", self._send_queued)
 
@@ -48,6 +50,14 @@ class OutcomeSender:
     def retake(self, key: AttemptKey, on_slot: Callable[[], object]) -> None:
         self._on_slot[key] = on_slot
         self._pipe.send(Retake(key))
+
+    def ask_for_notices(self, ids: Sequence[str], on_notice: Callable[[Notice], object]) -> None:
+        self._on_notice.update(dict.fromkeys(ids, on_notice))
+        self._pipe.send(AskForNotices(ids))
+
+    def noticed(self, notice: Notice) -> None:
+        """Passes on one of the supervisor's answers to `ask_for_notices`."""
+        self._on_notice.pop(notice.id)(notice)
 
     def lend_answered(self, key: AttemptKey, answer: LoanAnswer) -> None:
         """Passes on the supervisor's answer to `lend`."""

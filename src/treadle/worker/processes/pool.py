@@ -22,6 +22,7 @@ from treadle.worker.executor import AttemptKey, BatchMembers, LoanAnswer, key_of
 from treadle.worker.processes.child import Child, ChildSettings
 from treadle.worker.processes.hung_jobs import HungJobs
 from treadle.worker.processes.messages import (
+    AskForNotices,
     Completing,
     Finished,
     Lend,
@@ -274,6 +275,8 @@ class Pool:
                 self._dispatcher.lend(loan, partial(self._answer_lend, child, loan.key))
             case Retake(key):
                 self._dispatcher.retake(key, partial(self._answer_retake, child, key))
+            case AskForNotices(ids):
+                self._dispatcher.ask_for_notices(ids, child.pipe.send)
             case Pong(on_loop):
                 child.pong(on_loop)
             case OverMemory():
