@@ -8,8 +8,11 @@ import pytest
 
 from treadle import App, Backoff, Concurrency, JobFailed, LeaseLost, current_job, testing
 from treadle.app import context_of
+from treadle.enqueue import stored_rules
+from treadle.jobs.attempt import CURRENT
 from treadle.jobs.maintenance import run_maintenance
 from treadle.stores.types import Change, ClaimRequest, LeaseOwner, Outcome, Patch, Put, job_scope
+from treadle.worker.dispatcher import Dispatcher
 from treadle.workflows import gather_in_place
 
 OWNER = LeaseOwner("owner", 60_000_000)
@@ -34,12 +37,13 @@ def patient(monkeypatch):
     monkeypatch.setattr(gather_in_place, "LONGEST_LOOP", 30)
 
 
-def count_calls(monkeypatch, store):
+def count_calls(monkeypatch, store, *, only_in_handlers=False):
     calls = Counter()
 
     def counted(name, method):
         def call(*args, **kwargs):
-            calls[name] += 1
+            if CURRENT.get() or not only_in_handlers:
+                calls[name] += 1
             return method(*args, **kwargs)
 
         return call
@@ -201,6 +205,87 @@ def test_a_loop_of_quick_gathers_starts_twice_on_a_full_worker(app, patient, is_
     assert [step.state for step in job.info().steps] == ["completed"] * 5
 
 
+@pytest.fixture
+def asked(monkeypatch):
+    """A semaphore that is released for each request for notices, so that a child can end after its gatherer asked."""
+    ask, asked = Dispatcher.ask_for_notices, threading.Semaphore(1)  # the first gather suspends, and does not ask
+
+    def noting(*args):
+        ask(*args)
+        asked.release()
+
+    monkeypatch.setattr(Dispatcher, "ask_for_notices", noting)
+    monkeypatch.setattr(gather_in_place, "NOTICE_WAIT", 30)
+    return asked
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_gather_whose_child_runs_in_the_same_worker_is_one_write_and_no_read(
+    app, patient, asked, monkeypatch, is_async
+):
+    echo, seen = app.task(lambda n: asked.acquire(timeout=30) and n, name="echo"), []
+    calls = count_calls(monkeypatch, context_of(app).store, only_in_handlers=True)
+
+    def flow() -> None:
+        for n in range(7):
+            seen.append((current_job().gather(str(n), [echo.prepare(n)]), calls.copy()))
+
+    async def aflow() -> None:
+        for n in range(7):
+            seen.append((await current_job().agather(str(n), [echo.prepare(n)]), calls.copy()))
+
+    monkeypatch.setattr(stored_rules, "FRESH_SECONDS", 300)
+    job = app.task(aflow if is_async else flow).enqueue()
+    app.worker().run(until_empty=True)
+    assert [result for result, _ in seen] == [[n] for n in range(7)]
+    assert seen[6][1] - seen[1][1] == {"apply": 5}
+    assert [(step.state, bool(step.finished_at)) for step in job.info().steps] == [("completed", True)] * 7
+
+
+@pytest.mark.parametrize("ending", ["complete", "cancel"])
+def test_a_notice_has_no_result_but_the_stored_one(app, patient, asked, ending):
+    @app.task
+    def child(n: int) -> str:
+        asked.acquire(timeout=30)
+        if n and ending == "complete":
+            current_job().complete("stored")
+        elif n:
+            app.job(current_job().id).cancel()
+        return "returned"
+
+    @app.task
+    def flow() -> list[str]:
+        found = [current_job().gather(str(n), [child.prepare(n)], return_exceptions=True)[0] for n in range(2)]
+        return [each if isinstance(each, str) else type(each).__name__ for each in found]
+
+    job = flow.enqueue()
+    app.worker().run(until_empty=True)
+    assert job.result(0) == ["returned", "stored" if ending == "complete" else "JobCancelled"]
+
+
+@pytest.mark.parametrize("action", ["retry", "remove"])
+def test_a_gather_whose_end_was_never_written_replays_the_same_results(app, patient, action):
+    ran, seen = [], []
+
+    @app.task
+    def child() -> int:
+        ran.append(current_job().id)
+        return len(ran)
+
+    @app.task(backoff=Backoff.fixed(0))
+    def flow() -> None:
+        seen.append([current_job().gather(str(n), [child.prepare()])[0] for n in range(2)])
+        if len(seen) == 1:
+            assert [step.state for step in app.job(current_job().id).info().steps] == ["completed"] * 2
+            assert getattr(app.job(ran[1]), action)()
+            raise ConnectionError
+
+    job = flow.enqueue()
+    app.worker().run(until_empty=True)
+    assert [error.type for error in job.info().errors] == ["ConnectionError"]
+    assert (seen, len(ran)) == ([[1, 2]] * 2, 2 + (action == "retry"))
+
+
 @pytest.mark.parametrize("reason", ["limit", "timeout", "middleware", "long loop"])
 def test_some_jobs_are_suspended_at_every_gather(local, patient, monkeypatch, reason):
     if reason == "middleware":
@@ -245,8 +330,8 @@ def test_a_wait_in_place_gives_way_to_a_suspension(local, patient, monkeypatch, 
 
     begin = gather_in_place.InPlaceWait.begin
 
-    def noting(*args):
-        if is_in_place := begin(*args):
+    def noting(*args, **kwargs):
+        if is_in_place := begin(*args, **kwargs):
             reached.set()
         return is_in_place
 

@@ -75,8 +75,9 @@ class Gather:
             log.writer.put([log.record("gather", name, GatherPlan().text)])
             return []
         plan = GatherPlan(deadline=_deadline(log, self._timeout))
-        ids = Children(log, name, plan).start(calls)
-        if not self._in_place.begin(plan, ids, [call.target.manifest.task for call in calls]):
+        children = Children(log, name, plan)
+        ids, tasks = children.start(calls), [call.target.manifest.task for call in calls]
+        if not self._in_place.begin(plan, ids, tasks, are_new=children.are_all_new):
             log.suspend("waiting")
         return None
 
@@ -216,7 +217,7 @@ class _Replay:
             if plan.deadline is None or self._context.store.now() < plan.deadline:
                 if len(inputs) == len(ids) and not self._has_unmet(ids):
                     return inputs, unsuccessful
-                self._children.link([id for id in ids if id not in inputs])
+                self._children.link_unlinked([id for id in ids if id not in inputs])
                 self._children.write([self._children.put_plan()])
                 self._log.suspend("waiting")
             self._children.take_inputs(ids)  # no follow-up may have run since they finished

@@ -29,6 +29,7 @@ from treadle.workflows import dependant, links
 from treadle.workflows.gather_plan import Chunk, GatherPlan, GatherRecords, records_key
 from treadle.workflows.steps import StepError, StepLog
 
+_FEW = 20  # calls, which the plan lists itself
 _CHUNK_CHARS = MAX_WRITE_CHARS // 4
 # Added to the retention of a job until the later chunks that need it are stored. It ends, since they may never be.
 _EXTRA_KEEP: Micros = 30 * 86_400 * SECOND
@@ -44,6 +45,7 @@ class Children:
         self._context = log.attempt.context
         self._own_id = log.attempt.claim.id
         self._records = GatherRecords(log, plan)
+        self.are_all_new = True  # each job that `start` stored has a random id, and no other job can have absorbed it
 
     def start(self, calls: list[Call[Any]]) -> list[str]:
         """Records the calls and their jobs, and then stores the jobs. Returns the id of each call's child."""
@@ -63,7 +65,9 @@ class Children:
             first, *later = _split(jobs, set(ids))
             plan.key = records_key(self._name)
             plan.aliases = {task: context.aliases.all_names([task]) for task in set(tasks)}
-            pages = self._records.put_calls(list(zip(ids, tasks, strict=True)))
+            named = [[id, task] for id, task in zip(ids, tasks, strict=True)]
+            is_small = len(named) <= _FEW and not later
+            plan.calls, pages = (named, []) if is_small else ([], self._records.put_calls(named))
             plan.pages, plan.chunks = len(pages), 1 + len(later)
             for page in pages[1:]:
                 self.write([page])
@@ -88,6 +92,17 @@ class Children:
         """Makes the job wait for these children again."""
         for page in links.pages(ids):
             self.write([*self._link_puts(page), *(Put(*links.input_key(self._own_id, id), None) for id in page)])
+
+    def link_unlinked(self, ids: list[str]) -> None:
+        """Links those of the children that have neither a link nor an input.
+
+        Race: a follow-up has just met a link, and its child may now be pruned. So the inputs are read second.
+        """
+        for page in links.pages(ids):
+            linked = {link.dependency for link in self.unmet(page)}
+            others = [id for id in page if id not in linked]
+            inputs = links.read_inputs(self._context.store, self._own_id, others)
+            self.link([id for id, input in zip(others, inputs, strict=True) if not input])
 
     def take_inputs(self, ids: list[str]) -> None:
         """Meets the links of those children that have finished, and has the others report their ends."""
@@ -130,7 +145,7 @@ class Children:
         if not chunk.last_needed and not any(job.custom_id or job.template.dedupe for job in jobs):
             self.write([*puts, *self._advance({})], jobs)
             return {}
-        plan.is_unconfirmed = True
+        plan.is_unconfirmed, self.are_all_new = True, False
         made = self.write([*puts, self._records.put_chunk(plan.stored, chunk), self.put_plan()], jobs)
         existing = {job.id: answer.id for job, answer in zip(jobs, made, strict=True) if not answer.created}
         newly_absorbed = {id: other for id, other in existing.items() if id != other}
@@ -179,10 +194,11 @@ class Children:
 
     def _advance(self, absorbed: dict[str, str]) -> list[Put]:
         """Counts the next chunk as done with, and returns the writes that say so."""
-        done = self._records.put_absorbed(self._plan.stored, absorbed)
+        has_record = self._plan.pages or self._plan.is_unconfirmed
+        done = [self._records.put_absorbed(self._plan.stored, absorbed)] if has_record else []
         self._plan.stored += 1
         self._plan.is_unconfirmed = False
-        return [done, self.put_plan()]
+        return [*done, self.put_plan()]
 
     def _link_puts(self, ids: list[str]) -> list[Put]:
         return [put for id in ids for put in links.Link(id, self._own_id, "gather").create()]

@@ -43,7 +43,7 @@ class GatherPlan:
     deadline: Micros | None = None
     timed_out: bool = False
     failures: int = 0  # how many children's failures are stored, after which no retry of a child changes the answer
-    calls: list[list[str]] = field(default_factory=list)  # ids and tasks, in a step of format 1, which has no pages
+    calls: list[list[str]] = field(default_factory=list)  # ids and tasks, if there are no pages: few, or of format 1
     results: list[list[str]] = field(default_factory=list)  # each call's id, task and result; see `keep_results`
 
     @classmethod
@@ -130,7 +130,7 @@ class GatherRecords:
         self._scope = job_scope(log.attempt.claim.id)
         self._plan = plan
 
-    def put_calls(self, calls: list[tuple[str, str]]) -> list[Put]:
+    def put_calls(self, calls: list[list[str]]) -> list[Put]:
         """One write for each page of ids and tasks."""
         return [Put(*self._key("calls", at), to_text(page)) for at, page in enumerate(links.pages(calls))]
 
@@ -161,11 +161,12 @@ class GatherRecords:
 
     def absorbed(self) -> dict[str, str]:
         """Reads the id of the job that absorbed each absorbed child, by the child's id."""
-        return {id: other for found in self._read("chunk", self._plan.stored) for id, other in found.items()}
+        chunks = self._read("chunk", self._plan.stored)  # a small gather has none if nothing could absorb a job
+        return {id: other for found in chunks for id, other in (found or {}).items()}
 
     def _read(self, kind: str, count: int) -> Iterator[Any]:
         for keys in links.pages([self._key(kind, at) for at in range(count)], _RECORDS_PER_READ):
-            yield from (json.loads(str(text)) for text in self._store.lookup(keys))
+            yield from (json.loads(text or "null") for text in self._store.lookup(keys))
 
     def _key(self, kind: str, index: int) -> tuple[str, str]:
         return self._scope, f"gather:{self._plan.key}:{kind}:{index}"

@@ -18,7 +18,7 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import Literal, NamedTuple, TypeVar, cast
 
 from treadle.model.constants import DEPENDANT_PREFIX, NEED_PREFIX
-from treadle.stores.protocol import ScopeSearchingStore, Store
+from treadle.stores.protocol import Reader, ScopeSearchingStore, Store
 from treadle.stores.types import FINISHED, MAX_WRITE_CHARS, Micros, Put, StoredJob, job_scope
 
 T = TypeVar("T")
@@ -92,13 +92,22 @@ class Link(NamedTuple):
         met = Put(*self.need_key, None, expect=self.kind)
         if self.kind in ("after", "undo"):
             return [met]
-        when = f"@{dependency.finished_at}" if self.kind == "gather" and dependency and dependency.finished_at else ""
-        text = f"{dependency.state}{when} {dependency.result or 'null'}" if dependency else "cancelled null"
-        return [met, Put(*input_key(self.dependant, self.dependency), text)]
+        if not dependency:
+            return [met, self._put_input(Input("cancelled", "null"))]
+        finished_at = dependency.finished_at if self.kind == "gather" else None
+        return [met, self._put_input(Input(dependency.state, dependency.result or "null", finished_at))]
+
+    def close(self, completed: Input) -> list[Put]:
+        """Replaces both records with the input, whether or not a follow-up has met the link already."""
+        return [*self.delete(), self._put_input(completed)]
 
     def delete_dependant_record(self) -> Put:
         """Deletes the `dependant:` record, so that the dependency's later changes no longer reach the dependant."""
         return Put(*self.dependant_key, None)
+
+    def _put_input(self, input: Input) -> Put:
+        when = f"@{input.finished_at}" if input.finished_at else ""
+        return Put(*input_key(self.dependant, self.dependency), f"{input.state}{when} {input.result}")
 
 
 def pages(items: list[T], size: int = PAGE) -> Iterator[list[T]]:
@@ -153,7 +162,7 @@ def linked_ids(store: Store, id: str, limit: int) -> Iterator[str]:
         yield from (name.removeprefix(prefix) for name in store.records(job_scope(id), prefix, limit=limit))
 
 
-def read_inputs(store: Store, dependant: str, dependencies: list[str]) -> Iterator[Input | None]:
+def read_inputs(store: Reader, dependant: str, dependencies: list[str]) -> Iterator[Input | None]:
     """Reads a job's input from each of these dependencies, in order. None where it has none."""
     for start in range(0, len(dependencies), PAYLOAD_PAGE):
         for text in store.lookup([input_key(dependant, id) for id in dependencies[start : start + PAYLOAD_PAGE]]):

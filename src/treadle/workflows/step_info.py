@@ -10,7 +10,7 @@ from treadle.jobs.spec import read_spec
 from treadle.model.stored import parsed
 from treadle.model.times import to_datetime
 from treadle.stores.protocol import Reader
-from treadle.stores.types import StoredJob
+from treadle.stores.types import Micros, StoredJob
 from treadle.workflows import links
 from treadle.workflows.failed_steps import read_failure
 from treadle.workflows.step_records import StepKind, StepRecord, StepState, read_steps
@@ -41,6 +41,8 @@ def step_infos(store: Reader, job: StoredJob, steps: dict[str, StepRecord]) -> l
     for name, step in steps.items():
         if step.kind == "gather" and not step.order and _awaits_children(store, job, step):
             steps[name] = step._replace(state="waiting")
+        elif step.kind == "gather" and step.state == "waiting" and (at := _completed_at(store, job, step)):
+            steps[name] = step._replace(state="completed", finished_at=max(at, step.started_at or 0))
     return [_info(job, name, step) for name, step in steps.items()]
 
 
@@ -49,6 +51,17 @@ def _awaits_children(store: Reader, job: StoredJob, gather: StepRecord) -> bool:
     ids = parsed(gather.text, lambda value: list(value[0]) if isinstance(value, list) else []) or []
     keys = [links.Link(id, job.id, "gather").need_key for id in ids]
     return any(any(store.lookup(page)) for page in links.pages(keys))
+
+
+def _completed_at(store: Reader, job: StoredJob, gather: StepRecord) -> Micros | None:
+    """When a small gather's last child completed, if all have. One that waited in place may not have stored that."""
+    ids = parsed(gather.text, lambda plan: [] if plan["deadline"] else [str(id) for id, _ in plan["calls"]])
+    if not ids:
+        return None
+    ends: dict[str, StoredJob | links.Input] = {**store.get(ids, payloads=False)}  # first, as pruning follows the input
+    ends |= {id: each for id, each in zip(ids, links.read_inputs(store, job.id, ids), strict=True) if each}
+    times = [(end.finished_at or 0) if (end := ends.get(id)) and end.state == "completed" else 0 for id in ids]
+    return max(times) if all(times) else None
 
 
 def _info(job: StoredJob, name: str, step: StepRecord) -> StepInfo:

@@ -1,8 +1,9 @@
 """Writes an attempt's steps, only while that attempt holds its job."""
 
 import asyncio
+import queue
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 
 from treadle.jobs.attempt import Attempt
@@ -39,10 +40,21 @@ class StepWriter:
         self._output = output
         self.has_first_start = bool(read_spec(attempt.claim.spec).workflow.first_started_at)
         self.job: StoredJob | None = None  # as it was last read, unless this attempt has changed it since
+        self._deferred: queue.SimpleQueue[list[Put]] = queue.SimpleQueue()
+
+    def defer(self, puts: list[Put]) -> None:
+        """Leaves records to the next write. There may be none, or it may fail, so they must only save a replay work."""
+        self._deferred.put(puts)
+
+    def flush(self) -> None:
+        """Stores the output and the deferred records, for a caller that makes its own write."""
+        self._output.flush()
+        if puts := self._after_deferred([]):
+            self.put(puts)
 
     def put(self, puts: list[Put]) -> None:
         """Writes records of the job in one round trip, which other jobs' steps may share."""
-        context = self._attempt.context
+        context, puts = self._attempt.context, self._after_deferred(puts)
         if not _THROUGH.get() and (change := self._fenced(puts)):
             self._output.flush()
             # A framework's store may write in the calling thread's open transaction, which no other thread can use.
@@ -54,6 +66,7 @@ class StepWriter:
 
     async def aput(self, puts: list[Put]) -> None:
         """The async form of `put`."""
+        puts = self._after_deferred(puts)
         attempt, change = self._attempt, self._fenced(puts)
         if attempt.output or not change or not can_share(change):
             await in_thread(self.put, puts)
@@ -77,7 +90,7 @@ class StepWriter:
         """Applies a change along with the job's new fields, which follow from the job as it is when that lands."""
         if not (through := _THROUGH.get()):
             self._output.flush()
-        store = self._attempt.context.store
+        store, change.puts = self._attempt.context.store, self._after_deferred(change.puts)
         reader, apply = through or (store, store.apply)
         claim, known = self._attempt.claim, None if through else self.job
         while True:
@@ -89,6 +102,16 @@ class StepWriter:
                 self.job = None if patch.fields or through else job
                 return made
             known = None
+
+    def _after_deferred(self, puts: list[Put]) -> list[Put]:
+        """Takes the deferred records, unless the write is in a user's transaction, and adds these puts to them."""
+        if self._deferred.empty() or _THROUGH.get():
+            return puts
+        earlier: list[Put] = []
+        with suppress(queue.Empty):
+            while True:
+                earlier += self._deferred.get_nowait()
+        return list({(put.scope, put.name): put for put in (*earlier, *puts)}.values())
 
     def _note_landed(self, change: Change) -> None:
         if change.patches:

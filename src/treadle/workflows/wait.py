@@ -54,7 +54,7 @@ class _OpenWait:
     def run(self) -> Any:
         """Looks in the inbox and stores what follows. If a send comes in between, it looks again."""
         attempt, signal, until = self._log.attempt, self._signal, self._until
-        self._log.output.flush()  # a replay repeats no output from before a stored step
+        self._log.writer.flush()  # a replay repeats no output from before a stored step
         while True:
             job = attempt.held_job(attempt.context.store)
             sent = inbox.oldest(self._store, job, signal.name)
