@@ -109,7 +109,7 @@ requests = st.builds(
     queues=among([None, None, ("p",), ("q",)]),
     limit=among([9, 1, 2]),
     turn=among([0, 1]),
-    ahead=st.just(False),  # the model has no claims ahead; the conformance suite tests those
+    ahead=among([False, False, False, True]),
 )
 lease_owners = among([WORKER, OTHER])
 sizes = among([2, 1, 3])
@@ -182,6 +182,17 @@ class StoreMachine(RuleBasedStateMachine):
             for id in self.parked_for_keys(lacking) - model.parked_for_keys:
                 model.park_for_keys(model.jobs[id])
 
+    def withheld(self, request: ClaimRequest, at: int | None = None, only: set[str] | None = None) -> list[str]:
+        """The jobs that could start, and that no reservation can be keeping out."""
+        model = self.model
+        return [
+            job.id
+            for job in model.jobs.values()
+            if (only is None or job.id in only)
+            and model.obstacle(job, request, at) is None
+            and not model.may_have_passed_on(job)
+        ]
+
     def exchange(self, outcomes: list[Outcome], request: ClaimRequest, holder: LeaseOwner) -> None:
         model, overruled = self.model, {}
         for outcome in outcomes:
@@ -195,37 +206,39 @@ class StoreMachine(RuleBasedStateMachine):
             assert reply.needs_followup in (had_followups, bool(model.followups))  # as of its start, or of its end
             assert len(reply.claims) <= request.limit
             started = [model.jobs[claim.id] for claim in reply.claims]
-            model.note_refusals()
+            model.note_refusals(request)
             passed_over = {}  # for each start, the jobs of its queue that stood ahead of it
             for job, claim in zip(started, reply.claims, strict=True):
                 assert model.obstacle(job, request) in (None, MAY_BE_RESERVED), f"{job.id} must not start"
                 assert not model.lacks_a_key(job), f"{job.id} must not start without its keys"
+                assert not request.ahead or model.is_fit_to_wait(job), f"{job.id} must not be claimed ahead"
                 passed_over[job.id] = {
                     other.id
                     for other in model.startable(request)
                     if other.queue == job.queue and model.order(other) < model.order(job)
                 }
                 model.start(job, holder.id, claim.token)
-                model.note_refusals()
+                model.note_refusals(request)
                 model.leases[holder.id] = model.now + holder.lease
                 self.claims.append((claim.id, claim.token))
                 assert (claim.args, claim.attempt) == (job.args, job.attempt)
             # The reply does not say how the queues' starts interleaved, so a job that was passed over may have been
             # shut out by a start that is listed later. That excuses no job that then started, or that still can.
-            unexcused = {job.id for job in model.startable(request)} | {
-                job.id for job in started if not any(model.refused[gate] for gate in model.gates(job))
+            unexcused = {
+                *self.withheld(request, only=set().union(*passed_over.values())),
+                *(job.id for job in started if not any(model.refused[gate] for gate in model.gates(job))),
             }
             assert not {id: ahead for id, ahead in passed_over.items() if ahead & unexcused}, "Started out of order"
-            if len(started) == request.limit:
+            if len(started) == request.limit or (request.ahead and model.may_stop_ahead(request)):
                 return
             if reply.next_at is None or reply.next_at > reply.now:
                 break
             outcomes, overruled, request = [], {}, request._replace(limit=request.limit - len(started))
-        assert [job.id for job in model.startable(request)] == [], "A claim came short and left these"
+        assert self.withheld(request) == [], "A claim came short and left these"
         unflagged = [job.id for job in model.jobs.values() if model.obstacle(job, request) == LACKS_A_KEY]
         assert unflagged == [], "A claim came short, and nobody will compute the keys of these"
         asleep_until = model.now + 3600 * SECOND if reply.next_at is None else reply.next_at - 1
-        assert [job.id for job in model.startable(request, asleep_until)] == [], "next_at oversleeps these"
+        assert self.withheld(request, asleep_until) == [], "next_at oversleeps these"
 
     @initialize(
         names=st.fixed_dictionaries(dict.fromkeys(LIMIT_RECORDS, limit_names)),
@@ -298,6 +311,15 @@ class StoreMachine(RuleBasedStateMachine):
             job, overruled = self.model.jobs.get(outcome.id), self.jobs.exchange([outcome]).overruled
             assert (overruled.get(outcome[:2], "retrying") is None) == (not job or job.token != outcome.token)
             self.model.promote()
+
+    @rule(n=picks)
+    def write_under_a_claim(self, n: int) -> None:
+        if self.claims:
+            id, token = self.claims[-1 - n % len(self.claims)]
+            job, name = self.model.jobs.get(id), str(next(self.counter))
+            holds = job is not None and (job.state, job.token) == ("running", token)
+            assert self.store.apply(Change(puts=[Put("notes", name, "")], held={id: token})) == ([] if holds else None)
+            assert self.store.lookup([("notes", name)]) == ["" if holds else None]
 
     @rule(n=picks, how=among(["cancel", "fail", "remove"]))
     def stop(self, n: int, how: str) -> None:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from fractions import Fraction
 
+from treadle.model.constants import DEFAULT_ATTEMPTS
 from treadle.stores.types import (
     COST_PREFIX,
     EXEMPT,
@@ -75,6 +76,7 @@ class Model:
         self.gate_pauses: dict[str, Micros] = {}
         self.starts: dict[str, list[tuple[Micros, int]]] = defaultdict(list)  # of each rate's gate, with their costs
         self.refused: dict[str, dict[str, Micros]] = defaultdict(dict)  # until when each job may have a gate reserved
+        self.turns: dict[str, dict[str, int]] = defaultdict(dict)  # how often a reservation may yet pass to each job
         self.ranks: dict[str, Fraction] = {}  # of each fair rule's gates; its front is under its own name
         self.leases: dict[str, Micros] = {}
         self.followups: dict[str, Micros] = {}
@@ -319,18 +321,39 @@ class Model:
             return False
         return self._room(gate, rule, at) < job.cost(rule)
 
-    def note_refusals(self) -> None:
+    def note_refusals(self, request: ClaimRequest) -> None:
         """Notes each job that a gate with costs would refuse now. Which of them reserves it is the store's choice."""
         for job in self.jobs.values():
             for gate, rule in self.gates(job).items():
                 if "cost" in rule and job.state == "ready" and self._is_shut(gate, rule, job, self.now):
                     to_empty = rule["period"] * (rule["burst"] or rule["max"]) // rule["max"]
                     self.refused[gate][job.id] = self.now + to_empty + RESERVATION_GRACE
+        for job in self.jobs.values():
+            if job.state == "ready" and self.is_asked_for(job, request) and self.may_be_reserved(job, self.now):
+                for gate in self.gates(job):
+                    self.turns[gate][job.id] = 2  # one for each queue
+
+    def may_have_passed_on(self, job: ModelJob) -> bool:
+        """Whether a reservation that shuts this job out may have just passed to a job that waited for it.
+
+        A store passes it on only when it next tries the gate, however late. A true answer uses up one such turn.
+        """
+        for gate in self.gates(job):
+            turns = self.turns[gate]
+            if others := [id for id in turns if turns[id] and id != job.id and self._is_ready(id)]:
+                for id in others:
+                    turns[id] -= 1
+                    self.refused[gate][id] = max(self.refused[gate].get(id, 0), self.now + RESERVATION_GRACE)
+                return True
+        return False
+
+    def _is_ready(self, id: str) -> bool:
+        return id in self.jobs and self.jobs[id].state == "ready"
 
     def may_be_reserved(self, job: ModelJob, at: Micros) -> bool:
         """Whether another job may have one of this job's gates reserved."""
         return any(
-            id != job.id and until >= at and id in self.jobs and self.jobs[id].state == "ready"
+            id != job.id and until >= at and self._is_ready(id)
             for gate in self.gates(job)
             for id, until in self.refused[gate].items()
         )
@@ -345,12 +368,15 @@ class Model:
         """Where the job now stands in its queue."""
         return job.template.priority, self.ranks.get(self._fair_gate(job)[0], 0), job.seq
 
+    def is_asked_for(self, job: ModelJob, request: ClaimRequest) -> bool:
+        return job.task in request.tasks and (request.queues is None or job.queue in request.queues)
+
     def obstacle(self, job: ModelJob, request: ClaimRequest, at: Micros | None = None) -> str | None:
         """Why the job cannot start for this request, now or at a later time. None if it can."""
         at = at or self.now
         if job.state != "ready" and not (job.state in ("scheduled", "retrying") and job.run_at <= at):
             return job.state
-        if job.task not in request.tasks or (request.queues is not None and job.queue not in request.queues):
+        if not self.is_asked_for(job, request):
             return "not asked for"
         if job.queue in self.paused:
             return "paused"
@@ -368,6 +394,19 @@ class Model:
 
     def startable(self, request: ClaimRequest, at: Micros | None = None) -> list[ModelJob]:
         return [job for job in self.jobs.values() if self.obstacle(job, request, at) is None]
+
+    def is_fit_to_wait(self, job: ModelJob) -> bool:
+        """Whether a request that is `ahead` may take the job."""
+        frees_key = job.template.dedupe and job.template.dedupe.frees == "started"
+        is_limited = job.keys or job.template.ordered_gates or self.rules(job)
+        return not (is_limited or frees_key or job.expires_at or job.attempt + 1 >= DEFAULT_ATTEMPTS)
+
+    def may_stop_ahead(self, request: ClaimRequest) -> bool:
+        """Whether a request that is `ahead` may have met a job that is unfit to wait."""
+        return any(
+            job.state == "ready" and not self.is_fit_to_wait(job) and self.is_asked_for(job, request)
+            for job in self.jobs.values()
+        )
 
     def start(self, job: ModelJob, holder: str, token: str) -> None:
         for gate, rule in self.gates(job).items():
