@@ -18,9 +18,14 @@ CREATE TYPE sample_namespace.claim_result AS (
 );
 CREATE TYPE sample_namespace.lead AS (
 	line text,
+	lane bigint,
+	priority integer,
 	seq bigint,
 	size integer,
-	key_rank double precision
+	key_rank double precision,
+	behind tid[],
+	first_seq bigint,
+	is_simple boolean
 );
 CREATE TYPE sample_namespace.pass AS (
 	turn bigint,
@@ -31,7 +36,10 @@ CREATE TYPE sample_namespace.pass AS (
 	period bigint,
 	number bigint,
 	level double precision,
-	rule_name text
+	rule_name text,
+	address tid,
+	next_turn bigint,
+	forgotten bigint
 );
 CREATE TABLE sample_namespace.live (
 seq bigint NOT NULL,
@@ -258,6 +266,11 @@ PERFORM "sample_namespace".entry_fold();
 END IF;
 RETURN true;
 END $$;
+CREATE FUNCTION sample_namespace.after_busy_gate(now bigint) RETURNS bigint
+LANGUAGE sql STABLE
+AS $$
+SELECT CASE WHEN current_setting('treadle_gates.busy', true) <> '' THEN now + 2000 END
+$$;
 CREATE FUNCTION sample_namespace.after_key_expiry(due bigint, dedupe text, job_id text) RETURNS bigint
 LANGUAGE plpgsql STABLE STRICT
 AS $$
@@ -379,6 +392,18 @@ RETURN trim_scale(value::numeric);
 ELSE
 RETURN coalesce(value::text, 'null');
 END CASE;
+END $$;
+CREATE FUNCTION sample_namespace.check_line(line_name text, now bigint) RETURNS void
+LANGUAGE plpgsql
+AS $$
+DECLARE
+first record;
+BEGIN
+SELECT lane, priority, seq INTO first FROM "sample_namespace".live WHERE parked_on = line_name
+ORDER BY lane, priority, rank, seq LIMIT 1;
+IF FOUND AND NOT "sample_namespace".is_led(line_name, 0, first.seq, true) THEN
+PERFORM "sample_namespace".wake_line(line_name, first.lane, first.priority, first.seq - 1, 1, 0, now);
+END IF;
 END $$;
 CREATE FUNCTION sample_namespace.check_room(in_queue text, max_size bigint) RETURNS void
 LANGUAGE plpgsql
@@ -604,7 +629,7 @@ EXIT WHEN claimed.work_budget <= 0;
 END IF;
 END LOOP;
 IF cardinality(chosen) > 0 THEN
-claimed := "sample_namespace".start_jobs(claimed, chosen, NULL);
+claimed := "sample_namespace".start_jobs(claimed, in_queue, chosen, NULL);
 END IF;
 END LOOP;
 RETURN claimed;
@@ -614,42 +639,51 @@ LANGUAGE plpgsql
 AS $$
 DECLARE
 front tid[];  -- in order of address, as a scan by ctid returns them
+before_front float8[];
 is_plain boolean;
 is_limited boolean;
 BEGIN
-SELECT addresses, all_can_start, limit_names IS NOT NULL AND EXISTS (
+SELECT addresses, place, all_can_start, limit_names IS NOT NULL AND EXISTS (
 SELECT FROM "sample_namespace".records
 WHERE scope = 'limits' AND name = ANY (limit_names || ('queue:' || in_queue)) OFFSET 0
-) INTO front, is_plain, is_limited
+) INTO front, before_front, is_plain, is_limited
 FROM (
 SELECT array_agg(ctid ORDER BY ctid) AS addresses, bool_and(is_wanted AND can_start) AS all_can_start,
-array_agg('task:' || task) FILTER (WHERE is_wanted) AS limit_names
+array_agg('task:' || task) FILTER (WHERE is_wanted) AS limit_names,
+ARRAY[min(priority), min(rank), min(seq) - 1] AS place
 FROM (
-SELECT ctid, task, tasks ? task AS is_wanted, args IS NOT NULL AND ordered_gates IS NULL
-AND woken_from IS NULL AND coalesce(expires_at > claimed.now, true) AS can_start
+SELECT ctid, task, priority, rank, seq, tasks ? task AS is_wanted,
+args IS NOT NULL AND ordered_gates IS NULL AND woken_from IS NULL
+AND coalesce(expires_at > claimed.now, true) AS can_start
 FROM "sample_namespace".live WHERE queue = in_queue AND state = 'ready' AND parked_on IS NULL
 ORDER BY priority, rank, seq LIMIT greatest(wanted, 0)
 ) AS next
 ) AS found;
-IF is_limited THEN  -- `claim_slow` would take the lock too, but only after a first read that it must then repeat
-PERFORM "sample_namespace".lock_gates();
+IF is_limited THEN  -- `claim_slow` would hold the rules too, but only after a first read that it must then repeat
+PERFORM "sample_namespace".hold_rules();
 ELSIF is_plain THEN
 IF front = ARRAY(SELECT ctid FROM "sample_namespace".live WHERE ctid = ANY (front) FOR UPDATE SKIP LOCKED) THEN
-RETURN "sample_namespace".start_jobs(claimed, front, NULL);
+RETURN "sample_namespace".start_jobs(claimed, in_queue, front, NULL);
 END IF;
 END IF;
-RETURN "sample_namespace".claim_slow(claimed, in_queue, tasks, wanted, is_limited);
+RETURN "sample_namespace".claim_slow(claimed, in_queue, tasks, wanted, before_front, is_limited);
 END $$;
-CREATE FUNCTION sample_namespace.claim_slow(claimed sample_namespace.claim_result, in_queue text, tasks jsonb, wanted integer, has_gate_lock boolean) RETURNS sample_namespace.claim_result
+CREATE FUNCTION sample_namespace.claim_slow(claimed sample_namespace.claim_result, in_queue text, tasks jsonb, wanted integer, front double precision[], holds_rules boolean) RETURNS sample_namespace.claim_result
 LANGUAGE plpgsql
 AS $$
 DECLARE
 goal integer := claimed.jobs + wanted;
 rules jsonb;
-ruled_tasks text[] := '{}';  -- those whose rules were read under the gate lock
-after float8[] := '{-2147483648, 0, 0}';  -- the place after which to read; this one is before every job
+ruled_tasks text[] := '{}';  -- those whose rules were read while they were held
+stopped text[];  -- those of them that have a busy gate with no key
+after float8[] := front;  -- the place after which to read
+window_after float8[];
+is_last boolean;  -- the window reached the end of the queue
 size integer := least(wanted, 1000);  -- of the next window
+passed integer := 0;  -- jobs whose gates were busy
+parked integer := 0;
 candidates record;
+reached record;
 chosen tid[];
 none_expired boolean;
 gated boolean;  -- some job of the window has an ordered gate, or was woken from a gate
@@ -662,18 +696,41 @@ decided integer;  -- jobs of the window, and those that they woke
 refusals integer := 0;  -- by gates that stop a whole lane
 BEGIN
 WHILE claimed.jobs < goal AND claimed.work_budget > 0 LOOP
-candidates := "sample_namespace".next_jobs(in_queue, tasks, after, size);
+candidates := "sample_namespace".next_jobs(in_queue, tasks, after, size + 2 * passed);
 EXIT WHEN candidates.seen IS NULL;
 IF NOT candidates.tasks <@ ruled_tasks THEN
 rules := "sample_namespace".rules_of(in_queue, candidates.tasks);
-ruled_tasks := CASE WHEN has_gate_lock THEN candidates.tasks ELSE '{}' END;
+IF holds_rules THEN
+ruled_tasks := candidates.tasks;
+stopped := "sample_namespace".lock_unkeyed_gates(rules);
+tasks := tasks - stopped;
+CONTINUE WHEN stopped <> '{}';
+ELSIF rules IS NOT NULL THEN
+PERFORM "sample_namespace".hold_rules();
+holds_rules := true;
+CONTINUE;  -- read the rules again, or a job could park under one that was just replaced
 END IF;
-IF rules IS NOT NULL AND NOT has_gate_lock THEN
-PERFORM "sample_namespace".lock_gates();
-has_gate_lock := true;
-CONTINUE;  -- read the rules again under the lock, or a job could park under a rule that was just replaced
 END IF;
+is_last := cardinality(candidates.seen) < size AND NOT holds_rules;
+window_after := after;
 after := candidates.last;
+IF holds_rules THEN
+reached := "sample_namespace".lock_gates_of_jobs(candidates.seen, size);
+IF reached.jobs IS NULL AND claimed.jobs = 0 AND cardinality(candidates.seen) < size + 2 * passed THEN
+IF "sample_namespace".wait_for_gate((
+SELECT "sample_namespace".gates_of(keys, ordered_gates, woken_from) FROM "sample_namespace".live
+WHERE ctid = candidates.seen[1]
+)) THEN
+after := front;
+CONTINUE;
+END IF;
+END IF;
+candidates.seen := reached.jobs;
+after := coalesce(reached.last, after);
+passed := passed + reached.passed;
+claimed.work_budget := claimed.work_budget - reached.passed;
+CONTINUE WHEN candidates.seen IS NULL;
+END IF;
 SELECT array_agg(ctid), bool_and(coalesce(expires_at > claimed.now, true)),
 bool_or(ordered_gates IS NOT NULL OR woken_from IS NOT NULL),
 coalesce(sum("sample_namespace".args_cost(id)) FILTER (WHERE large), 0)
@@ -686,22 +743,31 @@ WHERE ctid = ANY (candidates.seen);
 IF cardinality(chosen) IS DISTINCT FROM cardinality(candidates.seen) THEN
 PERFORM "sample_namespace".pass_locked_leader(woken_from, claimed.now) FROM "sample_namespace".live
 WHERE ctid = ANY (candidates.seen) AND (ctid = ANY (chosen)) IS NOT TRUE AND woken_from IS NOT NULL;
+IF holds_rules AND cardinality(candidates.seen)
+> (SELECT count(*) FROM "sample_namespace".live WHERE ctid = ANY (candidates.seen))
+THEN
+after := window_after;
+CONTINUE;
+END IF;
+candidates.seen := ARRAY(SELECT each FROM unnest(candidates.seen) AS each WHERE each = ANY (chosen));
 END IF;
 IF none_expired AND NOT gated AND rules IS NULL AND cardinality(chosen) <= goal - claimed.jobs
 AND cost <= claimed.work_budget
 THEN
 claimed.work_budget := claimed.work_budget - cost;
-claimed := "sample_namespace".start_jobs(claimed, chosen, NULL);
-EXIT WHEN cardinality(candidates.seen) < size;
+claimed := "sample_namespace".start_jobs(claimed, in_queue, chosen, NULL);
+EXIT WHEN is_last;
 size := least(goal - claimed.jobs, 1000);
 CONTINUE;
 END IF;
 CONTINUE WHEN chosen IS NULL;
-IF gated THEN
-PERFORM "sample_namespace".lock_gates();
+IF gated AND NOT holds_rules THEN
+PERFORM "sample_namespace".hold_rules();
+holds_rules := true;
+after := window_after;
+CONTINUE;
 END IF;
-size := least(size * 2, 200);  -- jobs may be parking, so read further ahead
-candidates.seen := chosen;
+size := 200;
 chosen := '{}';
 permits_taken := '{}';
 first_woken := NULL;
@@ -709,7 +775,7 @@ decided := 0;
 IF cardinality(candidates.seen) > 1 AND goal - claimed.jobs > 1 AND cost = 0
 AND current_setting('transaction_isolation') = 'read committed'
 THEN
-verdict := "sample_namespace".pass_together(candidates.seen, rules, goal - claimed.jobs, claimed.now);
+verdict := "sample_namespace".pass_together(candidates.seen[:goal - claimed.jobs], rules, claimed.now);
 chosen := verdict.chosen;
 permits_taken := coalesce(verdict.permits_taken, '{}');
 first_woken := verdict.first_woken;
@@ -717,8 +783,8 @@ decided := cardinality(chosen) + verdict.woken;
 claimed.work_budget := claimed.work_budget - verdict.woken;
 END IF;
 FOR job IN SELECT ctid, live AS whole, id, task, ARRAY[priority, rank, seq] AS place FROM "sample_namespace".live
-WHERE ctid = ANY (candidates.seen) AND claimed.jobs + cardinality(chosen) < goal
-ORDER BY priority, rank, seq OFFSET cardinality(chosen)
+WHERE ctid = ANY (candidates.seen[cardinality(chosen) + 1:]) AND claimed.jobs + cardinality(chosen) < goal
+ORDER BY priority, rank, seq
 LOOP
 IF job.place > first_woken THEN
 size := least(decided, 200);
@@ -727,7 +793,9 @@ END IF;
 CONTINUE WHEN NOT tasks ? job.task;
 verdict := "sample_namespace".start_or_park(job.whole, rules -> job.task, claimed.now);
 claimed.work_budget := claimed.work_budget - verdict.woken - (verdict.shut_gate IS NOT NULL)::integer;
-IF verdict.shut_gate IS NULL THEN
+IF verdict.shut_gate IS NOT NULL THEN
+parked := parked + 1;
+ELSE
 chosen := chosen || job.ctid;
 IF cost > 0 THEN
 claimed.work_budget := claimed.work_budget - coalesce("sample_namespace".args_cost(job.id), 0);
@@ -749,11 +817,9 @@ IF first_woken IS NOT NULL THEN  -- read again from just before that place
 after := least(after, ARRAY[first_woken[1], first_woken[2], first_woken[3] - 1]);
 END IF;
 IF cardinality(chosen) > 0 THEN
-claimed := "sample_namespace".start_jobs(claimed, chosen, permits_taken);
+claimed := "sample_namespace".start_jobs(claimed, in_queue, chosen, permits_taken);
 END IF;
-IF rules IS NULL THEN
-size := least(size, goal - claimed.jobs);
-END IF;
+size := least(size, goal - claimed.jobs + parked);
 END LOOP;
 RETURN claimed;
 END $$;
@@ -769,6 +835,7 @@ LIMIT bound FOR UPDATE SKIP LOCKED
 );
 BEGIN
 UPDATE "sample_namespace".live SET rank = 0 WHERE ctid = ANY (batch);
+PERFORM "sample_namespace".notify_workers();  -- whose claims pass over these jobs until the commit
 IF cardinality(batch) = bound THEN
 PERFORM "sample_namespace".wake_at(wakeup, now);
 ELSIF EXISTS (SELECT FROM "sample_namespace".live WHERE rank > 0 AND queue = in_queue) THEN
@@ -891,7 +958,7 @@ found_gate "sample_namespace".gates;
 listed jsonb;
 due bigint;
 BEGIN
-SELECT * INTO found_gate FROM "sample_namespace".gates WHERE name = gate_name;
+found_gate := (SELECT stored FROM "sample_namespace".gate_row(gate_name));
 listed := coalesce(found_gate.reservations, '[]');
 WHILE listed -> 0 ->> 'id' <> job.id LOOP
 IF (listed -> 0 ->> 'until')::bigint <= now OR (
@@ -1045,6 +1112,7 @@ starts bigint DEFAULT 0 NOT NULL,
 drawn double precision DEFAULT 0 NOT NULL,
 drawn_at bigint DEFAULT 0 NOT NULL,
 reservations jsonb,
+forgotten bigint DEFAULT 0 NOT NULL,
 idle_from bigint GENERATED ALWAYS AS (((idle_at / 10000000) * 10000000)) STORED
 )
 WITH (autovacuum_vacuum_scale_factor='0', autovacuum_vacuum_threshold='2000', autovacuum_vacuum_cost_delay='0', vacuum_index_cleanup='on', vacuum_truncate='false', fillfactor='70');
@@ -1110,7 +1178,7 @@ IF listed <> '[]' THEN
 listed := jsonb_set(listed, '{0, until}', to_jsonb(now + 5000000));
 END IF;
 PERFORM "sample_namespace".save_reservations(gate_name, listed);
-IF EXISTS (SELECT FROM "sample_namespace".live WHERE parked_on = gate_name) THEN
+IF (SELECT lane FROM "sample_namespace".live WHERE parked_on = gate_name ORDER BY lane DESC LIMIT 1) IS NOT NULL THEN
 PERFORM "sample_namespace".wake_at(gate_name, now), "sample_namespace".notify_workers();
 END IF;
 RETURN listed;
@@ -1219,7 +1287,7 @@ INSERT INTO "sample_namespace".receipts VALUES (call_id::uuid, now, answer);
 END IF;
 IF (request ? 'patches' OR (request ? 'puts' AND NOT request ? 'held')) AND answer -> 'refused' IS NULL THEN
 IF (SELECT number FROM "sample_namespace".wakeups ORDER BY number LIMIT 1) IS NOT NULL THEN
-PERFORM "sample_namespace".open_gates(now) WHERE pg_try_advisory_xact_lock("sample_namespace".lock_key('gates'));
+PERFORM "sample_namespace".open_gates(now, false);
 END IF;
 PERFORM "sample_namespace".notify_workers();
 END IF;
@@ -1784,7 +1852,8 @@ SET plan_cache_mode TO 'force_generic_plan'
 SET lock_timeout TO '2000'
 AS $$
 DECLARE
-in_lane bigint := "sample_namespace".lane_of(request ->> 'queue', request ->> 'task');
+of_task text := request ->> 'task';
+in_lane bigint := "sample_namespace".lane_of(request ->> 'queue', of_task);
 size bigint := (request ->> 'limit')::bigint;
 in_line bigint := (request ->> 'in_line')::bigint;
 BEGIN
@@ -1798,7 +1867,7 @@ ORDER BY lane, priority, rank, seq LIMIT in_line / job.sampled
 FROM (
 SELECT *, count(*) OVER () AS sampled FROM (
 (SELECT id, priority, keys, woken_from FROM "sample_namespace".live
-WHERE task = request ->> 'task' AND lane = in_lane AND state = 'ready' AND parked_on IS NULL
+WHERE task = of_task AND lane = in_lane AND state = 'ready' AND parked_on IS NULL
 ORDER BY priority, rank, seq LIMIT size)
 UNION ALL
 (SELECT id, priority, keys, woken_from FROM "sample_namespace".live
@@ -2145,6 +2214,17 @@ ON CONFLICT (queue, task, state) DO UPDATE SET jobs = so_far.jobs + excluded.job
 entered = so_far.entered + excluded.entered, elapsed = so_far.elapsed + excluded.elapsed;
 RETURN cardinality(batch) = bound;
 END $$;
+CREATE FUNCTION sample_namespace.gate_address(gate_name text) RETURNS tid
+LANGUAGE plpgsql
+AS $$
+DECLARE
+found_at tid := (SELECT address FROM "sample_namespace".gate_row(gate_name));
+BEGIN
+IF found_at IS NULL THEN  -- a conflict with a row that the snapshot hides is a serialization failure
+INSERT INTO "sample_namespace".gates (name) VALUES (gate_name) ON CONFLICT DO NOTHING RETURNING ctid INTO found_at;
+END IF;
+RETURN found_at;
+END $$;
 CREATE FUNCTION sample_namespace.gate_key(given jsonb, per jsonb) RETURNS text
 LANGUAGE plpgsql
 AS $_$
@@ -2155,6 +2235,24 @@ SELECT string_agg("sample_namespace".canonical("sample_namespace".pick(given, pa
 FROM jsonb_array_elements_text(per) WITH ORDINALITY AS each (path, place);
 RETURN CASE WHEN key COLLATE "C" !~ '^[ -~]{0,60}$' THEN "sample_namespace".digest(key) ELSE key END;
 END $_$;
+CREATE FUNCTION sample_namespace.gate_row(gate_name text) RETURNS TABLE(address tid, stored sample_namespace.gates)
+LANGUAGE sql STABLE
+AS $$
+SELECT ctid, gates FROM "sample_namespace".gates WHERE name >= gate_name AND name <= gate_name ORDER BY name DESC LIMIT 1
+$$;
+CREATE FUNCTION sample_namespace.gates_of(keys jsonb, ordered_gates jsonb, woken_from text[]) RETURNS text[]
+LANGUAGE plpgsql IMMUTABLE
+AS $$
+BEGIN
+FOR n IN 0 .. coalesce(jsonb_array_length(keys), 0) - 1 LOOP
+CONTINUE WHEN starts_with(keys -> n ->> 0, 'cost ');
+woken_from := woken_from || ((keys -> n ->> 0) || '#' || (keys -> n ->> 1));
+END LOOP;
+FOR n IN 0 .. coalesce(jsonb_array_length(ordered_gates), 0) - 1 LOOP
+woken_from := woken_from || (ordered_gates -> n ->> 0);
+END LOOP;
+RETURN coalesce(woken_from, '{}');
+END $$;
 CREATE FUNCTION sample_namespace.has_cost(manifest jsonb, rule jsonb) RETURNS boolean
 LANGUAGE sql IMMUTABLE
 AS $$
@@ -2164,6 +2262,11 @@ CREATE FUNCTION sample_namespace.has_totals(state text) RETURNS boolean
 LANGUAGE sql IMMUTABLE
 AS $$
 SELECT state IN ('running', 'completed', 'failed')
+$$;
+CREATE FUNCTION sample_namespace.hold_rules() RETURNS void
+LANGUAGE sql
+AS $$
+SELECT pg_advisory_xact_lock_shared("sample_namespace".lock_key('gates'))
 $$;
 CREATE FUNCTION sample_namespace.ids_between(after bigint, last bigint, size bigint) RETURNS text[]
 LANGUAGE plpgsql STABLE
@@ -2211,21 +2314,28 @@ LANGUAGE sql IMMUTABLE
 AS $$
 SELECT state IN ('cancelled', 'completed', 'failed')
 $$;
+CREATE FUNCTION sample_namespace.is_idle(gate sample_namespace.gates, now bigint) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+AS $$
+SELECT gate.held = 0 AND gate.opens_at IS NULL AND gate.idle_at <= now
+AND coalesce((gate.reservations -> 0 ->> 'until')::bigint, 0) <= now
+$$;
 CREATE FUNCTION sample_namespace.is_large(args text) RETURNS boolean
 LANGUAGE sql IMMUTABLE
 AS $$
 SELECT octet_length(args) > 1024
 $$;
-CREATE FUNCTION sample_namespace.is_led(line_name text, job_seq bigint, unlocked boolean) RETURNS boolean
+CREATE FUNCTION sample_namespace.is_led(line_name text, after_seq bigint, job_seq bigint, unlocked boolean) RETURNS boolean
 LANGUAGE plpgsql
 AS $$
 BEGIN
 IF unlocked THEN
-PERFORM FROM "sample_namespace".leaders AS leader WHERE line = line_name AND seq < job_seq
+PERFORM FROM "sample_namespace".leaders AS leader WHERE line = line_name AND seq > after_seq AND seq < job_seq
 AND (SELECT true FROM "sample_namespace".live WHERE id = leader.id FOR KEY SHARE SKIP LOCKED)
 ORDER BY seq DESC LIMIT 1;
 ELSE
-PERFORM FROM "sample_namespace".leaders WHERE line = line_name AND seq < job_seq ORDER BY seq DESC LIMIT 1;
+PERFORM FROM "sample_namespace".leaders WHERE line = line_name AND seq > after_seq AND seq < job_seq
+ORDER BY seq DESC LIMIT 1;
 END IF;
 RETURN FOUND;
 END $$;
@@ -2266,7 +2376,7 @@ RETURN true;
 ELSIF rule ?| '{kind, cost}' THEN  -- whether a cost fits depends on the job: see costs.sql
 RETURN false;
 END IF;
-SELECT * INTO found_gate FROM "sample_namespace".gates WHERE name = gate_name;
+found_gate := (SELECT stored FROM "sample_namespace".gate_row(gate_name));
 IF rule ->> 'period' IS NULL THEN
 RETURN coalesce(found_gate.held, 0) >= most;
 END IF;
@@ -2400,8 +2510,8 @@ CREATE FUNCTION sample_namespace.join_line(job sample_namespace.live, line_name 
 LANGUAGE plpgsql
 AS $$
 BEGIN
-IF "sample_namespace".is_led(line_name, job.seq, unlocked) THEN
-INSERT INTO "sample_namespace".rechecks (gate) VALUES (line_name);
+IF "sample_namespace".is_led(line_name, 0, job.seq, unlocked) THEN
+INSERT INTO "sample_namespace".rechecks (gate, seq) VALUES (line_name, job.seq);
 job.parked_on := line_name;
 job.rank := 0;  -- a line is in order of seq
 IF line_name = ANY (job.woken_from) THEN
@@ -2601,6 +2711,11 @@ SELECT substr(name, length(prefix) + 1) FROM "sample_namespace".records
 WHERE scope = 'job:' || job_id AND starts_with(name, prefix)
 );
 END $$;
+CREATE FUNCTION sample_namespace.lock_all_gates() RETURNS void
+LANGUAGE sql
+AS $$
+SELECT pg_advisory_xact_lock("sample_namespace".lock_key('gates'))
+$$;
 CREATE FUNCTION sample_namespace.lock_contested(job_groups jsonb) RETURNS void
 LANGUAGE plpgsql
 AS $$
@@ -2618,41 +2733,127 @@ SELECT DISTINCT job_group -> 'dedupe' ->> 'key' FROM jsonb_array_elements(job_gr
 WHERE job_group ? 'dedupe' ORDER BY 1
 ON CONFLICT (key) DO UPDATE SET id = NULL WHERE false;
 END $$;
-CREATE FUNCTION sample_namespace.lock_first_parked(gate_name text, in_lane bigint, size integer, now bigint) RETURNS tid[]
+CREATE FUNCTION sample_namespace.lock_first_parked(gate_name text, in_lane bigint, after_priority integer, after_seq bigint, size integer, now bigint) RETURNS tid[]
 LANGUAGE plpgsql
 AS $$
 DECLARE
-first tid;
+first tid[] := ARRAY(
+SELECT ctid FROM "sample_namespace".live WHERE parked_on = gate_name AND lane = in_lane
+AND (priority, rank, seq) > (after_priority, 0, after_seq)
+ORDER BY priority, rank, seq LIMIT size
+);
 locked tid[];
 passed record;
 BEGIN
-SELECT ctid, ARRAY(
+IF first = '{}' THEN
+RETURN first;
+ELSIF "sample_namespace".lock_rows(first) THEN
+RETURN first;
+END IF;
+locked := ARRAY(
 SELECT ctid FROM "sample_namespace".live WHERE parked_on = gate_name AND lane = in_lane
-AND (priority, rank, seq) >= (front.priority, front.rank, front.seq)  -- past the dead entries
+AND (priority, rank, seq) > (after_priority, 0, after_seq)
 ORDER BY priority, rank, seq LIMIT size FOR UPDATE SKIP LOCKED
-) INTO first, locked
-FROM "sample_namespace".live AS front
-WHERE parked_on = gate_name AND lane = in_lane ORDER BY priority, rank, seq LIMIT 1;
-IF first IS DISTINCT FROM locked[1] THEN
+);
 FOR passed IN
 SELECT ctid, woken_from FROM "sample_namespace".live WHERE parked_on = gate_name AND lane = in_lane
+AND (priority, rank, seq) > (after_priority, 0, after_seq)
 ORDER BY priority, rank, seq
 LOOP
-EXIT WHEN passed.ctid = locked[1];
-CONTINUE WHEN passed.woken_from IS NULL;
+EXIT WHEN passed.ctid = locked[size];
+CONTINUE WHEN passed.woken_from IS NULL OR passed.ctid = ANY (locked);
 PERFORM "sample_namespace".pass_locked_leader(passed.woken_from, now);
 END LOOP;
-IF locked[1] IS NULL THEN
+IF locked = '{}' OR "sample_namespace".is_line(gate_name) THEN
 PERFORM "sample_namespace".wake_at(gate_name, "sample_namespace".after_lock_wait(now));
-END IF;
 END IF;
 RETURN locked;
 END $$;
-CREATE FUNCTION sample_namespace.lock_gates() RETURNS void
+CREATE FUNCTION sample_namespace.lock_gates(names text[], may_wait boolean) RETURNS text[]
+LANGUAGE plpgsql
+AS $$
+DECLARE
+held text COLLATE "C" := coalesce(current_setting('treadle_gates.held', true), '');
+busy text[] := '{}';
+unkeyed text[];
+gate_name text;
+done text;  -- an assignment skips the executor, which PERFORM would start
+BEGIN
+IF may_wait THEN
+done := "sample_namespace".hold_rules();
+ELSIF NOT pg_try_advisory_xact_lock_shared("sample_namespace".lock_key('gates')) THEN
+RETURN names;
+END IF;
+FOREACH gate_name IN ARRAY names LOOP
+CONTINUE WHEN "sample_namespace".shares_lock(gate_name) OR gate_name = ANY (unkeyed);
+unkeyed := unkeyed || gate_name;
+END LOOP;
+IF cardinality(unkeyed) > 1 THEN
+unkeyed := ARRAY(SELECT unnest(unkeyed) COLLATE "C" ORDER BY 1);
+END IF;
+FOREACH gate_name IN ARRAY coalesce(unkeyed, '{}') LOOP
+IF may_wait AND gate_name > held THEN
+done := pg_advisory_xact_lock("sample_namespace".lock_key('gate:' || gate_name));
+ELSIF NOT pg_try_advisory_xact_lock("sample_namespace".lock_key('gate:' || gate_name)) THEN
+busy := busy || gate_name;
+CONTINUE;
+END IF;
+held := greatest(held, gate_name, ' ');
+END LOOP;
+FOREACH gate_name IN ARRAY names LOOP
+IF gate_name = ANY (unkeyed) THEN
+CONTINUE;
+ELSIF NOT pg_try_advisory_xact_lock("sample_namespace".shared_lock_key(gate_name)) THEN
+busy := busy || gate_name;
+ELSIF held = '' THEN
+held := ' ';
+END IF;
+END LOOP;
+done := set_config('treadle_gates.held', held, true);
+IF busy <> '{}' THEN
+done := "sample_namespace".note_busy_gate();
+END IF;
+RETURN busy;
+END $$;
+CREATE FUNCTION sample_namespace.lock_gates_of(keys jsonb, ordered_gates jsonb, woken_from text[]) RETURNS boolean
 LANGUAGE sql
 AS $$
-SELECT pg_advisory_xact_lock("sample_namespace".lock_key('gates'))
+SELECT CASE
+WHEN (ordered_gates IS NULL AND keys -> 1 IS NULL AND keys -> 0 ->> 0 ^@ 'cost ' IS FALSE
+OR keys IS NULL AND ordered_gates -> 1 IS NULL AND strpos(ordered_gates -> 0 ->> 0, '#') > 0)
+AND (woken_from IS NULL OR cardinality(woken_from) = 1 AND "sample_namespace".shares_lock(woken_from[1]))
+THEN CASE
+WHEN NOT pg_try_advisory_xact_lock("sample_namespace".shared_lock_key(
+coalesce(ordered_gates -> 0 ->> 0, (keys -> 0 ->> 0) || '#' || (keys -> 0 ->> 1)))) THEN false
+WHEN woken_from IS NULL OR pg_try_advisory_xact_lock("sample_namespace".shared_lock_key(woken_from[1])) THEN true
+ELSE "sample_namespace".note_shared_lock() IS NULL END
+WHEN num_nonnulls(keys, ordered_gates, woken_from) = 0 THEN true
+ELSE "sample_namespace".lock_gates("sample_namespace".gates_of(keys, ordered_gates, woken_from), false) = '{}' END
 $$;
+CREATE FUNCTION sample_namespace.lock_gates_of_jobs(addresses tid[], wanted integer, OUT jobs tid[], OUT passed integer, OUT last double precision[]) RETURNS record
+LANGUAGE plpgsql
+AS $$
+DECLARE
+reached integer := cardinality(addresses);
+done text;
+BEGIN
+jobs := nullif(ARRAY(
+SELECT address FROM (SELECT unnest(addresses) AS address) AS each WHERE (
+SELECT "sample_namespace".lock_gates_of(keys, ordered_gates, woken_from) FROM "sample_namespace".live WHERE ctid = address
+) IS NOT FALSE LIMIT wanted
+), '{}');
+IF jobs[wanted] <> addresses[reached] THEN
+reached := array_position(addresses, jobs[wanted]);
+last := (SELECT ARRAY[priority, rank, seq] FROM "sample_namespace".live WHERE ctid = jobs[wanted]);
+END IF;
+passed := reached - coalesce(cardinality(jobs), 0);
+IF jobs IS NOT NULL THEN
+done := "sample_namespace".note_shared_lock();
+END IF;
+IF passed > 0 THEN
+done := "sample_namespace".note_busy_gate();
+END IF;
+END $$;
 CREATE FUNCTION sample_namespace.lock_held(held jsonb) RETURNS void
 LANGUAGE plpgsql
 AS $$
@@ -2686,6 +2887,31 @@ LANGUAGE sql IMMUTABLE
 AS $$
 SELECT hashtextextended('"sample_namespace".' || name, 0)
 $$;
+CREATE FUNCTION sample_namespace.lock_rows(addresses tid[]) RETURNS boolean
+LANGUAGE plpgsql
+AS $$
+BEGIN
+RETURN cardinality(addresses) = (
+SELECT count(*) FROM (
+SELECT ctid FROM "sample_namespace".live WHERE ctid = ANY (addresses) OFFSET 0 FOR UPDATE SKIP LOCKED
+) AS locked WHERE ctid = ANY (addresses)
+);
+END $$;
+CREATE FUNCTION sample_namespace.lock_unkeyed_gates(rules jsonb) RETURNS text[]
+LANGUAGE plpgsql
+AS $_$
+DECLARE
+names jsonb := jsonb_path_query_array(rules, '$.*[*] ? (@.keyed == false || @.kind == "fair").name');
+busy text[];
+BEGIN
+IF names <> '[]' THEN
+busy := "sample_namespace".lock_gates("sample_namespace".text_array(names), true);
+END IF;
+IF busy <> '{}' THEN
+RETURN ARRAY(SELECT key FROM jsonb_each(rules) WHERE jsonb_path_query_array(value, '$[*].name') ?| busy);
+END IF;
+RETURN '{}';
+END $_$;
 CREATE FUNCTION sample_namespace.manifest_of(task text) RETURNS jsonb
 LANGUAGE plpgsql
 AS $$
@@ -2842,9 +3068,15 @@ RETURN least(
 ORDER BY run_at LIMIT 1),
 (SELECT "sample_namespace".after_lock_wait(now) FROM "sample_namespace".live
 WHERE state IN ('scheduled', 'retrying') AND run_at <= now LIMIT 1),
-(SELECT at FROM "sample_namespace".openings ORDER BY at LIMIT 1)
+(SELECT at FROM "sample_namespace".openings WHERE at >= now ORDER BY at LIMIT 1),
+"sample_namespace".after_busy_gate(now)
 );
 END $$;
+CREATE FUNCTION sample_namespace.note_busy_gate() RETURNS text
+LANGUAGE sql
+AS $$
+SELECT set_config('treadle_gates.busy', 'yes', true)
+$$;
 CREATE FUNCTION sample_namespace.note_fair_rule(record_name text, old text, new text) RETURNS void
 LANGUAGE plpgsql
 AS $$
@@ -2857,6 +3089,12 @@ THEN
 INSERT INTO "sample_namespace".wakeups (gate) VALUES (' stale ranks of ' || record_name);
 END IF;
 END $$;
+CREATE FUNCTION sample_namespace.note_shared_lock() RETURNS text
+LANGUAGE sql
+AS $$
+SELECT set_config('treadle_gates.held',
+greatest(current_setting('treadle_gates.held', true) COLLATE "C", ' '), true)
+$$;
 CREATE FUNCTION sample_namespace.notify_at_commit() RETURNS trigger
 LANGUAGE plpgsql
 AS $$
@@ -2888,42 +3126,58 @@ AS $$
 SELECT CASE WHEN pg_try_advisory_xact_lock("sample_namespace".lock_key('notify'))
 THEN pg_notify('"sample_namespace".wake', '') IS NOT NULL ELSE false END
 $$;
-CREATE FUNCTION sample_namespace.open_gates(now bigint) RETURNS boolean
+CREATE FUNCTION sample_namespace.once_if_equal(items anyarray) RETURNS anyarray
+LANGUAGE sql IMMUTABLE
+AS $$
+SELECT CASE WHEN items[1] = ALL (items) THEN items[:1] ELSE items END
+$$;
+CREATE FUNCTION sample_namespace.open_gates(now bigint, may_wait boolean DEFAULT true) RETURNS boolean
 LANGUAGE plpgsql
 AS $$
 DECLARE
 bound CONSTANT integer := 1000;
-numbers bigint[];
-opened text[];
-wakeup record;
+wakeup_rows tid[];
+opening_rows tid[];
+names text[];  -- where '#' stands for a wakeup of every gate
+busy text[];
+gate_name text;
 BEGIN
-PERFORM "sample_namespace".lock_gates();
-numbers := ARRAY(SELECT number FROM "sample_namespace".wakeups ORDER BY number LIMIT bound);
-WITH gone AS (
-DELETE FROM "sample_namespace".openings
-WHERE ctid = ANY (ARRAY(SELECT ctid FROM "sample_namespace".openings WHERE at <= now ORDER BY at LIMIT bound))
-RETURNING gate
+SELECT array_agg(ctid) FILTER (WHERE NOT is_timed), array_agg(ctid) FILTER (WHERE is_timed),
+coalesce(array_agg(coalesce(gate, '#')), '{}')
+INTO wakeup_rows, opening_rows, names
+FROM (
+(SELECT ctid, gate, false AS is_timed FROM "sample_namespace".wakeups ORDER BY number LIMIT bound)
+UNION ALL (SELECT ctid, gate, true FROM "sample_namespace".openings WHERE at <= now ORDER BY at LIMIT bound)
+) AS due;
+busy := "sample_namespace".lock_gates(names, may_wait);
+WITH asked AS (
+DELETE FROM "sample_namespace".wakeups WHERE ctid = ANY (wakeup_rows) AND coalesce(gate, '#') <> ALL (busy)
+RETURNING gate, permits, false AS is_timed
+), timed AS (
+DELETE FROM "sample_namespace".openings WHERE ctid = ANY (opening_rows) AND gate <> ALL (busy) RETURNING gate, 0, true
+), summed AS (
+SELECT gate, sum(permits) AS permits, bool_or(is_timed) AS is_timed
+FROM (TABLE asked UNION ALL TABLE timed) AS each GROUP BY gate
+), updated AS (
+UPDATE "sample_namespace".gates SET held = held - permits, opens_at = CASE WHEN NOT is_timed THEN opens_at END
+FROM summed, "sample_namespace".gate_row(gate) WHERE gates.ctid = address AND (permits > 0 OR is_timed)
 )
-SELECT array_agg(gate) INTO opened FROM gone;
-UPDATE "sample_namespace".gates SET opens_at = NULL WHERE name = ANY (opened);
-FOR wakeup IN
-WITH gone AS (DELETE FROM "sample_namespace".wakeups WHERE number = ANY (numbers) RETURNING gate, permits)
-SELECT gate, sum(permits) AS permits
-FROM (SELECT * FROM gone UNION ALL SELECT unnest(opened), 0) AS each GROUP BY gate
-LOOP
-IF wakeup.permits > 0 THEN
-UPDATE "sample_namespace".gates SET held = held - wakeup.permits WHERE name = wakeup.gate;
+SELECT array_agg(gate) INTO names FROM summed;
+IF names IS NULL THEN
+RETURN false;
 END IF;
-IF wakeup.gate IS NULL THEN
+FOREACH gate_name IN ARRAY names LOOP
+IF gate_name IS NULL THEN
 PERFORM "sample_namespace".wake_at(name, now) FROM "sample_namespace".gates_with_parked_jobs;
 ELSE
-PERFORM "sample_namespace".wake_gate(wakeup.gate, now);
+PERFORM "sample_namespace".wake_gate(gate_name, now);
 END IF;
-IF right(wakeup.gate, 1) = '#' THEN
-PERFORM "sample_namespace".wake_gates_of_rule(wakeup.gate, now);
+IF right(gate_name, 1) = '#' THEN
+PERFORM "sample_namespace".wake_gates_of_rule(gate_name, now);
 END IF;
 END LOOP;
-RETURN cardinality(numbers) = bound OR EXISTS (SELECT FROM "sample_namespace".openings WHERE at <= now);
+RETURN (bound IN (cardinality(wakeup_rows), cardinality(opening_rows))) IS TRUE
+OR EXISTS (SELECT FROM "sample_namespace".openings WHERE at = now);
 END $$;
 CREATE FUNCTION sample_namespace.ordered_gate_for(gates jsonb, rule_name text) RETURNS text
 LANGUAGE plpgsql IMMUTABLE
@@ -2946,62 +3200,41 @@ CREATE FUNCTION sample_namespace.pass_all_leads(leads sample_namespace.lead[], n
 LANGUAGE plpgsql
 AS $$
 DECLARE
-batch record;
+lead "sample_namespace".lead;
 next record;
-size integer;
-followers tid[] := '{}';
-new_leaders tid[] := '{}';
-key_ranks float8[] := '{}';
+batch tid[] := '{}';
+key_ranks float8[] := '{}';  -- by position in `batch`, and NULL for a job that does not become a leader
 others "sample_namespace".lead[] := '{}';
-other "sample_namespace".lead;
 BEGIN
 DELETE FROM "sample_namespace".leaders WHERE ctid = ANY (ARRAY(
-SELECT ended.ctid FROM unnest(leads) AS lead,
-LATERAL (SELECT ctid FROM "sample_namespace".leaders WHERE line = lead.line AND seq = lead.seq LIMIT 1) AS ended
+SELECT (SELECT ctid FROM "sample_namespace".leaders WHERE line = ended.line AND seq = ended.seq)
+FROM unnest(leads) AS ended
 ));
-FOR batch IN
-SELECT lead.*, first.ctid AS address, first.priority, first.seq AS first_seq, CASE
-WHEN (keys -> 1 IS NULL OR coalesce("sample_namespace".fair_line(lane, priority, keys) = lead.line, true)) AND (
-SELECT seq FROM "sample_namespace".leaders WHERE line = lead.line AND seq < first.seq ORDER BY seq DESC LIMIT 1
-) IS NULL
-THEN ARRAY(
-SELECT ctid FROM "sample_namespace".live WHERE parked_on = lead.line AND lane = first.lane
-AND (priority, rank, seq) >= (first.priority, first.rank, first.seq)
-ORDER BY priority, rank, seq LIMIT lead.size FOR UPDATE SKIP LOCKED
-) END AS locked
-FROM (
-SELECT DISTINCT ON (line COLLATE "C") * FROM unnest(leads) WHERE "sample_namespace".is_line(line)
-ORDER BY line COLLATE "C", seq DESC
-) AS lead, LATERAL (
-SELECT ctid, lane, priority, rank, seq, keys FROM "sample_namespace".live WHERE parked_on = lead.line
-ORDER BY lane, priority, rank, seq LIMIT 1
-) AS first
-LOOP
-IF batch.locked[1] IS DISTINCT FROM batch.address THEN
-others := array_append(others, ROW(batch.line, batch.seq, batch.size, batch.key_rank)::"sample_namespace".lead);
-CONTINUE;
+FOREACH lead IN ARRAY leads LOOP
+IF lead.is_simple THEN
+batch := batch || lead.behind;
+key_ranks[cardinality(batch)] := lead.key_rank;
+first_woken := least(first_woken, ARRAY[
+lead.priority, CASE WHEN cardinality(lead.behind) = 1 THEN lead.key_rank ELSE 0 END, lead.first_seq]);
+ELSIF lead.first_seq IS NOT NULL THEN
+others := array_append(others, lead);
 END IF;
-size := cardinality(batch.locked);
-followers := followers || batch.locked[:size - 1];
-new_leaders := array_append(new_leaders, batch.locked[size]);
-key_ranks := array_append(key_ranks, batch.key_rank);
-first_woken := least(first_woken,
-ARRAY[batch.priority, CASE WHEN size = 1 THEN batch.key_rank ELSE 0 END, batch.first_seq]);
 END LOOP;
-woken := cardinality(followers) + cardinality(new_leaders);
-IF followers <> '{}' THEN
-UPDATE "sample_namespace".live SET parked_on = NULL WHERE ctid = ANY (followers);
-END IF;
-IF new_leaders <> '{}' THEN
+woken := cardinality(batch);
+IF woken > 0 AND NOT "sample_namespace".lock_rows(batch) THEN
+woken := 0;
+others := leads;
+ELSIF woken > 0 THEN
 WITH unparked AS (
-UPDATE "sample_namespace".live SET parked_on = NULL, woken_from = woken_from || parked_on,
-rank = key_ranks[array_position(new_leaders, ctid)]
-WHERE ctid = ANY (new_leaders) RETURNING woken_from[cardinality(woken_from)], seq, id
+UPDATE "sample_namespace".live SET parked_on = NULL, rank = coalesce(key_ranks[n], 0),
+woken_from = CASE WHEN key_ranks[n] IS NULL THEN woken_from ELSE woken_from || parked_on END
+FROM unnest(batch) WITH ORDINALITY AS each (address, n) WHERE live.ctid = address
+RETURNING woken_from[cardinality(woken_from)] AS line, seq, id, key_ranks[n] IS NOT NULL AS is_leader
 )
-INSERT INTO "sample_namespace".leaders TABLE unparked;
+INSERT INTO "sample_namespace".leaders SELECT line, seq, id FROM unparked WHERE is_leader;
 END IF;
-FOREACH other IN ARRAY others LOOP
-next := "sample_namespace".wake_line(other.line, other.size, other.key_rank, now);
+FOREACH lead IN ARRAY others LOOP
+next := "sample_namespace".wake_line(lead.line, lead.lane, lead.priority, lead.seq, lead.size, lead.key_rank, now);
 woken := woken + next.woken;
 first_woken := least(first_woken, next.first_woken);
 END LOOP;
@@ -3011,6 +3244,7 @@ LANGUAGE plpgsql
 AS $$
 DECLARE
 passed "sample_namespace".gates;
+found_at tid;
 most bigint;
 period bigint := (rule ->> 'period')::bigint;
 amount bigint := coalesce((rule ->> 'amount')::bigint, 1);
@@ -3021,10 +3255,8 @@ ELSIF period IS NOT NULL THEN
 rule := "sample_namespace".effective_rule(gate_name, rule);
 most := (rule ->> 'max')::bigint;
 END IF;
-SELECT * INTO passed FROM "sample_namespace".gates WHERE name = gate_name;
-IF NOT FOUND THEN
-INSERT INTO "sample_namespace".gates (name) VALUES (gate_name) RETURNING * INTO passed;
-END IF;
+found_at := "sample_namespace".gate_address(gate_name);
+SELECT * INTO passed FROM "sample_namespace".gates WHERE ctid = found_at;
 IF period IS NULL THEN
 passed.held := passed.held + 1;
 ELSIF rule ->> 'burst' IS NULL THEN
@@ -3033,19 +3265,22 @@ passed.idle_at := greatest(passed.idle_at, now + period);
 INSERT INTO "sample_namespace".rate_starts VALUES (gate_name, passed.starts, now, amount);
 IF rule ? 'cost' THEN  -- its max may be far more than its starts in a period
 most := passed.starts + 1 - (
-SELECT number FROM "sample_namespace".rate_starts WHERE gate = gate_name AND at > now - period
+SELECT number FROM "sample_namespace".rate_starts
+WHERE gate = gate_name AND number > passed.forgotten AND at > now - period
 ORDER BY number LIMIT 1
 );
 END IF;
-DELETE FROM "sample_namespace".rate_starts WHERE gate = gate_name AND number <= passed.starts - most;
+DELETE FROM "sample_namespace".rate_starts
+WHERE gate = gate_name AND number > passed.forgotten AND number <= passed.starts - most;
+passed.forgotten := greatest(passed.forgotten, passed.starts - most);
 ELSE
 passed.drawn := "sample_namespace".drawn_now(passed, period, most, now) + amount;
 passed.drawn_at := greatest(now, passed.drawn_at);
 passed.idle_at := "sample_namespace".refilled_at(passed, 0, rule);
 END IF;
-UPDATE "sample_namespace".gates SET (held, starts, idle_at, drawn, drawn_at)
-= (passed.held, passed.starts, passed.idle_at, passed.drawn, passed.drawn_at)
-WHERE name = gate_name;
+UPDATE "sample_namespace".gates SET (held, starts, forgotten, idle_at, drawn, drawn_at)
+= (passed.held, passed.starts, passed.forgotten, passed.idle_at, passed.drawn, passed.drawn_at)
+WHERE ctid = found_at;
 END $$;
 CREATE FUNCTION sample_namespace.pass_leads(job sample_namespace.live, kept text[], size integer, now bigint, OUT woken integer, OUT first_woken double precision[]) RETURNS record
 LANGUAGE plpgsql
@@ -3063,7 +3298,7 @@ passed := passed || line_name;
 END IF;
 END LOOP;
 FOREACH line_name IN ARRAY coalesce(passed, '{}') LOOP
-next := "sample_namespace".wake_line(line_name, size, job.rank, now);
+next := "sample_namespace".wake_line(line_name, job.lane, job.priority, job.seq, size, job.rank, now);
 woken := woken + next.woken;
 first_woken := least(first_woken, next.first_woken);
 IF current_setting('transaction_isolation') <> 'read committed' THEN
@@ -3075,65 +3310,80 @@ CREATE FUNCTION sample_namespace.pass_locked_leader(woken_from text[], now bigin
 LANGUAGE plpgsql
 AS $$
 BEGIN
-PERFORM "sample_namespace".lock_gates();
+PERFORM "sample_namespace".hold_rules();
 PERFORM "sample_namespace".wake_at(line, now) FROM unnest(woken_from) AS line, LATERAL (
 SELECT seq FROM "sample_namespace".live WHERE parked_on = line AND "sample_namespace".is_line(line)
 ORDER BY lane, priority, rank, seq LIMIT 1 FOR UPDATE SKIP LOCKED
 ) AS next
-WHERE NOT "sample_namespace".is_led(line, next.seq, true);
+WHERE NOT "sample_namespace".is_led(line, 0, next.seq, true);
 END $$;
-CREATE FUNCTION sample_namespace.pass_together(locked tid[], rules jsonb, wanted integer, now bigint, OUT chosen tid[], OUT permits_taken jsonb, OUT woken integer, OUT first_woken double precision[]) RETURNS record
+CREATE FUNCTION sample_namespace.pass_together(jobs tid[], rules jsonb, now bigint, OUT chosen tid[], OUT permits_taken jsonb, OUT woken integer, OUT first_woken double precision[]) RETURNS record
 LANGUAGE plpgsql
 AS $$
 DECLARE
-jobs tid[] := ARRAY(
-SELECT ctid FROM "sample_namespace".live WHERE ctid = ANY (locked) ORDER BY priority, rank, seq LIMIT wanted
-);
 plan record := "sample_namespace".plan_passes(jobs, rules, now);
 ranks float8[] := CASE WHEN 'fair' = ANY (plan.kinds) THEN "sample_namespace".plan_turns(plan.passes) END;
 job record;
-started integer := 0;
+started integer := plan.admitted;
+last_turn bigint := 0;
 earliest float8[];  -- no job that these starts wake has an earlier place
+earliest_so_far float8[];  -- the same, with the job in hand
 ordered_ids text[];
 leads "sample_namespace".lead[];
-sized_task text;
-size integer;
+earlier_leads integer := 0;  -- how many of `leads` are of jobs before the one in hand
 next record;
 BEGIN
 FOR job IN
-SELECT id, task, seq, woken_from, ARRAY[priority, rank, seq] AS place, ordered_gates IS NOT NULL AS is_ordered,
+SELECT turn, id, ARRAY[priority, rank, seq] AS place, ordered_gates IS NOT NULL AS is_ordered,
 expires_at <= now OR ordered_gates IS NOT NULL AND EXISTS (
 SELECT FROM jsonb_array_elements(ordered_gates) AS entry WHERE candidate.id <> (
 SELECT id FROM "sample_namespace".ordered_gate_jobs WHERE gate = entry ->> 0 ORDER BY place LIMIT 1)
-) AS must_park,
-CASE WHEN woken_from IS NOT NULL THEN (  -- 0 for a job at a real gate
-SELECT min(CASE WHEN "sample_namespace".is_line(gate) THEN behind.seq ELSE 0 END)
-FROM unnest(woken_from) AS gate, LATERAL (
-SELECT seq FROM "sample_namespace".live WHERE parked_on = gate AND lane = candidate.lane
-ORDER BY priority, rank, seq LIMIT 1
+) OR NOT "sample_namespace".is_line(woken_by) AND (
+SELECT lane FROM "sample_namespace".live WHERE parked_on = woken_by AND lane <= candidate.lane
+ORDER BY lane DESC LIMIT 1
+) = lane AS needs_decision,
+CASE WHEN "sample_namespace".is_line(woken_by) THEN (
+SELECT ROW(woken_by, candidate.lane, candidate.priority, candidate.seq, size, coalesce(ranks[turn], 0),
+array_agg(ctid), min(seq), bool_and(is_simple) AND (
+SELECT seq FROM "sample_namespace".leaders WHERE line = woken_by AND seq > candidate.seq
+ORDER BY seq LIMIT 1
+) IS NULL)::"sample_namespace".lead
+FROM (
+SELECT ctid, seq,
+keys -> 1 IS NULL OR coalesce("sample_namespace".fair_line(lane, priority, keys) = woken_by, true)
+AS is_simple
+FROM "sample_namespace".live WHERE parked_on = woken_by AND lane = candidate.lane
+AND (priority, rank, seq) > (candidate.priority, 0, candidate.seq)
+ORDER BY priority, rank, seq LIMIT size
 ) AS behind
-) END AS next_seq
+) END AS lead
+FROM (
+SELECT turn, id, lane, priority, rank, seq, expires_at, ordered_gates,
+CASE WHEN woken_from IS NOT NULL THEN "sample_namespace".wake_size(rules -> task) END AS size,
+unnest(coalesce(woken_from, '{NULL}')) AS woken_by
 FROM unnest(jobs[:plan.admitted]) WITH ORDINALITY AS each (address, turn),
-LATERAL (SELECT * FROM "sample_namespace".live WHERE ctid = address OFFSET 0) AS candidate
-ORDER BY turn
+LATERAL (SELECT * FROM "sample_namespace".live WHERE ctid = address OFFSET 0) AS locked
+) AS candidate
 LOOP
-EXIT WHEN job.must_park OR job.next_seq = 0 OR job.place > earliest;
-started := started + 1;
+IF job.turn > last_turn THEN
+last_turn := job.turn;
+earliest := earliest_so_far;
+earlier_leads := coalesce(cardinality(leads), 0);
+END IF;
+IF job.needs_decision OR job.place > earliest THEN
+started := job.turn - 1;
+leads := leads[:earlier_leads];
+ordered_ids := array_remove(ordered_ids, job.id);
+EXIT;
+END IF;
 IF job.is_ordered THEN
 ordered_ids := array_append(ordered_ids, job.id);
 END IF;
-CONTINUE WHEN job.woken_from IS NULL;
-IF job.next_seq IS NOT NULL THEN
-earliest := least(earliest, ARRAY[job.place[1], coalesce(ranks[started], 0), job.next_seq]);
+CONTINUE WHEN (job.lead).line IS NULL;
+leads := array_append(leads, job.lead);
+IF (job.lead).first_seq IS NOT NULL THEN
+earliest_so_far := least(earliest_so_far, ARRAY[job.place[1], (job.lead).key_rank, (job.lead).first_seq]);
 END IF;
-IF job.task IS DISTINCT FROM sized_task THEN
-sized_task := job.task;
-size := "sample_namespace".wake_size(rules -> job.task);
-END IF;
-FOR n IN 1 .. cardinality(job.woken_from) LOOP
-leads := array_append(leads,
-ROW(job.woken_from[n], job.seq, size, coalesce(ranks[started], 0))::"sample_namespace".lead);
-END LOOP;
 END LOOP;
 chosen := jobs[:started];
 woken := 0;
@@ -3144,7 +3394,7 @@ permits_taken := "sample_namespace".record_passes(plan.passes, plan.kinds, ranks
 IF ordered_ids IS NOT NULL THEN
 UPDATE "sample_namespace".ordered_gate_jobs SET place = 0 WHERE id = ANY (ordered_ids) AND place > 0;
 END IF;
-IF leads IS NOT NULL THEN
+IF cardinality(leads) > 0 THEN
 next := "sample_namespace".pass_all_leads(leads, now);
 woken := next.woken;
 first_woken := next.first_woken;
@@ -3329,21 +3579,25 @@ OFFSET 0
 WHERE key IS DISTINCT FROM '' OR kind = 'fair' OR kind = 'ordered' AND ordered_gates IS NOT NULL
 ), counted AS (  -- `nth` counts the set's passes through the gate
 SELECT turn, id, rank, rule, name, period, burst, kind, gate, row_number() OVER at_gate AS nth,
+lead(turn) OVER at_gate AS next_turn,
 CASE WHEN has_overrides THEN "sample_namespace".max_of(gate, rule) ELSE most END AS most,
 gate IS NULL OR has_overrides AND "sample_namespace".paused_until(gate, rule) > now
 OR coalesce(lag(turn) OVER at_gate = turn OR lag(rule) OVER at_gate <> rule, false) AS is_unusual
 FROM named WINDOW at_gate AS (PARTITION BY gate ORDER BY turn ROWS UNBOUNDED PRECEDING)
 ), measured AS (
-SELECT counted.*, stored, coalesce((stored).starts, 0) + nth AS number, CASE kind
+SELECT counted.*, stored, coalesce(found.address, ranked.address) AS address,
+coalesce((stored).starts, 0) + nth AS number, CASE kind
 WHEN 'permit' THEN coalesce((stored).held, 0) + nth
 WHEN 'bucket' THEN "sample_namespace".drawn_now(stored, period, most, now) + nth
-WHEN 'fair' THEN coalesce((SELECT rank FROM "sample_namespace".ranks WHERE name = gate), 0) END AS level
-FROM counted LEFT JOIN LATERAL (
-SELECT gates AS stored FROM "sample_namespace".gates WHERE name = gate AND kind NOT IN ('fair', 'ordered') LIMIT 1
-) AS found ON true
+WHEN 'fair' THEN coalesce(ranked.rank, 0) END AS level
+FROM counted
+LEFT JOIN LATERAL (
+SELECT * FROM "sample_namespace".gate_row(gate) WHERE kind NOT IN ('fair', 'ordered') OFFSET 0) AS found ON true
+LEFT JOIN LATERAL (SELECT * FROM "sample_namespace".rank_row(gate) WHERE kind = 'fair' OFFSET 0) AS ranked ON true
 OFFSET 0
 )
-SELECT array_agg(ROW(turn, id, gate, kind, most, period, number, level, name)::"sample_namespace".pass),
+SELECT array_agg(ROW(turn, id, gate, kind, most, period, number, level, name, address, next_turn,
+coalesce((stored).forgotten, 0))::"sample_namespace".pass),
 array_agg(DISTINCT kind),
 coalesce(min(turn) FILTER (WHERE is_unusual OR NOT CASE kind
 WHEN 'permit' THEN level <= most
@@ -3396,8 +3650,7 @@ WHERE ctid = ANY (due) RETURNING parked_on, seq
 SELECT array_agg(parked_on ORDER BY first) INTO gates
 FROM (SELECT parked_on, min(seq) AS first FROM promoted WHERE parked_on IS NOT NULL GROUP BY parked_on) AS each;
 IF gates IS NOT NULL THEN
-PERFORM "sample_namespace".lock_gates();
-PERFORM "sample_namespace".wake_gate(gate, now) FROM unnest(gates) AS gate;
+PERFORM "sample_namespace".wake_gates(gates, now);
 END IF;
 RETURN cardinality(due) = bound;
 END $$;
@@ -3452,21 +3705,25 @@ LANGUAGE plpgsql
 AS $$
 DECLARE
 idle text[];
+busy text[];
 BEGIN
-IF NOT pg_try_advisory_xact_lock("sample_namespace".lock_key('gates')) THEN
-RETURN 0;
-END IF;
 IF (SELECT number FROM "sample_namespace".wakeups ORDER BY number LIMIT 1) IS NOT NULL THEN
-PERFORM "sample_namespace".open_gates(now);
+PERFORM "sample_namespace".open_gates(now, false);
 END IF;
 idle := ARRAY(
-SELECT name FROM "sample_namespace".gates
-WHERE idle_from <= now AND held = 0 AND opens_at IS NULL AND idle_at <= now
-AND coalesce((reservations -> 0 ->> 'until')::bigint, 0) <= now
+SELECT name FROM "sample_namespace".gates WHERE idle_from <= now AND "sample_namespace".is_idle(gates, now)
 ORDER BY idle_from LIMIT bound
 );
+IF idle = '{}' THEN
+RETURN 0;
+END IF;
+busy := "sample_namespace".lock_gates(idle, false);
+WITH gone AS (
+DELETE FROM "sample_namespace".gates WHERE name = ANY (idle) AND name <> ALL (busy) AND "sample_namespace".is_idle(gates, now)
+RETURNING name
+)
+SELECT coalesce(array_agg(name), '{}') INTO idle FROM gone;
 DELETE FROM "sample_namespace".rate_starts WHERE gate = ANY (idle);
-DELETE FROM "sample_namespace".gates WHERE name = ANY (idle);
 RETURN cardinality(idle);
 END $$;
 CREATE FUNCTION sample_namespace.prune_jobs(now bigint, bound integer) RETURNS integer
@@ -3501,16 +3758,18 @@ CREATE FUNCTION sample_namespace.prune_ranks(now bigint, bound integer) RETURNS 
 LANGUAGE plpgsql
 AS $$
 DECLARE
+names text[] := ARRAY(SELECT name FROM "sample_namespace".ranks WHERE forget_at <= now ORDER BY forget_at LIMIT bound);
+busy text[];
 idle jsonb;  -- {gate: rank}
 highest float8;
 total integer;
 BEGIN
-IF NOT pg_try_advisory_xact_lock("sample_namespace".lock_key('gates')) THEN
+IF names = '{}' THEN
 RETURN 0;
 END IF;
+busy := "sample_namespace".lock_gates(names, false);
 WITH gone AS (
-DELETE FROM "sample_namespace".ranks
-WHERE ctid = ANY (ARRAY(SELECT ctid FROM "sample_namespace".ranks WHERE forget_at <= now ORDER BY forget_at LIMIT bound))
+DELETE FROM "sample_namespace".ranks WHERE name = ANY (names) AND name <> ALL (busy) AND (forget_at <= now) IS TRUE
 RETURNING name, rank
 )
 SELECT jsonb_object_agg(name, rank), max(rank), count(*) INTO idle, highest, total FROM gone;
@@ -3543,6 +3802,7 @@ is_checked boolean;
 expected text;
 old text;
 limits_changed boolean := false;
+rules_changed boolean := false;  -- also by an override or a pause of all of a rule's gates
 paces text[] := '{}';  -- [scope, name] of each changed record that may set a bucket's pace
 BEGIN
 FOR put_scope, put_name, new_value, is_checked, expected IN
@@ -3569,12 +3829,16 @@ limits_changed := limits_changed OR (put_scope = 'limits' AND new_value IS DISTI
 CONTINUE WHEN new_value IS NOT DISTINCT FROM old;
 IF put_scope IN ('overrides', 'gate_pauses') THEN  -- the name is of a gate, or of a keyed rule
 INSERT INTO "sample_namespace".wakeups (gate) VALUES (put_name), (put_name || '#');
+rules_changed := rules_changed OR strpos(put_name, ':#') = 0;
 END IF;
 IF put_scope IN ('limits', 'overrides') THEN
 paces := paces || ARRAY[[put_scope, put_name]];
 END IF;
 END LOOP;
-FOR n IN 1 .. cardinality(paces) / 2 LOOP  -- last, since the gate lock comes after every record's
+IF limits_changed OR rules_changed THEN
+PERFORM "sample_namespace".lock_all_gates();
+END IF;
+FOR n IN 1 .. cardinality(paces) / 2 LOOP
 PERFORM "sample_namespace".retime_buckets(paces[n][1], paces[n][2], now);
 END LOOP;
 IF limits_changed THEN
@@ -3596,8 +3860,13 @@ CREATE FUNCTION sample_namespace.rank_of(rank_name text) RETURNS double precisio
 LANGUAGE plpgsql STABLE
 AS $$
 BEGIN
-RETURN coalesce((SELECT rank FROM "sample_namespace".ranks WHERE name = rank_name), 0);
+RETURN coalesce((SELECT rank FROM "sample_namespace".rank_row(rank_name)), 0);
 END $$;
+CREATE FUNCTION sample_namespace.rank_row(rank_name text) RETURNS TABLE(address tid, rank double precision)
+LANGUAGE sql STABLE
+AS $$
+SELECT ctid, rank FROM "sample_namespace".ranks WHERE name >= rank_name AND name <= rank_name ORDER BY name DESC LIMIT 1
+$$;
 CREATE FUNCTION sample_namespace.read_absorber(job_id text, now bigint) RETURNS sample_namespace.live
 LANGUAGE plpgsql
 AS $$
@@ -3660,19 +3929,30 @@ CREATE FUNCTION sample_namespace.recheck_gates(now bigint) RETURNS boolean
 LANGUAGE plpgsql
 AS $$
 DECLARE
+most_rows CONSTANT integer := 10000;
+most_gates CONSTANT integer := 1000;
 names text[];
+addresses tid[];
+busy text[];
+hit_bound boolean;
 BEGIN
-PERFORM "sample_namespace".lock_gates();
 WITH batch AS (
-SELECT gate, array_agg(ctid) AS addresses, min(number) AS first
-FROM (SELECT ctid, * FROM "sample_namespace".rechecks ORDER BY number LIMIT 10000) AS oldest
-GROUP BY gate ORDER BY first LIMIT 1000
-), gone AS (
-DELETE FROM "sample_namespace".rechecks WHERE ctid = ANY (ARRAY(SELECT unnest(addresses) FROM batch))
+SELECT gate, array_agg(ctid) AS at_gate, min(number) AS first
+FROM (SELECT ctid, * FROM "sample_namespace".rechecks ORDER BY number LIMIT most_rows) AS oldest
+GROUP BY gate ORDER BY first LIMIT most_gates
 )
-SELECT array_agg(gate ORDER BY first) INTO names FROM batch;
+SELECT ARRAY(SELECT gate FROM batch), ARRAY(SELECT unnest(at_gate) FROM batch) INTO names, addresses;
+busy := "sample_namespace".lock_gates(names, true);
+hit_bound := cardinality(names) > cardinality(busy)
+AND (cardinality(names) = most_gates OR cardinality(addresses) = most_rows);
+WITH gone AS (
+DELETE FROM "sample_namespace".rechecks WHERE ctid = ANY (addresses) AND gate <> ALL (busy) RETURNING *
+)
+SELECT array_agg(gate ORDER BY first) INTO names
+FROM (SELECT gate, min(number) AS first, min(coalesce(seq, 0)) AS first_seq FROM gone GROUP BY gate) AS each
+WHERE (SELECT seq FROM "sample_namespace".leaders WHERE line = gate AND seq <= first_seq ORDER BY seq DESC LIMIT 1) IS NULL;
 PERFORM "sample_namespace".wake_gate(gate, now) FROM unnest(names) AS gate;
-RETURN (SELECT number FROM "sample_namespace".rechecks ORDER BY number LIMIT 1) IS NOT NULL;
+RETURN hit_bound;
 END $$;
 CREATE FUNCTION sample_namespace.record_at(in_scope text, at_name text) RETURNS jsonb
 LANGUAGE sql STABLE
@@ -3707,52 +3987,61 @@ digits text := (SELECT value FROM "sample_namespace".records WHERE scope = in_sc
 BEGIN
 RETURN CASE WHEN digits ~ '^[1-9][0-9]{0,17}$' THEN digits::bigint END;
 END $_$;
-CREATE FUNCTION sample_namespace.record_passes(passes sample_namespace.pass[], kinds text[], ranks double precision[], started integer, now bigint) RETURNS jsonb
+CREATE FUNCTION sample_namespace.record_passes(passes sample_namespace.pass[], kinds text[], new_ranks double precision[], started integer, now bigint) RETURNS jsonb
 LANGUAGE plpgsql
 AS $$
 DECLARE
 permits_taken jsonb;
 BEGIN
 IF 'permit' = ANY (kinds) THEN
-WITH taken AS (SELECT * FROM unnest(passes) WHERE kind = 'permit' AND turn <= started), counted AS (
-INSERT INTO "sample_namespace".gates (name, held) SELECT gate, max(level) FROM taken GROUP BY gate
-ON CONFLICT (name) DO UPDATE SET held = excluded.held
-)
-SELECT jsonb_object_agg(id, gates) INTO permits_taken
-FROM (SELECT id, array_agg(gate)::text AS gates FROM taken GROUP BY id) AS each;
+SELECT jsonb_object_agg(id, gates) INTO permits_taken FROM (
+SELECT id COLLATE "C", array_agg(gate)::text AS gates FROM unnest(passes)
+WHERE kind = 'permit' AND turn <= started GROUP BY 1
+) AS each;
 END IF;
 IF 'window' = ANY (kinds) THEN
-WITH taken AS (SELECT * FROM unnest(passes) WHERE kind = 'window' AND turn <= started), latest AS (
-SELECT gate, most, period, max(number) AS number FROM taken GROUP BY gate, most, period
-), noted AS (
+WITH taken AS (SELECT * FROM unnest(passes) WHERE kind = 'window' AND turn <= started), noted AS (
 INSERT INTO "sample_namespace".rate_starts SELECT gate, number, now, 1 FROM taken
-), forgotten AS (
-DELETE FROM "sample_namespace".rate_starts WHERE ctid = ANY (ARRAY(
-SELECT old.ctid FROM latest, LATERAL (
-SELECT ctid FROM "sample_namespace".rate_starts WHERE gate = latest.gate AND number <= latest.number - most
-OFFSET 0
-) AS old
-WHERE latest.number > most
-))
 )
-INSERT INTO "sample_namespace".gates AS known (name, starts, idle_at) SELECT gate, number, now + period FROM latest
-ON CONFLICT (name) DO UPDATE SET starts = excluded.starts, idle_at = greatest(known.idle_at, excluded.idle_at);
+DELETE FROM "sample_namespace".rate_starts WHERE ctid = ANY (ARRAY(
+SELECT old.ctid FROM taken, LATERAL (
+SELECT ctid FROM "sample_namespace".rate_starts
+WHERE gate = taken.gate AND number > forgotten AND number <= taken.number - most OFFSET 0
+) AS old
+WHERE coalesce(next_turn > started, true) AND taken.number - most > forgotten
+));
 END IF;
-IF 'bucket' = ANY (kinds) THEN
-INSERT INTO "sample_namespace".gates AS known (name, drawn, drawn_at, idle_at)
-SELECT gate, max(level), now, now + "sample_namespace".refill_time(max(level), period, most) FROM unnest(passes)
-WHERE kind = 'bucket' AND turn <= started GROUP BY gate, most, period
-ON CONFLICT (name) DO UPDATE SET drawn = excluded.drawn, drawn_at = greatest(known.drawn_at, now),
-idle_at = excluded.idle_at + greatest(known.drawn_at - now, 0);
+IF kinds && '{permit, window, bucket}' THEN
+IF EXISTS (SELECT FROM unnest(passes) WHERE address IS NULL) THEN
+INSERT INTO "sample_namespace".gates (name, held, starts, drawn, drawn_at, idle_at)
+SELECT gate, CASE kind WHEN 'permit' THEN level ELSE 0 END, CASE kind WHEN 'window' THEN number ELSE 0 END,
+CASE kind WHEN 'bucket' THEN level ELSE 0 END, CASE kind WHEN 'bucket' THEN now ELSE 0 END,
+CASE kind WHEN 'permit' THEN 0 WHEN 'window' THEN now + period
+ELSE now + "sample_namespace".refill_time(level, period, most) END
+FROM unnest(passes) WHERE address IS NULL AND kind IN ('permit', 'window', 'bucket')
+AND turn <= started AND coalesce(next_turn > started, true);
+END IF;
+UPDATE "sample_namespace".gates SET held = CASE kind WHEN 'permit' THEN level ELSE held END,
+starts = CASE kind WHEN 'window' THEN number ELSE starts END,
+forgotten = greatest(gates.forgotten, CASE kind WHEN 'window' THEN number - most END),
+drawn = CASE kind WHEN 'bucket' THEN level ELSE drawn END,
+drawn_at = greatest(drawn_at, CASE kind WHEN 'bucket' THEN now END),
+idle_at = CASE kind WHEN 'permit' THEN idle_at WHEN 'window' THEN greatest(idle_at, now + period)
+ELSE greatest(drawn_at, now) + "sample_namespace".refill_time(level, period, most) END
+FROM unnest(passes) WHERE gates.ctid = address AND kind <> 'fair'
+AND turn <= started AND coalesce(next_turn > started, true);
 END IF;
 IF 'fair' = ANY (kinds) THEN
-WITH taken AS (SELECT * FROM unnest(passes) WHERE kind = 'fair' AND turn <= started), fronts AS (
-INSERT INTO "sample_namespace".ranks AS known
-SELECT rule_name, max(level) FROM taken WHERE level > 0 GROUP BY rule_name
-ON CONFLICT (name) DO UPDATE SET rank = excluded.rank WHERE known.rank < excluded.rank
+PERFORM "sample_namespace".save_rank(rule_name, front, NULL) FROM (
+SELECT rule_name COLLATE "C", max(level) AS front FROM unnest(passes)
+WHERE kind = 'fair' AND turn <= started GROUP BY 1
+) AS each WHERE front > "sample_namespace".rank_of(rule_name);
+WITH taken AS (SELECT * FROM unnest(passes) WHERE kind = 'fair' AND turn <= started), added AS (
+INSERT INTO "sample_namespace".ranks SELECT gate, new_ranks[turn], "sample_namespace".rank_forgotten_at(now) FROM taken
+WHERE address IS NULL
 )
-INSERT INTO "sample_namespace".ranks SELECT gate, ranks[turn], "sample_namespace".rank_forgotten_at(now) FROM taken
-ON CONFLICT (name) DO UPDATE SET rank = excluded.rank, forget_at = excluded.forget_at;
+UPDATE "sample_namespace".ranks SET rank = new_ranks[turn], forget_at = "sample_namespace".rank_forgotten_at(now)
+FROM taken WHERE ranks.ctid = address;
 END IF;
 RETURN permits_taken;
 END $$;
@@ -3782,14 +4071,22 @@ CREATE FUNCTION sample_namespace.release_gates(returned text[], left_gates text[
 LANGUAGE plpgsql
 AS $$
 DECLARE
+busy text[] := "sample_namespace".lock_gates(returned || left_gates, true);
 fronts tid[];
-others text[];
-permits jsonb;  -- {gate: count}, since a join would be quadratic in a plan made for an empty table
+to_wake text[];
 BEGIN
-PERFORM "sample_namespace".lock_gates();
+IF busy <> '{}' AND "sample_namespace".wait_for_gate(busy) THEN
+busy := "sample_namespace".lock_gates(busy, true);
+END IF;
+IF busy <> '{}' THEN
+INSERT INTO "sample_namespace".wakeups (gate, permits)
+SELECT * FROM (SELECT unnest(returned) AS gate, 1 UNION ALL SELECT unnest(left_gates), 0) AS each
+WHERE gate = ANY (busy);
+END IF;
 IF left_gates IS NOT NULL THEN
-SELECT array_agg(front) FILTER (WHERE front IS NOT NULL), array_agg(name) FILTER (WHERE front IS NULL)
-INTO fronts, others
+SELECT array_agg(front) FILTER (WHERE front IS NOT NULL), array_agg(name) FILTER (WHERE CASE WHEN front IS NULL
+THEN (SELECT lane FROM "sample_namespace".live WHERE parked_on = name ORDER BY lane DESC LIMIT 1) IS NOT NULL END)
+INTO fronts, to_wake
 FROM (
 SELECT name, (
 SELECT ctid FROM "sample_namespace".live
@@ -3797,18 +4094,26 @@ WHERE id = (SELECT id FROM "sample_namespace".ordered_gate_jobs WHERE gate = nam
 AND parked_on IS NOT DISTINCT FROM name  -- unlike =, this cannot make the planner use `live_parked`
 FOR UPDATE SKIP LOCKED
 ) AS front
-FROM unnest(left_gates) AS name OFFSET 0
+FROM unnest(left_gates) AS name WHERE name <> ALL (busy) OFFSET 0
 ) AS each;
 UPDATE "sample_namespace".live SET parked_on = NULL WHERE ctid = ANY (fronts);
 END IF;
 IF returned IS NOT NULL THEN
-SELECT jsonb_object_agg(gate, count) INTO permits
-FROM (SELECT gate, count(*) FROM unnest(returned) AS gate GROUP BY gate) AS each;
-UPDATE "sample_namespace".gates SET held = held - (permits -> name)::integer WHERE name = ANY (returned);
+WITH released AS (
+UPDATE "sample_namespace".gates SET held = held - permits
+FROM (
+SELECT gate COLLATE "C", count(*) AS permits FROM unnest(returned) AS gate
+WHERE gate <> ALL (busy) GROUP BY 1
+) AS each, "sample_namespace".gate_row(gate)
+WHERE gates.ctid = address RETURNING name
+)
+SELECT to_wake || array_agg(name) INTO to_wake FROM released
+WHERE (SELECT lane FROM "sample_namespace".live WHERE parked_on = name ORDER BY lane DESC LIMIT 1) IS NOT NULL;
 END IF;
-PERFORM "sample_namespace".wake_gate(gate, now) FROM (SELECT DISTINCT unnest(returned || others) AS gate) AS each
-WHERE (SELECT lane FROM "sample_namespace".live WHERE parked_on = gate ORDER BY lane DESC LIMIT 1) IS NOT NULL;
-IF FOUND OR fronts IS NOT NULL THEN
+IF to_wake IS NOT NULL THEN
+PERFORM "sample_namespace".wake_gate(gate, now) FROM unnest(to_wake) AS gate;
+END IF;
+IF to_wake IS NOT NULL OR fronts IS NOT NULL THEN
 PERFORM "sample_namespace".notify_workers();
 END IF;
 END $$;
@@ -3917,7 +4222,7 @@ CREATE FUNCTION sample_namespace.restore_rate(rate jsonb) RETURNS void
 LANGUAGE plpgsql
 AS $$
 BEGIN
-PERFORM "sample_namespace".lock_gates();
+PERFORM "sample_namespace".lock_all_gates();
 DELETE FROM "sample_namespace".rate_starts WHERE gate = rate ->> 'gate';
 INSERT INTO "sample_namespace".rate_starts
 SELECT rate ->> 'gate', sum(coalesce(cost::bigint, 1)) OVER (ORDER BY n), at::bigint, coalesce(cost::bigint, 1)
@@ -3927,7 +4232,8 @@ INSERT INTO "sample_namespace".gates (name, starts, drawn, drawn_at, idle_at)
 VALUES (rate ->> 'gate', (SELECT coalesce(max(number), 0) FROM "sample_namespace".rate_starts WHERE gate = rate ->> 'gate'),
 (rate ->> 'drawn')::float8, (rate ->> 'drawn_at')::bigint, (rate ->> 'idle_at')::bigint)
 ON CONFLICT (name) DO UPDATE
-SET (starts, drawn, drawn_at, idle_at) = (excluded.starts, excluded.drawn, excluded.drawn_at, excluded.idle_at);
+SET (starts, forgotten, drawn, drawn_at, idle_at)
+= (excluded.starts, 0, excluded.drawn, excluded.drawn_at, excluded.idle_at);
 END $$;
 CREATE FUNCTION sample_namespace.retime_buckets(in_scope text, record_name text, now bigint) RETURNS void
 LANGUAGE plpgsql
@@ -3945,7 +4251,7 @@ WHERE scope = 'limits' AND each ->> 'period' IS NOT NULL AND each ->> 'burst' IS
 AND CASE in_scope WHEN 'limits' THEN name = record_name
 ELSE starts_with(record_name || '#', (each ->> 'name') || '#') END
 LOOP
-PERFORM "sample_namespace".lock_gates();
+PERFORM "sample_namespace".lock_all_gates();
 FOR bucket IN
 SELECT * FROM "sample_namespace".gates WHERE name >= governed AND name < governed || '$'  -- which comes after '#'
 AND (name = governed OR name >= governed || '#') AND drawn > 0 AND idle_at > now
@@ -3989,13 +4295,24 @@ job := "sample_namespace".line_up(job);
 END IF;
 PERFORM "sample_namespace".drop_row(job.id), "sample_namespace".insert_row(job);
 END $$;
-CREATE FUNCTION sample_namespace.save_reservations(gate_name text, listed jsonb) RETURNS void
+CREATE FUNCTION sample_namespace.save_rank(rank_name text, new_rank double precision, forgotten_at bigint) RETURNS void
 LANGUAGE plpgsql
 AS $$
 BEGIN
-INSERT INTO "sample_namespace".gates AS gate (name, reservations) VALUES (gate_name, nullif(listed, '[]'))
-ON CONFLICT (name) DO UPDATE SET reservations = excluded.reservations
-WHERE gate.reservations IS DISTINCT FROM excluded.reservations;
+UPDATE "sample_namespace".ranks SET rank = new_rank, forget_at = forgotten_at
+WHERE ctid = (SELECT address FROM "sample_namespace".rank_row(rank_name));
+IF NOT FOUND THEN  -- a conflict with a row that the snapshot hides is a serialization failure
+INSERT INTO "sample_namespace".ranks VALUES (rank_name, new_rank, forgotten_at) ON CONFLICT DO NOTHING;
+END IF;
+END $$;
+CREATE FUNCTION sample_namespace.save_reservations(gate_name text, listed jsonb) RETURNS void
+LANGUAGE plpgsql
+AS $$
+DECLARE
+found_at tid := "sample_namespace".gate_address(gate_name);
+BEGIN
+UPDATE "sample_namespace".gates SET reservations = nullif(listed, '[]')
+WHERE ctid = found_at AND reservations IS DISTINCT FROM nullif(listed, '[]');
 END $$;
 CREATE FUNCTION sample_namespace.send(job_id text, signal text, value jsonb, id text DEFAULT NULL::text) RETURNS boolean
 LANGUAGE plpgsql
@@ -4141,7 +4458,7 @@ overruled := overruled || CASE WHEN skip_locked AND NOT "sample_namespace".try_l
 THEN jsonb_build_array(jsonb_build_array(job_id, others -> n -> 1, 'running'))
 ELSE coalesce("sample_namespace".settle_job(others -> n, true, now), '[]') END;
 END LOOP;
-IF tokens <> '{}' THEN  -- last, since the gate lock comes after the locks of jobs
+IF tokens <> '{}' THEN  -- last, since the locks of gates come after those of jobs
 IF completed.returned IS NOT NULL OR completed.left_gates IS NOT NULL THEN
 PERFORM "sample_namespace".release_gates(completed.returned, completed.left_gates, now);
 END IF;
@@ -4199,6 +4516,16 @@ SET lock_timeout TO '2000'
 AS $$
 SELECT pg_advisory_xact_lock_shared("sample_namespace".lock_key('write')) IS NOT NULL
 $$;
+CREATE FUNCTION sample_namespace.shared_lock_key(gate_name text) RETURNS bigint
+LANGUAGE sql IMMUTABLE
+AS $$
+SELECT "sample_namespace".lock_key('keyed gates') # (hashtext(gate_name) & 2047)
+$$;
+CREATE FUNCTION sample_namespace.shares_lock(gate_name text) RETURNS boolean
+LANGUAGE sql IMMUTABLE
+AS $$
+SELECT strpos(gate_name, '#') > 0 OR starts_with(gate_name, ' line ')
+$$;
 CREATE FUNCTION sample_namespace.shut_cost_gate(job sample_namespace.live, names text[], applied jsonb[], shut text, now bigint) RETURNS text
 LANGUAGE plpgsql
 AS $$
@@ -4223,7 +4550,8 @@ END IF;
 passed := passed || gate_name;
 END LOOP;
 FOR gate_name, listed IN
-SELECT name, reservations FROM "sample_namespace".gates WHERE name = ANY (names) AND reservations IS NOT NULL
+SELECT name, (stored).reservations FROM unnest(names) AS name, "sample_namespace".gate_row(name)
+WHERE (stored).reservations IS NOT NULL
 LOOP
 CONTINUE WHEN due IS NOT NULL AND gate_name = shut;
 is_first := listed -> 0 ->> 'id' = job.id;
@@ -4266,18 +4594,16 @@ EXCEPTION WHEN data_exception THEN
 RETURN NULL;
 END;
 END $$;
-CREATE FUNCTION sample_namespace.start_jobs(claimed sample_namespace.claim_result, chosen tid[], permits_taken jsonb) RETURNS sample_namespace.claim_result
+CREATE FUNCTION sample_namespace.start_jobs(claimed sample_namespace.claim_result, in_queue text, chosen tid[], permits_taken jsonb) RETURNS sample_namespace.claim_result
 LANGUAGE plpgsql
 AS $$
 DECLARE
-batch json;
-frees_keys boolean;
+started record;
+tasks text[];
 BEGIN
-WITH started AS (
 INSERT INTO "sample_namespace".running (seq, lane, version, claimed_version, attempt, state, holder, token, started_at,
 enqueued_at, run_at, followup_since, keep_completed, keep_cancelled, keep_failed, priority, has_followup,
-id, queue, task, request, dedupe_frees, keys, ordered_gates, spec, args, errors, result, rank, dedupe,
-permits)
+id, queue, task, request, dedupe_frees, keys, ordered_gates, spec, args, errors, result, rank, dedupe, permits)
 SELECT seq, lane, version + 1,
 coalesce(CASE WHEN outcome IN ('scheduled', 'waiting') THEN claimed_version END, version + 1),
 attempt + 1, 'running', claimed.holder, claimed.token, claimed.now,
@@ -4285,25 +4611,34 @@ enqueued_at, run_at, followup_since, keep_completed, keep_cancelled, keep_failed
 id, queue, task, request, dedupe_frees, keys, ordered_gates, spec, args, errors, result, rank,
 CASE WHEN dedupe_frees = 'started' THEN NULL ELSE dedupe END,
 (permits_taken ->> id)::text[]
-FROM "sample_namespace".live WHERE ctid = ANY (chosen)
-RETURNING priority, rank, seq, id, task, queue, args, spec, attempt, errors, enqueued_at, run_at, dedupe_frees
-), counted AS (
+FROM "sample_namespace".live WHERE ctid = ANY (chosen);
+SELECT array_agg(id) AS ids, array_agg(task) AS tasks, array_agg(args) AS args, array_agg(spec) AS specs,
+array_agg(attempt + 1) AS attempts, array_agg(errors) AS errors, array_agg(enqueued_at) AS enqueued_at,
+array_agg(run_at) AS run_at, bool_or(dedupe_frees = 'started') AS frees_keys,
+sum(greatest(claimed.now - greatest(enqueued_at, run_at), 0)) AS waited
+INTO started FROM (
+SELECT id, task, args, spec, attempt, errors, enqueued_at, run_at, dedupe_frees FROM "sample_namespace".live
+WHERE ctid = ANY (chosen) ORDER BY priority, rank, seq
+) AS ordered;
+tasks := "sample_namespace".once_if_equal(started.tasks);
+IF cardinality(tasks) = 1 THEN
 INSERT INTO "sample_namespace".moves
-SELECT claimed.now, count(*), queue, task, 'ready', 'running',
+VALUES (claimed.now, cardinality(chosen), in_queue, tasks[1], 'ready', 'running', started.waited);
+ELSE
+INSERT INTO "sample_namespace".moves
+SELECT claimed.now, count(*), in_queue, task, 'ready', 'running',
 sum(greatest(claimed.now - greatest(enqueued_at, run_at), 0))
-FROM started GROUP BY queue, task
-)
-SELECT json_build_array(array_agg(id), array_agg(task), array_agg(queue), array_agg(args),
-array_agg(spec), array_agg(attempt), array_agg(errors), array_agg(enqueued_at), array_agg(run_at)),
-bool_or(dedupe_frees = 'started')
-INTO batch, frees_keys FROM (SELECT * FROM started ORDER BY priority, rank, seq) AS ordered;
-IF frees_keys THEN
+FROM "sample_namespace".live WHERE ctid = ANY (chosen) GROUP BY task;
+END IF;
+IF started.frees_keys THEN
 PERFORM "sample_namespace".drop_keys(array_agg(dedupe), array_agg(id)) FROM "sample_namespace".live
 WHERE ctid = ANY (chosen) AND dedupe_frees = 'started' AND dedupe IS NOT NULL;
 END IF;
 DELETE FROM "sample_namespace".live WHERE ctid = ANY (chosen);
 claimed.jobs := claimed.jobs + cardinality(chosen);
-claimed.batches := claimed.batches || batch;
+claimed.batches := claimed.batches || json_build_array(started.ids, tasks, ARRAY[in_queue], started.args,
+"sample_namespace".once_if_equal(started.specs), "sample_namespace".once_if_equal(started.attempts), started.errors,
+"sample_namespace".once_if_equal(started.enqueued_at), "sample_namespace".once_if_equal(started.run_at));
 RETURN claimed;
 END $$;
 CREATE FUNCTION sample_namespace.start_or_park(job sample_namespace.live, rules jsonb, now bigint, OUT shut_gate text, OUT stops_lane boolean, OUT permits_taken text[], OUT woken integer, OUT first_woken double precision[]) RETURNS record
@@ -4528,11 +4863,10 @@ weight float8 := "sample_namespace".effective_rule(gate_name, fair) ->> 'max';
 BEGIN
 IF key_rank > front THEN
 front := key_rank;
-INSERT INTO "sample_namespace".ranks VALUES (fair ->> 'name', front) ON CONFLICT (name) DO UPDATE SET rank = front;
+PERFORM "sample_namespace".save_rank(fair ->> 'name', front, NULL);
 END IF;
 key_rank := front + 1 / weight;
-INSERT INTO "sample_namespace".ranks VALUES (gate_name, key_rank, "sample_namespace".rank_forgotten_at(now))
-ON CONFLICT (name) DO UPDATE SET rank = key_rank, forget_at = excluded.forget_at;
+PERFORM "sample_namespace".save_rank(gate_name, key_rank, "sample_namespace".rank_forgotten_at(now));
 RETURN key_rank;
 END $$;
 CREATE FUNCTION sample_namespace.task_names(tasks jsonb) RETURNS text[]
@@ -4598,6 +4932,18 @@ job.parked_on := NULL;
 job.woken_from := NULL;
 RETURN job;
 END $$;
+CREATE FUNCTION sample_namespace.wait_for_gate(names text[]) RETURNS boolean
+LANGUAGE plpgsql
+AS $$
+DECLARE
+gate_name text := names[cardinality(names)];
+BEGIN
+IF current_setting('treadle_gates.held', true) <> '' OR "sample_namespace".shares_lock(gate_name) IS NOT TRUE THEN
+RETURN false;
+END IF;
+PERFORM pg_advisory_xact_lock("sample_namespace".shared_lock_key(gate_name)), "sample_namespace".note_shared_lock();
+RETURN true;
+END $$;
 CREATE FUNCTION sample_namespace.wait_for_turn(job sample_namespace.live, listed jsonb) RETURNS jsonb
 LANGUAGE plpgsql STABLE
 AS $$
@@ -4615,14 +4961,22 @@ CREATE FUNCTION sample_namespace.wake_at(gate_name text, due bigint) RETURNS voi
 LANGUAGE plpgsql
 AS $$
 DECLARE
-planned bigint := (SELECT opens_at FROM "sample_namespace".gates WHERE name = gate_name);
+found_at tid;
+planned bigint;
 BEGIN
+IF "sample_namespace".lock_gates(ARRAY[gate_name], false) <> '{}' THEN
+INSERT INTO "sample_namespace".wakeups (gate) VALUES (gate_name);
+RETURN;
+END IF;
+SELECT address, (stored).opens_at INTO found_at, planned FROM "sample_namespace".gate_row(gate_name);
 IF planned <= due THEN
 RETURN;
 ELSIF planned IS NOT NULL THEN
 DELETE FROM "sample_namespace".openings WHERE at = planned AND gate = gate_name;
+ELSIF found_at IS NULL THEN
+found_at := "sample_namespace".gate_address(gate_name);
 END IF;
-INSERT INTO "sample_namespace".gates (name, opens_at) VALUES (gate_name, due) ON CONFLICT (name) DO UPDATE SET opens_at = due;
+UPDATE "sample_namespace".gates SET opens_at = due WHERE ctid = found_at;
 INSERT INTO "sample_namespace".openings VALUES (due, gate_name);
 END $$;
 CREATE FUNCTION sample_namespace.wake_gate(gate_name text, now bigint) RETURNS void
@@ -4633,7 +4987,7 @@ front text;
 next_lane bigint;
 BEGIN
 IF "sample_namespace".is_line(gate_name) THEN
-PERFORM "sample_namespace".wake_line(gate_name, 1, 0, now);
+PERFORM "sample_namespace".check_line(gate_name, now);
 RETURN;
 ELSIF starts_with(gate_name, ' stale ranks of ') THEN
 PERFORM "sample_namespace".clear_ranks(gate_name, now);
@@ -4656,6 +5010,17 @@ PERFORM "sample_namespace".wake_at(gate_name, "sample_namespace".after_lock_wait
 END IF;
 END IF;
 END $$;
+CREATE FUNCTION sample_namespace.wake_gates(names text[], now bigint) RETURNS void
+LANGUAGE plpgsql
+AS $$
+DECLARE
+busy text[] := "sample_namespace".lock_gates(names, true);
+BEGIN
+PERFORM "sample_namespace".wake_gate(gate, now) FROM unnest(names) AS gate WHERE gate <> ALL (busy);
+IF busy <> '{}' THEN
+INSERT INTO "sample_namespace".wakeups (gate) SELECT unnest(busy);
+END IF;
+END $$;
 CREATE FUNCTION sample_namespace.wake_gates_of_rule(prefix text, now bigint) RETURNS void
 LANGUAGE plpgsql
 AS $$
@@ -4668,29 +5033,34 @@ EXIT WHEN starts_with(gate_name, prefix) IS NOT TRUE;
 PERFORM "sample_namespace".wake_at(gate_name, now);
 END LOOP;
 END $$;
-CREATE FUNCTION sample_namespace.wake_line(line_name text, size integer, key_rank double precision, now bigint, OUT woken integer, OUT first_woken double precision[]) RETURNS record
+CREATE FUNCTION sample_namespace.wake_line(line_name text, in_lane bigint, of_priority integer, after_seq bigint, size integer, key_rank double precision, now bigint, OUT woken integer, OUT first_woken double precision[]) RETURNS record
 LANGUAGE plpgsql
 AS $$
 DECLARE
+first_seq bigint := (
+SELECT seq FROM "sample_namespace".live WHERE parked_on = line_name AND lane = in_lane
+AND (priority, rank, seq) > (of_priority, 0, after_seq)
+ORDER BY priority, rank, seq LIMIT 1
+);
 job "sample_namespace".live;
 batch tid[];
 fair_line text;
 BEGIN
 woken := 0;
-SELECT * INTO job FROM "sample_namespace".live WHERE parked_on = line_name ORDER BY lane, priority, rank, seq LIMIT 1;
-IF NOT FOUND OR "sample_namespace".is_led(line_name, job.seq, true) THEN
+IF first_seq IS NULL OR "sample_namespace".is_led(line_name, after_seq, first_seq, true) THEN
 RETURN;
 END IF;
-batch := "sample_namespace".lock_first_parked(line_name, job.lane, size, now);
-IF batch[1] IS NULL THEN
+batch := "sample_namespace".lock_first_parked(line_name, in_lane, of_priority, first_seq - 1, size, now);
+SELECT * INTO job FROM "sample_namespace".live WHERE ctid = batch[1];
+IF NOT FOUND OR job.seq > first_seq AND "sample_namespace".is_led(line_name, first_seq, job.seq, true) THEN
 RETURN;
 END IF;
 woken := cardinality(batch);
 first_woken := ARRAY[job.priority, CASE WHEN woken = 1 THEN key_rank ELSE 0 END, job.seq];
 IF woken > 1 THEN
 UPDATE "sample_namespace".live SET parked_on = NULL WHERE ctid = ANY (batch[:woken - 1]);
-END IF;
 SELECT * INTO job FROM "sample_namespace".live WHERE ctid = batch[woken];
+END IF;
 INSERT INTO "sample_namespace".leaders VALUES (line_name, job.seq, job.id);
 job.parked_on := NULL;
 job.woken_from := job.woken_from || line_name;
@@ -4706,7 +5076,7 @@ CREATE FUNCTION sample_namespace.wake_next_in_lane(gate_name text, in_lane bigin
 LANGUAGE plpgsql
 AS $$
 DECLARE
-first_parked tid := ("sample_namespace".lock_first_parked(gate_name, in_lane, 1, now))[1];
+first_parked tid := ("sample_namespace".lock_first_parked(gate_name, in_lane, -2147483648, 0, 1, now))[1];
 place float8[];
 BEGIN
 IF first_parked IS NOT NULL THEN
@@ -4719,7 +5089,7 @@ CREATE FUNCTION sample_namespace.wake_reserving_job(gate_name text, now bigint) 
 LANGUAGE plpgsql
 AS $$
 DECLARE
-job_id text := (SELECT reservations -> 0 ->> 'id' FROM "sample_namespace".gates WHERE name = gate_name);
+job_id text := (SELECT (stored).reservations -> 0 ->> 'id' FROM "sample_namespace".gate_row(gate_name));
 BEGIN
 IF job_id IS NULL OR (SELECT parked_on FROM "sample_namespace".live WHERE id = job_id) IS DISTINCT FROM gate_name THEN
 RETURN;
@@ -5251,7 +5621,8 @@ NO MAXVALUE
 CACHE 1;
 CREATE TABLE sample_namespace.rechecks (
 number bigint DEFAULT nextval('sample_namespace.seq'::regclass) NOT NULL,
-gate text NOT NULL COLLATE pg_catalog."C"
+gate text NOT NULL COLLATE pg_catalog."C",
+seq bigint
 )
 WITH (autovacuum_vacuum_scale_factor='0', autovacuum_vacuum_threshold='2000', autovacuum_vacuum_cost_delay='0', vacuum_index_cleanup='on', vacuum_truncate='false');
 CREATE TABLE sample_namespace.records (
@@ -5266,13 +5637,16 @@ permits integer DEFAULT 0 NOT NULL
 )
 WITH (autovacuum_vacuum_scale_factor='0', autovacuum_vacuum_threshold='2000', autovacuum_vacuum_cost_delay='0', vacuum_index_cleanup='on', vacuum_truncate='false');
 INSERT INTO sample_namespace.counts VALUES ('default', 'ordered', 'scheduled', 1, 0, 0);
-INSERT INTO sample_namespace.counts VALUES ('default', 'steps', 'ready', 1, 0, 0);
 INSERT INTO sample_namespace.counts VALUES ('default', 'echo', 'waiting', 1, 0, 0);
 INSERT INTO sample_namespace.counts VALUES ('default', 'echo', 'scheduled', 1, 0, 0);
 INSERT INTO sample_namespace.counts VALUES ('default', 'ordered', 'ready', 1, 0, 0);
-INSERT INTO sample_namespace.counts VALUES ('default', 'early', 'ready', 2, 0, 0);
-INSERT INTO sample_namespace.counts VALUES ('default', 'echo', 'ready', 1, 0, 0);
 INSERT INTO sample_namespace.counts VALUES ('default', 'echo', 'cancelled', 1, 1, 0);
+INSERT INTO sample_namespace.counts VALUES ('default', 'early', 'running', 2, 2, 0);
+INSERT INTO sample_namespace.counts VALUES ('default', 'steps', 'running', 1, 1, 0);
+INSERT INTO sample_namespace.counts VALUES ('default', 'steps', 'ready', 0, 0, 0);
+INSERT INTO sample_namespace.counts VALUES ('default', 'echo', 'running', 1, 1, 0);
+INSERT INTO sample_namespace.counts VALUES ('default', 'early', 'ready', 0, 0, 0);
+INSERT INTO sample_namespace.counts VALUES ('default', 'echo', 'ready', 0, 0, 0);
 INSERT INTO sample_namespace.custom_ids VALUES ('completed');
 INSERT INTO sample_namespace.custom_ids VALUES ('failed');
 INSERT INTO sample_namespace.custom_ids VALUES ('retrying');
@@ -5287,30 +5661,27 @@ INSERT INTO sample_namespace.custom_ids VALUES ('parked');
 INSERT INTO sample_namespace.custom_ids VALUES ('ready');
 INSERT INTO sample_namespace.custom_ids VALUES ('keyed');
 INSERT INTO sample_namespace.dedupe_keys VALUES ('a51cc9e6678c025a7aeebaca875f7cfe', 'keyed', NULL);
-INSERT INTO sample_namespace.definitions VALUES ('68eb3a5d93c48d8448bc9abfed073249', '0.2.0', '{"type": ["busy_lane", "claim_result", "lead", "pass"], "view": ["current_counts", "gates_with_parked_jobs", "oldest_followup", "stored", "unfolded"], "trigger": ["notify_workers ON moves", "notify_workers ON wakeups"], "function": ["absorb(live,jsonb,bigint)", "add_jobs(jsonb,bigint)", "add_missing_keys(text)", "add_plain_job(text,text,text,bigint,text,text,integer,text,bigint,bigint,bigint,bigint,bigint)", "after_key_expiry(bigint,text,text)", "after_lock_wait(bigint)", "any_locked(text[])", "applies(jsonb,jsonb)", "args_cost(text)", "as_pairs(jsonb)", "busy_lanes(text[])", "busy_queues(text[],jsonb)", "cancel(text)", "canonical(jsonb)", "check_room(text,bigint)", "check_send_name(text,text)", "check_unique(text[])", "check_values(jsonb,jsonb,jsonb)", "check_writable()", "checked_args(jsonb,text)", "checked_rules(text,text)", "claim(text,integer,interval)", "claim_ahead(claim_result,text,jsonb,integer)", "claim_from_queue(claim_result,text,jsonb,integer)", "claim_slow(claim_result,text,jsonb,integer,boolean)", "clear_ranks(text,bigint)", "clock()", "complete(text,text,jsonb)", "complete_plain(jsonb,jsonb,bigint)", "correct_rank(live,double precision,bigint)", "cost_gates_of(jsonb)", "cost_refusal(live,text,jsonb,bigint)", "count_new(moves[])", "count_parked(text,text)", "datetime_key(text)", "decimal_key(text)", "delete_job(live,bigint)", "delete_job_data(text[],bigint[])", "digest(text)", "drawn_now(gates,bigint,bigint,bigint)", "drop_key_later(live,bigint)", "drop_keys(text[],text[])", "drop_row(text)", "effective_rule(text,jsonb)", "end_attempt(live,text,text,boolean,bigint)", "end_reservation(text,jsonb,bigint)", "enqueue(text,json,jsonb)", "enqueue(text,jsonb,jsonb)", "enqueue(text,text,jsonb)", "enter_state(live,text,bigint)", "entry_args(jsonb,bigint)", "entry_change(jsonb,bigint)", "entry_change_in(jsonb,bigint)", "entry_claims(jsonb,bigint)", "entry_dump_jobs(jsonb,bigint)", "entry_dump_rates(jsonb,bigint)", "entry_dump_records(jsonb,bigint)", "entry_enqueue_in(jsonb,bigint)", "entry_exchange(jsonb,bigint)", "entry_fold()", "entry_fold_for_reader(jsonb,bigint)", "entry_gate_use(jsonb,bigint)", "entry_gates(jsonb,bigint)", "entry_get(jsonb,bigint)", "entry_heartbeat(jsonb,bigint)", "entry_lookup(jsonb,bigint)", "entry_mark(jsonb,bigint)", "entry_now(jsonb,bigint)", "entry_page(jsonb,bigint)", "entry_records(jsonb,bigint)", "entry_restore(jsonb,bigint)", "entry_sample_ready(jsonb,bigint)", "entry_scopes_with(jsonb,bigint)", "entry_seal(jsonb,bigint)", "entry_sealed(jsonb,bigint)", "entry_settle_in(jsonb,bigint)", "entry_stats(jsonb,bigint)", "entry_sweep(jsonb,bigint)", "entry_workers(jsonb,bigint)", "fail(text,text,text,boolean)", "fair_line(bigint,integer,jsonb)", "fair_rule(jsonb)", "fill_request(claim_result,jsonb)", "fits_at(gates,jsonb,bigint)", "fold_moves()", "gate_key(jsonb,jsonb)", "has_cost(jsonb,jsonb)", "has_totals(text)", "ids_between(bigint,bigint,bigint)", "insert_row(live)", "is_finished(text)", "is_large(text)", "is_led(text,bigint,boolean)", "is_line(text)", "is_oversized(jsonb,text)", "is_shut(text,jsonb,bigint)", "job_from_template(jsonb,bigint)", "job_group_of(text,text,jsonb)", "job_keys(jsonb,jsonb,jsonb)", "jobs_as_json(text[],boolean)", "join_line(live,text,boolean)", "join_lines(live,boolean)", "join_ordered_gates(live)", "jsonb_or_string(text)", "kept_until(bigint,bigint)", "key_for(jsonb,jsonb)", "key_line(bigint,integer,jsonb)", "keys_of(jsonb,jsonb,jsonb,jsonb,jsonb)", "lane_of(text,text)", "large_args(text)", "later_reservations(jsonb,text)", "leads_kept(live,jsonb,jsonb)", "leave_ordered_gates(text,jsonb,boolean)", "leave_state(live)", "line_name(bigint,integer,jsonb)", "line_up(live)", "linked_ids(text,text)", "lock_contested(jsonb)", "lock_first_parked(text,bigint,integer,bigint)", "lock_gates()", "lock_held(jsonb)", "lock_job(text)", "lock_key(text)", "manifest_of(text)", "max_of(text,jsonb)", "may_replace(live,jsonb)", "merge_into(live,live,jsonb,bigint)", "meta_is_stale()", "meta_parts(jsonb,jsonb)", "move_job(live,text,bigint)", "needs_locked_job(text)", "next_jobs(text,jsonb,double precision[],integer)", "next_work_at(bigint)", "note_fair_rule(text,text,text)", "notify_at_commit()", "notify_waiter(text)", "notify_waiters(jsonb,jsonb)", "notify_workers()", "open_gates(bigint)", "ordered_gate_for(jsonb,text)", "ordered_gate_front(text)", "pass_all_leads(lead[],bigint)", "pass_gate(text,jsonb,bigint)", "pass_leads(live,text[],integer,bigint)", "pass_locked_leader(text[],bigint)", "pass_together(tid[],jsonb,integer,bigint)", "patch_job(live,jsonb,bigint)", "patch_jobs(jsonb,bigint)", "patch_ordered_gates(live,jsonb)", "paused_until(text,jsonb)", "pick(jsonb,text)", "pin_plans(regproc)", "plan_passes(tid[],jsonb,bigint)", "plan_turns(pass[])", "promote_due(bigint)", "prune(bigint)", "prune_freed_keys(text[])", "prune_gates(bigint,integer)", "prune_jobs(bigint,integer)", "prune_ranks(bigint,integer)", "prune_time(live)", "put_records(jsonb,bigint)", "raise_invalid(text,text[])", "rank_forgotten_at(bigint)", "rank_of(text)", "read_absorber(text,bigint)", "read_arguments(jsonb,jsonb)", "read_cost(jsonb,text)", "ready_since(text,text)", "real_gate(text)", "recheck_gates(bigint)", "record_at(text,text)", "record_failure(live,text,text,boolean,bigint)", "record_number(text,text)", "record_passes(pass[],text[],double precision[],integer,bigint)", "refill_time(double precision,bigint,bigint)", "refilled_at(gates,double precision,jsonb)", "refuse(text,json)", "refuse_stale()", "release_gates(text[],text[],bigint)", "repeat_claims(claim_result)", "reservation(live,text,bigint)", "respelt(jsonb,jsonb,jsonb)", "restore_job(jsonb)", "restore_jobs(jsonb,bigint)", "restore_rate(jsonb)", "retime_buckets(text,text,bigint)", "rules_of(text,text[])", "save_job(live)", "save_reservations(text,jsonb)", "send(text,text,jsonb,text)", "setting_of(text,jsonb)", "settle(jsonb,jsonb,jsonb,boolean,bigint)", "settle_job(jsonb,boolean,bigint)", "share_write_lock()", "shut_cost_gate(live,text[],jsonb[],text,bigint)", "shut_ordered_gate(text,jsonb)", "spec_field(text,text)", "spec_value(text,text)", "start_jobs(claim_result,tid[],jsonb)", "start_or_park(live,jsonb,bigint)", "store_job(live,jsonb,jsonb)", "store_needs(text,jsonb,jsonb)", "store_set(live,jsonb)", "stripped(text)", "take_turn(jsonb,text,double precision,bigint)", "task_names(jsonb)", "text_array(jsonb)", "to_time(bigint)", "try_change(jsonb,bigint)", "try_lock_job(text)", "unpark(live)", "wait_for_turn(live,jsonb)", "wake_at(text,bigint)", "wake_gate(text,bigint)", "wake_gates_of_rule(text,bigint)", "wake_line(text,integer,double precision,bigint)", "wake_next_in_lane(text,bigint,bigint)", "wake_reserving_job(text,bigint)", "wake_size(jsonb)", "wanted_lanes(text[],jsonb)", "why_unfit(jsonb,jsonb,bigint)", "with_amount(jsonb,text,jsonb)", "with_args(live,text)", "with_defaults(jsonb,jsonb)", "with_error(live,text,text,bigint)", "with_meta(jsonb,jsonb)", "write_refusal(integer[],boolean,boolean)"]}');
-INSERT INTO sample_namespace.gates VALUES ('Ordered:task:ordered:', 0, NULL, 0, 0, 0, 0, NULL, DEFAULT);
-INSERT INTO sample_namespace.gates VALUES ('Concurrency:task:limited:', 1, NULL, 0, 0, 0, 0, NULL, DEFAULT);
+INSERT INTO sample_namespace.definitions VALUES ('2638eb3af7509047842cdcf7dffe32ec', '0.2.0', '{"type": ["busy_lane", "claim_result", "lead", "pass"], "view": ["current_counts", "gates_with_parked_jobs", "oldest_followup", "stored", "unfolded"], "trigger": ["notify_workers ON moves", "notify_workers ON wakeups"], "function": ["absorb(live,jsonb,bigint)", "add_jobs(jsonb,bigint)", "add_missing_keys(text)", "add_plain_job(text,text,text,bigint,text,text,integer,text,bigint,bigint,bigint,bigint,bigint)", "after_busy_gate(bigint)", "after_key_expiry(bigint,text,text)", "after_lock_wait(bigint)", "any_locked(text[])", "applies(jsonb,jsonb)", "args_cost(text)", "as_pairs(jsonb)", "busy_lanes(text[])", "busy_queues(text[],jsonb)", "cancel(text)", "canonical(jsonb)", "check_line(text,bigint)", "check_room(text,bigint)", "check_send_name(text,text)", "check_unique(text[])", "check_values(jsonb,jsonb,jsonb)", "check_writable()", "checked_args(jsonb,text)", "checked_rules(text,text)", "claim(text,integer,interval)", "claim_ahead(claim_result,text,jsonb,integer)", "claim_from_queue(claim_result,text,jsonb,integer)", "claim_slow(claim_result,text,jsonb,integer,double precision[],boolean)", "clear_ranks(text,bigint)", "clock()", "complete(text,text,jsonb)", "complete_plain(jsonb,jsonb,bigint)", "correct_rank(live,double precision,bigint)", "cost_gates_of(jsonb)", "cost_refusal(live,text,jsonb,bigint)", "count_new(moves[])", "count_parked(text,text)", "datetime_key(text)", "decimal_key(text)", "delete_job(live,bigint)", "delete_job_data(text[],bigint[])", "digest(text)", "drawn_now(gates,bigint,bigint,bigint)", "drop_key_later(live,bigint)", "drop_keys(text[],text[])", "drop_row(text)", "effective_rule(text,jsonb)", "end_attempt(live,text,text,boolean,bigint)", "end_reservation(text,jsonb,bigint)", "enqueue(text,json,jsonb)", "enqueue(text,jsonb,jsonb)", "enqueue(text,text,jsonb)", "enter_state(live,text,bigint)", "entry_args(jsonb,bigint)", "entry_change(jsonb,bigint)", "entry_change_in(jsonb,bigint)", "entry_claims(jsonb,bigint)", "entry_dump_jobs(jsonb,bigint)", "entry_dump_rates(jsonb,bigint)", "entry_dump_records(jsonb,bigint)", "entry_enqueue_in(jsonb,bigint)", "entry_exchange(jsonb,bigint)", "entry_fold()", "entry_fold_for_reader(jsonb,bigint)", "entry_gate_use(jsonb,bigint)", "entry_gates(jsonb,bigint)", "entry_get(jsonb,bigint)", "entry_heartbeat(jsonb,bigint)", "entry_lookup(jsonb,bigint)", "entry_mark(jsonb,bigint)", "entry_now(jsonb,bigint)", "entry_page(jsonb,bigint)", "entry_records(jsonb,bigint)", "entry_restore(jsonb,bigint)", "entry_sample_ready(jsonb,bigint)", "entry_scopes_with(jsonb,bigint)", "entry_seal(jsonb,bigint)", "entry_sealed(jsonb,bigint)", "entry_settle_in(jsonb,bigint)", "entry_stats(jsonb,bigint)", "entry_sweep(jsonb,bigint)", "entry_workers(jsonb,bigint)", "fail(text,text,text,boolean)", "fair_line(bigint,integer,jsonb)", "fair_rule(jsonb)", "fill_request(claim_result,jsonb)", "fits_at(gates,jsonb,bigint)", "fold_moves()", "gate_address(text)", "gate_key(jsonb,jsonb)", "gate_row(text)", "gates_of(jsonb,jsonb,text[])", "has_cost(jsonb,jsonb)", "has_totals(text)", "hold_rules()", "ids_between(bigint,bigint,bigint)", "insert_row(live)", "is_finished(text)", "is_idle(gates,bigint)", "is_large(text)", "is_led(text,bigint,bigint,boolean)", "is_line(text)", "is_oversized(jsonb,text)", "is_shut(text,jsonb,bigint)", "job_from_template(jsonb,bigint)", "job_group_of(text,text,jsonb)", "job_keys(jsonb,jsonb,jsonb)", "jobs_as_json(text[],boolean)", "join_line(live,text,boolean)", "join_lines(live,boolean)", "join_ordered_gates(live)", "jsonb_or_string(text)", "kept_until(bigint,bigint)", "key_for(jsonb,jsonb)", "key_line(bigint,integer,jsonb)", "keys_of(jsonb,jsonb,jsonb,jsonb,jsonb)", "lane_of(text,text)", "large_args(text)", "later_reservations(jsonb,text)", "leads_kept(live,jsonb,jsonb)", "leave_ordered_gates(text,jsonb,boolean)", "leave_state(live)", "line_name(bigint,integer,jsonb)", "line_up(live)", "linked_ids(text,text)", "lock_all_gates()", "lock_contested(jsonb)", "lock_first_parked(text,bigint,integer,bigint,integer,bigint)", "lock_gates(text[],boolean)", "lock_gates_of(jsonb,jsonb,text[])", "lock_gates_of_jobs(tid[],integer)", "lock_held(jsonb)", "lock_job(text)", "lock_key(text)", "lock_rows(tid[])", "lock_unkeyed_gates(jsonb)", "manifest_of(text)", "max_of(text,jsonb)", "may_replace(live,jsonb)", "merge_into(live,live,jsonb,bigint)", "meta_is_stale()", "meta_parts(jsonb,jsonb)", "move_job(live,text,bigint)", "needs_locked_job(text)", "next_jobs(text,jsonb,double precision[],integer)", "next_work_at(bigint)", "note_busy_gate()", "note_fair_rule(text,text,text)", "note_shared_lock()", "notify_at_commit()", "notify_waiter(text)", "notify_waiters(jsonb,jsonb)", "notify_workers()", "once_if_equal(anyarray)", "open_gates(bigint,boolean)", "ordered_gate_for(jsonb,text)", "ordered_gate_front(text)", "pass_all_leads(lead[],bigint)", "pass_gate(text,jsonb,bigint)", "pass_leads(live,text[],integer,bigint)", "pass_locked_leader(text[],bigint)", "pass_together(tid[],jsonb,bigint)", "patch_job(live,jsonb,bigint)", "patch_jobs(jsonb,bigint)", "patch_ordered_gates(live,jsonb)", "paused_until(text,jsonb)", "pick(jsonb,text)", "pin_plans(regproc)", "plan_passes(tid[],jsonb,bigint)", "plan_turns(pass[])", "promote_due(bigint)", "prune(bigint)", "prune_freed_keys(text[])", "prune_gates(bigint,integer)", "prune_jobs(bigint,integer)", "prune_ranks(bigint,integer)", "prune_time(live)", "put_records(jsonb,bigint)", "raise_invalid(text,text[])", "rank_forgotten_at(bigint)", "rank_of(text)", "rank_row(text)", "read_absorber(text,bigint)", "read_arguments(jsonb,jsonb)", "read_cost(jsonb,text)", "ready_since(text,text)", "real_gate(text)", "recheck_gates(bigint)", "record_at(text,text)", "record_failure(live,text,text,boolean,bigint)", "record_number(text,text)", "record_passes(pass[],text[],double precision[],integer,bigint)", "refill_time(double precision,bigint,bigint)", "refilled_at(gates,double precision,jsonb)", "refuse(text,json)", "refuse_stale()", "release_gates(text[],text[],bigint)", "repeat_claims(claim_result)", "reservation(live,text,bigint)", "respelt(jsonb,jsonb,jsonb)", "restore_job(jsonb)", "restore_jobs(jsonb,bigint)", "restore_rate(jsonb)", "retime_buckets(text,text,bigint)", "rules_of(text,text[])", "save_job(live)", "save_rank(text,double precision,bigint)", "save_reservations(text,jsonb)", "send(text,text,jsonb,text)", "setting_of(text,jsonb)", "settle(jsonb,jsonb,jsonb,boolean,bigint)", "settle_job(jsonb,boolean,bigint)", "share_write_lock()", "shared_lock_key(text)", "shares_lock(text)", "shut_cost_gate(live,text[],jsonb[],text,bigint)", "shut_ordered_gate(text,jsonb)", "spec_field(text,text)", "spec_value(text,text)", "start_jobs(claim_result,text,tid[],jsonb)", "start_or_park(live,jsonb,bigint)", "store_job(live,jsonb,jsonb)", "store_needs(text,jsonb,jsonb)", "store_set(live,jsonb)", "stripped(text)", "take_turn(jsonb,text,double precision,bigint)", "task_names(jsonb)", "text_array(jsonb)", "to_time(bigint)", "try_change(jsonb,bigint)", "try_lock_job(text)", "unpark(live)", "wait_for_gate(text[])", "wait_for_turn(live,jsonb)", "wake_at(text,bigint)", "wake_gate(text,bigint)", "wake_gates(text[],bigint)", "wake_gates_of_rule(text,bigint)", "wake_line(text,bigint,integer,bigint,integer,double precision,bigint)", "wake_next_in_lane(text,bigint,bigint)", "wake_reserving_job(text,bigint)", "wake_size(jsonb)", "wanted_lanes(text[],jsonb)", "why_unfit(jsonb,jsonb,bigint)", "with_amount(jsonb,text,jsonb)", "with_args(live,text)", "with_defaults(jsonb,jsonb)", "with_error(live,text,text,bigint)", "with_meta(jsonb,jsonb)", "write_refusal(integer[],boolean,boolean)"]}');
+INSERT INTO sample_namespace.gates VALUES ('Concurrency:task:limited:', 1, NULL, 0, 0, 0, 0, NULL, 0, DEFAULT);
 INSERT INTO sample_namespace.history VALUES (6, -7405519966032058566, 2, 1800000000000000, 1800000000000000, NULL, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'cancelled', 'cancelled', 'default', 'echo', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"cancelled"}', NULL, NULL, 0);
-INSERT INTO sample_namespace.history VALUES (1, -7405519966032058566, 3, 1800000000000000, 1800000000000000, 1800000000000000, 1800000000000000, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 1, false, 'completed', 'completed', 'default', 'echo', NULL, '01a2cc946a1139ebffdeae2540f8:1', 'completed', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"meta":{"kept":"yes"}}', '{"word":"é \"雪\" \u0000"}', NULL, '"é \"雪\" \u0000"', 0);
-INSERT INTO sample_namespace.history VALUES (2, 7813855322414933651, 4, 1800000000000000, 1800000000000000, 1800000000000000, 1800000000000000, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 1, false, 'failed', 'failed', 'default', 'early', NULL, '01a2cc946a1139ebffdeae2540f8:1', 'failed', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"attempts":1}', '{"word":"failed"}', '[{"attempt":1,"at":1800000000000000,"type":"ValueError","message":"too early","traceback":"Traceback","started":1800000000000000}]', NULL, 0);
-INSERT INTO sample_namespace.lease_owners VALUES ('01a2cc946a1139ebffdeae2540f8', 1, 1800000000000000, 1800000000000000, '{"host": "vm", "pid": 13752, "queues": null, "tasks": ["echo", "unique", "limited", "ordered", "early", "steps"], "cursors": [], "slots": 10, "since": 1800000000000000, "lease": 15000000, "limits": "d0e21bb41565d768859ee1cb5b412efc"}');
+INSERT INTO sample_namespace.history VALUES (1, -7405519966032058566, 3, 1800000000000000, 1800000000000000, 1800000000000000, 1800000000000000, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 1, false, 'completed', 'completed', 'default', 'echo', NULL, '01a2cd00f33f932cf0d4ec1eaf1c:1', 'completed', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"meta":{"kept":"yes"}}', '{"word":"é \"雪\" \u0000"}', NULL, '"é \"雪\" \u0000"', 0);
+INSERT INTO sample_namespace.history VALUES (2, 7813855322414933651, 4, 1800000000000000, 1800000000000000, 1800000000000000, 1800000000000000, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 1, false, 'failed', 'failed', 'default', 'early', NULL, '01a2cd00f33f932cf0d4ec1eaf1c:1', 'failed', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"attempts":1}', '{"word":"failed"}', '[{"attempt":1,"at":1800000000000000,"type":"ValueError","message":"too early","traceback":"Traceback","started":1800000000000000}]', NULL, 0);
+INSERT INTO sample_namespace.lease_owners VALUES ('01a2cd00f33f932cf0d4ec1eaf1c', 1, 1800000000000000, 1800000000000000, '{"host": "vm", "pid": 20824, "queues": null, "tasks": ["echo", "unique", "limited", "ordered", "early", "steps"], "cursors": [], "slots": 10, "since": 1800000000000000, "lease": 15000000, "limits": "d0e21bb41565d768859ee1cb5b412efc"}');
 INSERT INTO sample_namespace.lease_owners VALUES ('fetch-gone', 1, 1800000000000000, 1800000060000000, NULL);
 INSERT INTO sample_namespace.live VALUES (5, -7405519966032058566, 1, 1800000000000000, 1800000600000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'scheduled', 'scheduled', 'default', 'echo', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"scheduled"}', NULL, NULL, 0);
 INSERT INTO sample_namespace.live VALUES (8, -2262180476507121169, 1, 1800000000000000, 1800000600000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'front', 'scheduled', 'default', 'ordered', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '[["Ordered:task:ordered:", false]]', '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"front"}', NULL, NULL, 0);
 INSERT INTO sample_namespace.live VALUES (10, -2262180476507121169, 1, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, -1, 0, false, 'behind', 'ready', 'default', 'ordered', NULL, NULL, NULL, NULL, 'Ordered:task:ordered:', NULL, NULL, NULL, NULL, NULL, '[["Ordered:task:ordered:", false]]', '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"behind"}', NULL, NULL, 0);
-INSERT INTO sample_namespace.live VALUES (4, -7405519966032058566, 2, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'waiting', 'waiting', 'default', 'echo', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"awaits":true,"tied":null,"holes":"11de6b0e2ca1"}', '{"word":"future_result:11de6b0e2ca1:0"}', NULL, NULL, 0);
-INSERT INTO sample_namespace.live VALUES (7, 821316758099547392, 4, 1800000000000000, 1800000600000000, 1800000000000000, NULL, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 0, false, 'sleeping', 'scheduled', 'default', 'steps', NULL, '01a2cc946a1139ebffdeae2540f8:1', 'scheduled', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"first_started_at":1800000000000000}', '{"word":"sleeping"}', NULL, NULL, 0);
-INSERT INTO sample_namespace.live VALUES (3, 7813855322414933651, 5, 1800000000000000, 1800000600000000, 1800000000000000, NULL, NULL, NULL, NULL, 3, NULL, NULL, NULL, 0, 1, true, 'retrying', 'retrying', 'default', 'early', NULL, '01a2cc946a1139ebffdeae2540f8:1', 'retrying', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"retrying"}', '[{"attempt":1,"at":1800000000000000,"type":"ValueError","message":"too early","traceback":"Traceback","started":1800000000000000}]', NULL, 0);
+INSERT INTO sample_namespace.live VALUES (4, -7405519966032058566, 2, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'waiting', 'waiting', 'default', 'echo', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"awaits":true,"tied":null,"holes":"8dd325f7a073"}', '{"word":"future_result:8dd325f7a073:0"}', NULL, NULL, 0);
+INSERT INTO sample_namespace.live VALUES (7, 821316758099547392, 4, 1800000000000000, 1800000600000000, 1800000000000000, NULL, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 0, false, 'sleeping', 'scheduled', 'default', 'steps', NULL, '01a2cd00f33f932cf0d4ec1eaf1c:1', 'scheduled', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"first_started_at":1800000000000000}', '{"word":"sleeping"}', NULL, NULL, 0);
+INSERT INTO sample_namespace.live VALUES (3, 7813855322414933651, 5, 1800000000000000, 1800000600000000, 1800000000000000, NULL, NULL, NULL, NULL, 3, NULL, NULL, NULL, 0, 1, true, 'retrying', 'retrying', 'default', 'early', NULL, '01a2cd00f33f932cf0d4ec1eaf1c:1', 'retrying', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"retrying"}', '[{"attempt":1,"at":1800000000000000,"type":"ValueError","message":"too early","traceback":"Traceback","started":1800000000000000}]', NULL, 0);
 INSERT INTO sample_namespace.live VALUES (15, -8805055736111364552, 1, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'parked', 'ready', 'default', 'limited', NULL, NULL, NULL, NULL, 'Concurrency:task:limited:', NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"parked"}', NULL, NULL, 0);
 INSERT INTO sample_namespace.live VALUES (16, 5432467961150424718, 1, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 5, 0, false, 'ready', 'ready', 'other', 'echo', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"ready"}', NULL, NULL, 0);
 INSERT INTO sample_namespace.live VALUES (17, 8223053024865652138, 1, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'keyed', 'ready', 'default', 'unique', NULL, NULL, NULL, NULL, NULL, NULL, NULL, 'a51cc9e6678c025a7aeebaca875f7cfe', 'started', NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"keyed"}', NULL, NULL, 0);
 INSERT INTO sample_namespace.meta VALUES (2, '0.2.0', NULL);
-INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'default', 'steps', 'ready', 'running', 0);
-INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'default', 'echo', 'ready', 'running', 0);
-INSERT INTO sample_namespace.moves VALUES (1800000000000000, 2, 'default', 'early', 'ready', 'running', 0);
+INSERT INTO sample_namespace.metric_buckets VALUES (1800000000, 'default', 'running', 4, 0);
 INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'default', 'echo', 'running', 'completed', 0);
-INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'default', 'early', 'running', 'retrying', 0);
 INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'default', 'early', 'running', 'failed', 0);
+INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'default', 'early', 'running', 'retrying', 0);
 INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'default', 'steps', 'running', 'scheduled', 0);
 INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'default', 'limited', NULL, 'ready', 0);
 INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'default', 'limited', NULL, 'ready', 0);
@@ -5321,32 +5692,32 @@ INSERT INTO sample_namespace.ordered_gate_jobs VALUES ('front', 'Ordered:task:or
 INSERT INTO sample_namespace.ordered_gate_jobs VALUES ('behind', 'Ordered:task:ordered:', 11);
 INSERT INTO sample_namespace.payloads VALUES ('waiting', NULL, '["retrying"]');
 INSERT INTO sample_namespace.progress VALUES (14, 2, '[40,"under way"]');
-INSERT INTO sample_namespace.receipts VALUES ('0d0b1dc9-bcbd-452e-151e-365d716523ad', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('36c6e530-5d8e-20ab-e559-19c0bb7256d6', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('463bb933-a26f-41a2-8ed8-a06abfd66464', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('70af351d-1816-6a66-002b-7a08f4161626', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('d23134d9-82b6-e764-133d-2d976598da01', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('2a18195b-f2d5-622c-f941-d2ff9fea240a', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('1e6ebe42-5965-a7fa-31e1-e4d0fdf771e1', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('1b67fd79-77f7-fb76-0d0b-904c38e83383', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('6d9efcef-f10f-f674-d405-79675d377761', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('1f0c64e7-c4b7-a3cf-59b2-7cf3358f0c6f', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('dce2afa3-c1e2-0528-b714-a319424716f2', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('e07bd265-968d-0fe5-a25b-2b2d4d70853d', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('c2e1cfb5-c4d5-64e3-707c-e7810a8a7159', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('da3fc933-4828-1813-c91c-b89f5d8591f0', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('503e22c3-687c-45d2-9cd0-5f1ab6a97ebf', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('cbc4a174-4f27-b1ea-ac60-20f4e5807b79', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('f0656507-2002-3106-3735-bbdbbdc82cdd', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('096c6bdf-9fcf-d484-a886-a673384217ce', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('07e1878c-c079-a6fc-e778-bc1fba18183b', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('5a05004b-4765-a892-c547-aa2381c149bd', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('7b021639-7b7e-3b07-7745-084221bdb9e2', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('96a160f6-c38a-0358-1c45-73002a83f038', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('319039b7-7f22-14a7-0918-693c6a515eeb', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('d645feb2-ec42-3431-8364-9e9fc94125ce', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('edf15888-85bb-4ffd-570c-2626df7f1e45', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('33fe7f60-6fa8-9aea-957a-39de867e7ace', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('7a2902e8-92c2-6615-aad7-a282f0ad4e28', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('a39acf20-fcf8-d9c9-881a-ac127d29c694', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('465f693f-27a4-85b6-73c7-8078639583df', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('3b2c5197-4868-6da6-4202-b2e2271e137d', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('e2dc8812-b603-0353-864d-4f54b5352f56', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('547bd99f-4434-9c6b-1489-230cf13c85ca', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('070bd7c3-b0d0-b696-80e7-13a089b0bbbb', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('e2410f83-2dc5-3e8a-632a-187c8011556b', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('cd83cbed-ea92-0aa6-1f5c-93da4410caa5', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('5ed3f7d7-c355-3cab-9200-0b348e7a3779', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('ca57f289-6ac8-194b-8c8e-301d8adec3c9', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('e6bafe51-7b4a-5975-a0ec-d466ba2c90a3', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('0393df60-1e92-8d01-4062-3105b5c4ddef', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('610fdc47-6d95-8bbf-1ef4-3e57a7aa205e', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('0292fe77-8028-ac31-0219-0073fdc764f6', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('a7ae9fcc-8145-52f2-e69a-007c9119af6c', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('1d3512d1-0255-9d4a-9eb3-59f597413638', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('8d3c5e2a-074f-c49e-6a78-5e734a95621b', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('953d0488-e8fc-cd31-6b3a-b223fb30a7e4', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('ba2f449f-48a0-fdd7-06a3-eacd6d816c8a', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('e7526877-49eb-5703-02dc-eefe68eb336f', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('52575604-2498-48f3-ae03-710501c06c2c', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('28a96b63-9f74-8993-2193-d934224754a4', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('5dae08a9-b58a-caa5-6d0f-ecb45ac5e867', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('d326d47a-e9b9-ee05-8a2e-3012193c4554', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('48450736-a2ae-6f70-6929-cff3505cda94', 1800000000000000, '{"absorbed" : []}');
 INSERT INTO sample_namespace.records VALUES ('agenda', '00001800003600000000 hourly', 'hourly');
 INSERT INTO sample_namespace.records VALUES ('schedules', 'hourly', '[{"cron":null,"tz":"UTC","every":3600000000,"start":null,"times":null,"missed":"run","overlap":"allow","settings":{}},{"task":"echo","settings":{"backoff":["fixed",600000000,null,0.0],"keep":null},"parameters":["word"],"required":["word"],"defaults":{},"max_payload":8388608,"limits":[],"schedules":{}},"{\"word\":\"tick\"}","{\"timing\":\"[null,\\\"UTC\\\",3600000000,null]\",\"began\":1800000000000000,\"passed\":1800000000000000,\"ticks\":0,\"last_job\":null,\"spent\":{\"616d268d9c226b44e803\":0},\"ended_by\":null,\"name\":\"\",\"withdrawn\":null,\"grace\":0}"]');
 INSERT INTO sample_namespace.records VALUES ('declared', 'd0e21bb41565d768859ee1cb5b412efc', '{"task:limited":{"max_size":null,"limits":[{"kind":"Concurrency","name":"Concurrency:task:limited:","per":[],"max":1,"period":null,"burst":null,"skip_failed":false}]},"task:ordered":{"max_size":null,"limits":[{"kind":"Ordered","name":"Ordered:task:ordered:","per":[],"max":1,"period":null,"burst":null,"skip_failed":false}]}}');
@@ -5358,12 +5729,12 @@ INSERT INTO sample_namespace.records VALUES ('tasks', 'limited', '{"task":"limit
 INSERT INTO sample_namespace.records VALUES ('tasks', 'ordered', '{"task":"ordered","settings":{"backoff":["fixed",600000000,null,0.0],"keep":null},"parameters":["word"],"required":["word"],"defaults":{},"max_payload":8388608,"limits":[{"kind":"Ordered","name":"Ordered:task:ordered:","per":[],"max":1,"period":null,"burst":null,"skip_failed":false}],"schedules":{}}');
 INSERT INTO sample_namespace.records VALUES ('tasks', 'steps', '{"task":"steps","settings":{"backoff":["fixed",600000000,null,0.0],"keep":null},"parameters":["word"],"required":["word"],"defaults":{},"max_payload":8388608,"limits":[],"schedules":{}}');
 INSERT INTO sample_namespace.records VALUES ('tasks', 'unique', '{"task":"unique","settings":{"backoff":["fixed",600000000,null,0.0],"keep":null,"dedupe":{"kind":"Unique","per":null,"key":null,"frees":"started","pause":null,"max_wait":null}},"parameters":["word"],"required":["word"],"defaults":{},"max_payload":8388608,"limits":[],"schedules":{}}');
-INSERT INTO sample_namespace.records VALUES ('declared', 'edition', '01a2cc946a1f900d75fccfde385e 01a2cc946a3aec5059d6718b810c');
+INSERT INTO sample_namespace.records VALUES ('declared', 'edition', '01a2cd00f3476567d4fe148e3f23 01a2cd00f3599630200bc08412d1');
 INSERT INTO sample_namespace.records VALUES ('job:retrying', 'dependant:waiting', 'result');
 INSERT INTO sample_namespace.records VALUES ('job:waiting', 'need:retrying', 'result');
 INSERT INTO sample_namespace.records VALUES ('job:sleeping', 'step:0:first', '{"kind":"step","state":"completed","order":1,"started_at":1800000000000000,"finished_at":1800000000000000} "step"');
 INSERT INTO sample_namespace.records VALUES ('job:sleeping', 'step:0:nap', '{"kind":"sleep","state":"waiting","order":2,"started_at":1800000000000000} [1800000600000000,0]');
-INSERT INTO sample_namespace.records VALUES ('history:reports', '01800000000000000 01a2cc946a9ea8058383e4a3607b', '{"steps":[0,0,0,[0,0],[0,0,1]],"early":[0,1,1,[0,0],[0,0,2]],"echo":[1,0,0,[0,0,1],[0,0,1]]}');
+INSERT INTO sample_namespace.records VALUES ('history:reports', '01800000000000000 01a2cd00f3a2235ce7bbe0601248', '{"echo":[1,0,0,[0,0,1],[0,0,1]],"early":[0,1,1,[0,0],[0,0,2]],"steps":[0,0,0,[0,0],[0,0,1]]}');
 INSERT INTO sample_namespace.running VALUES (14, -8805055736111364552, 2, 1800000000000000, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 1, false, 'running', 'running', 'default', 'limited', 'fetch-gone', 'fetch-gone:1', NULL, NULL, NULL, NULL, '{Concurrency:task:limited:}', NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"running"}', NULL, NULL, 0);
 SELECT pg_catalog.setval('sample_namespace.seq', 17, true);
 ALTER TABLE ONLY sample_namespace.bounded_queues
@@ -5377,7 +5748,7 @@ ADD CONSTRAINT dedupe_keys_pkey PRIMARY KEY (key);
 ALTER TABLE ONLY sample_namespace.definitions
 ADD CONSTRAINT definitions_pkey PRIMARY KEY (digest);
 ALTER TABLE ONLY sample_namespace.gates
-ADD CONSTRAINT gates_pkey PRIMARY KEY (name);
+ADD CONSTRAINT gates_pkey PRIMARY KEY (name) WITH (deduplicate_items=off);
 ALTER TABLE ONLY sample_namespace.history
 ADD CONSTRAINT history_pkey PRIMARY KEY (id);
 ALTER TABLE ONLY sample_namespace.leaders
@@ -5399,7 +5770,7 @@ ADD CONSTRAINT payloads_pkey PRIMARY KEY (id);
 ALTER TABLE ONLY sample_namespace.progress
 ADD CONSTRAINT progress_pkey PRIMARY KEY (seq);
 ALTER TABLE ONLY sample_namespace.ranks
-ADD CONSTRAINT ranks_pkey PRIMARY KEY (name);
+ADD CONSTRAINT ranks_pkey PRIMARY KEY (name) WITH (deduplicate_items=off);
 ALTER TABLE ONLY sample_namespace.rate_starts
 ADD CONSTRAINT rate_starts_pkey PRIMARY KEY (gate, number);
 ALTER TABLE ONLY sample_namespace.receipts

@@ -25,15 +25,16 @@ CREATE TABLE treadle.leaders (
     PRIMARY KEY (line, seq)
 );
 
--- Lines and ordered gates where a job was parked without the gate lock. They are apart from `wakeups`, so that a
+-- Lines and ordered gates where a job was parked without the gate's lock. They are apart from `wakeups`, so that a
 -- backlog of them delays no permit.
 CREATE TABLE treadle.rechecks (
     number bigint PRIMARY KEY DEFAULT nextval('treadle.seq'),
-    gate text COLLATE "C" NOT NULL
+    gate text COLLATE "C" NOT NULL,
+    seq bigint  -- of the job that joined a line
 );
 
 -- The rank of each fair key by the name of its gate, and each fair rule's front by the name of the rule. Writing needs
--- the gate lock.
+-- the lock of that name.
 CREATE TABLE treadle.ranks (
     name text COLLATE "C" PRIMARY KEY,
     rank float8 NOT NULL,

@@ -2,8 +2,8 @@
 -- constants from Python. The tables are in ../migrations/.
 --
 -- Locks are taken in this order: the write lock, a call's own lock, bounded queues, custom ids, dedupe keys, jobs,
--- records, the gate lock, the lease owner's row. A function that needs an earlier lock later skips what is locked. The
--- exception is a change that both patches and adds jobs, which is sent again if it deadlocks.
+-- records, gates (gate_locks.sql), the lease owner's row. A function that needs an earlier lock later skips what is
+-- locked. The exception is a change that both patches and adds jobs, which is sent again if it deadlocks.
 
 -- Every job.
 CREATE VIEW treadle.stored AS TABLE treadle.live UNION ALL TABLE treadle.running UNION ALL TABLE treadle.history;

@@ -119,6 +119,7 @@ DECLARE
     expected text;
     old text;
     limits_changed boolean := false;
+    rules_changed boolean := false;  -- also by an override or a pause of all of a rule's gates
     paces text[] := '{}';  -- [scope, name] of each changed record that may set a bucket's pace
 BEGIN
     FOR put_scope, put_name, new_value, is_checked, expected IN
@@ -145,12 +146,17 @@ BEGIN
         CONTINUE WHEN new_value IS NOT DISTINCT FROM old;
         IF put_scope IN ('${OVERRIDES}', '${GATE_PAUSES}') THEN  -- the name is of a gate, or of a keyed rule
             INSERT INTO treadle.wakeups (gate) VALUES (put_name), (put_name || '#');
+            rules_changed := rules_changed OR strpos(put_name, ':#') = 0;
         END IF;
         IF put_scope IN ('${LIMITS}', '${OVERRIDES}') THEN
             paces := paces || ARRAY[[put_scope, put_name]];
         END IF;
     END LOOP;
-    FOR n IN 1 .. cardinality(paces) / 2 LOOP  -- last, since the gate lock comes after every record's
+    -- Last, since gates' locks come after every record's. The wakeups would miss a job that an old rule is parking.
+    IF limits_changed OR rules_changed THEN
+        PERFORM treadle.lock_all_gates();
+    END IF;
+    FOR n IN 1 .. cardinality(paces) / 2 LOOP
         PERFORM treadle.retime_buckets(paces[n][1], paces[n][2], now);
     END LOOP;
     IF limits_changed THEN
@@ -201,7 +207,7 @@ BEGIN
     IF (request ? 'patches' OR (request ? 'puts' AND NOT request ? 'held')) AND answer -> 'refused' IS NULL THEN
         -- The next exchange would open the gates too, but until then a read would show jobs parked on an open gate.
         IF (SELECT number FROM treadle.wakeups ORDER BY number LIMIT 1) IS NOT NULL THEN
-            PERFORM treadle.open_gates(now) WHERE pg_try_advisory_xact_lock(treadle.lock_key('gates'));
+            PERFORM treadle.open_gates(now, false);
         END IF;
         PERFORM treadle.notify_workers();
     END IF;

@@ -182,19 +182,26 @@ END $$;
 
 -- Claims up to `wanted` jobs of the tasks from one queue, passing over or parking those that cannot start.
 --
--- Each round reads a window of candidates and locks them. If none needs a decision, the window starts as one set.
--- Otherwise `pass_together` takes as many as it can, and `start_or_park` decides on the rest in order. The loop ends
--- when it has enough jobs, the queue has no more, or the work budget is spent.
+-- Each round reads a window of candidates, and locks their gates and then their rows. If none needs a decision, the
+-- window starts as one set. Otherwise `pass_together` takes as many as it can, and `start_or_park` decides on the rest
+-- in order. The loop ends when it has enough jobs, the queue has no more, or the work budget is spent. `front` is a
+-- place before every job, and past the dead entries of those that have gone.
 CREATE FUNCTION treadle.claim_slow(
-    claimed treadle.claim_result, in_queue text, tasks jsonb, wanted integer, has_gate_lock boolean
+    claimed treadle.claim_result, in_queue text, tasks jsonb, wanted integer, front float8[], holds_rules boolean
 ) RETURNS treadle.claim_result LANGUAGE plpgsql AS $$
 DECLARE
     goal integer := claimed.jobs + wanted;
     rules jsonb;
-    ruled_tasks text[] := '{}';  -- those whose rules were read under the gate lock
-    after float8[] := '{-2147483648, 0, 0}';  -- the place after which to read; this one is before every job
+    ruled_tasks text[] := '{}';  -- those whose rules were read while they were held
+    stopped text[];  -- those of them that have a busy gate with no key
+    after float8[] := front;  -- the place after which to read
+    window_after float8[];
+    is_last boolean;  -- the window reached the end of the queue
     size integer := least(wanted, 1000);  -- of the next window
+    passed integer := 0;  -- jobs whose gates were busy
+    parked integer := 0;
     candidates record;
+    reached record;
     chosen tid[];
     none_expired boolean;
     gated boolean;  -- some job of the window has an ordered gate, or was woken from a gate
@@ -207,18 +214,42 @@ DECLARE
     refusals integer := 0;  -- by gates that stop a whole lane
 BEGIN
     WHILE claimed.jobs < goal AND claimed.work_budget > 0 LOOP
-        candidates := treadle.next_jobs(in_queue, tasks, after, size);
+        candidates := treadle.next_jobs(in_queue, tasks, after, size + 2 * passed);
         EXIT WHEN candidates.seen IS NULL;
         IF NOT candidates.tasks <@ ruled_tasks THEN
             rules := treadle.rules_of(in_queue, candidates.tasks);
-            ruled_tasks := CASE WHEN has_gate_lock THEN candidates.tasks ELSE '{}' END;
+            IF holds_rules THEN
+                ruled_tasks := candidates.tasks;
+                stopped := treadle.lock_unkeyed_gates(rules);
+                tasks := tasks - stopped;
+                CONTINUE WHEN stopped <> '{}';
+            ELSIF rules IS NOT NULL THEN
+                PERFORM treadle.hold_rules();
+                holds_rules := true;
+                CONTINUE;  -- read the rules again, or a job could park under one that was just replaced
+            END IF;
         END IF;
-        IF rules IS NOT NULL AND NOT has_gate_lock THEN
-            PERFORM treadle.lock_gates();
-            has_gate_lock := true;
-            CONTINUE;  -- read the rules again under the lock, or a job could park under a rule that was just replaced
-        END IF;
+        is_last := cardinality(candidates.seen) < size AND NOT holds_rules;
+        window_after := after;
         after := candidates.last;
+        IF holds_rules THEN
+            reached := treadle.lock_gates_of_jobs(candidates.seen, size);
+            IF reached.jobs IS NULL AND claimed.jobs = 0 AND cardinality(candidates.seen) < size + 2 * passed THEN
+                -- Every job that is left has a busy gate, so a wait costs nothing.
+                IF treadle.wait_for_gate((
+                    SELECT treadle.gates_of(keys, ordered_gates, woken_from) FROM treadle.live
+                    WHERE ctid = candidates.seen[1]
+                )) THEN
+                    after := front;
+                    CONTINUE;
+                END IF;
+            END IF;
+            candidates.seen := reached.jobs;
+            after := coalesce(reached.last, after);
+            passed := passed + reached.passed;
+            claimed.work_budget := claimed.work_budget - reached.passed;
+            CONTINUE WHEN candidates.seen IS NULL;
+        END IF;
         -- Lock the candidates. A row that has changed since it was read has another ctid, and must be left out. FOR
         -- UPDATE can follow a row to its new ctid, so the outer query tests the ctid again. OFFSET 0 keeps the
         -- planner from merging the two tests.
@@ -234,6 +265,14 @@ BEGIN
         IF cardinality(chosen) IS DISTINCT FROM cardinality(candidates.seen) THEN
             PERFORM treadle.pass_locked_leader(woken_from, claimed.now) FROM treadle.live
             WHERE ctid = ANY (candidates.seen) AND (ctid = ANY (chosen)) IS NOT TRUE AND woken_from IS NOT NULL;
+            -- A job that has gone since it was read may have woken others.
+            IF holds_rules AND cardinality(candidates.seen)
+                > (SELECT count(*) FROM treadle.live WHERE ctid = ANY (candidates.seen))
+            THEN
+                after := window_after;
+                CONTINUE;
+            END IF;
+            candidates.seen := ARRAY(SELECT each FROM unnest(candidates.seen) AS each WHERE each = ANY (chosen));
         END IF;
 
         -- No job needs a decision: start the whole window.
@@ -242,18 +281,20 @@ BEGIN
         THEN
             claimed.work_budget := claimed.work_budget - cost;
             claimed := treadle.start_jobs(claimed, in_queue, chosen, NULL);
-            EXIT WHEN cardinality(candidates.seen) < size;
+            EXIT WHEN is_last;
             size := least(goal - claimed.jobs, 1000);
             CONTINUE;
         END IF;
         CONTINUE WHEN chosen IS NULL;
+        IF gated AND NOT holds_rules THEN
+            PERFORM treadle.hold_rules();
+            holds_rules := true;
+            after := window_after;
+            CONTINUE;
+        END IF;
 
         -- Decide on the first jobs as one set, and then on each of the others in order.
-        IF gated THEN
-            PERFORM treadle.lock_gates();
-        END IF;
-        size := least(size * 2, 200);  -- jobs may be parking, so read further ahead
-        candidates.seen := chosen;
+        size := 200;
         chosen := '{}';
         permits_taken := '{}';
         first_woken := NULL;
@@ -261,7 +302,7 @@ BEGIN
         IF cardinality(candidates.seen) > 1 AND goal - claimed.jobs > 1 AND cost = 0
             AND current_setting('transaction_isolation') = 'read committed'
         THEN
-            verdict := treadle.pass_together(candidates.seen, rules, goal - claimed.jobs, claimed.now);
+            verdict := treadle.pass_together(candidates.seen[:goal - claimed.jobs], rules, claimed.now);
             chosen := verdict.chosen;
             permits_taken := coalesce(verdict.permits_taken, '{}');
             first_woken := verdict.first_woken;
@@ -269,8 +310,8 @@ BEGIN
             claimed.work_budget := claimed.work_budget - verdict.woken;
         END IF;
         FOR job IN SELECT ctid, live AS whole, id, task, ARRAY[priority, rank, seq] AS place FROM treadle.live
-            WHERE ctid = ANY (candidates.seen) AND claimed.jobs + cardinality(chosen) < goal
-            ORDER BY priority, rank, seq OFFSET cardinality(chosen)
+            WHERE ctid = ANY (candidates.seen[cardinality(chosen) + 1:]) AND claimed.jobs + cardinality(chosen) < goal
+            ORDER BY priority, rank, seq
         LOOP
             IF job.place > first_woken THEN
                 size := least(decided, 200);
@@ -279,7 +320,9 @@ BEGIN
             CONTINUE WHEN NOT tasks ? job.task;
             verdict := treadle.start_or_park(job.whole, rules -> job.task, claimed.now);
             claimed.work_budget := claimed.work_budget - verdict.woken - (verdict.shut_gate IS NOT NULL)::integer;
-            IF verdict.shut_gate IS NULL THEN
+            IF verdict.shut_gate IS NOT NULL THEN
+                parked := parked + 1;
+            ELSE
                 chosen := chosen || job.ctid;
                 IF cost > 0 THEN
                     claimed.work_budget := claimed.work_budget - coalesce(treadle.args_cost(job.id), 0);
@@ -304,10 +347,8 @@ BEGIN
         IF cardinality(chosen) > 0 THEN
             claimed := treadle.start_jobs(claimed, in_queue, chosen, permits_taken);
         END IF;
-        -- With no rules, other workers claim at the same time, and would miss any spare jobs that this one locked.
-        IF rules IS NULL THEN
-            size := least(size, goal - claimed.jobs);
-        END IF;
+        -- Other workers miss any spare jobs that this one locks, so it reads further ahead only while jobs are parking.
+        size := least(size, goal - claimed.jobs + parked);
     END LOOP;
     RETURN claimed;
 END $$;
@@ -319,31 +360,34 @@ CREATE FUNCTION treadle.claim_from_queue(claimed treadle.claim_result, in_queue 
 RETURNS treadle.claim_result LANGUAGE plpgsql AS $$
 DECLARE
     front tid[];  -- in order of address, as a scan by ctid returns them
+    before_front float8[];
     is_plain boolean;
     is_limited boolean;
 BEGIN
-    SELECT addresses, all_can_start, limit_names IS NOT NULL AND EXISTS (
+    SELECT addresses, place, all_can_start, limit_names IS NOT NULL AND EXISTS (
         SELECT FROM treadle.records
         WHERE scope = '${LIMITS}' AND name = ANY (limit_names || ('queue:' || in_queue)) OFFSET 0
-    ) INTO front, is_plain, is_limited
+    ) INTO front, before_front, is_plain, is_limited
     FROM (
         SELECT array_agg(ctid ORDER BY ctid) AS addresses, bool_and(is_wanted AND can_start) AS all_can_start,
-            array_agg('task:' || task) FILTER (WHERE is_wanted) AS limit_names
+            array_agg('task:' || task) FILTER (WHERE is_wanted) AS limit_names,
+            ARRAY[min(priority), min(rank), min(seq) - 1] AS place
         FROM (
-            SELECT ctid, task, tasks ? task AS is_wanted, args IS NOT NULL AND ordered_gates IS NULL
-                AND woken_from IS NULL AND coalesce(expires_at > claimed.now, true) AS can_start
+            SELECT ctid, task, priority, rank, seq, tasks ? task AS is_wanted,
+                args IS NOT NULL AND ordered_gates IS NULL AND woken_from IS NULL
+                    AND coalesce(expires_at > claimed.now, true) AS can_start
             FROM treadle.live WHERE queue = in_queue AND state = 'ready' AND parked_on IS NULL
             ORDER BY priority, rank, seq LIMIT greatest(wanted, 0)
         ) AS next
     ) AS found;
-    IF is_limited THEN  -- `claim_slow` would take the lock too, but only after a first read that it must then repeat
-        PERFORM treadle.lock_gates();
+    IF is_limited THEN  -- `claim_slow` would hold the rules too, but only after a first read that it must then repeat
+        PERFORM treadle.hold_rules();
     ELSIF is_plain THEN
         IF front = ARRAY(SELECT ctid FROM treadle.live WHERE ctid = ANY (front) FOR UPDATE SKIP LOCKED) THEN
             RETURN treadle.start_jobs(claimed, in_queue, front, NULL);
         END IF;
     END IF;
-    RETURN treadle.claim_slow(claimed, in_queue, tasks, wanted, is_limited);
+    RETURN treadle.claim_slow(claimed, in_queue, tasks, wanted, before_front, is_limited);
 END $$;
 
 -- Claims jobs for one claim request, sharing its limit evenly among the queues that have work and are not paused. Each

@@ -1,5 +1,5 @@
 -- Gates with costs, and the reservations that keep cheap jobs from starving a costly one. All but `cost_gates_of` need
--- the gate lock.
+-- the gates' locks.
 --
 -- A gate has a list of reservations. The first is in force, and the others wait their turn, one for each queue. Until
 -- the job of the first has been looked at again, an earlier job of its queue may take its place. Every job tries its
@@ -35,10 +35,11 @@ END $$;
 
 -- Writes a gate's reservations.
 CREATE FUNCTION treadle.save_reservations(gate_name text, listed jsonb) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    found_at tid := treadle.gate_address(gate_name);
 BEGIN
-    INSERT INTO treadle.gates AS gate (name, reservations) VALUES (gate_name, nullif(listed, '[]'))
-    ON CONFLICT (name) DO UPDATE SET reservations = excluded.reservations
-    WHERE gate.reservations IS DISTINCT FROM excluded.reservations;
+    UPDATE treadle.gates SET reservations = nullif(listed, '[]')
+    WHERE ctid = found_at AND reservations IS DISTINCT FROM nullif(listed, '[]');
 END $$;
 
 -- Returns the reservations after the first, leaving out any of this job.
@@ -54,7 +55,7 @@ BEGIN
         listed := jsonb_set(listed, '{0, until}', to_jsonb(now + ${RESERVATION_GRACE}));
     END IF;
     PERFORM treadle.save_reservations(gate_name, listed);
-    IF EXISTS (SELECT FROM treadle.live WHERE parked_on = gate_name) THEN
+    IF (SELECT lane FROM treadle.live WHERE parked_on = gate_name ORDER BY lane DESC LIMIT 1) IS NOT NULL THEN
         PERFORM treadle.wake_at(gate_name, now), treadle.notify_workers();
     END IF;
     RETURN listed;
@@ -97,7 +98,7 @@ DECLARE
     listed jsonb;
     due bigint;
 BEGIN
-    SELECT * INTO found_gate FROM treadle.gates WHERE name = gate_name;
+    found_gate := (SELECT stored FROM treadle.gate_row(gate_name));
     listed := coalesce(found_gate.reservations, '[]');
     WHILE listed -> 0 ->> 'id' <> job.id LOOP
         IF (listed -> 0 ->> 'until')::bigint <= now OR (
@@ -145,7 +146,8 @@ BEGIN
         passed := passed || gate_name;
     END LOOP;
     FOR gate_name, listed IN
-        SELECT name, reservations FROM treadle.gates WHERE name = ANY (names) AND reservations IS NOT NULL
+        SELECT name, (stored).reservations FROM unnest(names) AS name, treadle.gate_row(name)
+        WHERE (stored).reservations IS NOT NULL
     LOOP
         CONTINUE WHEN due IS NOT NULL AND gate_name = shut;
         is_first := listed -> 0 ->> 'id' = job.id;
@@ -164,7 +166,7 @@ END $$;
 -- Wakes the job that has the gate reserved, which need not be the first of its lane.
 CREATE FUNCTION treadle.wake_reserving_job(gate_name text, now bigint) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-    job_id text := (SELECT reservations -> 0 ->> 'id' FROM treadle.gates WHERE name = gate_name);
+    job_id text := (SELECT (stored).reservations -> 0 ->> 'id' FROM treadle.gate_row(gate_name));
 BEGIN
     IF job_id IS NULL OR (SELECT parked_on FROM treadle.live WHERE id = job_id) IS DISTINCT FROM gate_name THEN
         RETURN;

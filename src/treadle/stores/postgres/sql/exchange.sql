@@ -23,8 +23,7 @@ BEGIN
     SELECT array_agg(parked_on ORDER BY first) INTO gates
     FROM (SELECT parked_on, min(seq) AS first FROM promoted WHERE parked_on IS NOT NULL GROUP BY parked_on) AS each;
     IF gates IS NOT NULL THEN
-        PERFORM treadle.lock_gates();
-        PERFORM treadle.wake_gate(gate, now) FROM unnest(gates) AS gate;
+        PERFORM treadle.wake_gates(gates, now);
     END IF;
     RETURN cardinality(due) = bound;
 END $$;
@@ -58,7 +57,8 @@ BEGIN
         -- A job that is still due was locked by another transaction, and to look again at once would spin.
         (SELECT treadle.after_lock_wait(now) FROM treadle.live
         WHERE state IN ('scheduled', 'retrying') AND run_at <= now LIMIT 1),
-        (SELECT at FROM treadle.openings ORDER BY at LIMIT 1)
+        (SELECT at FROM treadle.openings WHERE at >= now ORDER BY at LIMIT 1),
+        treadle.after_busy_gate(now)
     );
 END $$;
 

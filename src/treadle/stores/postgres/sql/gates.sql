@@ -1,5 +1,5 @@
 -- Gates: concurrency limits, rates and ordered gates, and waking the jobs that are parked on them. A function that
--- writes a gate needs the gate lock.
+-- writes a gate needs its lock (gate_locks.sql).
 --
 -- A job that meets a shut gate is parked: `parked_on` names the gate, which takes the job out of the indexes that
 -- claims read. An opening gate does not unpark all its jobs, as most would only park again. It wakes the first job of
@@ -10,27 +10,48 @@
 -- A rule is a `LimitRule` of stores/types.py. With no period it is a concurrency limit, with a period a sliding window,
 -- and with a burst too a token bucket.
 
--- Takes the gate lock, one lock for all gates, until the transaction ends.
-CREATE FUNCTION treadle.lock_gates() RETURNS void LANGUAGE sql AS $$
-    SELECT pg_advisory_xact_lock(treadle.lock_key('gates'))
+-- Returns a gate's row and its address, if it has one. Updates go by that address. The scan is backwards, which `=`
+-- would not allow, so that it meets the newest version before those that an old snapshot keeps.
+CREATE FUNCTION treadle.gate_row(gate_name text) RETURNS TABLE (address tid, stored treadle.gates)
+LANGUAGE sql STABLE AS $$
+    SELECT ctid, gates FROM treadle.gates WHERE name >= gate_name AND name <= gate_name ORDER BY name DESC LIMIT 1
 $$;
+
+-- Returns the address of a locked gate's row, which it adds if there is none.
+CREATE FUNCTION treadle.gate_address(gate_name text) RETURNS tid LANGUAGE plpgsql AS $$
+DECLARE
+    found_at tid := (SELECT address FROM treadle.gate_row(gate_name));
+BEGIN
+    IF found_at IS NULL THEN  -- a conflict with a row that the snapshot hides is a serialization failure
+        INSERT INTO treadle.gates (name) VALUES (gate_name) ON CONFLICT DO NOTHING RETURNING ctid INTO found_at;
+    END IF;
+    RETURN found_at;
+END $$;
 
 -- Returns when to look again at a job that another transaction has locked.
 CREATE FUNCTION treadle.after_lock_wait(now bigint) RETURNS bigint LANGUAGE sql IMMUTABLE AS $$
     SELECT now + 100000
 $$;
 
--- Has the gate woken at `due`, unless it is to be woken earlier.
+-- Has the gate woken at `due`, unless it is to be woken earlier. A busy gate is woken as soon as it is free.
 CREATE FUNCTION treadle.wake_at(gate_name text, due bigint) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-    planned bigint := (SELECT opens_at FROM treadle.gates WHERE name = gate_name);
+    found_at tid;
+    planned bigint;
 BEGIN
+    IF treadle.lock_gates(ARRAY[gate_name], false) <> '{}' THEN
+        INSERT INTO treadle.wakeups (gate) VALUES (gate_name);
+        RETURN;
+    END IF;
+    SELECT address, (stored).opens_at INTO found_at, planned FROM treadle.gate_row(gate_name);
     IF planned <= due THEN
         RETURN;
     ELSIF planned IS NOT NULL THEN
         DELETE FROM treadle.openings WHERE at = planned AND gate = gate_name;
+    ELSIF found_at IS NULL THEN
+        found_at := treadle.gate_address(gate_name);
     END IF;
-    INSERT INTO treadle.gates (name, opens_at) VALUES (gate_name, due) ON CONFLICT (name) DO UPDATE SET opens_at = due;
+    UPDATE treadle.gates SET opens_at = due WHERE ctid = found_at;
     INSERT INTO treadle.openings VALUES (due, gate_name);
 END $$;
 
@@ -83,7 +104,7 @@ BEGIN
     ELSIF rule ?| '{kind, cost}' THEN  -- whether a cost fits depends on the job: see costs.sql
         RETURN false;
     END IF;
-    SELECT * INTO found_gate FROM treadle.gates WHERE name = gate_name;
+    found_gate := (SELECT stored FROM treadle.gate_row(gate_name));
     IF rule ->> 'period' IS NULL THEN
         RETURN coalesce(found_gate.held, 0) >= most;
     END IF;
@@ -101,6 +122,7 @@ END $$;
 CREATE FUNCTION treadle.pass_gate(gate_name text, rule jsonb, now bigint) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     passed treadle.gates;
+    found_at tid;
     most bigint;
     period bigint := (rule ->> 'period')::bigint;
     amount bigint := coalesce((rule ->> 'amount')::bigint, 1);
@@ -111,10 +133,8 @@ BEGIN
         rule := treadle.effective_rule(gate_name, rule);
         most := (rule ->> 'max')::bigint;
     END IF;
-    SELECT * INTO passed FROM treadle.gates WHERE name = gate_name;
-    IF NOT FOUND THEN
-        INSERT INTO treadle.gates (name) VALUES (gate_name) RETURNING * INTO passed;
-    END IF;
+    found_at := treadle.gate_address(gate_name);
+    SELECT * INTO passed FROM treadle.gates WHERE ctid = found_at;
     IF period IS NULL THEN
         passed.held := passed.held + 1;
     ELSIF rule ->> 'burst' IS NULL THEN
@@ -123,19 +143,22 @@ BEGIN
         INSERT INTO treadle.rate_starts VALUES (gate_name, passed.starts, now, amount);
         IF rule ? 'cost' THEN  -- its max may be far more than its starts in a period
             most := passed.starts + 1 - (
-                SELECT number FROM treadle.rate_starts WHERE gate = gate_name AND at > now - period
+                SELECT number FROM treadle.rate_starts
+                WHERE gate = gate_name AND number > passed.forgotten AND at > now - period
                 ORDER BY number LIMIT 1
             );
         END IF;
-        DELETE FROM treadle.rate_starts WHERE gate = gate_name AND number <= passed.starts - most;
+        DELETE FROM treadle.rate_starts
+        WHERE gate = gate_name AND number > passed.forgotten AND number <= passed.starts - most;
+        passed.forgotten := greatest(passed.forgotten, passed.starts - most);
     ELSE
         passed.drawn := treadle.drawn_now(passed, period, most, now) + amount;
         passed.drawn_at := greatest(now, passed.drawn_at);
         passed.idle_at := treadle.refilled_at(passed, 0, rule);
     END IF;
-    UPDATE treadle.gates SET (held, starts, idle_at, drawn, drawn_at)
-        = (passed.held, passed.starts, passed.idle_at, passed.drawn, passed.drawn_at)
-    WHERE name = gate_name;
+    UPDATE treadle.gates SET (held, starts, forgotten, idle_at, drawn, drawn_at)
+        = (passed.held, passed.starts, passed.forgotten, passed.idle_at, passed.drawn, passed.drawn_at)
+    WHERE ctid = found_at;
 END $$;
 
 -- Returns the id of the job at the front of an ordered gate, or NULL for an empty gate or one of another kind.
@@ -159,7 +182,7 @@ END $$;
 CREATE FUNCTION treadle.wake_next_in_lane(gate_name text, in_lane bigint, now bigint)
 RETURNS float8[] LANGUAGE plpgsql AS $$
 DECLARE
-    first_parked tid := (treadle.lock_first_parked(gate_name, in_lane, 1, now))[1];
+    first_parked tid := (treadle.lock_first_parked(gate_name, in_lane, -2147483648, 0, 1, now))[1];
     place float8[];
 BEGIN
     IF first_parked IS NOT NULL THEN
@@ -169,14 +192,14 @@ BEGIN
     RETURN place;
 END $$;
 
--- Wakes the first parked job of each lane at the gate. At an ordered gate, it unparks only the front job.
+-- Wakes the first parked job of each lane at a locked gate. At an ordered gate, it unparks only the front job.
 CREATE FUNCTION treadle.wake_gate(gate_name text, now bigint) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     front text;
     next_lane bigint;
 BEGIN
     IF treadle.is_line(gate_name) THEN
-        PERFORM treadle.wake_line(gate_name, 1, 0, now);
+        PERFORM treadle.check_line(gate_name, now);
         RETURN;
     ELSIF starts_with(gate_name, '${STALE_RANKS_PREFIX}') THEN
         PERFORM treadle.clear_ranks(gate_name, now);
@@ -201,6 +224,17 @@ BEGIN
     END IF;
 END $$;
 
+-- Locks the gates and wakes them, or leaves that for later where one is busy.
+CREATE FUNCTION treadle.wake_gates(names text[], now bigint) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    busy text[] := treadle.lock_gates(names, true);
+BEGIN
+    PERFORM treadle.wake_gate(gate, now) FROM unnest(names) AS gate WHERE gate <> ALL (busy);
+    IF busy <> '{}' THEN
+        INSERT INTO treadle.wakeups (gate) SELECT unnest(busy);
+    END IF;
+END $$;
+
 -- The real gates that have parked jobs, found with one index probe for each gate.
 CREATE VIEW treadle.gates_with_parked_jobs AS
 WITH RECURSIVE parked (name) AS (
@@ -212,18 +246,26 @@ WITH RECURSIVE parked (name) AS (
 SELECT name FROM parked WHERE name <> '${NEEDS_KEYS}';
 
 -- Takes back the permits of completed jobs, and wakes their gates and the ordered gates that they have left. `returned`
--- has a gate for each permit. This takes the gate lock, and so spares an exchange the rows in `wakeups`.
+-- has a gate for each permit. This locks the gates, and so spares an exchange the rows in `wakeups`.
 CREATE FUNCTION treadle.release_gates(returned text[], left_gates text[], now bigint)
 RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
+    busy text[] := treadle.lock_gates(returned || left_gates, true);
     fronts tid[];
-    others text[];
-    permits jsonb;  -- {gate: count}, since a join would be quadratic in a plan made for an empty table
+    to_wake text[];
 BEGIN
-    PERFORM treadle.lock_gates();
+    IF busy <> '{}' AND treadle.wait_for_gate(busy) THEN
+        busy := treadle.lock_gates(busy, true);
+    END IF;
+    IF busy <> '{}' THEN
+        INSERT INTO treadle.wakeups (gate, permits)
+        SELECT * FROM (SELECT unnest(returned) AS gate, 1 UNION ALL SELECT unnest(left_gates), 0) AS each
+        WHERE gate = ANY (busy);
+    END IF;
     IF left_gates IS NOT NULL THEN
-        SELECT array_agg(front) FILTER (WHERE front IS NOT NULL), array_agg(name) FILTER (WHERE front IS NULL)
-        INTO fronts, others
+        SELECT array_agg(front) FILTER (WHERE front IS NOT NULL), array_agg(name) FILTER (WHERE CASE WHEN front IS NULL
+            THEN (SELECT lane FROM treadle.live WHERE parked_on = name ORDER BY lane DESC LIMIT 1) IS NOT NULL END)
+        INTO fronts, to_wake
         FROM (
             SELECT name, (
                 SELECT ctid FROM treadle.live
@@ -231,57 +273,77 @@ BEGIN
                     AND parked_on IS NOT DISTINCT FROM name  -- unlike =, this cannot make the planner use `live_parked`
                 FOR UPDATE SKIP LOCKED
             ) AS front
-            FROM unnest(left_gates) AS name OFFSET 0
+            FROM unnest(left_gates) AS name WHERE name <> ALL (busy) OFFSET 0
         ) AS each;
         UPDATE treadle.live SET parked_on = NULL WHERE ctid = ANY (fronts);
     END IF;
     IF returned IS NOT NULL THEN
-        SELECT jsonb_object_agg(gate, count) INTO permits
-        FROM (SELECT gate, count(*) FROM unnest(returned) AS gate GROUP BY gate) AS each;
-        UPDATE treadle.gates SET held = held - (permits -> name)::integer WHERE name = ANY (returned);
+        WITH released AS (
+            UPDATE treadle.gates SET held = held - permits
+            FROM (
+                SELECT gate COLLATE "C", count(*) AS permits FROM unnest(returned) AS gate
+                WHERE gate <> ALL (busy) GROUP BY 1
+            ) AS each, treadle.gate_row(gate)
+            WHERE gates.ctid = address RETURNING name
+        )
+        SELECT to_wake || array_agg(name) INTO to_wake FROM released
+        WHERE (SELECT lane FROM treadle.live WHERE parked_on = name ORDER BY lane DESC LIMIT 1) IS NOT NULL;
     END IF;
-    PERFORM treadle.wake_gate(gate, now) FROM (SELECT DISTINCT unnest(returned || others) AS gate) AS each
-    WHERE (SELECT lane FROM treadle.live WHERE parked_on = gate ORDER BY lane DESC LIMIT 1) IS NOT NULL;
-    IF FOUND OR fronts IS NOT NULL THEN
+    IF to_wake IS NOT NULL THEN
+        PERFORM treadle.wake_gate(gate, now) FROM unnest(to_wake) AS gate;
+    END IF;
+    IF to_wake IS NOT NULL OR fronts IS NOT NULL THEN
         PERFORM treadle.notify_workers();
     END IF;
 END $$;
 
--- Takes back returned permits, and wakes the gates that may have opened. Returns true if there is more to do.
-CREATE FUNCTION treadle.open_gates(now bigint) RETURNS boolean LANGUAGE plpgsql AS $$
+-- Takes back returned permits, and wakes the gates that may have opened, but for those that are busy. Returns true if
+-- there is more to do at once.
+CREATE FUNCTION treadle.open_gates(now bigint, may_wait boolean DEFAULT true) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     bound CONSTANT integer := 1000;
-    numbers bigint[];
-    opened text[];
-    wakeup record;
+    wakeup_rows tid[];
+    opening_rows tid[];
+    names text[];  -- where '#' stands for a wakeup of every gate
+    busy text[];
+    gate_name text;
 BEGIN
-    PERFORM treadle.lock_gates();
-    numbers := ARRAY(SELECT number FROM treadle.wakeups ORDER BY number LIMIT bound);
-    WITH gone AS (
-        DELETE FROM treadle.openings
-        WHERE ctid = ANY (ARRAY(SELECT ctid FROM treadle.openings WHERE at <= now ORDER BY at LIMIT bound))
-        RETURNING gate
+    SELECT array_agg(ctid) FILTER (WHERE NOT is_timed), array_agg(ctid) FILTER (WHERE is_timed),
+        coalesce(array_agg(coalesce(gate, '#')), '{}')
+    INTO wakeup_rows, opening_rows, names
+    FROM (
+        (SELECT ctid, gate, false AS is_timed FROM treadle.wakeups ORDER BY number LIMIT bound)
+        UNION ALL (SELECT ctid, gate, true FROM treadle.openings WHERE at <= now ORDER BY at LIMIT bound)
+    ) AS due;
+    busy := treadle.lock_gates(names, may_wait);
+    WITH asked AS (
+        DELETE FROM treadle.wakeups WHERE ctid = ANY (wakeup_rows) AND coalesce(gate, '#') <> ALL (busy)
+        RETURNING gate, permits, false AS is_timed
+    ), timed AS (
+        DELETE FROM treadle.openings WHERE ctid = ANY (opening_rows) AND gate <> ALL (busy) RETURNING gate, 0, true
+    ), summed AS (
+        SELECT gate, sum(permits) AS permits, bool_or(is_timed) AS is_timed
+        FROM (TABLE asked UNION ALL TABLE timed) AS each GROUP BY gate
+    ), updated AS (
+        UPDATE treadle.gates SET held = held - permits, opens_at = CASE WHEN NOT is_timed THEN opens_at END
+        FROM summed, treadle.gate_row(gate) WHERE gates.ctid = address AND (permits > 0 OR is_timed)
     )
-    SELECT array_agg(gate) INTO opened FROM gone;
-    UPDATE treadle.gates SET opens_at = NULL WHERE name = ANY (opened);
-    FOR wakeup IN
-        WITH gone AS (DELETE FROM treadle.wakeups WHERE number = ANY (numbers) RETURNING gate, permits)
-        SELECT gate, sum(permits) AS permits
-        FROM (SELECT * FROM gone UNION ALL SELECT unnest(opened), 0) AS each GROUP BY gate
-    LOOP
-        IF wakeup.permits > 0 THEN
-            UPDATE treadle.gates SET held = held - wakeup.permits WHERE name = wakeup.gate;
-        END IF;
-        IF wakeup.gate IS NULL THEN
+    SELECT array_agg(gate) INTO names FROM summed;
+    IF names IS NULL THEN
+        RETURN false;
+    END IF;
+    FOREACH gate_name IN ARRAY names LOOP
+        IF gate_name IS NULL THEN
             PERFORM treadle.wake_at(name, now) FROM treadle.gates_with_parked_jobs;
         ELSE
-            PERFORM treadle.wake_gate(wakeup.gate, now);
+            PERFORM treadle.wake_gate(gate_name, now);
         END IF;
-        IF right(wakeup.gate, 1) = '#' THEN
-            PERFORM treadle.wake_gates_of_rule(wakeup.gate, now);
+        IF right(gate_name, 1) = '#' THEN
+            PERFORM treadle.wake_gates_of_rule(gate_name, now);
         END IF;
     END LOOP;
-    RETURN cardinality(numbers) = bound OR EXISTS (SELECT FROM treadle.openings WHERE at <= now);
+    RETURN (bound IN (cardinality(wakeup_rows), cardinality(opening_rows))) IS TRUE
+        OR EXISTS (SELECT FROM treadle.openings WHERE at = now);
 END $$;
 
 -- Decides whether a locked, ready job can start. It takes all of the job's permits, or takes none and parks the job.

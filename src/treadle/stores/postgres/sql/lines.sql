@@ -5,8 +5,10 @@
 -- `woken_from`. Later jobs are parked on the line until the leader goes. Leaders that have the same fair key stand in a
 -- second line, so that a claim meets one job for each fair key.
 --
--- A spare leader is harmless, and a line with none would strand its jobs. A producer takes no lock, so the leader that
--- it saw may be gone when it commits. It therefore adds a row to `rechecks`, for an exchange to act on.
+-- Every job in a line has an earlier leader, so a leader that goes looks only at the jobs after itself, and never at
+-- the dead entries before. A spare leader is harmless, and a job with none would be stranded. A producer takes no lock,
+-- so the leader that it saw may be gone when it commits. It therefore adds a row to `rechecks`, for an exchange to act
+-- on under the line's lock.
 
 -- Returns whether a gate is a line. The names of lines sort before those of real gates.
 CREATE FUNCTION treadle.is_line(gate_name text) RETURNS boolean LANGUAGE sql IMMUTABLE AS $$
@@ -31,16 +33,18 @@ CREATE FUNCTION treadle.fair_line(lane bigint, priority integer, keys jsonb) RET
         nullif(jsonb_path_query_array(keys, 'strict $[*] ? (@[0] starts with "Fair")'), '[]'))
 $$;
 
--- Returns whether the line has a leader that is earlier than the job with this seq. With `unlocked`, it passes over
--- leaders that another transaction has locked, and locks the one that it finds, which a producer must not do.
-CREATE FUNCTION treadle.is_led(line_name text, job_seq bigint, unlocked boolean) RETURNS boolean LANGUAGE plpgsql AS $$
+-- Returns whether the line has a leader whose seq is between these two. With `unlocked`, it passes over leaders that
+-- another transaction has locked, and locks the one that it finds, which a producer must not do.
+CREATE FUNCTION treadle.is_led(line_name text, after_seq bigint, job_seq bigint, unlocked boolean)
+RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
     IF unlocked THEN
-        PERFORM FROM treadle.leaders AS leader WHERE line = line_name AND seq < job_seq
+        PERFORM FROM treadle.leaders AS leader WHERE line = line_name AND seq > after_seq AND seq < job_seq
             AND (SELECT true FROM treadle.live WHERE id = leader.id FOR KEY SHARE SKIP LOCKED)
         ORDER BY seq DESC LIMIT 1;
     ELSE
-        PERFORM FROM treadle.leaders WHERE line = line_name AND seq < job_seq ORDER BY seq DESC LIMIT 1;
+        PERFORM FROM treadle.leaders WHERE line = line_name AND seq > after_seq AND seq < job_seq
+        ORDER BY seq DESC LIMIT 1;
     END IF;
     RETURN FOUND;
 END $$;
@@ -49,8 +53,8 @@ END $$;
 CREATE FUNCTION treadle.join_line(job treadle.live, line_name text, unlocked boolean)
 RETURNS treadle.live LANGUAGE plpgsql AS $$
 BEGIN
-    IF treadle.is_led(line_name, job.seq, unlocked) THEN
-        INSERT INTO treadle.rechecks (gate) VALUES (line_name);
+    IF treadle.is_led(line_name, 0, job.seq, unlocked) THEN
+        INSERT INTO treadle.rechecks (gate, seq) VALUES (line_name, job.seq);
         job.parked_on := line_name;
         job.rank := 0;  -- a line is in order of seq
         IF line_name = ANY (job.woken_from) THEN
@@ -109,71 +113,96 @@ END $$;
 -- Has the lines that a locked job leads woken, if they have a job that could lead in its place.
 CREATE FUNCTION treadle.pass_locked_leader(woken_from text[], now bigint) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    PERFORM treadle.lock_gates();
+    PERFORM treadle.hold_rules();
     PERFORM treadle.wake_at(line, now) FROM unnest(woken_from) AS line, LATERAL (
         SELECT seq FROM treadle.live WHERE parked_on = line AND treadle.is_line(line)
         ORDER BY lane, priority, rank, seq LIMIT 1 FOR UPDATE SKIP LOCKED
     ) AS next
-    WHERE NOT treadle.is_led(line, next.seq, true);
+    WHERE NOT treadle.is_led(line, 0, next.seq, true);
 END $$;
 
--- Locks and returns up to `size` of a lane's jobs that are parked on the gate, in order. It passes over locked jobs,
--- and sees that they hold up no line. If all are locked, the gate is woken again shortly.
-CREATE FUNCTION treadle.lock_first_parked(gate_name text, in_lane bigint, size integer, now bigint)
-RETURNS tid[] LANGUAGE plpgsql AS $$
+-- Locks the rows of `live` at these addresses, with no wait, and returns whether it has them all. FOR UPDATE can follow
+-- a row to a new address, so the outer query tests that again.
+CREATE FUNCTION treadle.lock_rows(addresses tid[]) RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN cardinality(addresses) = (
+        SELECT count(*) FROM (
+            SELECT ctid FROM treadle.live WHERE ctid = ANY (addresses) OFFSET 0 FOR UPDATE SKIP LOCKED
+        ) AS locked WHERE ctid = ANY (addresses)
+    );
+END $$;
+
+-- Locks and returns up to `size` of a lane's jobs that are parked on the gate, in order, from after the place
+-- (after_priority, 0, after_seq). It passes over locked jobs, and sees that they hold up no line. The gate is woken
+-- again shortly if nothing else would come back for them.
+CREATE FUNCTION treadle.lock_first_parked(
+    gate_name text, in_lane bigint, after_priority integer, after_seq bigint, size integer, now bigint
+) RETURNS tid[] LANGUAGE plpgsql AS $$
 DECLARE
-    first tid;
+    first tid[] := ARRAY(
+        SELECT ctid FROM treadle.live WHERE parked_on = gate_name AND lane = in_lane
+            AND (priority, rank, seq) > (after_priority, 0, after_seq)
+        ORDER BY priority, rank, seq LIMIT size
+    );
     locked tid[];
     passed record;
 BEGIN
-    SELECT ctid, ARRAY(
+    IF first = '{}' THEN
+        RETURN first;
+    ELSIF treadle.lock_rows(first) THEN
+        RETURN first;
+    END IF;
+    locked := ARRAY(
         SELECT ctid FROM treadle.live WHERE parked_on = gate_name AND lane = in_lane
-            AND (priority, rank, seq) >= (front.priority, front.rank, front.seq)  -- past the dead entries
+            AND (priority, rank, seq) > (after_priority, 0, after_seq)
         ORDER BY priority, rank, seq LIMIT size FOR UPDATE SKIP LOCKED
-    ) INTO first, locked
-    FROM treadle.live AS front
-    WHERE parked_on = gate_name AND lane = in_lane ORDER BY priority, rank, seq LIMIT 1;
-    IF first IS DISTINCT FROM locked[1] THEN
-        FOR passed IN
-            SELECT ctid, woken_from FROM treadle.live WHERE parked_on = gate_name AND lane = in_lane
-            ORDER BY priority, rank, seq
-        LOOP
-            EXIT WHEN passed.ctid = locked[1];
-            CONTINUE WHEN passed.woken_from IS NULL;
-            PERFORM treadle.pass_locked_leader(passed.woken_from, now);
-        END LOOP;
-        IF locked[1] IS NULL THEN
-            PERFORM treadle.wake_at(gate_name, treadle.after_lock_wait(now));
-        END IF;
+    );
+    FOR passed IN
+        SELECT ctid, woken_from FROM treadle.live WHERE parked_on = gate_name AND lane = in_lane
+            AND (priority, rank, seq) > (after_priority, 0, after_seq)
+        ORDER BY priority, rank, seq
+    LOOP
+        EXIT WHEN passed.ctid = locked[size];
+        CONTINUE WHEN passed.woken_from IS NULL OR passed.ctid = ANY (locked);
+        PERFORM treadle.pass_locked_leader(passed.woken_from, now);
+    END LOOP;
+    IF locked = '{}' OR treadle.is_line(gate_name) THEN
+        PERFORM treadle.wake_at(gate_name, treadle.after_lock_wait(now));
     END IF;
     RETURN locked;
 END $$;
 
--- Unparks up to `size` jobs of a line, unless they have a leader. The last of them becomes the leader, with the rank
--- `key_rank`. Returns how many there were, and the place of the first.
+-- Unparks up to `size` of a line's jobs that come after the seq `after_seq`, unless a later leader leads them. The last
+-- of them becomes the leader, with the rank `key_rank`. Returns how many there were, and the place of the first.
 CREATE FUNCTION treadle.wake_line(
-    line_name text, size integer, key_rank float8, now bigint, OUT woken integer, OUT first_woken float8[]
+    line_name text, in_lane bigint, of_priority integer, after_seq bigint, size integer, key_rank float8, now bigint,
+    OUT woken integer, OUT first_woken float8[]
 ) LANGUAGE plpgsql AS $$
 DECLARE
+    first_seq bigint := (
+        SELECT seq FROM treadle.live WHERE parked_on = line_name AND lane = in_lane
+            AND (priority, rank, seq) > (of_priority, 0, after_seq)
+        ORDER BY priority, rank, seq LIMIT 1
+    );
     job treadle.live;
     batch tid[];
     fair_line text;
 BEGIN
     woken := 0;
-    SELECT * INTO job FROM treadle.live WHERE parked_on = line_name ORDER BY lane, priority, rank, seq LIMIT 1;
-    IF NOT FOUND OR treadle.is_led(line_name, job.seq, true) THEN
+    IF first_seq IS NULL OR treadle.is_led(line_name, after_seq, first_seq, true) THEN
         RETURN;
     END IF;
-    batch := treadle.lock_first_parked(line_name, job.lane, size, now);
-    IF batch[1] IS NULL THEN
+    batch := treadle.lock_first_parked(line_name, in_lane, of_priority, first_seq - 1, size, now);
+    SELECT * INTO job FROM treadle.live WHERE ctid = batch[1];
+    IF NOT FOUND OR job.seq > first_seq AND treadle.is_led(line_name, first_seq, job.seq, true) THEN
         RETURN;
     END IF;
     woken := cardinality(batch);
     first_woken := ARRAY[job.priority, CASE WHEN woken = 1 THEN key_rank ELSE 0 END, job.seq];
     IF woken > 1 THEN
         UPDATE treadle.live SET parked_on = NULL WHERE ctid = ANY (batch[:woken - 1]);
+        SELECT * INTO job FROM treadle.live WHERE ctid = batch[woken];
     END IF;
-    SELECT * INTO job FROM treadle.live WHERE ctid = batch[woken];
     INSERT INTO treadle.leaders VALUES (line_name, job.seq, job.id);
     job.parked_on := NULL;
     job.woken_from := job.woken_from || line_name;
@@ -184,6 +213,18 @@ BEGIN
     END IF;
     UPDATE treadle.live SET (parked_on, woken_from, rank) = (job.parked_on, job.woken_from, job.rank)
     WHERE ctid = batch[woken];
+END $$;
+
+-- Gives the first job of a locked line a leader, if it has none that can start.
+CREATE FUNCTION treadle.check_line(line_name text, now bigint) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    first record;
+BEGIN
+    SELECT lane, priority, seq INTO first FROM treadle.live WHERE parked_on = line_name
+    ORDER BY lane, priority, rank, seq LIMIT 1;
+    IF FOUND AND NOT treadle.is_led(line_name, 0, first.seq, true) THEN
+        PERFORM treadle.wake_line(line_name, first.lane, first.priority, first.seq - 1, 1, 0, now);
+    END IF;
 END $$;
 
 -- Returns the lines that a job goes on leading while it is parked under a keyed rule: those that the gate stops whole.
@@ -234,7 +275,7 @@ BEGIN
         END IF;
     END LOOP;
     FOREACH line_name IN ARRAY coalesce(passed, '{}') LOOP
-        next := treadle.wake_line(line_name, size, job.rank, now);
+        next := treadle.wake_line(line_name, job.lane, job.priority, job.seq, size, job.rank, now);
         woken := woken + next.woken;
         first_woken := least(first_woken, next.first_woken);
         -- The snapshot of a user's transaction may be too old to show the jobs in line.
@@ -244,92 +285,88 @@ BEGIN
     END LOOP;
 END $$;
 
--- A job's lead of a line, with the `size` and `key_rank` for `wake_line` when it ends.
-CREATE TYPE treadle.lead AS (line text, seq bigint, size integer, key_rank float8);
+-- A job's lead of a line, with what `wake_line` takes when it ends.
+CREATE TYPE treadle.lead AS (
+    line text, lane bigint, priority integer, seq bigint, size integer, key_rank float8,
+    behind tid[],  -- the jobs that are next in line, up to `size` of them
+    first_seq bigint,  -- of those
+    is_simple boolean  -- they have no other leader, and need join no fair line
+);
 
 -- Ends the leads and wakes the jobs that are next, as `pass_leads` does for one job. The transaction must be READ
--- COMMITTED. It wakes the lines as one set, and leaves to `wake_line` those that have another leader, or whose next job
--- is locked or must also join a fair line.
+-- COMMITTED. It wakes the simple lines as one set, unless one of their jobs is locked, and leaves the rest to
+-- `wake_line`.
 CREATE FUNCTION treadle.pass_all_leads(leads treadle.lead[], now bigint, OUT woken integer, OUT first_woken float8[])
 LANGUAGE plpgsql AS $$
 DECLARE
-    batch record;
+    lead treadle.lead;
     next record;
-    size integer;
-    followers tid[] := '{}';
-    new_leaders tid[] := '{}';
-    key_ranks float8[] := '{}';
+    batch tid[] := '{}';
+    key_ranks float8[] := '{}';  -- by position in `batch`, and NULL for a job that does not become a leader
     others treadle.lead[] := '{}';
-    other treadle.lead;
 BEGIN
     DELETE FROM treadle.leaders WHERE ctid = ANY (ARRAY(
-        SELECT ended.ctid FROM unnest(leads) AS lead,
-            LATERAL (SELECT ctid FROM treadle.leaders WHERE line = lead.line AND seq = lead.seq LIMIT 1) AS ended
+        SELECT (SELECT ctid FROM treadle.leaders WHERE line = ended.line AND seq = ended.seq)
+        FROM unnest(leads) AS ended
     ));
-    FOR batch IN
-        SELECT lead.*, first.ctid AS address, first.priority, first.seq AS first_seq, CASE
-            WHEN (keys -> 1 IS NULL OR coalesce(treadle.fair_line(lane, priority, keys) = lead.line, true)) AND (
-                SELECT seq FROM treadle.leaders WHERE line = lead.line AND seq < first.seq ORDER BY seq DESC LIMIT 1
-            ) IS NULL
-            THEN ARRAY(
-                SELECT ctid FROM treadle.live WHERE parked_on = lead.line AND lane = first.lane
-                    AND (priority, rank, seq) >= (first.priority, first.rank, first.seq)
-                ORDER BY priority, rank, seq LIMIT lead.size FOR UPDATE SKIP LOCKED
-            ) END AS locked
-        FROM (
-            SELECT DISTINCT ON (line COLLATE "C") * FROM unnest(leads) WHERE treadle.is_line(line)
-            ORDER BY line COLLATE "C", seq DESC
-        ) AS lead, LATERAL (
-            SELECT ctid, lane, priority, rank, seq, keys FROM treadle.live WHERE parked_on = lead.line
-            ORDER BY lane, priority, rank, seq LIMIT 1
-        ) AS first
-    LOOP
-        IF batch.locked[1] IS DISTINCT FROM batch.address THEN
-            others := array_append(others, ROW(batch.line, batch.seq, batch.size, batch.key_rank)::treadle.lead);
-            CONTINUE;
+    FOREACH lead IN ARRAY leads LOOP
+        IF lead.is_simple THEN
+            batch := batch || lead.behind;
+            key_ranks[cardinality(batch)] := lead.key_rank;
+            first_woken := least(first_woken, ARRAY[
+                lead.priority, CASE WHEN cardinality(lead.behind) = 1 THEN lead.key_rank ELSE 0 END, lead.first_seq]);
+        ELSIF lead.first_seq IS NOT NULL THEN
+            others := array_append(others, lead);
         END IF;
-        size := cardinality(batch.locked);
-        followers := followers || batch.locked[:size - 1];
-        new_leaders := array_append(new_leaders, batch.locked[size]);
-        key_ranks := array_append(key_ranks, batch.key_rank);
-        first_woken := least(first_woken,
-            ARRAY[batch.priority, CASE WHEN size = 1 THEN batch.key_rank ELSE 0 END, batch.first_seq]);
     END LOOP;
-    woken := cardinality(followers) + cardinality(new_leaders);
-    IF followers <> '{}' THEN
-        UPDATE treadle.live SET parked_on = NULL WHERE ctid = ANY (followers);
-    END IF;
-    IF new_leaders <> '{}' THEN
+    woken := cardinality(batch);
+    IF woken > 0 AND NOT treadle.lock_rows(batch) THEN
+        woken := 0;
+        others := leads;
+    ELSIF woken > 0 THEN
         WITH unparked AS (
-            UPDATE treadle.live SET parked_on = NULL, woken_from = woken_from || parked_on,
-                rank = key_ranks[array_position(new_leaders, ctid)]
-            WHERE ctid = ANY (new_leaders) RETURNING woken_from[cardinality(woken_from)], seq, id
+            UPDATE treadle.live SET parked_on = NULL, rank = coalesce(key_ranks[n], 0),
+                woken_from = CASE WHEN key_ranks[n] IS NULL THEN woken_from ELSE woken_from || parked_on END
+            FROM unnest(batch) WITH ORDINALITY AS each (address, n) WHERE live.ctid = address
+            RETURNING woken_from[cardinality(woken_from)] AS line, seq, id, key_ranks[n] IS NOT NULL AS is_leader
         )
-        INSERT INTO treadle.leaders TABLE unparked;
+        INSERT INTO treadle.leaders SELECT line, seq, id FROM unparked WHERE is_leader;
     END IF;
-    FOREACH other IN ARRAY others LOOP
-        next := treadle.wake_line(other.line, other.size, other.key_rank, now);
+    FOREACH lead IN ARRAY others LOOP
+        next := treadle.wake_line(lead.line, lead.lane, lead.priority, lead.seq, lead.size, lead.key_rank, now);
         woken := woken + next.woken;
         first_woken := least(first_woken, next.first_woken);
     END LOOP;
 END $$;
 
--- Wakes a batch of the gates in `rechecks`, each once. Returns true if there are more.
+-- Wakes a batch of the gates in `rechecks`, each once, but for those that are busy, and lines where the jobs still have
+-- a leader. Returns true if there is more to do at once.
 CREATE FUNCTION treadle.recheck_gates(now bigint) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
+    most_rows CONSTANT integer := 10000;
+    most_gates CONSTANT integer := 1000;
     names text[];
+    addresses tid[];
+    busy text[];
+    hit_bound boolean;
 BEGIN
-    PERFORM treadle.lock_gates();
     WITH batch AS (
-        SELECT gate, array_agg(ctid) AS addresses, min(number) AS first
-        FROM (SELECT ctid, * FROM treadle.rechecks ORDER BY number LIMIT 10000) AS oldest
-        GROUP BY gate ORDER BY first LIMIT 1000
-    ), gone AS (
-        DELETE FROM treadle.rechecks WHERE ctid = ANY (ARRAY(SELECT unnest(addresses) FROM batch))
+        SELECT gate, array_agg(ctid) AS at_gate, min(number) AS first
+        FROM (SELECT ctid, * FROM treadle.rechecks ORDER BY number LIMIT most_rows) AS oldest
+        GROUP BY gate ORDER BY first LIMIT most_gates
     )
-    SELECT array_agg(gate ORDER BY first) INTO names FROM batch;
+    SELECT ARRAY(SELECT gate FROM batch), ARRAY(SELECT unnest(at_gate) FROM batch) INTO names, addresses;
+    busy := treadle.lock_gates(names, true);
+    hit_bound := cardinality(names) > cardinality(busy)
+        AND (cardinality(names) = most_gates OR cardinality(addresses) = most_rows);
+    WITH gone AS (
+        DELETE FROM treadle.rechecks WHERE ctid = ANY (addresses) AND gate <> ALL (busy) RETURNING *
+    )
+    SELECT array_agg(gate ORDER BY first) INTO names
+    FROM (SELECT gate, min(number) AS first, min(coalesce(seq, 0)) AS first_seq FROM gone GROUP BY gate) AS each
+    WHERE (SELECT seq FROM treadle.leaders WHERE line = gate AND seq <= first_seq ORDER BY seq DESC LIMIT 1) IS NULL;
     PERFORM treadle.wake_gate(gate, now) FROM unnest(names) AS gate;
-    RETURN (SELECT number FROM treadle.rechecks ORDER BY number LIMIT 1) IS NOT NULL;
+    RETURN hit_bound;
 END $$;
 
 -- Returns the real gate that holds the jobs that are parked on this one. For a line, that is where its first leader

@@ -46,7 +46,7 @@ BEGIN
             AND CASE in_scope WHEN '${LIMITS}' THEN name = record_name
                 ELSE starts_with(record_name || '#', (each ->> 'name') || '#') END
     LOOP
-        PERFORM treadle.lock_gates();
+        PERFORM treadle.lock_all_gates();
         FOR bucket IN
             SELECT * FROM treadle.gates WHERE name >= governed AND name < governed || '$'  -- which comes after '#'
                 AND (name = governed OR name >= governed || '#') AND drawn > 0 AND idle_at > now

@@ -180,7 +180,7 @@ END $$;
 -- Replaces what a gate remembers of its starts with a `RateState`.
 CREATE FUNCTION treadle.restore_rate(rate jsonb) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    PERFORM treadle.lock_gates();
+    PERFORM treadle.lock_all_gates();
     DELETE FROM treadle.rate_starts WHERE gate = rate ->> 'gate';
     INSERT INTO treadle.rate_starts
     SELECT rate ->> 'gate', sum(coalesce(cost::bigint, 1)) OVER (ORDER BY n), at::bigint, coalesce(cost::bigint, 1)
@@ -190,7 +190,8 @@ BEGIN
     VALUES (rate ->> 'gate', (SELECT coalesce(max(number), 0) FROM treadle.rate_starts WHERE gate = rate ->> 'gate'),
         (rate ->> 'drawn')::float8, (rate ->> 'drawn_at')::bigint, (rate ->> 'idle_at')::bigint)
     ON CONFLICT (name) DO UPDATE
-    SET (starts, drawn, drawn_at, idle_at) = (excluded.starts, excluded.drawn, excluded.drawn_at, excluded.idle_at);
+    SET (starts, forgotten, drawn, drawn_at, idle_at)
+        = (excluded.starts, 0, excluded.drawn, excluded.drawn_at, excluded.idle_at);
 END $$;
 
 -- Writes {"jobs", "records", "rates", "totals"}. The totals are rows of `counts`, without their `jobs`.

@@ -13,10 +13,26 @@ CREATE FUNCTION treadle.fair_rule(rules jsonb) RETURNS jsonb LANGUAGE sql IMMUTA
     SELECT jsonb_path_query_first(rules, '$[*] ? (@.kind == "fair")')
 $$;
 
+-- Returns a row of `ranks` and its address, as `gate_row` does for a gate.
+CREATE FUNCTION treadle.rank_row(rank_name text) RETURNS TABLE (address tid, rank float8) LANGUAGE sql STABLE AS $$
+    SELECT ctid, rank FROM treadle.ranks WHERE name >= rank_name AND name <= rank_name ORDER BY name DESC LIMIT 1
+$$;
+
 -- Returns the rank of a fair key's gate, or the front of a fair rule.
 CREATE FUNCTION treadle.rank_of(rank_name text) RETURNS float8 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN coalesce((SELECT rank FROM treadle.ranks WHERE name = rank_name), 0);
+    RETURN coalesce((SELECT rank FROM treadle.rank_row(rank_name)), 0);
+END $$;
+
+-- Writes the rank of a fair key's gate, or the front of a fair rule.
+CREATE FUNCTION treadle.save_rank(rank_name text, new_rank float8, forgotten_at bigint)
+RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE treadle.ranks SET rank = new_rank, forget_at = forgotten_at
+    WHERE ctid = (SELECT address FROM treadle.rank_row(rank_name));
+    IF NOT FOUND THEN  -- a conflict with a row that the snapshot hides is a serialization failure
+        INSERT INTO treadle.ranks VALUES (rank_name, new_rank, forgotten_at) ON CONFLICT DO NOTHING;
+    END IF;
 END $$;
 
 -- Returns when to forget a rank that is written now. It is rounded up, so that most updates leave its index alone.
@@ -33,11 +49,10 @@ DECLARE
 BEGIN
     IF key_rank > front THEN
         front := key_rank;
-        INSERT INTO treadle.ranks VALUES (fair ->> 'name', front) ON CONFLICT (name) DO UPDATE SET rank = front;
+        PERFORM treadle.save_rank(fair ->> 'name', front, NULL);
     END IF;
     key_rank := front + 1 / weight;
-    INSERT INTO treadle.ranks VALUES (gate_name, key_rank, treadle.rank_forgotten_at(now))
-    ON CONFLICT (name) DO UPDATE SET rank = key_rank, forget_at = excluded.forget_at;
+    PERFORM treadle.save_rank(gate_name, key_rank, treadle.rank_forgotten_at(now));
     RETURN key_rank;
 END $$;
 
@@ -84,6 +99,7 @@ DECLARE
     );
 BEGIN
     UPDATE treadle.live SET rank = 0 WHERE ctid = ANY (batch);
+    PERFORM treadle.notify_workers();  -- whose claims pass over these jobs until the commit
     IF cardinality(batch) = bound THEN
         PERFORM treadle.wake_at(wakeup, now);
     ELSIF EXISTS (SELECT FROM treadle.live WHERE rank > 0 AND queue = in_queue) THEN
@@ -95,16 +111,18 @@ END $$;
 -- ranks go back to 0, to stay lower bounds.
 CREATE FUNCTION treadle.prune_ranks(now bigint, bound integer) RETURNS integer LANGUAGE plpgsql AS $$
 DECLARE
+    names text[] := ARRAY(SELECT name FROM treadle.ranks WHERE forget_at <= now ORDER BY forget_at LIMIT bound);
+    busy text[];
     idle jsonb;  -- {gate: rank}
     highest float8;
     total integer;
 BEGIN
-    IF NOT pg_try_advisory_xact_lock(treadle.lock_key('gates')) THEN
+    IF names = '{}' THEN
         RETURN 0;
     END IF;
+    busy := treadle.lock_gates(names, false);
     WITH gone AS (
-        DELETE FROM treadle.ranks
-        WHERE ctid = ANY (ARRAY(SELECT ctid FROM treadle.ranks WHERE forget_at <= now ORDER BY forget_at LIMIT bound))
+        DELETE FROM treadle.ranks WHERE name = ANY (names) AND name <> ALL (busy) AND (forget_at <= now) IS TRUE
         RETURNING name, rank
     )
     SELECT jsonb_object_agg(name, rank), max(rank), count(*) INTO idle, highest, total FROM gone;

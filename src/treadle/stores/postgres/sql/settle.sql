@@ -134,7 +134,7 @@ BEGIN
             THEN jsonb_build_array(jsonb_build_array(job_id, others -> n -> 1, 'running'))
             ELSE coalesce(treadle.settle_job(others -> n, true, now), '[]') END;
     END LOOP;
-    IF tokens <> '{}' THEN  -- last, since the gate lock comes after the locks of jobs
+    IF tokens <> '{}' THEN  -- last, since the locks of gates come after those of jobs
         IF completed.returned IS NOT NULL OR completed.left_gates IS NOT NULL THEN
             PERFORM treadle.release_gates(completed.returned, completed.left_gates, now);
         END IF;

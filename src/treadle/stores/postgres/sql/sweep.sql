@@ -29,25 +29,35 @@ BEGIN
     RETURN cardinality(batch);
 END $$;
 
--- Deletes up to `bound` gates that have no permits out and no starts that still count, and returns how many.
+-- Returns whether a gate has no permits out, no starts that still count, and nothing planned.
+CREATE FUNCTION treadle.is_idle(gate treadle.gates, now bigint) RETURNS boolean LANGUAGE sql IMMUTABLE AS $$
+    SELECT gate.held = 0 AND gate.opens_at IS NULL AND gate.idle_at <= now
+        AND coalesce((gate.reservations -> 0 ->> 'until')::bigint, 0) <= now
+$$;
+
+-- Deletes up to `bound` idle gates, and returns how many.
 CREATE FUNCTION treadle.prune_gates(now bigint, bound integer) RETURNS integer LANGUAGE plpgsql AS $$
 DECLARE
     idle text[];
+    busy text[];
 BEGIN
-    IF NOT pg_try_advisory_xact_lock(treadle.lock_key('gates')) THEN
-        RETURN 0;
-    END IF;
     IF (SELECT number FROM treadle.wakeups ORDER BY number LIMIT 1) IS NOT NULL THEN
-        PERFORM treadle.open_gates(now);
+        PERFORM treadle.open_gates(now, false);
     END IF;
     idle := ARRAY(
-        SELECT name FROM treadle.gates
-        WHERE idle_from <= now AND held = 0 AND opens_at IS NULL AND idle_at <= now
-            AND coalesce((reservations -> 0 ->> 'until')::bigint, 0) <= now
+        SELECT name FROM treadle.gates WHERE idle_from <= now AND treadle.is_idle(gates, now)
         ORDER BY idle_from LIMIT bound
     );
+    IF idle = '{}' THEN
+        RETURN 0;
+    END IF;
+    busy := treadle.lock_gates(idle, false);
+    WITH gone AS (
+        DELETE FROM treadle.gates WHERE name = ANY (idle) AND name <> ALL (busy) AND treadle.is_idle(gates, now)
+        RETURNING name
+    )
+    SELECT coalesce(array_agg(name), '{}') INTO idle FROM gone;
     DELETE FROM treadle.rate_starts WHERE gate = ANY (idle);
-    DELETE FROM treadle.gates WHERE name = ANY (idle);
     RETURN cardinality(idle);
 END $$;
 
