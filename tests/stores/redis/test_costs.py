@@ -65,6 +65,16 @@ def test_a_job_in_a_lane_of_its_own_takes_four_commands(server: RedisServer, con
     assert len(drain_commands(server, jobs, 100, ClaimRequest(tasks, None, 100))) < 4 * 100 + 60
 
 
+def test_a_claim_passes_over_more_held_lanes_than_it_asks_for_jobs(server: RedisServer, connect: Open) -> None:
+    jobs, tasks = Driver(connect(server.url)), numbered(8, "task")
+    jobs.limit(rule(1, keyed=True), on="queue:default")
+    jobs.store.enqueue(
+        [new(task, task=task, keys=(("gate", key),)) for task, key in zip(tasks, "xxxxyzwv", strict=True)]
+    )
+    reply = jobs.exchange(requests=[ClaimRequest([task for task in tasks if task != "task5"], None, 3)])
+    assert [claim.id for claim in reply.claims] == ["task0", "task4", "task6"]
+
+
 def test_a_unique_job_takes_only_the_reads_of_its_key(server: RedisServer, connect: Open) -> None:
     jobs = Driver(connect(server.url))
     jobs.store.enqueue([new(id, dedupe=Dedupe(id, "finished")) for id in numbered(100)])

@@ -1,6 +1,7 @@
 """What is particular to Redis in its migration, and in sharing a namespace with later releases."""
 
 import json
+import struct
 from contextlib import ExitStack, closing
 from itertools import count
 
@@ -14,9 +15,9 @@ from treadle.model.errors import IncompatibleStore, StoreSealed, StoreUnavailabl
 from treadle.stores.formats import FORMAT, RELEASE
 from treadle.stores.redis.addresses import read_url
 from treadle.stores.redis.client import ScriptClient
-from treadle.stores.types import Seal
+from treadle.stores.types import SECOND, Seal
 from treadle.stores.urls import open_store
-from treadle.testing.conformance.driver import Driver, numbered
+from treadle.testing.conformance.driver import Driver, numbered, rule
 from treadle.testing.conformance.portable import dump
 
 from .conftest import Open, Start, command, run_one
@@ -72,8 +73,20 @@ def test_a_migration_leaves_no_old_name_and_indexes_every_scope(server: RedisSer
     assert {record.scope for record in records} == {scope for scope in scopes if not scope.startswith("job:")}
     old_keys = b"crowded judged line numbers plain pulse pulses runs migration".split()
     assert not {key.partition(b":")[0] for key in stored}.intersection(old_keys)
+    assert not [key for key in stored if key.startswith(b"parked") and b"Ordered" in key]
     text = repr({key: value for key, value in stored.items() if key != b"records:schedules"})
     assert [old for old in ("plain:", "watched", "lines", "limited:0", "ordered:0") if old in text] == []
+
+
+def test_a_migrated_rate_remembers_its_starts(server: RedisServer, connect: Open) -> None:
+    load_sample(server)
+    jobs = Driver(connect(server.url))
+    command(server, "HSET", "{app}:gates", "gate", struct.pack("<6d", 0, 0, -1, jobs.now + SECOND, 0, 0))
+    command(server, "LPUSH", "{app}:starts:gate", jobs.now, jobs.now)
+    jobs.store.migrate(force=True)
+    jobs.limit(rule(3, period=SECOND))
+    jobs.add("a", "b")
+    assert jobs.claim() == ["a"]
 
 
 class Killed(BaseException):

@@ -1,10 +1,12 @@
 """What is particular to Redis in lines, ranks and the look ahead among due jobs."""
 
+import pytest
+import redis
 from support.servers import RedisServer
 
 from treadle.stores.types import FAIR_MEMORY, SECOND, Gate, Retention
 from treadle.testing.conformance.driver import Driver, new, numbered, rule
-from treadle.testing.conformance.fairness import FAIR, share
+from treadle.testing.conformance.fairness import FAIR, run, share
 from treadle.testing.conformance.lines import X, Y, first_exchange
 
 from .conftest import Open, command
@@ -47,6 +49,39 @@ def test_jobs_that_a_line_let_out_together_keep_their_order_when_the_gate_shuts(
     assert jobs.store.gates() == [Gate("gate#x", 40, 60, None)]
     jobs.exchange([jobs.outcome(id) for id in numbered(40)])
     assert jobs.claim() == numbered(80)[40:]
+
+
+@pytest.mark.parametrize("priority", [0, 1])
+def test_jobs_that_a_line_let_out_early_are_not_rewritten_and_can_still_be_changed(
+    server: RedisServer, connect: Open, priority: int
+) -> None:
+    jobs = Driver(connect(server.url))
+    jobs.limit(rule(3, keyed=True))
+    jobs.add(*"abcdefgh", keys=X, priority=priority)
+    with redis.Redis.from_url(server.url) as client:
+        before = client.hmget("{app}:jobs", [*"cde"])
+        assert jobs.claim(2) == ["a", "b"]
+        assert client.hmget("{app}:jobs", [*"cde"]) == before
+    jobs.patch("c", state="cancelled")
+    jobs.patch("d", errors="[]")
+    assert jobs.claim() == ["d"]
+    assert jobs.store.gates() == [Gate("gate#x", 3, 4, None)]
+    jobs.exchange([jobs.outcome(id) for id in "abd"])
+    assert (run(jobs, 100), jobs.counts()) == ("e f g h", {"completed": 7, "cancelled": 1})
+    assert command(server, "KEYS", "*line*") == []
+
+
+def test_a_tenant_that_keeps_starting_jobs_keeps_its_rank(server: RedisServer, connect: Open) -> None:
+    jobs = Driver(connect(server.url))
+    share(jobs)
+    for id in "ab":
+        jobs.add_as("completed", id, keys=((FAIR, "busy"),))
+        jobs.clock.advance(0.75 * FAIR_MEMORY / SECOND)
+        jobs.sweep()
+        assert command(server, "HEXISTS", "{app}:ranks", f"{FAIR}#busy")
+    jobs.clock.advance(0.25 * FAIR_MEMORY / SECOND)
+    jobs.sweep()
+    assert command(server, "HKEYS", "{app}:ranks") == [FAIR]
 
 
 def test_more_ranks_than_one_exchange_resets_go_with_their_rule(server: RedisServer, connect: Open) -> None:

@@ -3,7 +3,7 @@
 from treadle.model.constants import DEFAULT_ATTEMPTS
 from treadle.stores.encoding import to_json
 from treadle.stores.formats import FORMAT, OLDEST_RELEASE, RELEASE, release_key
-from treadle.stores.types import EXEMPT, FINISHED, NEEDS_KEYS, SECOND, STATES, Claim, Retention
+from treadle.stores.types import EXEMPT, FINISHED, NEEDS_KEYS, SECOND, STATES, Retention
 
 # These are part of the stored format.
 SEP = "\x1f"  # joins two names; it is a control character, which no name may hold
@@ -15,7 +15,7 @@ ENDS_CHANNEL = "ends"  # likewise; a message is the ids of marked jobs, joined b
 WRONG_FORMAT = "format "  # starts a script's refusal of a namespace, and the format key's text follows
 SEALED = "sealed "  # starts a script's refusal of a write, and the seal follows as JSON
 PAGE_ITEMS = 1000  # the most jobs, records or gates in one page
-CLAIM_WIDTH = len(Claim._fields) - 1  # values in a reply for each claim: all of its fields but the token
+GROUP_WIDTH = 8  # values in a reply for each group of claims: its size, and all fields but the id, token and arguments
 
 
 def keep_json(keep: Retention) -> str:
@@ -40,9 +40,11 @@ LUA_CONSTANTS: dict[str, object] = {
     "ARGS_KEY": ARGS_KEY,
     "WAKE_CHANNEL": WAKE_CHANNEL,
     "ENDS_CHANNEL": ENDS_CHANNEL,
-    "CLAIM_WIDTH": CLAIM_WIDTH,
+    "GROUP_WIDTH": GROUP_WIDTH,
     "DEFAULT_ATTEMPTS": DEFAULT_ATTEMPTS,
     "DEFAULT_KEEP_JSON": keep_json(Retention()),
+    # Ends the layout of six numbers. Redis searches a small hash from its start, unless a value has over 64 bytes.
+    "PADDING": "x" * 17,
     "INLINE_BYTES": 512,  # a longer payload is kept apart from its job
     "RECEIPT_KEEP": 60 * SECOND,  # how long a call's reply is kept for a resend; it must outlast `protocol.DEADLINE`
 }

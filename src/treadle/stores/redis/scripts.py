@@ -36,8 +36,9 @@ local lazy_inputs, lazy_outputs = {{{inputs}}}, nil
 function lazy()
 if lazy_was_used then return lazy_outputs end
 local {inputs} = unpack(lazy_inputs, 1, {count})
+lazy_outputs = {{}}
 {statements}
-lazy_outputs, lazy_was_used = {{{outputs}}}, true
+lazy_was_used = true
 return lazy_outputs
 end"""
 
@@ -97,17 +98,18 @@ def script(name: str) -> Script:
         lazy_part = _LAZY_PART.format(
             inputs=", ".join(inputs),
             count=len(inputs),
-            statements="\n".join(_blocks(library_files, lazy, set(lazy_names))),
-            outputs=", ".join(f"{used} = {used}" for used in lazy_names),
+            statements="\n".join(_blocks(library_files, lazy, set(), frozenset(lazy_names))),
         )
         parts = ["local lazy, lazy_was_used", *parts, lazy_part]
     return _script_of("\n".join([flags.text, *parts, *(statement.text for statement in body)]))
 
 
-def _blocks(library: list[LuaFile], chosen: set[Statement], used_later: set[str]) -> list[str]:
+def _blocks(
+    library: list[LuaFile], chosen: set[Statement], used_later: set[str], outputs: frozenset[str] = frozenset()
+) -> list[str]:
     """Returns the chosen statements, with each file's in a block that ends the scope of the names that only it uses.
 
-    Lua allows a function only 200 locals at one time.
+    Lua allows a function only 200 locals at one time. Each of `outputs` is also stored in the table `lazy_outputs`.
     """
     blocks: list[str] = []
     used_later = set(used_later)
@@ -115,11 +117,13 @@ def _blocks(library: list[LuaFile], chosen: set[Statement], used_later: set[str]
         statements = [statement for statement in file.statements if statement in chosen]
         shared = [statement for statement in statements if statement.defines & used_later]
         texts = [each.text.removeprefix("local ") if each in shared else each.text for each in statements]
+        defined = {name for statement in statements for name in statement.defines}
+        stores = [f"lazy_outputs.{name} = {name}" for name in sorted(defined & outputs)]
         if shared == statements:
-            blocks.append("\n".join(statement.text for statement in statements))
+            blocks.append("\n".join([*(statement.text for statement in statements), *stores]))
         else:
             names = ", ".join(sorted(name for statement in shared for name in statement.defines))
-            blocks.append("\n".join([names and f"local {names}", "do", *texts, "end"]))
+            blocks.append("\n".join([names and f"local {names}", "do", *texts, *stores, "end"]))
         used_later.update(*(statement.uses for statement in statements))
     return blocks[::-1]
 

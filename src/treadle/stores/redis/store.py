@@ -112,7 +112,7 @@ class RedisStore:
         self, owner: LeaseOwner, number: int, outcomes: Sequence[Outcome], requests: Sequence[ClaimRequest]
     ) -> ExchangeReply:
         token = f"{owner.id}:{number}"
-        now, claim_fields, overruled, next_at, needs_followup, was_costly = self._call(
+        now, ids, args, groups, overruled, next_at, needs_followup, was_costly = self._call(
             "exchange",
             *[wire.name_set(request.tasks) for request in requests],
             owner=owner.id,
@@ -125,8 +125,9 @@ class RedisStore:
             **({"declared": owner.declared} if owner.declared else {}),
         )
         self._server_is_slower = bool(was_costly)
-        claims = wire.claims(claim_fields, token)
-        if large := [claim.id for claim in claims if claim.args is None]:
+        claims = wire.claims(ids, args, groups, token)
+        if None in args:
+            large = [claim.id for claim in claims if claim.args is None]
             claims = with_args(claims, self._read_large_args(large))
         return ExchangeReply(now, claims, wire.overruled(overruled), next_at, bool(needs_followup))
 

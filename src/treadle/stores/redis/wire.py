@@ -7,13 +7,13 @@ import json
 import os
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from itertools import groupby, repeat
+from itertools import chain, groupby, repeat
 from operator import attrgetter, countOf
 from typing import Any
 
 from treadle.model.errors import InvalidArguments, JobIdTaken, JobNotFound, QueueFull
 from treadle.stores.encoding import to_json
-from treadle.stores.redis.constants import CLAIM_WIDTH, SEP, STATE_NUMBERS, keep_json
+from treadle.stores.redis.constants import GROUP_WIDTH, SEP, STATE_NUMBERS, keep_json
 from treadle.stores.types import (
     FINISHED,
     STATES,
@@ -138,10 +138,16 @@ def enqueued(jobs: Sequence[NewJob], reply: list[Any]) -> list[Enqueued]:
     return results
 
 
-def claims(values: list[Any], token: str) -> list[Claim]:
-    """Decodes the flat list of an exchange's claims. Their `args` are None if the script left them out."""
-    each = iter(values)  # `zip` takes a claim's id from it, then the fields that follow the token
-    return list(map(to_claim, zip(each, repeat(token), *[each] * (CLAIM_WIDTH - 1))))
+def claims(ids: list[str], args: list[str | None], groups: list[Any], token: str) -> list[Claim]:
+    """Decodes an exchange's claims, which claimed.lua describes. Their `args` are None if the script left them out."""
+    columns: list[Any] = [groups[at::GROUP_WIDTH] for at in range(GROUP_WIDTH)]
+    sizes = columns.pop(0)
+    if len(sizes) == 1:
+        columns = list(map(repeat, groups[1:]))
+    elif len(sizes) < len(ids):
+        columns = [chain.from_iterable(map(repeat, column, sizes)) for column in columns]
+    tasks, queues, *others = columns
+    return list(map(to_claim, zip(ids, repeat(token), tasks, queues, args, *others)))
 
 
 def overruled(values: list[Any]) -> dict[tuple[str, str], State | None]:

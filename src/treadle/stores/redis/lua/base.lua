@@ -6,6 +6,7 @@
 --
 -- export: CHUNK, NONE, NULL, PREFIX, SEP, any_exists, call, call_for_each, commit, defer, digits, fetch, given
 -- export: listeners, lowest_score, now, pack, request, scored_up_to, sealed_for, set_score, stored_format, unpack_from
+-- export: write_each
 
 local PREFIX = string.sub(KEYS[1], 1, -#'format' - 1) -- starts every key, with the namespace's hash tag
 local SEP = '${SEP}' -- joins two names; it is a control character, which no name may hold
@@ -104,6 +105,14 @@ local function call_for_each(command, key, list)
     for at = 1, #more do values[first + at - 1] = more[at] end
   end
   return values
+end
+
+-- Runs a command that writes a list's values, singly or in pairs, however long the list is.
+local function write_each(command, key, list)
+  local count = #list
+  for first = 1, count, CHUNK do
+    call(command, key, unpack(list, first, count - first < CHUNK and count or first + CHUNK - 1))
+  end
 end
 
 -- Returns the values of a hash's fields, with false for those that the hash lacks.

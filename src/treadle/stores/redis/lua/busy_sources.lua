@@ -14,11 +14,11 @@ local FEW_SOURCES = 16 -- up to this many busy sources, the simplest way to sear
 -- Searching the text is cheaper than making a set, unless there will be many searches.
 local function name_matcher(names, searches)
   if searches <= FEW_SOURCES then
-    return function(name) return string.find(names, SEP .. name .. SEP, 1, true) end
+    return function(name) return string.find(names, SEP .. name .. SEP, 1, true) ~= nil end
   end
   local set = {}
   for name in string.gmatch(names, '[^${SEP}]+') do set[name] = true end
-  return function(name) return set[name] end
+  return function(name) return set[name] or false end
 end
 
 -- Returns the names in such text as a list.
@@ -41,18 +41,24 @@ local function possible_sources(claim_request, tasks, most)
   return sources
 end
 
--- Returns each source that has jobs, and its score, in one flat list. It reads them all, or looks up each one that the
--- request could take from, whichever are fewer.
+-- Looks up sources, and returns those that have jobs as `busy_sources` does.
+local function look_up_sources(sources)
+  local found, scores, busy = {}, {}, {}
+  for at, score in ipairs(call_for_each('ZMSCORE', BUSY_SOURCES, sources)) do
+    if score and not scores[sources[at]] then found[#found + 1], scores[sources[at]] = sources[at], tonumber(score) end
+  end
+  table.sort(found, function(a, b) return scores[a] < scores[b] end)
+  for at, source in ipairs(found) do busy[at * 2 - 1], busy[at * 2] = source, scores[source] end
+  return busy
+end
+
+-- Returns each source that has jobs, and its score, in one flat list by score. It reads them all, or looks up each one
+-- that the request could take from, whichever are fewer.
 local function busy_sources(claim_request, tasks)
   flush_sources()
   local count = call('ZCARD', BUSY_SOURCES)
   if count == 0 then return NONE end
   local is_crowded = count > FEW_SOURCES and count > 2 * claim_request.task_count
   local sources = is_crowded and lazy().possible_sources(claim_request, tasks, count)
-  if not sources then return call('ZRANGE', BUSY_SOURCES, '0', '-1', 'WITHSCORES') end
-  local busy = {}
-  for at, score in ipairs(call_for_each('ZMSCORE', BUSY_SOURCES, sources)) do
-    if score then busy[#busy + 1], busy[#busy + 2] = sources[at], score end
-  end
-  return busy
+  return sources and lazy().look_up_sources(sources) or call('ZRANGE', BUSY_SOURCES, '0', '-1', 'WITHSCORES')
 end

@@ -5,32 +5,46 @@
 --
 -- import base: NULL, PREFIX, SEP, call, defer, digits, fetch, now, pack, request, unpack_from
 -- import busy_sources: busy_sources, name_matcher
+-- import claimed: add_claim, claimed
 -- import heap: heap_pop, heap_push, precedes
--- import indexes: changed_sources, held_key_for, source_of
--- import jobs: JOB_LAYOUT, NEVER, split_refs
+-- import indexes: changed_sources, source_of
+-- import jobs: JOB_LAYOUT, NEVER, ORDER_AT, ORDER_LAYOUT, WHOLE_LAYOUT, split_refs
 -- import keys: JOBS, PAUSED, UNRANKED
 -- import lanes: lane_of
 -- import limits: has_rules
 -- import loader: lazy, lazy_was_used
--- import start: add_claim, can_wait, claimed, count_start, start_extras, start_or_park
+-- import start: can_wait, start_extras, start_or_park
 -- export: fill_request
 
 local MAX_READ = 500 -- jobs in one read of a source
 
 -- Adds a cursor on a source to a queue's heap. A cursor's `priority`, `rank` and `seq` are a lower bound: no job that
--- it has yet to give comes before them.
+-- it has yet to give comes before them. Its `read` has the jobs that it has read, until it has given them all.
 local function open_cursor(queue, source, lane_name, is_unranked, priority, seq, rank)
   local cursor = {
     source = source, lane = lane_name, is_unranked = is_unranked, priority = priority, seq = seq, rank = rank,
+    read = false, read_size = false,
   }
   queue.cursors[source] = cursor
   heap_push(queue.heap, cursor)
   return cursor
 end
 
+-- Opens cursors on the sources that `queues_with_work` put off.
+local function open_later_sources(queue)
+  local later = queue.later
+  queue.later, later.closed = nil, true
+  for _, at in ipairs(later) do
+    local source = later.busy[at]
+    local lane_name, task = string.match(source, '^%a+:([^${SEP}]*${SEP}(.*))')
+    if later.wants_task(task) then open_cursor(queue, source, lane_name, true, 0, tonumber(later.busy[at + 1])) end
+  end
+end
+
 -- Has a queue's cursors find a job that has just entered its source.
 local function follow_woken_job(queue, job)
   local source = source_of(job)
+  if queue.later and not queue.cursors[source] then open_later_sources(queue) end
   local old = queue.cursors[source]
   local read = old and old.read
   if read and read.last and precedes(read.last, job) then -- a later read of the old cursor will find the job
@@ -54,7 +68,7 @@ local function read_source(cursor, share)
   local packed_jobs = (lazy_was_used or #ids == 0) and fetch(JOBS, ids) or redis.call('HMGET', JOBS, unpack(ids))
   local last = nil
   if #ids > 0 and has_rules(lane_of(cursor.lane)) then -- where starts often wake other jobs
-    local _, _, _, _, priority, seq = unpack_from(JOB_LAYOUT, packed_jobs[#ids])
+    local priority, seq = unpack_from(ORDER_LAYOUT, packed_jobs[#ids], ORDER_AT)
     last = {priority = priority, seq = seq, rank = ranks and ranks[#ids] or nil}
   end
   cursor.read = {
@@ -63,50 +77,64 @@ local function read_source(cursor, share)
   cursor.read_size = size * 2
 end
 
+-- Takes out of a source the jobs at these positions of a read, which the fast path has started.
+local function remove_started(read, first, last)
+  if first > last then return end
+  if lazy_was_used then return call('ZREM', read.key, unpack(read.ids, first, last)) end
+  redis.call('ZREMRANGEBYRANK', read.key, '0', digits(last - first)) -- only the fast path has changed the source
+end
+
 -- Starts or parks the jobs that a cursor has read, until `goal` jobs are claimed or another cursor's job comes first.
 -- Returns true if the cursor may have more to give.
 local function claim_from_cursor(queue, cursor, goal)
   local lane, read, source, next_cursor = lane_of(cursor.lane), cursor.read, cursor.source, queue.heap[1]
-  local ids, ranks, packed_jobs, source_key = read.ids, read.ranks, read.packed_jobs, read.key
+  local ids, ranks, packed_jobs = read.ids, read.ranks, read.packed_jobs
   local is_plain_source = cursor.is_unranked and not has_rules(lane)
   local token, is_ahead = request.token, claimed.is_ahead
-  local held = held_key_for(token)
-  for at = read.at, #ids do
+  local first = read.at -- of the jobs that the fast path has started, and that are still in the source
+  for at = first, #ids do
     local id, packed = ids[at], packed_jobs[at]
-    local _, _, version, attempt, priority, seq, origin, enqueued_at, run_at, _, _, _, lane_name, keep, spec, args,
-      result, extras_at = unpack_from(JOB_LAYOUT, packed)
     local is_done = claimed.count >= goal or claimed.work_budget <= 0
     if is_done or next_cursor or not is_plain_source then
+      local priority, seq = unpack_from(ORDER_LAYOUT, packed, ORDER_AT)
       read.at, cursor.priority, cursor.seq, cursor.rank = at, priority, seq, ranks and ranks[at] or nil
       if is_done or (next_cursor and precedes(next_cursor, cursor)) then
         if is_plain_source and changed_sources[source] ~= true then changed_sources[source] = seq end
+        remove_started(read, first, at - 1)
         return true
       end
     end
-    if is_ahead and (has_rules(lane) or not lazy().can_wait(id, packed, extras_at, spec, attempt)) then
+    if is_ahead and (has_rules(lane) or not lazy().can_wait(id, packed)) then
       claimed.work_budget = 0 -- which ends the request in the other queues too
       changed_sources[source] = true
+      remove_started(read, first, at - 1)
       return false
     end
-    local extras = is_plain_source and (extras_at > #packed and '' or lazy().start_extras(id, packed, extras_at))
-    if extras then -- the fast path: all that `start_or_park` would do for this job
-      defer('ZREM', source_key, id)
-      defer('SADD', held, id)
-      defer('HSET', JOBS, id, pack(
-        JOB_LAYOUT, ${RUNNING}, 0, version + 1, attempt + 1, priority, seq, origin, enqueued_at, run_at, now, NEVER,
-        token, lane_name, keep, spec, args, result
-      ) .. extras)
-      count_start(lane, enqueued_at, run_at)
-      add_claim(id, lane, args, spec, attempt + 1, nil, enqueued_at, run_at)
-    else
-      cursor.priority, cursor.seq = priority, seq
+    local extras
+    if is_plain_source then
+      local _, _, version, attempt, priority, seq, origin, enqueued_at, run_at, _, _, _, lane_name, keep, spec, args,
+        result, extras_at = unpack_from(JOB_LAYOUT, packed)
+      extras = extras_at > #packed and '' or lazy().start_extras(id, packed, extras_at)
+      if extras then -- the fast path: all that `start_or_park` would do for this job
+        defer('HSET', JOBS, id, pack(
+          WHOLE_LAYOUT, ${RUNNING}, 0, version + 1, attempt + 1, priority, seq, origin, enqueued_at, run_at, now, NEVER,
+          token, lane_name, keep, spec, args, result, extras
+        ))
+        add_claim(id, lane, args, spec, attempt + 1, false, enqueued_at, run_at)
+      else
+        cursor.priority, cursor.seq = priority, seq
+        remove_started(read, first, at - 1)
+      end
+    end
+    if not extras then
       local woken = lazy().start_or_park(id, packed)
       for index = 1, #woken do lazy().follow_woken_job(queue, woken[index]) end
       if cursor.closed or lane.is_held then return false end
-      next_cursor = queue.heap[1]
+      next_cursor, first = queue.heap[1], at + 1
     end
   end
-  cursor.read, changed_sources[source] = nil, true
+  remove_started(read, first, #ids)
+  cursor.read, changed_sources[source] = false, true
   return not read.is_last
 end
 
@@ -115,7 +143,9 @@ local function claim_from_queue(queue, count)
   local goal, heap = claimed.count + count, queue.heap
   while claimed.count < goal and claimed.work_budget > 0 and #heap > 0 do
     local cursor = heap_pop(heap)
-    if not cursor.closed then
+    if cursor == queue.later then
+      open_later_sources(queue)
+    elseif not cursor.closed then
       if not cursor.read then read_source(cursor, math.ceil((goal - claimed.count) / (#heap + 1))) end
       if claim_from_cursor(queue, cursor, goal) then
         heap_push(heap, cursor)
@@ -136,25 +166,39 @@ local function by_name(a, b)
   return #a.name < #b.name
 end
 
--- Returns the unpaused queues that have jobs for a claim request, sorted by name, with a cursor on each source.
+-- Returns the unpaused queues that have jobs for a claim request, sorted by name, with cursors on their sources.
+--
+-- Unranked sources come by seq, so a request seldom reaches more of a queue's than its limit. The positions of the rest
+-- go in the queue's `later`, which stands for them in the heap.
 local function queues_with_work(claim_request, tasks)
   local busy, queues, queue_named = busy_sources(claim_request, tasks), {}, {}
-  local wants_task = name_matcher(tasks, #busy / 2)
+  local wants_task, later = name_matcher(tasks, #busy / 2), nil
   for at = 1, #busy, 2 do
     local source, score = busy[at], busy[at + 1]
-    local kind, lane_name, name, task = string.match(source, '^(%a+:)(([^${SEP}]*)${SEP}(.*))')
-    if wants_task(task) then
-      if queue_named[name] == nil then
+    if later and string.find(source, later.start, 1, true) == 1 then
+      later[#later + 1] = at
+    else
+      local kind, lane_name, name, task = string.match(source, '^(%a+:)(([^${SEP}]*)${SEP}(.*))')
+      local queue = wants_task(task) and queue_named[name]
+      if queue == nil then
         local wanted = claim_request.queues == NULL or string.find(claim_request.queues, SEP .. name .. SEP, 1, true)
-        local queue = wanted and call('HEXISTS', PAUSED, name) == 0 and {name = name, heap = {}, cursors = {}}
-        queue_named[name] = queue or false
+        queue = wanted and call('HEXISTS', PAUSED, name) == 0 and {name = name, heap = {}, cursors = {}} or false
+        queue_named[name] = queue
         if queue then table.insert(queues, queue) end
       end
-      local queue = queue_named[name]
-      if queue and kind == UNRANKED then
+      if queue and kind ~= UNRANKED then
+        open_cursor(queue, source, lane_name, false, tonumber(score), 0)
+      elseif queue and #queue.heap < claim_request.limit then
         open_cursor(queue, source, lane_name, true, 0, tonumber(score)) -- there, a job's score is its seq
       elseif queue then
-        open_cursor(queue, source, lane_name, false, tonumber(score), 0)
+        if not queue.later then
+          queue.later = {
+            priority = 0, seq = tonumber(score), start = kind .. name .. SEP, busy = busy, wants_task = wants_task,
+          }
+          heap_push(queue.heap, queue.later)
+        end
+        later = queue.later
+        later[#later + 1] = at
       end
     end
   end

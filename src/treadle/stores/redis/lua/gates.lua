@@ -11,13 +11,13 @@
 -- import keys: ordered_gate_key, parked_key, parked_lanes_key
 -- import lines: advance_lines, flush_lines, join_lines, leave_lines, recheck_lines
 -- import ranks: set_rank
--- export: EXPIRED, flush_gates, front_of, gate_of, leave_gates, leave_ordered_gate, ordered_gates_of, park, place_job
--- export: reopen_gate, wake_at, wake_gate, wake_next_job, wake_parked_jobs
+-- export: EXPIRED, flush_gates, front_of, gate_of, is_ordered_gate, leave_gates, leave_ordered_gate, ordered_gates_in
+-- export: ordered_gates_of, park, place_job, reopen_gate, wake_at, wake_gate, wake_next_job, wake_parked_jobs
 
--- held, parked, opens_at, idle_at, drawn, drawn_at. A rate with a burst lacked `drawn` tokens at the time `drawn_at`.
--- `parked` includes the jobs that are in line behind a parked one. Any reservations (see costs.lua) follow as
--- MessagePack.
-local GATE_LAYOUT = '<dddddd'
+-- held, parked, opens_at, idle_at, drawn, drawn_at, starts, surplus. `parked` includes the jobs that are in line behind
+-- a parked one. A rate with a burst lacked `drawn` tokens at the time `drawn_at`. windows.lua describes the last two.
+-- The last byte makes 65, as PADDING in constants.py explains. Any reservations (see costs.lua) follow as MessagePack.
+local GATE_LAYOUT = '<ddddddddx'
 
 -- The `parked_on` of an expired job, which keeps it from claims until the sweep finds it. No gate has this name.
 local EXPIRED = ''
@@ -35,11 +35,13 @@ local function gate_of(name)
   local gate = gates[name]
   if not gate then
     local stored = call('HGET', GATES, name)
-    local held, parked, opens_at, idle_at, drawn, drawn_at, rest_at = 0, 0, NEVER, 0, 0, 0, nil
-    if stored then held, parked, opens_at, idle_at, drawn, drawn_at, rest_at = unpack_from(GATE_LAYOUT, stored) end
+    local held, parked, opens_at, idle_at, drawn, drawn_at, starts, surplus, rest_at = 0, 0, NEVER, 0, 0, 0, 0, 0, nil
+    if stored then
+      held, parked, opens_at, idle_at, drawn, drawn_at, starts, surplus, rest_at = unpack_from(GATE_LAYOUT, stored)
+    end
     gate = {
       held = held, parked = parked, opens_at = opens_at, idle_at = idle_at, drawn = drawn, drawn_at = drawn_at,
-      stored = stored,
+      starts = starts, surplus = surplus, stored = stored,
       reservations = stored and rest_at <= #stored and cmsgpack.unpack(string.sub(stored, rest_at)) or NONE,
     }
     gates[name] = gate
@@ -58,14 +60,42 @@ local function wake_at(name, due)
   if due < (gate.opens_at == NEVER and ${UNTIL_RESUMED} or gate.opens_at) then gate.opens_at = due end
 end
 
+local known_ordered_gates = {} -- by their JSON, what `ordered_gates_in` has returned
+
+-- Returns the ordered gates in a job's JSON, each with the fields of `OrderedGate`. The list must not be changed.
+local function ordered_gates_in(json)
+  local found = known_ordered_gates[json]
+  if not found then
+    found = cjson.decode(json)
+    for at = 1, #found do found[at] = {gate = found[at][1], skip_failed = found[at][2]} end
+    known_ordered_gates[json] = found
+  end
+  return found
+end
+
+-- Returns the job's ordered gates, as `ordered_gates_in` does.
+local function ordered_gates_of(job)
+  return job.ordered_gates and ordered_gates_in(job.ordered_gates) or NONE
+end
+
+-- Says whether a gate is one of the job's ordered gates.
+local function is_ordered_gate(job, name)
+  local ordered = ordered_gates_of(job)
+  for at = 1, #ordered do
+    if ordered[at].gate == name then return true end
+  end
+  return false
+end
+
 -- Parks a job on a gate. The job must be out of its indexes.
 local function park(job, name)
   job.parked_on = name
   if not is_gate(name) then return end
   local gate = gate_of(name)
   gate.parked = gate.parked + 1
-  defer('ZADD', parked_key(name, job.lane), digits(job.priority), ranked_ref(job))
   recheck_lines(job)
+  if is_ordered_gate(job, name) then return end -- which wakes only its front, and so needs no list of parked jobs
+  defer('ZADD', parked_key(name, job.lane), digits(job.priority), ranked_ref(job))
   defer('SADD', parked_lanes_key(name), job.lane)
 end
 
@@ -74,9 +104,11 @@ local function unpark(job)
   local name = job.parked_on
   job.parked_on = nil
   if not (name and is_gate(name)) then return end
-  local gate, key = gate_of(name), parked_key(name, job.lane)
+  local gate = gate_of(name)
   gate.parked = gate.parked - 1
   recheck_lines(job)
+  if is_ordered_gate(job, name) then return end
+  local key = parked_key(name, job.lane)
   call('ZREM', key, ranked_ref(job))
   if call('EXISTS', key) == 0 then defer('SREM', parked_lanes_key(name), job.lane) end
 end
@@ -140,21 +172,6 @@ local function wake_parked_jobs()
   advance_lines()
 end
 
-local known_ordered_gates = {} -- by their JSON, what `ordered_gates_of` has returned
-
--- Returns the job's ordered gates, each with the fields of `OrderedGate`. The list must not be changed.
-local function ordered_gates_of(job)
-  local json = job.ordered_gates
-  if not json then return NONE end
-  local found = known_ordered_gates[json]
-  if not found then
-    found = cjson.decode(json)
-    for at = 1, #found do found[at] = {gate = found[at][1], skip_failed = found[at][2]} end
-    known_ordered_gates[json] = found
-  end
-  return found
-end
-
 -- Returns the id of the job at the front of an ordered gate, if any.
 local function front_of(name)
   return call('ZRANGE', ordered_gate_key(name), '0', '0')[1]
@@ -207,17 +224,17 @@ end
 
 -- Writes a gate, and those of its entries in the gates' indexes that have changed. Returns true if the stored gate
 -- has nothing left to remember, and the caller must delete it.
-local function write_gate(name, gate)
+local function write_gate(name, gate, edition)
   local held, parked, idle_at, stored, first = gate.held, gate.parked, gate.idle_at, gate.stored, gate.reservations[1]
   local opens_at, is_idle = parked > 0 and gate.opens_at or NEVER, held + parked == 0
   local packed = (not is_idle or idle_at > 0 or first ~= nil)
-    and pack(GATE_LAYOUT, held, parked, opens_at, idle_at, gate.drawn, gate.drawn_at)
+    and pack(GATE_LAYOUT, held, parked, opens_at, idle_at, gate.drawn, gate.drawn_at, gate.starts, gate.surplus)
   if first then packed = packed .. cmsgpack.pack(gate.reservations) end
   if packed == stored then return end
   if packed then defer('HSET', GATES, name, packed) end
   local old_held, old_parked, old_opens_at, old_idle_at = 0, 0, NEVER, 0
   if stored then old_held, old_parked, old_opens_at, old_idle_at = unpack_from(GATE_LAYOUT, stored) end
-  if opens_at ~= old_opens_at then set_score(OPENING_GATES, name, opens_at ~= NEVER and opens_at) end
+  if opens_at ~= old_opens_at then set_score(OPENING_GATES, name, opens_at ~= NEVER and digits(opens_at)) end
   if is_idle and packed then
     set_score(IDLE_GATES, name, digits(math.max(idle_at, first and first.ends_at or 0)))
   elseif stored and old_held + old_parked == 0 then
@@ -226,7 +243,7 @@ local function write_gate(name, gate)
   if idle_at > 0 and old_idle_at <= 0 then defer('ZADD', RATE_GATES, '0', name) end
   if parked ~= old_parked then set_score(GATES_BY_PARKED, name, parked > 0 and digits(-parked)) end
   if (parked > 0) ~= (old_parked > 0) then
-    set_score(GATES_BY_EDITION, name, parked > 0 and (call('GET', LIMITS_EDITION) or 0))
+    set_score(GATES_BY_EDITION, name, parked > 0 and edition)
   end
   return not packed
 end
@@ -235,9 +252,10 @@ end
 local function flush_gates()
   wake_parked_jobs()
   for name, count in pairs(flush_lines()) do gate_of(name).parked = gate_of(name).parked + count end
-  local emptied = {} -- deleted last, so that the writes are one command
+  local emptied, edition = {}, nil -- `emptied` are deleted last, so that the writes are one command
   for name, gate in pairs(gates) do
-    if write_gate(name, gate) then emptied[#emptied + 1] = name end
+    if gate.parked > 0 and not edition then edition = call('GET', LIMITS_EDITION) or '0' end
+    if write_gate(name, gate, edition) then emptied[#emptied + 1] = name end
     gates[name] = nil
   end
   for at = 1, #emptied do defer('HDEL', GATES, emptied[at]) end

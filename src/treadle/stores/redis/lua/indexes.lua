@@ -3,7 +3,7 @@
 -- import base: PREFIX, SEP, call, defer, digits, set_score
 -- import jobs: owner_of_token, ranked_ref, ref
 -- import keys: BUSY_SOURCES, DUE, RANKED, UNRANKED, held_key, state_key
--- export: changed_sources, flush_sources, held_key_for, index_job, source_of, unindex_job
+-- export: changed_sources, flush_sources, held_key_for, index_job, index_unparked, source_of, unindex_job
 
 -- By source, what to make of its entry in BUSY_SOURCES: its new score, or true if that must be read.
 local changed_sources = {}
@@ -69,6 +69,21 @@ local function index_ready_job(job, seq)
     set_score(indexes.ranked_key, ranked_ref(job), seq and digits(job.priority))
   end
   set_score(indexes.ready_key, job.id, seq)
+end
+
+-- Moves to their source `count` parked jobs that have no rank. `entries` is a flat list of their ids and seqs.
+local function index_unparked(lane_name, priority, entries, count)
+  local indexes = indexes_of(lane_name)
+  changed_sources[priority == 0 and indexes.unranked or indexes.ranked] = true
+  for at = 1, count * 2, 2 do
+    local id, seq = entries[at], entries[at + 1]
+    if priority == 0 then
+      set_score(indexes.unranked_key, id, seq)
+      set_score(indexes.ready_key, id, nil)
+    else
+      set_score(indexes.ranked_key, ranked_ref({id = id, seq = tonumber(seq)}), digits(priority))
+    end
+  end
 end
 
 -- Enters the job in the indexes that follow from its lane, state, run_at, rank, holder and `parked_on`. The caller must

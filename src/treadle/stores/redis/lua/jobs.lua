@@ -1,13 +1,15 @@
 -- A job as it is stored, and as a table.
 --
--- A packed job is the fields of JOB_LAYOUT, then any EXTRAS that it has as a MessagePack map. The fast paths rewrite
--- a job without building a table, and take none with an extra that they do not know. So a new one takes the slow path.
+-- A packed job is the fields of JOB_LAYOUT, then its extras: those of GATING_LAYOUT if it has any of them, and any
+-- OTHER_EXTRAS as a MessagePack map. The fast paths rewrite a job without building a table, and take none with an extra
+-- that they do not know. So a new one takes the slow path.
 --
--- import base: call, defer, fetch, pack, unpack_from
--- import keys: JOBS, held_key
--- export: ABSENT, APART, JOB_LAYOUT, NEVER, decode_job, decode_outline, held_jobs, holder_of, id_of, key_for, load_job
--- export: outline_extras, outline_of, owner_of_token, ranked_ref, read_gated_job, read_payload, ref, save_job
--- export: split_refs, write_job, write_outline, write_packed, write_payload
+-- import base: SEP, call, defer, fetch, pack, unpack_from
+-- import keys: JOBS, held_key, line_key
+-- export: ABSENT, APART, GATING_LAYOUT, GATING_MARK, JOB_LAYOUT, NEVER, ORDER_AT, ORDER_LAYOUT, WHOLE_LAYOUT
+-- export: decode_job, decode_outline, held_jobs, holder_of, id_of, key_for, load_job, outline_of, owner_of_token
+-- export: pack_extras, ranked_ref, read_gated_job, read_payload, ref, save_job, split_refs, write_job, write_outline
+-- export: write_packed, write_payload
 
 -- state, outcome, version, attempt, priority, seq, origin, enqueued_at, run_at, started_at, finished_at,
 -- token, lane, keep, spec, args, result
@@ -15,20 +17,30 @@
 -- `outcome` is the state that the attempt under `token` left the job in, or 0 if that attempt has not ended.
 -- `origin` is the random number of the call that stored the job, by which a resend of that call is known.
 local JOB_LAYOUT = '<BBI4i4i4ddddddssssss'
+local WHOLE_LAYOUT = '<BBI4i4i4ddddddssssssc0' -- for packing: the same, and then the packed extras
+local ORDER_LAYOUT, ORDER_AT = '<i4d', 11 -- of a packed job's priority and seq, and where those begin
 local NEVER = -1 -- in place of a time
 local ABSENT = '\255' -- in place of a payload that the job lacks; no UTF-8 text has this byte, or the next
 local APART = '\254' -- in place of a payload that is in ARGS or RESULTS
 
--- The fields that only some jobs have. Their names are part of the stored format.
-local EXTRAS = {
-  'errors', 'progress', 'expires_at', 'request', 'keys', 'ordered_gates', 'has_followup', 'parked_on', 'dedupe_key',
+-- The extras that gates and lines read at each of a job's moves. A layout costs less than MessagePack.
+--
+-- GATING_MARK, which starts no MessagePack map
+-- rank, or 0: see ranks.lua
+-- keys and ordered_gates, as JSON or empty
+-- line, or empty: see lines.lua
+-- parked_on, or ABSENT, or SEP for the job's `line`
+-- permits: the gates whose permits the running job holds, joined by SEP
+local GATING_LAYOUT, GATING_MARK = '<Bdsssss', 1
+
+-- The other fields that only some jobs have. Their names are part of the stored format.
+local OTHER_EXTRAS = {
+  'errors', 'progress', 'expires_at', 'request', 'has_followup', 'dedupe_key',
   'followup_since', -- set while the job needs follow-up
   'handed_to', -- the lease owner, if a patch made that another than the token's
   'woken_from', -- the gates that woke the job, each of which wakes another when this one moves on
-  'line', 'fair_line', -- the lines that the ready job is in: see lines.lua
+  'fair_line', -- see lines.lua
   'due_tag', -- what follows the job's ref in DUE
-  'rank', -- see ranks.lua
-  'permits', -- the gates whose permits the running job holds
   'has_needs', -- whether NEEDS has the job's dependencies
 }
 
@@ -49,6 +61,28 @@ local function read_payload(key, id, inline)
   return inline ~= ABSENT and inline
 end
 
+-- Returns a job's outline: a table of its extras, with only its id, state, lane, priority and seq beside them. That is
+-- all that gates, lines and indexes read of a ready job.
+local function outline_of(id, state, lane, priority, seq, packed, extras_at)
+  local job
+  if string.byte(packed, extras_at) == GATING_MARK then
+    local _, rank, keys, ordered_gates, line, parked_on, permits
+    _, rank, keys, ordered_gates, line, parked_on, permits, extras_at = unpack_from(GATING_LAYOUT, packed, extras_at)
+    job = {
+      id = id, state = state, lane = lane, priority = priority, seq = seq, rank = rank ~= 0 and rank or nil,
+      keys = keys ~= '' and keys or nil, ordered_gates = ordered_gates ~= '' and ordered_gates or nil,
+      line = line ~= '' and line or nil, permits = permits ~= '' and permits or nil,
+      parked_on = parked_on == SEP and line or parked_on ~= ABSENT and parked_on or nil,
+    }
+  else
+    job = {id = id, state = state, lane = lane, priority = priority, seq = seq}
+  end
+  if extras_at <= #packed then
+    for name, value in pairs(cmsgpack.unpack(string.sub(packed, extras_at))) do job[name] = value end
+  end
+  return job
+end
+
 -- Returns a packed job as a table.
 local function decode_job(id, packed)
   local state, outcome, version, attempt, priority, seq, origin, enqueued_at, run_at, started_at, finished_at,
@@ -59,7 +93,9 @@ local function decode_job(id, packed)
     token = token, lane = lane, keep = keep, spec = spec, args = args, result = result,
   }
   if extras_at <= #packed then
-    for name, value in pairs(cmsgpack.unpack(string.sub(packed, extras_at))) do job[name] = value end
+    for name, value in pairs(outline_of(id, state, lane, priority, seq, packed, extras_at)) do job[name] = value end
+    local is_early = job.line and job.parked_on == job.line and not call('ZSCORE', line_key(job.line), id)
+    if is_early then job.line, job.parked_on = nil, nil end -- see lines.lua
   end
   return job
 end
@@ -70,17 +106,22 @@ local function load_job(id)
   return packed and decode_job(id, packed)
 end
 
--- Returns the job's extras as a MessagePack map, or empty text if it has none.
+-- Returns the extras of a job or an outline as they are stored, or empty text if it has none.
 local function pack_extras(job)
-  local extras
-  for at = 1, #EXTRAS do
-    local value = job[EXTRAS[at]]
-    if value then
-      extras = extras or {}
-      extras[EXTRAS[at]] = value
+  local others
+  for at = 1, #OTHER_EXTRAS do
+    if job[OTHER_EXTRAS[at]] then
+      others = others or {}
+      others[OTHER_EXTRAS[at]] = job[OTHER_EXTRAS[at]]
     end
   end
-  return extras and cmsgpack.pack(extras) or ''
+  others = others and cmsgpack.pack(others) or ''
+  local keys, ordered_gates, line, parked_on = job.keys, job.ordered_gates, job.line, job.parked_on
+  if not (keys or ordered_gates or line or parked_on or job.permits or job.rank) then return others end
+  parked_on = parked_on and (parked_on == line and SEP or parked_on) or ABSENT
+  return pack(
+    GATING_LAYOUT, GATING_MARK, job.rank or 0, keys or '', ordered_gates or '', line or '', parked_on, job.permits or ''
+  ) .. others
 end
 
 local written = {} -- by id, what `write_packed` last wrote
@@ -100,26 +141,10 @@ end
 -- Writes the job without raising its version.
 local function write_job(job)
   write_packed(job.id, pack(
-    JOB_LAYOUT, job.state, job.outcome, job.version, job.attempt, job.priority, job.seq, job.origin, job.enqueued_at,
-    job.run_at, job.started_at, job.finished_at, job.token, job.lane, job.keep, job.spec, job.args, job.result
-  ) .. pack_extras(job))
-end
-
--- Returns a job's outline: a table of its extras, with only its id, state, lane, priority and seq beside them. That is
--- all that gates, lines and indexes read of a ready job, and it costs half as much as the whole table.
-local function outline_of(id, state, lane, priority, seq, packed, extras_at)
-  local job = extras_at <= #packed and cmsgpack.unpack(string.sub(packed, extras_at)) or {}
-  job.id, job.state, job.lane, job.priority, job.seq = id, state, lane, priority, seq
-  return job
-end
-
--- Returns an outline's extras as `pack_extras` does a job's.
-local function outline_extras(job)
-  local id, state, lane, priority, seq = job.id, job.state, job.lane, job.priority, job.seq
-  job.id, job.state, job.lane, job.priority, job.seq = nil, nil, nil, nil, nil
-  local extras = next(job) and cmsgpack.pack(job) or ''
-  job.id, job.state, job.lane, job.priority, job.seq = id, state, lane, priority, seq
-  return extras
+    WHOLE_LAYOUT, job.state, job.outcome, job.version, job.attempt, job.priority, job.seq, job.origin, job.enqueued_at,
+    job.run_at, job.started_at, job.finished_at, job.token, job.lane, job.keep, job.spec, job.args, job.result,
+    pack_extras(job)
+  ))
 end
 
 -- Returns the outline of a packed job, and the part of the packed job that comes before its extras.
@@ -130,7 +155,7 @@ end
 
 -- Writes a job whose extras alone have changed. The arguments are from `decode_outline`.
 local function write_outline(job, head)
-  write_packed(job.id, head .. outline_extras(job))
+  write_packed(job.id, head .. pack_extras(job))
 end
 
 -- Raises the job's version, and writes the job.
@@ -154,14 +179,14 @@ end
 
 -- Returns a job's ref: eight bytes that sort by seq, then its id. Redis orders equal scores by the members' bytes.
 local function ref(job)
-  return pack('>d', job.seq) .. job.id
+  return pack('>dc0', job.seq, job.id)
 end
 
 local RANK_MARK = 127 -- a byte that sorts after the first of any seq
 
 -- Returns a ref that sorts by rank and then seq. For a job with no rank, it is the same as `ref`.
 local function ranked_ref(job)
-  return job.rank and pack('>Bdd', RANK_MARK, job.rank, job.seq) .. job.id or ref(job)
+  return job.rank and pack('>Bddc0', RANK_MARK, job.rank, job.seq, job.id) or ref(job)
 end
 
 -- Returns the rank in a ranked ref, if it has one.

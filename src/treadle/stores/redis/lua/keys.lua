@@ -8,9 +8,9 @@
 -- export: ARGS, AWAITED, BUCKETS, BUSY_SOURCES, DECLARED, DEDUPE, DEDUPE_EXPIRY, DUE, DUE_SEEN, EXPIRING, FAIR_STARTS
 -- export: FOLLOWUPS, GATES, GATES_BY_EDITION, GATES_BY_PARKED, IDLE_GATES, JOBS, JOBS_BY_EDITION, LAST_CLAIMS, LEASES
 -- export: LIMITS, LIMITS_CHANGED, LIMITS_EDITION, LINES, NEEDS, OLD_RECEIPTS, OPENING_GATES, PAUSED, PRUNE_SECONDS
--- export: QUEUE_SIZES, RANKED, RANKS, RANKS_CHANGED, RATE_GATES, RECEIPTS, RESULTS, RUNNING_COUNTS, SCOPES, SEAL, SEQ
--- export: TOTALS, UNRANKED, WORKERS, bucket_key, held_key, line_key, ordered_gate_key, parked_key, parked_lanes_key
--- export: prune_key, queues_key, scope_keys, starts_key, state_key
+-- export: QUEUE_SIZES, RANKED, RANKS, RANKS_CHANGED, RATE_GATES, RECEIPTS, RESULTS, SCOPES, SEAL, SEQ, TOTALS, UNRANKED
+-- export: WORKERS, bucket_key, held_key, line_key, ordered_gate_key, parked_key, parked_lanes_key, prune_key
+-- export: queues_key, scope_keys, starts_key, state_key
 
 -- Jobs. Large payloads are kept apart, so that a change of state does not copy them.
 local JOBS = PREFIX .. 'jobs' -- hash: id to packed job
@@ -35,8 +35,7 @@ local PRUNE_SECONDS = PREFIX .. 'prunes' -- sorted set: each second that has a `
 
 -- Counts.
 local QUEUE_SIZES = PREFIX .. 'sizes' -- hash: queue to its number of unfinished jobs
-local RUNNING_COUNTS = PREFIX .. 'running_counts' -- hash: lane to its number of running jobs, if it has any
-local TOTALS = PREFIX .. 'totals' -- hash: every lane to its packed totals
+local TOTALS = PREFIX .. 'totals' -- hash: every lane to its packed totals and its number of running jobs
 local BUCKETS = PREFIX .. 'buckets' -- sorted set: each second that has a `bucket_key`
 
 -- Dedupe keys.
@@ -55,8 +54,8 @@ local LIMITS_CHANGED = PREFIX .. 'limits_changed' -- exists until every gate has
 
 -- Lines and ranks.
 local LINES = PREFIX .. 'lines' -- hash: name to packed line, for each line that has jobs parked on it
-local RANKS = PREFIX .. 'ranks' -- hash: a fair rule's name to its front, and each of its gates' to that key's rank
-local FAIR_STARTS = PREFIX .. 'fair_starts' -- sorted set: the gates in RANKS, by their last starts
+local RANKS = PREFIX .. 'ranks' -- hash: a fair rule's name to its front, and its gates' to their ranks and last starts
+local FAIR_STARTS = PREFIX .. 'fair_starts' -- sorted set: the gates in RANKS, by a time no later than their last starts
 local JOBS_BY_EDITION = PREFIX .. 'jobs_by_edition' -- sorted set: ids of the jobs with ranks, by the edition of those
 local RANKS_CHANGED = PREFIX .. 'ranks_changed' -- the edition that changed a fair rule, until no rank is older
 
@@ -108,7 +107,8 @@ local function line_key(line_name)
   return PREFIX .. 'inline:' .. line_name
 end
 
--- Names the sorted set of the ranked refs of one lane's jobs that are parked on a gate, by priority.
+-- Names the sorted set of the ranked refs of one lane's jobs that are parked on a gate, by priority. An ordered
+-- gate has none.
 local function parked_key(gate_name, lane_name)
   return PREFIX .. 'parked:' .. gate_name .. SEP .. lane_name
 end

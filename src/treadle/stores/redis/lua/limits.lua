@@ -1,13 +1,13 @@
 -- Deciding whether a ready job may start, and taking its permits. A rule has the fields of `LimitRule`.
 --
--- import base: NONE, call, digits, given, now, scored_up_to, set_score
+-- import base: NONE, SEP, call, given, now, scored_up_to, set_score
 -- import gates: EXPIRED, front_of, gate_of, ordered_gates_of, reopen_gate, wake_at
 -- import jobs: key_for
--- import keys: GATES_BY_EDITION, LIMITS, LIMITS_CHANGED, LIMITS_EDITION, OPENING_GATES, starts_key
+-- import keys: GATES_BY_EDITION, LIMITS, LIMITS_CHANGED, LIMITS_EDITION, OPENING_GATES
 -- import lanes: lane_of
 -- import limit_records: checked_rules
 -- import overrides: max_of, overrides, paused_until
--- import windows: add_start, forget_old_starts, start_past
+-- import windows: add_start, forget_old_starts, keep_newest_starts, start_past
 -- export: first_shut_gate, fits_at, gates_for, has_limits, has_rules, is_shut, refilled_at, rules_of, take_permit
 -- export: wake_opened_gates
 
@@ -31,7 +31,7 @@ local function rules_of(lane)
     local names = {'task:' .. lane.task, 'queue:' .. lane.queue}
     for at, record in ipairs(lane.limit_records) do
       for _, rule in ipairs(record and checked_rules(names[at], record) or NONE) do
-        rule.period, rule.burst = given(rule.period), given(rule.burst)
+        rule.period, rule.burst, rule.gate_start = given(rule.period), given(rule.burst), rule.name .. '#'
         table.insert(rule.keyed and keyed or rules, rule)
       end
     end
@@ -43,10 +43,10 @@ end
 
 -- Returns the name of a job's gate for an ordered rule, or nil if it has none.
 local function ordered_gate_for(job, rule)
-  local ordered, start = ordered_gates_of(job), rule.name .. '#'
+  local ordered, start = ordered_gates_of(job), rule.gate_start
   for at = 1, #ordered do
     local name = ordered[at].gate
-    if name == rule.name or string.sub(name, 1, #start) == start then return name end
+    if name == rule.name or string.find(name, start, 1, true) == 1 then return name end
   end
 end
 
@@ -63,7 +63,7 @@ local function gates_for(job, lane)
       name, lacks_key = nil, lacks_key or (key_for(job, name) ~= '${EXEMPT}' and not ordered_gate_for(job, rule))
     elseif rule.keyed then
       local key = key_for(job, name)
-      name, lacks_key = key and key ~= '${EXEMPT}' and name .. '#' .. key, lacks_key or not key
+      name, lacks_key = key and key ~= '${EXEMPT}' and rule.gate_start .. key, lacks_key or not key
     end
     if name and not rules[name] then
       if names == NONE then names, rules = {name}, {[name] = rule} else names[#names + 1], rules[name] = name, rule end
@@ -110,7 +110,7 @@ local function take_permit(job, name, rule, cost)
   local gate = gate_of(name)
   if not rule.period then
     gate.held = gate.held + 1
-    if job.permits then table.insert(job.permits, name) else job.permits = {name} end
+    job.permits = job.permits and job.permits .. SEP .. name or name
   elseif rule.burst then
     local interval = rule.period / max_of(name, rule)
     gate.drawn = math.max(gate.drawn - math.max(now - gate.drawn_at, 0) / interval, 0) + cost
@@ -118,11 +118,11 @@ local function take_permit(job, name, rule, cost)
     gate.idle_at = refilled_at(gate, 0, interval)
   else
     gate.idle_at = math.max(gate.idle_at, now + rule.period)
-    local most, count = max_of(name, rule), add_start(name, cost)
+    add_start(name, now, cost)
     if rule.cost then
       forget_old_starts(name, rule.period) -- its max may be far more than its starts in a period
-    elseif count > most then
-      call('LTRIM', starts_key(name), '0', digits(most - 1))
+    else
+      keep_newest_starts(name, max_of(name, rule))
     end
   end
 end

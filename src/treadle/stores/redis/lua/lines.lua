@@ -7,21 +7,22 @@
 -- A job with a fair key, once it is out of its line, also joins a `fair_line`. That goes by only those of its keys that
 -- equal the fair key, so a tenant has one job out, whatever other keys its jobs have.
 --
--- To wake jobs one at a time is slow, so a line that keeps moving lets a few out together. All but the last of those
--- leave the line, and a gate that refuses them parks them one by one.
+-- To wake jobs one at a time is slow, so a line that keeps moving lets a few out early, ahead of its next first job.
+-- Those leave the line, and a gate that refuses them parks them one by one. They are neither read nor written until a
+-- claim meets them, so a stored job's `line` and `parked_on` are stale if it is parked on a line that lacks it.
 --
 -- import base: NONE, SEP, call, defer, digits, pack, unpack_from
--- import indexes: index_job, unindex_job
+-- import indexes: index_job, index_unparked, unindex_job
 -- import jobs: decode_outline, read_gated_job, write_outline
 -- import keys: LINES, line_key
 -- import ranks: key_rank, set_rank
 -- export: advance_lines, flush_lines, gate_ahead, join_lines, keep_fair_line_at, leave_lines, recheck_lines
 
--- waiting, streak, at. `waiting` counts the jobs parked on the line, and those in line behind them. `at` is the
--- `parked_on` of the line's first job, where they count too, or empty if that job is in its source. `streak` counts the
--- jobs that the line has let out since its first job was last parked, up to MAX_STREAK.
+-- waiting, early, at. `waiting` counts the jobs parked on the line, and those in line behind them. `at` is the
+-- `parked_on` of the line's first job, where they count too, or empty if that job is in its source. `early` is how many
+-- jobs the line will let out early. It grows at each advance, until the line's first job is parked.
 local LINE_LAYOUT = '<dBs'
-local MAX_STREAK = 16 -- and so the most jobs that a line lets out together
+local MAX_EARLY = 15
 local SEP_BYTE = string.byte(SEP)
 
 local lines = {} -- by name, those that this script has read; `flush_lines` writes them back
@@ -39,8 +40,9 @@ local function line_of(name)
   local line = lines[name]
   if not line then
     local stored = call('HGET', LINES, name)
-    line = {name = name, key = line_key(name), stored = stored, waiting = 0, streak = 0, at = ''}
-    if stored then line.waiting, line.streak, line.at = unpack_from(LINE_LAYOUT, stored) end
+    local waiting, early, at = 0, 0, ''
+    if stored then waiting, early, at = unpack_from(LINE_LAYOUT, stored) end
+    line = {name = name, key = line_key(name), stored = stored, waiting = waiting, early = early, at = at}
     lines[name] = line
   end
   return line
@@ -49,6 +51,11 @@ end
 -- Says whether a job may have a fair key, without decoding its keys.
 local function may_be_fair(job)
   return string.find(job.keys, '["Fair', 1, true)
+end
+
+-- Names the line of the jobs that have these gates. `prefix` has their lane and priority.
+local function name_line(prefix, gates)
+  return SEP .. string.sub(redis.sha1hex(prefix .. cjson.encode(gates)), 1, 24)
 end
 
 -- Returns the names of a job's `line` and any `fair_line`, and as `stops` the set of the keyed gates of that fair line.
@@ -67,10 +74,8 @@ local function lines_for(job)
       if fair_keys[pair[2]] then fair_gates[#fair_gates + 1], stops[gate] = gate, true end
     end
   end
-  found = {line = SEP .. redis.sha1hex(prefix .. cjson.encode(gates)), stops = stops}
-  if #fair_gates > 0 and #fair_gates < #gates then
-    found.fair_line = SEP .. redis.sha1hex(prefix .. cjson.encode(fair_gates))
-  end
+  found = {line = name_line(prefix, gates), stops = stops}
+  if #fair_gates > 0 and #fair_gates < #gates then found.fair_line = name_line(prefix, fair_gates) end
   known_lines[prefix .. job.keys] = found
   return found
 end
@@ -117,7 +122,7 @@ end
 local function leave_line(job, name)
   local line = line_of(name)
   line.first_seq = nil
-  defer('ZREM', line.key, job.id)
+  call('ZREM', line.key, job.id)
   recheck_line(line)
   if job.parked_on ~= name then return end
   job.parked_on = nil
@@ -158,45 +163,58 @@ local function keep_fair_line_at(job, gate)
   job.fair_line = nil
 end
 
--- Unparks a job from a line, and adds it to `woken` if it reaches its source. It leaves the line unless it `leads`.
--- The caller writes the job.
-local function let_out(job, line, leads, woken)
+-- Unparks a line's first job, and adds it to `woken` if it reaches its source. The caller writes the job.
+local function let_out(job, line, woken)
   unindex_job(job)
   job.parked_on = nil
   add_waiting(line.name, -1)
-  if leads then
-    join_lines(job)
-    if job.line ~= line.name then recheck_line(line_of(job.line)) end
-  else
-    defer('ZREM', line.key, job.id)
-    job.line, line.first_seq = nil, nil
-  end
+  join_lines(job)
+  if job.line ~= line.name then recheck_line(line_of(job.line)) end
   index_job(job)
-  if not job.parked_on then table.insert(woken, job) end
-  if not may_be_fair(job) then line.streak = math.min(line.streak + 1, MAX_STREAK) end
+  if not job.parked_on then woken[#woken + 1] = job end
+  if not may_be_fair(job) then line.early = math.min(line.early * 4 + 3, MAX_EARLY) end
+end
+
+-- Lets jobs out early from a line that has only parked jobs, and adds the first to `woken`. Returns what
+-- `decode_outline` does for the job that is then first in the line, if any.
+local function let_out_early(line, woken)
+  local entries = call('ZRANGE', line.key, '0', digits(line.early), 'WITHSCORES')
+  local count, last_id = math.min(line.early, line.waiting), entries[#entries - 1]
+  local last, head = decode_outline(last_id, read_gated_job(last_id))
+  call('ZREMRANGEBYRANK', line.key, '0', digits(count - 1))
+  add_waiting(line.name, -count)
+  index_unparked(last.lane, last.priority, entries, count)
+  line.first_seq, woken[#woken + 1] = nil, {lane = last.lane, priority = last.priority, seq = tonumber(entries[2])}
+  if line.waiting > 0 then return last, head end
 end
 
 -- Lets out a line's first jobs if they are parked on it. Then counts the line's jobs where its first job is.
 local function advance_line(line, woken)
-  local ids = line.waiting > 0 and call('ZRANGE', line.key, '0', digits(math.min(line.streak, MAX_STREAK - 1))) or NONE
   local first, head
-  for index = 1, #ids do
-    first, head = decode_outline(ids[index], read_gated_job(ids[index]))
-    if first.parked_on ~= line.name then break end
-    let_out(first, line, index == #ids, woken)
+  if line.early > 0 and line.waiting > 0 and call('ZCARD', line.key) == line.waiting then
+    first, head = let_out_early(line, woken)
+  elseif line.waiting > 0 then
+    local id = call('ZRANGE', line.key, '0', '0')[1]
+    first, head = decode_outline(id, read_gated_job(id))
+  end
+  if first and first.parked_on == line.name then
+    let_out(first, line, woken)
     write_outline(first, head)
   end
   local at = first and first.parked_on or ''
-  if at ~= '' then line.streak = 0 end
+  if at ~= '' then line.early = 0 end
   if at == line.at then return end
   add_waiting(line.at, -line.waiting)
   line.at = at
   add_waiting(at, line.waiting)
 end
 
--- Advances each line that has changed. Returns the jobs that this sent to their sources.
+-- Advances each line that has changed. Returns the jobs that this sent to their sources, but of those let out early
+-- together only the first.
+--
 -- It reads jobs, so the caller must have written every job that it changed.
 local function advance_lines()
+  if not lines_to_check[1] then return NONE end
   local woken, at = {}, 1
   while lines_to_check[at] do
     local line = lines_to_check[at]
@@ -211,7 +229,7 @@ end
 local function flush_lines()
   local emptied = {} -- deleted last, so that the writes are one command
   for name, line in pairs(lines) do
-    local packed = line.waiting > 0 and pack(LINE_LAYOUT, line.waiting, line.streak, line.at)
+    local packed = line.waiting > 0 and pack(LINE_LAYOUT, line.waiting, line.early, line.at)
     if packed ~= line.stored then
       if packed then defer('HSET', LINES, name, packed) else emptied[#emptied + 1] = name end
     end

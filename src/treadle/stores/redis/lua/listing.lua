@@ -5,7 +5,8 @@
 -- import base: PREFIX, call, digits
 -- import heap: heap_pop, heap_push
 -- import jobs: held_jobs
--- import keys: LEASES, RUNNING_COUNTS, UNRANKED, state_key
+-- import keys: LEASES, UNRANKED, state_key
+-- import lanes: running_count
 -- export: next_listed, open_listing
 
 -- Puts a cursor in the heap, standing at `entries[at]`, unless it has run out. `entries` is a flat list of ids and
@@ -54,7 +55,7 @@ local function open_listing(lane_names, states, direction, past)
   for _, name in ipairs(lane_names) do
     for _, state in ipairs(states) do
       if state ~= ${RUNNING} then read_index(listing, state_key(name, state), past, 1) end
-      if state == ${RUNNING} and call('HEXISTS', RUNNING_COUNTS, name) == 1 then running[name] = true end
+      if state == ${RUNNING} and running_count(name) > 0 then running[name] = true end
       if state == ${READY} then read_index(listing, PREFIX .. UNRANKED .. name, past, 1) end
     end
   end

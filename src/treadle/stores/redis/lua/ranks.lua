@@ -3,7 +3,7 @@
 -- A job gets its key's rank when it enters its source. The key's rank may then rise, so the job's is a lower bound,
 -- which the claim that meets the job corrects. A rank of 0 is nil.
 --
--- import base: NONE, call, defer, digits, now, pack, scored_up_to, set_score, unpack_from
+-- import base: NONE, call, defer, digits, fetch, now, pack, scored_up_to, set_score, unpack_from
 -- import indexes: index_job, unindex_job
 -- import jobs: key_for, load_job, ranked_ref, write_job
 -- import keys: FAIR_STARTS, JOBS_BY_EDITION, LIMITS, LIMITS_EDITION, RANKS, RANKS_CHANGED, parked_key
@@ -49,10 +49,10 @@ local function read_rank(name)
   return rank or nil
 end
 
--- Writes a gate's rank or a rule's front.
+-- Writes a gate's rank or a rule's front, with the time.
 local function write_rank(name, rank)
   known_ranks[name] = rank
-  defer('HSET', RANKS, name, pack('<d', rank))
+  defer('HSET', RANKS, name, pack('<dd', rank, now))
 end
 
 -- Returns the rank of the job's fair key, or nil for 0.
@@ -74,8 +74,8 @@ local function advance_rank(gate, rule_name, rank, weight)
   local old_front = read_rank(rule_name)
   local front = math.max(old_front or 0, rank or 0)
   if front ~= old_front then write_rank(rule_name, front) end
+  if not read_rank(gate) then defer('ZADD', FAIR_STARTS, digits(now), gate) end
   write_rank(gate, front + 1 / weight)
-  defer('ZADD', FAIR_STARTS, digits(now), gate)
 end
 
 -- Notes that a LIMITS record has changed, in the latest edition. If that changes its fair rule, jobs' ranks are stale.
@@ -105,13 +105,18 @@ local function reset_ranks(limit)
   return #ids == limit
 end
 
--- Forgets the ranks of up to `limit` keys that have long been idle. Returns how many it forgot.
+-- Looks at up to `limit` keys that may have long been idle, and forgets the ranks of those that have. Returns how many
+-- it looked at.
 local function prune_ranks(limit)
   local gates = scored_up_to(FAIR_STARTS, now - ${FAIR_MEMORY}, limit)
-  for _, gate in ipairs(gates) do
-    known_ranks[gate] = false
-    defer('HDEL', RANKS, gate)
-    defer('ZREM', FAIR_STARTS, gate)
+  for at, packed in ipairs(fetch(RANKS, gates)) do
+    local _, started_at = unpack_from('<dd', packed)
+    local is_idle = started_at <= now - ${FAIR_MEMORY}
+    if is_idle then
+      known_ranks[gates[at]] = false
+      defer('HDEL', RANKS, gates[at])
+    end
+    set_score(FAIR_STARTS, gates[at], not is_idle and digits(started_at))
   end
   return #gates
 end

@@ -1,62 +1,25 @@
--- Starting or parking a job that claim.lua has chosen, and gathering the exchange's claims.
+-- Starting or parking a job that claim.lua has chosen.
 --
--- import base: NONE, PREFIX, call, defer, digits, fetch, now, pack, request, unpack_from
+-- import base: NONE, PREFIX, call, digits, fetch, now, pack, request, unpack_from
+-- import claimed: add_claim, claimed
 -- import costs: may_admit_another, shut_cost_gate
 -- import dedupe: free_key, frees_for, key_frees
--- import gates: EXPIRED, ordered_gates_of, park, place_job, wake_next_job
--- import heap: precedes
--- import indexes: held_key_for, unindex_job
--- import jobs: APART, JOB_LAYOUT, held_jobs, id_of, outline_extras, outline_of, write_packed
--- import keys: ARGS, JOBS, RANKED, UNRANKED
+-- import gates: EXPIRED, is_ordered_gate, park, place_job, wake_next_job
+-- import indexes: unindex_job
+-- import jobs: GATING_MARK, JOB_LAYOUT, WHOLE_LAYOUT, id_of, outline_of, pack_extras, write_packed
+-- import keys: JOBS, RANKED, UNRANKED
 -- import lanes: lane_of
 -- import limits: first_shut_gate, gates_for, is_shut, rules_of, take_permit
 -- import lines: advance_lines, keep_fair_line_at, leave_lines
 -- import overrides: max_of
 -- import ranks: advance_rank, fair_gate_of, read_rank, set_rank
 -- import transitions: request_followup, set_expiry
--- export: add_claim, can_wait, claimed, count_start, park_held_lanes, repeat_claims, start_extras, start_or_park
-
--- What this exchange has claimed so far.
-local claimed = {
-  count = 0,
-  is_ahead = false, -- as is the claim request that is being filled
-  fields = {}, -- the fields of each `Claim` but its token, in one flat list
-  -- Claiming stops when this is used up, since a script blocks the server, and a reply that took too long would be
-  -- asked for again for ever. Parking or ranking a job costs 1, as does each 64 KiB of a claimed job's arguments.
-  work_budget = 500,
-}
-
--- Adds a claim to the reply. It leaves out large arguments, which Lua would copy and hash: the client reads those.
-local function add_claim(id, lane, args, spec, attempt, errors, enqueued_at, run_at)
-  local fields, at = claimed.fields, claimed.count * ${CLAIM_WIDTH}
-  fields[at + 1], fields[at + 2], fields[at + 3] = id, lane.task, lane.queue
-  fields[at + 4], fields[at + 5], fields[at + 6] = args ~= APART and args, spec, attempt
-  fields[at + 7], fields[at + 8], fields[at + 9] = errors or false, enqueued_at, run_at
-  claimed.count = claimed.count + 1
-  if args == APART then claimed.work_budget = claimed.work_budget - math.floor(call('HSTRLEN', ARGS, id) / 65536) end
-end
-
--- Adds a job's start, and the time that it waited, to its lane's counts.
-local function count_start(lane, enqueued_at, run_at)
-  local since = run_at > enqueued_at and run_at or enqueued_at
-  lane.started, lane.running = lane.started + 1, lane.running + 1
-  if since < now then lane.wait_time = lane.wait_time + (now - since) end
-end
-
--- Answers a resent exchange with the jobs that its first copy claimed, and that still run under its token.
-local function repeat_claims()
-  local jobs = held_jobs(request.owner)
-  table.sort(jobs, precedes)
-  for _, job in ipairs(jobs) do
-    if job.token == request.token then
-      add_claim(job.id, lane_of(job.lane), job.args, job.spec, job.attempt, job.errors, job.enqueued_at, job.run_at)
-    end
-  end
-end
+-- export: can_wait, park_held_lanes, start_extras, start_or_park
 
 -- Lets a job with no limits take the fast path if its only extras are a dedupe key and `has_followup`: frees a key that
 -- the start frees, and returns the packed extras. For any other job it does nothing, and returns nil.
 local function start_extras(id, packed, extras_at)
+  if string.byte(packed, extras_at) == GATING_MARK then return nil end
   local packed_extras = string.sub(packed, extras_at)
   local extras = cmsgpack.unpack(packed_extras)
   for name in pairs(extras) do
@@ -67,9 +30,11 @@ local function start_extras(id, packed, extras_at)
 end
 
 -- Says whether a job of a lane with no limits is fit to be claimed ahead.
-local function can_wait(id, packed, extras_at, spec, attempt)
+local function can_wait(id, packed)
+  local _, _, _, attempt, _, _, _, _, _, _, _, _, _, _, spec, _, _, extras_at = unpack_from(JOB_LAYOUT, packed)
+  if string.byte(packed, extras_at) == GATING_MARK then return false end
   local extras = extras_at <= #packed and cmsgpack.unpack(string.sub(packed, extras_at)) or NONE
-  if extras.expires_at or extras.keys or extras.ordered_gates or extras.woken_from then return false end
+  if extras.expires_at or extras.woken_from then return false end
   if frees_for(id, extras.dedupe_key) == 'started' then return false end
   local _, options = pcall(cjson.decode, spec)
   return attempt + 1 < (type(options) == 'table' and tonumber(options.attempts) or ${DEFAULT_ATTEMPTS})
@@ -94,10 +59,7 @@ end
 
 -- Says whether a job that is parked at `shut` waits for a reason of its own, which need not stop the rest of its line.
 local function waits_alone(job, shut)
-  for _, ordered in ipairs(ordered_gates_of(job)) do
-    if ordered.gate == shut then return true end
-  end
-  return shut == EXPIRED or shut == '${NEEDS_KEYS}'
+  return shut == EXPIRED or shut == '${NEEDS_KEYS}' or is_ordered_gate(job, shut)
 end
 
 local held_lanes = {} -- a list of those that an unkeyed gate has stopped in this exchange; `is_held` names the gate
@@ -137,6 +99,7 @@ local function start_or_park(id, packed)
   local state, outcome, version, attempt, priority, seq, origin, enqueued_at, run_at, started_at, finished_at, token,
     lane_name, keep, spec, args, result, extras_at = unpack_from(JOB_LAYOUT, packed)
   local job, lane = outline_of(id, state, lane_name, priority, seq, packed, extras_at), lane_of(lane_name)
+  if job.parked_on then job.line, job.parked_on = nil, nil end -- its line let it out early: see lines.lua
   local gate_names, rules, lacks_key, costs = gates_for(job, lane)
   local fair_gate, fair_rule = fair_gate_of(job)
   local is_behind = fair_gate and not lane.is_held and (read_rank(fair_gate) or 0) > (job.rank or 0)
@@ -164,15 +127,14 @@ local function start_or_park(id, packed)
     if job.rank then set_rank(job, nil) end
     if job.progress and outcome ~= ${SCHEDULED} and outcome ~= ${WAITING} then job.progress = nil end
     state, outcome, version, attempt, started_at, token = ${RUNNING}, 0, version + 1, attempt + 1, now, request.token
-    defer('SADD', held_key_for(token), id)
-    count_start(lane, enqueued_at, run_at)
-    add_claim(id, lane, args, spec, attempt, job.errors, enqueued_at, run_at)
+    add_claim(id, lane, args, spec, attempt, job.errors or false, enqueued_at, run_at)
   end
   write_packed(id, pack(
-    JOB_LAYOUT, state, outcome, version, attempt, priority, seq, origin, enqueued_at, run_at, started_at, finished_at,
-    token, lane_name, keep, spec, args, result
-  ) .. outline_extras(job))
+    WHOLE_LAYOUT, state, outcome, version, attempt, priority, seq, origin, enqueued_at, run_at, started_at, finished_at,
+    token, lane_name, keep, spec, args, result, pack_extras(job)
+  ))
   local woken = advance_lines()
+  if woken == NONE and (is_behind or #woken_from > 0) then woken = {} end
   if is_behind and not job.parked_on then table.insert(woken, job) end
   for at = 1, #woken_from do
     local name = woken_from[at]

@@ -3,7 +3,7 @@
 -- The fast paths in enqueue.lua, claim.lua and settle.lua do the same in line, for jobs with no extras, or only
 -- those that `start_extras` and `finish_extras` admit. A new effect that such a job has must be added to them too.
 --
--- import base: NONE, call, commit, defer, fetch, listeners, now
+-- import base: SEP, call, commit, defer, fetch, listeners, now
 -- import dedupe: free_key, key_frees, state_frees_key
 -- import due: due_ids
 -- import gates: flush_gates, gate_of, leave_gates, leave_ordered_gate, ordered_gates_of, place_job, wake_gate
@@ -12,8 +12,8 @@
 -- import keys: ARGS, EXPIRING, FOLLOWUPS, JOBS, NEEDS, RESULTS, SEQ, ordered_gate_key, scope_keys
 -- import lanes: flush_lanes, lane_of
 -- import retention: schedule_pruning
--- export: clear_followup, delete_job, enter_state, flush_and_commit, leave_state, make_due_jobs_ready
--- export: request_followup, return_permits, set_expiry
+-- export: clear_followup, delete_job, enter_state, flush_and_commit, leave_state, make_due_jobs_ready, request_followup
+-- export: return_permits, set_expiry
 
 -- Notes that a job needs follow-up, so that the sweep returns it.
 local function request_followup(job)
@@ -38,23 +38,25 @@ local function set_expiry(job, time)
   job.expires_at = time
 end
 
--- Gives a running job's permits back to their gates.
-local function return_permits(job)
-  local names = job.permits or NONE
-  for at = 1, #names do
-    local gate = gate_of(names[at])
+-- Gives a running job's `permits` back to their gates.
+local function return_permits(permits)
+  local from = 1
+  repeat
+    local to = string.find(permits, SEP, from, true)
+    local name = (to or from > 1) and string.sub(permits, from, to and to - 1) or permits
+    local gate = gate_of(name)
     gate.held, listeners.should_wake = gate.held - 1, true
-    if gate.parked > 0 then wake_gate(names[at]) end
-  end
-  job.permits = nil
+    if gate.parked > 0 then wake_gate(name) end
+    from = to and to + 1
+  until not from
 end
 
 -- Gives up what a job has by being in its state: its indexes, its holder and permits, or its place at a gate.
 local function leave_state(job)
   unindex_job(job)
   leave_gates(job)
-  return_permits(job)
-  job.handed_to = nil
+  if job.permits then return_permits(job.permits) end
+  job.permits, job.handed_to = nil, nil
   if job.state < ${FIRST_FINISHED} then
     local lane = lane_of(job.lane)
     lane.size = lane.size - 1

@@ -2,10 +2,12 @@
 --
 -- An entry is a start's time. Once any start has cost more than 1, an entry also has the start's cost, and its surplus:
 -- by how much the costs up to and including it have outrun their count. So any two entries tell the cost between them.
+-- The gate has the list's length as `starts`, and its newest entry's `surplus`, so a rate with room reads no entry.
 --
 -- import base: call, digits, now
+-- import gates: gate_of
 -- import keys: starts_key
--- export: add_start, cost_since, forget_old_starts, start_entry, start_past
+-- export: add_start, cost_since, forget_old_starts, keep_newest_starts, start_past
 
 local MAX_FORGOTTEN = 10 -- starts that one new start removes
 
@@ -21,40 +23,38 @@ local function start_entry(time, cost, surplus)
   return surplus == 0 and digits(time) or string.format('%d %d %d', time, cost, surplus)
 end
 
-local windows = {} -- by gate, what `window_of` has returned
-
--- Returns the `key` of a gate's list, and the `surplus` of its newest start.
-local function window_of(name)
-  local window = windows[name]
-  if not window then
-    local key = starts_key(name)
-    local _, _, surplus = read_start(call('LINDEX', key, '0') or '0')
-    window = {key = key, surplus = surplus}
-    windows[name] = window
-  end
-  return window
+-- Adds a start to a gate's list.
+local function add_start(name, time, cost)
+  local gate = gate_of(name)
+  gate.surplus = gate.surplus + cost - 1
+  gate.starts = call('LPUSH', starts_key(name), start_entry(time, cost, gate.surplus))
 end
 
--- Adds a start to a gate's list, and returns the list's length.
-local function add_start(name, cost)
-  local window = window_of(name)
-  window.surplus = window.surplus + cost - 1
-  return call('LPUSH', window.key, start_entry(now, cost, window.surplus))
+-- Removes all but a gate's newest starts.
+local function keep_newest_starts(name, count)
+  local gate = gate_of(name)
+  if gate.starts <= count then return end
+  gate.starts = count
+  call('LTRIM', starts_key(name), '0', digits(count - 1))
 end
 
 -- Removes a few starts that have left the window. The newest must be in it.
 local function forget_old_starts(name, period)
+  local gate, key = gate_of(name), starts_key(name)
   for _ = 1, MAX_FORGOTTEN do
-    if read_start(call('LINDEX', starts_key(name), '-1')) > now - period then return end
-    call('RPOP', starts_key(name))
+    if read_start(call('LINDEX', key, '-1')) > now - period then return end
+    call('RPOP', key)
+    gate.starts = gate.starts - 1
   end
 end
 
 -- Returns the time of the newest start that, with all the starts since, cost more than `room`. Nil if there is none.
 local function start_past(name, room)
-  local key, newest_surplus = window_of(name).key, window_of(name).surplus
+  local gate = gate_of(name)
+  if gate.starts + gate.surplus <= room then return nil end
+  local key, newest_surplus = starts_key(name), gate.surplus
   if newest_surplus == 0 then return tonumber(call('LINDEX', key, digits(room))) end
-  local low, high, found = 0, call('LLEN', key) - 1, nil
+  local low, high, found = 0, gate.starts - 1, nil
   while low <= high do
     local middle = math.floor((low + high) / 2)
     local time, cost, surplus = read_start(call('LINDEX', key, digits(middle)))
@@ -65,8 +65,8 @@ end
 
 -- Returns the sum of the costs of the starts after this time.
 local function cost_since(name, since)
-  local key, newest_surplus = window_of(name).key, window_of(name).surplus
-  local low, high, found = 0, call('LLEN', key) - 1, 0
+  local key, newest_surplus = starts_key(name), gate_of(name).surplus
+  local low, high, found = 0, gate_of(name).starts - 1, 0
   while low <= high do
     local middle = math.floor((low + high) / 2)
     local time, cost, surplus = read_start(call('LINDEX', key, digits(middle)))

@@ -10,6 +10,8 @@ local PREFIX = string.sub(KEYS[1], 1, -#'format' - 1)
 local OLD_FORMAT, MIGRATING, NEW_FORMAT = 'treadle 1', 'treadle 2 0.2.0 migrating', 'treadle 2 0.2.0'
 local SEP = '\31'
 local JOB_LAYOUT, GATE_LAYOUT = '<BBI4i4i4ddddddssssss', '<dddddd'
+local GATING_LAYOUT, GATING_MARK, NOT_PARKED = '<Bdsssss', 1, '\255'
+local PADDING = string.rep('\0', 17) -- ends a lane's totals
 local STATE_FIELD, SEQ_FIELD, LANE_FIELD = 1, 6, 13 -- of JOB_LAYOUT
 local DUE_STATES = {[2] = true, [5] = true} -- scheduled and retrying
 local BATCH = 100 -- things in one read
@@ -22,7 +24,7 @@ local GATES_LEFT = PREFIX .. 'migration:gates' -- the old hash of gates
 
 local NEW_KEYS = {
   marked = 'followups', pulses = 'buckets', spent = 'dedupe_expiry', crowded = 'gates_by_parked',
-  judged = 'gates_by_edition', reopening = 'limits_changed', numbers = 'last_claims', runs = 'running_counts',
+  judged = 'gates_by_edition', reopening = 'limits_changed', numbers = 'last_claims',
 }
 local NEW_FIELDS = {
   watched = 'has_followup', marked_at = 'followup_since', scouting = 'woken_from', lines = 'ordered_gates',
@@ -84,13 +86,13 @@ local function note_old_ordered_gate(lane)
   call('ZADD', PREFIX .. 'names:' .. request.old_ordered_gates, 0, task)
 end
 
--- Returns a job's MessagePack map of extras in format 2, or nil if it needs no change.
+-- Returns a table of a job's extras with the names of format 2, and whether any of those are new.
 local function new_extras(packed, lane)
   local extras, is_changed = {}, false
-  for name, value in pairs(cmsgpack.unpack(packed)) do
+  for name, value in pairs(packed ~= '' and cmsgpack.unpack(packed) or {}) do
     extras[NEW_FIELDS[name] or name], is_changed = value, is_changed or NEW_FIELDS[name]
   end
-  if not (is_changed or extras.keys or extras.parked_on or extras.permits) then return nil end
+  if not (is_changed or extras.keys or extras.parked_on or extras.permits) then return extras, false end
   extras.keys = extras.keys and rename_in_pairs(extras.keys, new_rule_name)
   extras.ordered_gates = extras.ordered_gates and rename_in_pairs(extras.ordered_gates, move_ordered_gate)
   if string.find(extras.ordered_gates or '', '"Ordered:.*:%d') then note_old_ordered_gate(lane) end
@@ -98,27 +100,49 @@ local function new_extras(packed, lane)
   for _, names in ipairs({extras.permits or {}, extras.woken_from or {}}) do
     for at, name in ipairs(names) do names[at] = new_gate_name(name) end
   end
-  return cmsgpack.pack(extras)
+  return extras, true
 end
 
--- Gives a scheduled or retrying job its tag in the index of due jobs. Returns its packed extras with that tag.
-local function add_due_tag(id, fields, packed)
-  local extras, ref = packed ~= '' and cmsgpack.unpack(packed) or {}, struct.pack('>d', fields[SEQ_FIELD]) .. id
+-- Packs a table of extras as format 2 does, and spoils the table.
+local function pack_extras(extras)
+  local gating = ''
+  if extras.keys or extras.ordered_gates or extras.parked_on or extras.permits then
+    local parked_on, permits = extras.parked_on or NOT_PARKED, table.concat(extras.permits or {}, SEP)
+    gating = struct.pack(
+      GATING_LAYOUT, GATING_MARK, 0, extras.keys or '', extras.ordered_gates or '', '', parked_on, permits
+    )
+    extras.keys, extras.ordered_gates, extras.parked_on, extras.permits = nil, nil, nil, nil
+  end
+  return gating .. (next(extras) and cmsgpack.pack(extras) or '')
+end
+
+-- Gives a scheduled or retrying job its tag, in its extras and in the index of due jobs.
+local function add_due_tag(id, fields, extras)
+  local ref = struct.pack('>d', fields[SEQ_FIELD]) .. id
   local text = fields[LANE_FIELD] .. (extras.keys or '') .. (extras.ordered_gates or '')
   extras.due_tag = SEP .. string.sub(redis.sha1hex(text), 1, 8)
   rename_member('due', ref, ref .. extras.due_tag)
-  return cmsgpack.pack(extras)
 end
 
 -- Rewrites a job, if it needs that.
 local function migrate_job(id)
   local packed = call('HGET', PREFIX .. 'jobs', id)
   local fields = {struct.unpack(JOB_LAYOUT, packed)}
-  local extras_at = fields[#fields]
-  local extras = extras_at <= #packed and new_extras(string.sub(packed, extras_at), fields[LANE_FIELD])
-  if DUE_STATES[fields[STATE_FIELD]] then extras = add_due_tag(id, fields, extras or string.sub(packed, extras_at)) end
-  if extras then call('HSET', PREFIX .. 'jobs', id, string.sub(packed, 1, extras_at - 1) .. extras) end
-  work = work + (extras and 4 or 1) + #packed / 2048
+  local extras_at, is_due = fields[#fields], DUE_STATES[fields[STATE_FIELD]]
+  local extras, is_changed = new_extras(string.sub(packed, extras_at), fields[LANE_FIELD])
+  if is_due then add_due_tag(id, fields, extras) end
+  if is_changed or is_due then
+    call('HSET', PREFIX .. 'jobs', id, string.sub(packed, 1, extras_at - 1) .. pack_extras(extras))
+  end
+  work = work + ((is_changed or is_due) and 4 or 1) + #packed / 2048
+end
+
+-- Moves a lane's number of running jobs to the end of its totals, unless that is done.
+local function move_running_count(lane)
+  local totals, running = call('HGET', PREFIX .. 'totals', lane), call('HGET', PREFIX .. 'runs', lane)
+  if #totals > struct.size('<ddddd') then return end
+  call('HSET', PREFIX .. 'totals', lane, totals .. struct.pack('<d', running or 0) .. PADDING)
+  call('HDEL', PREFIX .. 'runs', lane)
 end
 
 -- Calls `migrate` on the next members of a sorted set. Returns true at the set's end, where it resets the rank.
@@ -144,6 +168,7 @@ local function migrate_lanes(cursor)
     rename_member('busy', 'plain:' .. lane, 'unranked:' .. lane)
     local queue, task = string.match(lane, '^(.-)' .. SEP .. '(.*)')
     call('SADD', PREFIX .. 'queues:' .. task, queue)
+    move_running_count(lane)
   end
   if walk(cursor, LANE_INDEXES[cursor.index] .. lane, migrate_job) then
     cursor.index = cursor.index % #LANE_INDEXES + 1
@@ -169,14 +194,18 @@ local function migrate_gates(cursor)
   for at = 1, #found, 2 do
     local old, packed, new = found[at], found[at + 1], new_gate_name(found[at])
     call('HDEL', GATES_LEFT, old)
-    call('HSET', PREFIX .. 'gates', new, packed)
+    local starts = call('LLEN', PREFIX .. 'starts:' .. old)
+    call('HSET', PREFIX .. 'gates', new, packed .. struct.pack('<ddx', starts, 0))
     local _, _, _, idle_at = struct.unpack(GATE_LAYOUT, packed)
     if idle_at > 0 then call('ZADD', PREFIX .. 'rates', 0, new) end
     for _, key in ipairs({'opening', 'idle', 'gates_by_parked', 'gates_by_edition'}) do rename_member(key, old, new) end
+    local is_ordered = call('EXISTS', PREFIX .. 'ordered:' .. new) == 1 -- format 2 lists no jobs as parked there
     for _, lane in ipairs(call('SMEMBERS', PREFIX .. 'parkedlanes:' .. old)) do
+      if is_ordered then call('UNLINK', PREFIX .. 'parked:' .. old .. SEP .. lane) end
       rename_key('parked:' .. old .. SEP .. lane, 'parked:' .. new .. SEP .. lane)
       work = work + 2
     end
+    if is_ordered then call('UNLINK', PREFIX .. 'parkedlanes:' .. old) end
     rename_key('parkedlanes:' .. old, 'parkedlanes:' .. new)
     rename_key('starts:' .. old, 'starts:' .. new)
     work = work + 8

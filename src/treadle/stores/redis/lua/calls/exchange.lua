@@ -7,6 +7,7 @@
 -- import awaited: notify_waiters
 -- import base: any_exists, call, commit, digits, lowest_score, now, request, sealed_for
 -- import claim: fill_request
+-- import claimed: claimed, hold_claims, repeat_claims
 -- import gates: flush_gates, wake_parked_jobs
 -- import indexes: flush_sources
 -- import keys: AWAITED, DECLARED, DUE, FOLLOWUPS, LAST_CLAIMS, LEASES, LIMITS_CHANGED, OPENING_GATES, RANKS_CHANGED
@@ -17,7 +18,7 @@
 -- import receipts: read_receipt, write_receipt
 -- import seal: seal_refusal
 -- import settle: settle
--- import start: claimed, park_held_lanes, repeat_claims
+-- import start: park_held_lanes
 -- import transitions: make_due_jobs_ready
 
 local MAX_DUE_JOBS, MAX_OPENED_GATES, MAX_RESET_RANKS = 1000, 200, 1000 -- for one exchange
@@ -65,10 +66,13 @@ else
     last_asked = request.number
   end
   if lazy_was_used then lazy().park_held_lanes() end
-  if claimed.count > 0 then call('HSET', LAST_CLAIMS, request.owner, digits(request.number)) end
+  if claimed.count > 0 then
+    hold_claims()
+    call('HSET', LAST_CLAIMS, request.owner, digits(request.number))
+  end
 end
 
-if claimed.count > 0 then call('ZADD', LEASES, now + request.lease, request.owner) end
+if claimed.count > 0 then call('ZADD', LEASES, digits(now + request.lease), request.owner) end
 write_receipt(receipt_name, cmsgpack.pack(last_asked, request.origin, overruled), receipts_began_at)
 if lazy_was_used then lazy().flush_gates() end
 flush_sources()
@@ -82,4 +86,6 @@ elseif came_short and (has_timers or has_limits) then
   next_at = next_timer()
 end
 local was_costly = lazy_was_used or lane_count > FEW_LANES
-return {now, claimed.fields, overruled, next_at, call('EXISTS', FOLLOWUPS), was_costly or false}
+return {
+  now, claimed.ids, claimed.args, claimed.groups, overruled, next_at, call('EXISTS', FOLLOWUPS), was_costly or false,
+}

@@ -8,11 +8,11 @@
 -- import gates: gate_of, place_job
 -- import jobs: NEVER, owner_of_token, ref, write_job, write_payload
 -- import keys: ARGS, FOLLOWUPS, JOBS, LEASES, NEEDS, RESULTS, SEQ, TOTALS, ordered_gate_key, starts_key
--- import lanes: TOTALS_LAYOUT, lane_of, register_lane
+-- import lanes: LANE_LAYOUT, lane_of, register_lane, running_count
 -- import records: put_record
 -- import retention: schedule_pruning
 -- import transitions: flush_and_commit, set_expiry
--- import windows: start_entry
+-- import windows: add_start
 
 -- Stores, indexes and counts a job, which comes as a job's table with its payloads in full. Returns the highest
 -- sequence number that it uses.
@@ -52,18 +52,16 @@ local function restore_rate(name, starts, drawn, drawn_at, idle_at, costs)
   if gate.idle_at >= idle_at then return end
   gate.drawn, gate.drawn_at, gate.idle_at = drawn, drawn_at, idle_at
   call('UNLINK', starts_key(name))
-  local surplus = 0
-  for at, start in ipairs(starts) do
-    surplus = surplus + (costs[at] or 1) - 1
-    defer('LPUSH', starts_key(name), start_entry(start, costs[at] or 1, surplus))
-  end
+  gate.starts, gate.surplus = 0, 0
+  for at, start in ipairs(starts) do add_start(name, start, costs[at] or 1) end
 end
 
 for _, record in ipairs(request.records) do put_record(unpack(record)) end
 for _, rate in ipairs(request.rates) do restore_rate(unpack(rate)) end
 for name, totals in pairs(request.totals) do
   register_lane(name)
-  defer('HSET', TOTALS, name, pack(TOTALS_LAYOUT, unpack(totals)))
+  totals[#totals + 1] = running_count(name)
+  defer('HSET', TOTALS, name, pack(LANE_LAYOUT, unpack(totals)))
 end
 local highest = 0
 for _, job in ipairs(request.jobs) do

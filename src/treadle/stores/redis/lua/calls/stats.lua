@@ -3,8 +3,8 @@
 --
 -- import base: PREFIX, call, digits, fetch, now, request, unpack_from
 -- import jobs: JOB_LAYOUT
--- import keys: BUCKETS, FOLLOWUPS, JOBS, RUNNING_COUNTS, TOTALS, UNRANKED, bucket_key, state_key
--- import lanes: TOTALS_LAYOUT, lane_of
+-- import keys: BUCKETS, FOLLOWUPS, JOBS, TOTALS, UNRANKED, bucket_key, state_key
+-- import lanes: TOTALS_LAYOUT, lane_of, running_count
 
 -- Returns a lane's `ready_since`: the earliest time that one of its first ready jobs became due.
 local function ready_since(lane_name)
@@ -32,7 +32,7 @@ local function read_lanes()
   for at = 1, #stored, 2 do
     local name, packed, counts = stored[at], stored[at + 1], {}
     for state = 1, ${STATE_COUNT} do counts[state] = call('ZCARD', state_key(name, state)) end
-    counts[${RUNNING}] = tonumber(call('HGET', RUNNING_COUNTS, name)) or 0
+    counts[${RUNNING}] = running_count(name)
     counts[${READY}] = counts[${READY}] + call('ZCARD', PREFIX .. UNRANKED .. name)
     local lane, totals = lane_of(name), totals_text(unpack_from(TOTALS_LAYOUT, packed))
     table.insert(found, {lane.queue, lane.task, counts, totals, counts[${READY}] > 0 and ready_since(name)})
