@@ -19,10 +19,11 @@ CREATE TABLE sample_namespace_gates (
     starts INTEGER NOT NULL,  
     drawn REAL NOT NULL,  
     drawn_at INTEGER NOT NULL,
-    reservations TEXT  
+    reservations TEXT,  
+    check_at INTEGER NOT NULL DEFAULT 0  
 ) WITHOUT ROWID;
-INSERT INTO "sample_namespace_gates" VALUES('Concurrency:task:limited:',1,1,NULL,0,0,0.0,0,NULL);
-INSERT INTO "sample_namespace_gates" VALUES('Ordered:task:ordered:',0,1,NULL,0,0,0.0,0,NULL);
+INSERT INTO "sample_namespace_gates" VALUES('Concurrency:task:limited:',1,1,NULL,0,0,0.0,0,NULL,0);
+INSERT INTO "sample_namespace_gates" VALUES('Ordered:task:ordered:',0,1,NULL,0,0,0.0,0,NULL,0);
 CREATE TABLE sample_namespace_jobs (
     seq INTEGER PRIMARY KEY,
     id TEXT NOT NULL UNIQUE,
@@ -62,13 +63,13 @@ CREATE TABLE sample_namespace_jobs (
     fair_line TEXT,  
     direct INTEGER  
 );
-INSERT INTO "sample_namespace_jobs" VALUES(1,'completed',1,'completed',0,3,1,1800000000000000,1800000000000000,1800000000000000,1800000000000000,NULL,NULL,NULL,NULL,'01a2ccf22a3a0ae9d8c64e1b62f3:1','completed',NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null,"meta":{"kept":"yes"}}','{"word":"é \"雪\" \u0000"}',NULL,NULL,'"é \"雪\" \u0000"',0,NULL,NULL,1);
-INSERT INTO "sample_namespace_jobs" VALUES(2,'failed',2,'failed',0,4,1,1800000000000000,1800000000000000,1800000000000000,1800000000000000,NULL,NULL,NULL,NULL,'01a2ccf22a3a0ae9d8c64e1b62f3:1','failed',NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null,"attempts":1}','{"word":"failed"}','[{"attempt":1,"at":1800000000000000,"type":"ValueError","message":"too early","traceback":"Traceback","started":1800000000000000}]',NULL,NULL,0,NULL,NULL,NULL);
-INSERT INTO "sample_namespace_jobs" VALUES(3,'retrying',2,'retrying',0,5,1,1800000000000000,1800000600000000,1800000000000000,NULL,NULL,NULL,NULL,NULL,'01a2ccf22a3a0ae9d8c64e1b62f3:1','retrying',NULL,1,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null}','{"word":"retrying"}','[{"attempt":1,"at":1800000000000000,"type":"ValueError","message":"too early","traceback":"Traceback","started":1800000000000000}]',NULL,NULL,0,NULL,NULL,NULL);
-INSERT INTO "sample_namespace_jobs" VALUES(4,'waiting',1,'waiting',0,2,0,1800000000000000,1800000000000000,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null,"awaits":true,"tied":null,"holes":"84f4b3f60705"}','{"word":"future_result:84f4b3f60705:0"}',NULL,NULL,NULL,0,NULL,NULL,NULL);
+INSERT INTO "sample_namespace_jobs" VALUES(1,'completed',1,'completed',0,3,1,1800000000000000,1800000000000000,1800000000000000,1800000000000000,NULL,NULL,NULL,NULL,'01a2cd0068d0109c31dc4bd499fc:1','completed',NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null,"meta":{"kept":"yes"}}','{"word":"é \"雪\" \u0000"}',NULL,NULL,'"é \"雪\" \u0000"',0,NULL,NULL,1);
+INSERT INTO "sample_namespace_jobs" VALUES(2,'failed',2,'failed',0,4,1,1800000000000000,1800000000000000,1800000000000000,1800000000000000,NULL,NULL,NULL,NULL,'01a2cd0068d0109c31dc4bd499fc:1','failed',NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null,"attempts":1}','{"word":"failed"}','[{"attempt":1,"at":1800000000000000,"type":"ValueError","message":"too early","traceback":"Traceback","started":1800000000000000}]',NULL,NULL,0,NULL,NULL,NULL);
+INSERT INTO "sample_namespace_jobs" VALUES(3,'retrying',2,'retrying',0,5,1,1800000000000000,1800000600000000,1800000000000000,NULL,NULL,NULL,NULL,NULL,'01a2cd0068d0109c31dc4bd499fc:1','retrying',NULL,1,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null}','{"word":"retrying"}','[{"attempt":1,"at":1800000000000000,"type":"ValueError","message":"too early","traceback":"Traceback","started":1800000000000000}]',NULL,NULL,0,NULL,NULL,NULL);
+INSERT INTO "sample_namespace_jobs" VALUES(4,'waiting',1,'waiting',0,2,0,1800000000000000,1800000000000000,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null,"awaits":true,"tied":null,"holes":"f17a2a513bb5"}','{"word":"future_result:f17a2a513bb5:0"}',NULL,NULL,NULL,0,NULL,NULL,NULL);
 INSERT INTO "sample_namespace_jobs" VALUES(5,'scheduled',1,'scheduled',0,1,0,1800000000000000,1800000600000000,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null}','{"word":"scheduled"}',NULL,NULL,NULL,0,NULL,NULL,NULL);
 INSERT INTO "sample_namespace_jobs" VALUES(6,'cancelled',1,'cancelled',0,2,0,1800000000000000,1800000000000000,NULL,1800000000000000,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null}','{"word":"cancelled"}',NULL,NULL,NULL,0,NULL,NULL,NULL);
-INSERT INTO "sample_namespace_jobs" VALUES(7,'sleeping',3,'scheduled',0,4,0,1800000000000000,1800000600000000,1800000000000000,NULL,NULL,NULL,NULL,NULL,'01a2ccf22a3a0ae9d8c64e1b62f3:1','scheduled',NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null,"first_started_at":1800000000000000}','{"word":"sleeping"}',NULL,NULL,NULL,0,NULL,NULL,NULL);
+INSERT INTO "sample_namespace_jobs" VALUES(7,'sleeping',3,'scheduled',0,4,0,1800000000000000,1800000600000000,1800000000000000,NULL,NULL,NULL,NULL,NULL,'01a2cd0068d0109c31dc4bd499fc:1','scheduled',NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null,"first_started_at":1800000000000000}','{"word":"sleeping"}',NULL,NULL,NULL,0,NULL,NULL,NULL);
 INSERT INTO "sample_namespace_jobs" VALUES(8,'front',4,'scheduled',0,1,0,1800000000000000,1800000600000000,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'[["Ordered:task:ordered:",false]]','{"backoff":["fixed",600000000,null,0.0],"keep":null}','{"word":"front"}',NULL,NULL,NULL,0,NULL,NULL,NULL);
 INSERT INTO "sample_namespace_jobs" VALUES(9,'behind',4,'ready',-1,1,0,1800000000000000,1800000000000000,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0,NULL,NULL,NULL,'Ordered:task:ordered:',NULL,NULL,NULL,NULL,'[["Ordered:task:ordered:",false]]','{"backoff":["fixed",600000000,null,0.0],"keep":null}','{"word":"behind"}',NULL,NULL,NULL,0,NULL,NULL,NULL);
 INSERT INTO "sample_namespace_jobs" VALUES(10,'running',5,'running',0,2,1,1800000000000000,1800000000000000,1800000000000000,NULL,NULL,NULL,NULL,'fetch-gone','fetch-gone:1',NULL,NULL,0,NULL,NULL,NULL,NULL,NULL,'Concurrency:task:limited:',NULL,NULL,NULL,'{"backoff":["fixed",600000000,null,0.0],"keep":null}','{"word":"running"}',NULL,'[40,"under way"]',NULL,0,NULL,NULL,1);
@@ -130,11 +131,16 @@ CREATE TABLE sample_namespace_owners (
     expires_at INTEGER NOT NULL,
     about TEXT
 ) WITHOUT ROWID;
-INSERT INTO "sample_namespace_owners" VALUES('01a2ccf22a3a0ae9d8c64e1b62f3',1,1800000000000000,1800000000000000,'{"host": "vm", "pid": 701, "queues": null, "tasks": ["echo", "unique", "limited", "ordered", "early", "steps"], "cursors": [], "slots": 10, "since": 1800000000000000, "lease": 15000000, "limits": "d0e21bb41565d768859ee1cb5b412efc"}');
+INSERT INTO "sample_namespace_owners" VALUES('01a2cd0068d0109c31dc4bd499fc',1,1800000000000000,1800000000000000,'{"host": "vm", "pid": 18532, "queues": null, "tasks": ["echo", "unique", "limited", "ordered", "early", "steps"], "cursors": [], "slots": 10, "since": 1800000000000000, "lease": 15000000, "limits": "d0e21bb41565d768859ee1cb5b412efc"}');
 INSERT INTO "sample_namespace_owners" VALUES('fetch-gone',1,1800000000000000,1800000060000000,NULL);
 CREATE TABLE sample_namespace_payloads (seq INTEGER PRIMARY KEY, needs TEXT, args TEXT);
 INSERT INTO "sample_namespace_payloads" VALUES(4,'["retrying"]',NULL);
-CREATE TABLE sample_namespace_ranks (name TEXT PRIMARY KEY, rank INTEGER NOT NULL, forget_at INTEGER) WITHOUT ROWID;
+CREATE TABLE sample_namespace_ranks (
+    name TEXT PRIMARY KEY,
+    rank INTEGER NOT NULL,
+    forget_at INTEGER,  
+    check_at INTEGER  
+) WITHOUT ROWID;
 CREATE TABLE sample_namespace_records (scope TEXT NOT NULL, name TEXT NOT NULL, value TEXT NOT NULL, PRIMARY KEY (scope, name));
 INSERT INTO "sample_namespace_records" VALUES('schedules','hourly','[{"cron":null,"tz":"UTC","every":3600000000,"start":null,"times":null,"missed":"run","overlap":"allow","settings":{}},{"task":"echo","settings":{"backoff":["fixed",600000000,null,0.0],"keep":null},"parameters":["word"],"required":["word"],"defaults":{},"max_payload":8388608,"limits":[],"schedules":{}},"{\"word\":\"tick\"}","{\"timing\":\"[null,\\\"UTC\\\",3600000000,null]\",\"began\":1800000000000000,\"passed\":1800000000000000,\"ticks\":0,\"last_job\":null,\"spent\":{\"616d268d9c226b44e803\":0},\"ended_by\":null,\"name\":\"\",\"withdrawn\":null,\"grace\":0}"]');
 INSERT INTO "sample_namespace_records" VALUES('agenda','00001800003600000000 hourly','hourly');
@@ -147,12 +153,12 @@ INSERT INTO "sample_namespace_records" VALUES('tasks','ordered','{"task":"ordere
 INSERT INTO "sample_namespace_records" VALUES('tasks','early','{"task":"early","settings":{"backoff":["fixed",600000000,null,0.0],"keep":null},"parameters":["word"],"required":["word"],"defaults":{},"max_payload":8388608,"limits":[],"schedules":{}}');
 INSERT INTO "sample_namespace_records" VALUES('tasks','steps','{"task":"steps","settings":{"backoff":["fixed",600000000,null,0.0],"keep":null},"parameters":["word"],"required":["word"],"defaults":{},"max_payload":8388608,"limits":[],"schedules":{}}');
 INSERT INTO "sample_namespace_records" VALUES('declared','d0e21bb41565d768859ee1cb5b412efc','{"task:limited":{"max_size":null,"limits":[{"kind":"Concurrency","name":"Concurrency:task:limited:","per":[],"max":1,"period":null,"burst":null,"skip_failed":false}]},"task:ordered":{"max_size":null,"limits":[{"kind":"Ordered","name":"Ordered:task:ordered:","per":[],"max":1,"period":null,"burst":null,"skip_failed":false}]}}');
-INSERT INTO "sample_namespace_records" VALUES('declared','edition','01a2ccf22a3dfab4a73a7ae874c6 01a2ccf22a4037b8cb465885e4d5');
+INSERT INTO "sample_namespace_records" VALUES('declared','edition','01a2cd0068d472b428b5ae53c1ad 01a2cd0068d78ce7c0cea9e9112c');
 INSERT INTO "sample_namespace_records" VALUES('job:retrying','dependant:waiting','result');
 INSERT INTO "sample_namespace_records" VALUES('job:waiting','need:retrying','result');
 INSERT INTO "sample_namespace_records" VALUES('job:sleeping','step:0:first','{"kind":"step","state":"completed","order":1,"started_at":1800000000000000,"finished_at":1800000000000000} "step"');
 INSERT INTO "sample_namespace_records" VALUES('job:sleeping','step:0:nap','{"kind":"sleep","state":"waiting","order":2,"started_at":1800000000000000} [1800000600000000,0]');
-INSERT INTO "sample_namespace_records" VALUES('history:reports','01800000000000000 01a2ccf22a4c803697cc7791adb3','{"early":[0,1,1,[0,0],[0,0,2]],"echo":[1,0,0,[0,0,1],[0,0,1]],"steps":[0,0,0,[0,0],[0,0,1]]}');
+INSERT INTO "sample_namespace_records" VALUES('history:reports','01800000000000000 01a2cd0068e95a4edea2ebad683d','{"echo":[1,0,0,[0,0,1],[0,0,1]],"steps":[0,0,0,[0,0],[0,0,1]],"early":[0,1,1,[0,0],[0,0,2]]}');
 CREATE TABLE sample_namespace_starts (
     gate TEXT,
     number INTEGER,
@@ -177,6 +183,6 @@ CREATE INDEX sample_namespace_followups ON sample_namespace_jobs (followup_since
 CREATE INDEX sample_namespace_prunable ON sample_namespace_jobs (prune_at) WHERE prune_at IS NOT NULL AND followup_since IS NULL;
 CREATE INDEX sample_namespace_spent ON sample_namespace_keys (until) WHERE until IS NOT NULL;
 CREATE INDEX sample_namespace_opening ON sample_namespace_gates (opens_at) WHERE opens_at IS NOT NULL;
-CREATE INDEX sample_namespace_idle ON sample_namespace_gates (idle_at) WHERE held = 0 AND parked = 0;
-CREATE INDEX sample_namespace_forgettable ON sample_namespace_ranks (forget_at) WHERE forget_at IS NOT NULL;
+CREATE INDEX sample_namespace_idle ON sample_namespace_gates (check_at) WHERE held = 0 AND parked = 0;
+CREATE INDEX sample_namespace_forgettable ON sample_namespace_ranks (check_at) WHERE check_at IS NOT NULL;
 COMMIT;

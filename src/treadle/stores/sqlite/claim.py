@@ -183,7 +183,7 @@ class Claimer:
         gates, fair, lacks_key, costs = rules.gates, rules.fair, rules.lacks_key, None
         if rules.has_costs and (costs := costs_of(self._tx, gates, job.keys)) is None:
             gates, lacks_key = {}, True
-        if fair and rank < self._tx.ranks.of(lane, fair.gate):
+        if fair and rank < self._tx.ranks.known[fair.gate]:
             self._correct_rank(priority, seq, lane, job, fair)
             self._wake_gates(lane, job, gates, None)
             return False

@@ -71,8 +71,7 @@ def _as_set(template: JobTemplate, jobs: Sequence[NewJob]) -> dict[str, str] | N
 
 
 def _store_set(tx: Transaction, template: JobTemplate, args: dict[str, str], seq: int) -> list[Enqueued]:
-    tx.sql.run("insert_jobs", seq, *_template_columns(tx, template, seq), to_json(args))
-    stored = tx.sql.value("changes")
+    stored = tx.sql.changes("insert_jobs", seq, *_template_columns(tx, template, seq), to_json(args))
     taken = {} if stored == len(args) else _taken_ids(tx, template, list(args), seq)
     _count(tx, template, seq, stored)
     return [to_enqueued((id, id not in taken)) for id in args]

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from treadle.stores.encoding import to_json
 from treadle.stores.sqlite.overrides import Overrides
-from treadle.stores.sqlite.statements import Sql
+from treadle.stores.sqlite.statements import Row, Sql
 from treadle.stores.sqlite.windows import Windows
 from treadle.stores.types import UNTIL_RESUMED, LimitRule, Micros
 
@@ -55,6 +55,7 @@ class GateState:
 
 
 _UNUSED = GateState().row()  # a gate in this state has no row
+_BESIDE_PERMITS = _UNUSED[1:]
 _DRAWN = [each.name for each in fields(GateState)].index("drawn")
 
 
@@ -116,14 +117,18 @@ class Gates:
 
     def is_shut(self, name: str, rule: LimitRule) -> bool:
         """Whether the rule refuses a start now. A gate that time will open is noted to be woken then."""
-        if self.overrides.exist and (until := self.overrides.paused_until(name, rule)) > self._now:
-            self.wake_at(name, until)
-            return True
+        most = rule["max"]
+        if self.overrides.exist:
+            if (until := self.overrides.paused_until(name, rule)) > self._now:
+                self.wake_at(name, until)
+                return True
+            most = self.overrides.max_of(name, rule)
         if "kind" in rule or "cost" in rule:  # whether a cost fits depends on the job: see costs.py
             return False
+        gate = self._states.get(name) or self[name]
         if rule["period"] is None:
-            return self[name].held >= self.overrides.max_of(name, rule)
-        if (opens_at := self.fits_at(name, rule, 1)) <= self._now:
+            return gate.held >= most
+        if (rule["burst"] is None and gate.starts < most) or (opens_at := self.fits_at(name, rule, 1)) <= self._now:
             return False
         self.wake_at(name, opens_at)
         return True
@@ -146,7 +151,7 @@ class Gates:
         """Counts one start against the gate: a permit, room in a window, or tokens."""
         if not cost:
             return
-        gate = self[name]
+        gate = self._states.get(name) or self[name]
         if rule["period"] is None:
             gate.held += 1
         elif rule["burst"] is None:
@@ -175,6 +180,12 @@ class Gates:
 
     def give_back(self, names: Sequence[str]) -> None:
         """Returns a permit for each of the names, and wakes those gates that have parked jobs."""
+        if len(set(names)) == len(names) and self._states.keys().isdisjoint(names):
+            # Under many keys, most gates have just the one permit out, and then need not be read.
+            if self._sql.changes("delete_gates_of_one_permit", to_json(names)) == len(names):
+                return
+            self.load(names)
+            names = [name for name in names if name in self._stored]
         self.load(names)
         for name in names:
             gate = self._states[name]
@@ -229,9 +240,10 @@ class Gates:
         self.opened = True
         if fronts := self._sql.json("parked_fronts", to_json(names)):
             self._sql.run("unpark", to_json(list(fronts.values())))
-            self.load(fronts)
-            for name in fronts:
+            for name in fronts.keys() & self._states.keys():
                 self._states[name].parked -= 1
+            if unread := fronts.keys() - self._states.keys():
+                self._sql.run("count_unparked", to_json(list(unread)))
 
     def flush(self) -> None:
         """Wakes the first parked job of each lane at the noted gates, and writes the gates that changed."""
@@ -243,22 +255,34 @@ class Gates:
             self._sql.run("wake_parked", to_json([seq for _, seq in firsts]))
             for name, _ in firsts:
                 self._states[name].parked -= 1
-        changed, unused = [], []
+        self._save()
+        self._windows.flush()
+        self._states, self._stored, self._to_wake = {}, {}, set()
+
+    def _save(self) -> None:
+        """Writes each gate that changed by the narrowest statement that will do, since binding values is dear."""
+        whole: list[Row] = []
+        permits: list[Row] = []
+        rates: list[Row] = []
+        unused = []
         for name, gate in self._states.items():
             if not gate.parked:
                 gate.opens_at = None
-            row = gate.row()
-            if row == self._stored.get(name, _UNUSED):
+            row, stored = gate.row(), self._stored.get(name, _UNUSED)
+            if row == stored:
                 continue
             if row == _UNUSED:
                 unused.append(name)
+            elif row[1:] == _BESIDE_PERMITS:
+                permits.append((name, gate.held))
+            elif stored is not _UNUSED and row[:3] == stored[:3] and row[3] >= stored[3] and row[7] == stored[7]:
+                rates.append((name, gate.idle_at, gate.starts, gate.drawn, gate.drawn_at))
             else:
-                changed.append((name, *row))
-        self._sql.run_rows("save_gates", changed)
+                whole.append((name, *row))
+        for statement, rows in ("save_gates", whole), ("save_permits", permits), ("save_rates", rates):
+            self._sql.run_rows(statement, rows)
         if unused:
             self._sql.run("delete_gates", to_json(unused))
-        self._windows.flush()
-        self._states, self._stored, self._to_wake = {}, {}, set()
 
 
 def _refilled_at(bucket: GateState, lacking: int, interval: float) -> Micros:

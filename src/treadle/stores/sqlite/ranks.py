@@ -38,8 +38,9 @@ class Ranks:
         self._sql = sql
         self._now = now
         self._prefixes: dict[int, str | None] = {}  # of the gates of each lane's fair rule
-        self._ranks: dict[str, int] = {}  # of each key by its gate's name, and of each front by its rule's
-        self._forget_at: dict[str, Micros | None] = {}  # of those that changed
+        self.known: dict[str, int] = {}  # of each key by its gate's name, and of each front by its rule's
+        self._moved_keys: dict[str, int] = {}
+        self._moved_fronts: dict[str, int] = {}
 
     def of(self, lane: int, gate: str | None) -> int:
         """Returns the rank of a fair gate's key, which is 0 in a lane that its rule does not govern."""
@@ -51,28 +52,27 @@ class Ranks:
         prefix = self._prefixes[lane]
         if not (prefix and gate.startswith(prefix)):
             return 0
-        if gate not in self._ranks:
+        if gate not in self.known:
             self.read_ahead([gate])
-        return self._ranks[gate]
+        return self.known[gate]
 
     def read_ahead(self, names: Iterable[str]) -> None:
         """Reads in one statement those of the ranks that have not been read."""
-        if unread := [name for name in names if name not in self._ranks]:
-            self._ranks.update(zip(unread, self._sql.json("load_ranks", to_json(unread)), strict=True))
+        if unread := [name for name in names if name not in self.known]:
+            self.known.update(zip(unread, self._sql.json("load_ranks", to_json(unread)), strict=True))
 
     def count_start(self, rule: str, gate: str, weight: int) -> None:
         """Moves the rule's front up to the key, and the key one turn past the front."""
-        ranks = self._ranks
+        ranks = self.known
         if rule not in ranks or gate not in ranks:
             self.read_ahead([rule, gate])
         if ranks[rule] < ranks[gate]:
-            ranks[rule] = ranks[gate]
-        ranks[gate] = _one_turn_after(ranks[rule], weight)
-        self._forget_at[rule] = None
-        self._forget_at[gate] = self._now + FAIR_MEMORY
+            ranks[rule] = self._moved_fronts[rule] = ranks[gate]
+        ranks[gate] = self._moved_keys[gate] = _one_turn_after(ranks[rule], weight)
 
     def flush(self) -> None:
         """Writes the ranks that changed."""
-        if self._forget_at:
-            self._sql.run_rows("save_ranks", [(name, self._ranks[name], at) for name, at in self._forget_at.items()])
-            self._forget_at.clear()
+        if self._moved_keys:
+            self._sql.run_rows("save_ranks", list(self._moved_keys.items()), self._now + FAIR_MEMORY)
+            self._sql.run_rows("save_ranks", list(self._moved_fronts.items()), None)
+            self._moved_keys, self._moved_fronts = {}, {}

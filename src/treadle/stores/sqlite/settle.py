@@ -84,9 +84,8 @@ def _release_completed(tx: Transaction, holdings: dict[int, list[Any]]) -> None:
     """Releases what completed jobs held. By seq, each has its permits, and flags for a dedupe key and ordered gates."""
     if held := [permits for permits, _, _ in holdings.values() if permits]:
         tx.gates.give_back(gate_names("\n".join(held)))
-    if deduped := [seq for seq, (_, has_key, _) in holdings.items() if has_key]:
-        tx.sql.run("free_keys_at_finish", to_json(deduped))
-        if tx.sql.value("changes") < len(deduped):
-            tx.sql.run("keep_for_timed_keys", to_json(deduped))
+    deduped = [seq for seq, (_, has_key, _) in holdings.items() if has_key]
+    if deduped and tx.sql.changes("free_keys_at_finish", to_json(deduped)) < len(deduped):
+        tx.sql.run("keep_for_timed_keys", to_json(deduped))
     if ordered := [seq for seq, (_, _, is_ordered) in holdings.items() if is_ordered]:
         tx.gates.leave_all_ordered_gates(ordered)

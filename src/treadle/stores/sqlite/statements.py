@@ -95,6 +95,11 @@ class Sql:
         rows = self.execute(self.text[name], params)
         return rows[0][0] if rows else None
 
+    def changes(self, name: str, *params: object) -> int:
+        """Runs the named write, and returns how many rows it changed."""
+        self.run(name, *params)
+        return int(self.value("changes"))
+
     def json(self, name: str, *params: object) -> Any:
         """The decoded value of a statement that returns one aggregate. Few of its strings recur, so none is cached."""
         return pydantic_core.from_json(self.execute(self.text[name], params)[0][0], cache_strings=False)

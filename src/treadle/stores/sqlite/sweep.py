@@ -1,5 +1,6 @@
 """Deleting what is over, and finding the jobs that need the caller's work."""
 
+from treadle.stores.encoding import to_json
 from treadle.stores.sqlite.reads import jobs_at
 from treadle.stores.sqlite.statements import Sql
 from treadle.stores.sqlite.transaction import Transaction
@@ -11,19 +12,28 @@ PRUNE_BATCH = 1000  # rows of each kind that one sweep deletes
 
 def prune(tx: Transaction) -> bool:
     """Deletes a bounded batch of what is over. True if it stopped at the bound."""
-    deleted = [_prune_jobs(tx)]
-    tx.sql.run("prune_starts", tx.now, PRUNE_BATCH)
-    tx.sql.run("keep_ranks", tx.now, tx.now, PRUNE_BATCH)
+    done = [_prune_jobs(tx), _prune_ranks(tx), _prune_gates(tx)]
     for statement, cutoff in (
-        ("prune_gates", tx.now),
-        ("prune_ranks", tx.now),
         ("prune_keys", tx.now),
         ("prune_lease_owners", tx.now),
         ("prune_buckets", (tx.now - BUCKET_KEEP) // SECOND),
     ):
-        tx.sql.run(statement, cutoff, PRUNE_BATCH)
-        deleted.append(tx.sql.value("changes"))
-    return PRUNE_BATCH in deleted
+        done.append(tx.sql.changes(statement, cutoff, PRUNE_BATCH))
+    return PRUNE_BATCH in done
+
+
+def _prune_ranks(tx: Transaction) -> int:
+    if names := tx.sql.json("ranks_to_check", tx.now, PRUNE_BATCH):
+        for statement in "prune_ranks", "keep_ranks":
+            tx.sql.run(statement, to_json(names), tx.now)
+    return len(names)
+
+
+def _prune_gates(tx: Transaction) -> int:
+    if names := tx.sql.json("gates_to_check", tx.now, PRUNE_BATCH):
+        for statement in "prune_starts", "prune_gates", "keep_gates":
+            tx.sql.run(statement, to_json(names), tx.now)
+    return len(names)
 
 
 def _prune_jobs(tx: Transaction) -> int:

@@ -28,6 +28,9 @@ _ALTERATIONS = (
     "ALTER TABLE ns_meta ADD COLUMN seal TEXT",
     "CREATE INDEX ns_followups ON ns_jobs (followup_since) WHERE followup_since IS NOT NULL",
     "ALTER TABLE ns_gates ADD COLUMN reservations TEXT",
+    "ALTER TABLE ns_gates ADD COLUMN check_at INTEGER NOT NULL DEFAULT 0",
+    "DROP INDEX ns_idle",
+    "CREATE INDEX ns_idle ON ns_gates (check_at) WHERE held = 0 AND parked = 0",
     "ALTER TABLE ns_starts ADD COLUMN cost INTEGER NOT NULL DEFAULT 1",
     # Lines and ranks. The jobs that are ready already stay out of lines.
     "ALTER TABLE ns_jobs ADD COLUMN rank INTEGER NOT NULL DEFAULT 0",
@@ -50,8 +53,9 @@ _ALTERATIONS = (
     "CREATE INDEX ns_lined ON ns_jobs (line, lane, priority, seq) WHERE line IS NOT NULL",
     "CREATE INDEX ns_fair ON ns_jobs (fair_line, lane, priority, seq) WHERE fair_line IS NOT NULL",
     "CREATE INDEX ns_listed ON ns_jobs (lane, state) WHERE direct IS NULL AND state != 'running'",
-    "CREATE TABLE ns_ranks (name TEXT PRIMARY KEY, rank INTEGER NOT NULL, forget_at INTEGER) WITHOUT ROWID",
-    "CREATE INDEX ns_forgettable ON ns_ranks (forget_at) WHERE forget_at IS NOT NULL",
+    """CREATE TABLE ns_ranks (name TEXT PRIMARY KEY, rank INTEGER NOT NULL, forget_at INTEGER, check_at INTEGER)
+    WITHOUT ROWID""",
+    "CREATE INDEX ns_forgettable ON ns_ranks (check_at) WHERE check_at IS NOT NULL",
 )
 
 # Each table that is keyed by a gate's name, with that column.

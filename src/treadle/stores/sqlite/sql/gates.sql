@@ -11,7 +11,27 @@ SELECT json_group_object(name, json_array(
 SELECT name, drawn FROM json_each(?) AS wanted CROSS JOIN ns_gates ON name = wanted.value
 
 -- name: save_gates
-INSERT OR REPLACE INTO ns_gates <rows>
+-- Each row is a name and the fields of `GateState`.
+INSERT OR REPLACE INTO ns_gates SELECT *, column5 FROM (<rows>)
+
+-- name: save_permits
+-- For gates that have nothing but permits out.
+INSERT OR REPLACE INTO ns_gates SELECT *, 0, NULL, 0, 0, 0, 0, NULL, 0 FROM (<rows>)
+
+-- name: save_rates
+-- For stored gates of which only these columns have changed, and `idle_at` has not fallen. It writes no index.
+INSERT OR FAIL INTO ns_gates (name, idle_at, starts, drawn, drawn_at, held, parked) SELECT *, 0, 0 FROM (<rows>) WHERE true
+ON CONFLICT DO UPDATE SET
+    idle_at = excluded.idle_at, starts = excluded.starts, drawn = excluded.drawn, drawn_at = excluded.drawn_at
+
+-- name: delete_gates_of_one_permit
+DELETE FROM ns_gates WHERE name IN (SELECT value FROM json_each(?))
+    AND held = 1 AND parked = 0 AND idle_at = 0 AND reservations IS NULL
+
+-- name: count_unparked
+-- A gate that this leaves unused goes at the next sweep.
+UPDATE OR FAIL ns_gates SET parked = parked - 1, opens_at = CASE WHEN parked > 1 THEN opens_at END
+WHERE name IN (SELECT value FROM json_each(?))
 
 -- name: delete_gates
 DELETE FROM ns_gates WHERE name IN (SELECT value FROM json_each(?))

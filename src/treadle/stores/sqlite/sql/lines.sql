@@ -92,20 +92,9 @@ WHERE id = ? AND scope = '${LIMITS}' AND name IN ('queue:' || queue, 'task:' || 
 SELECT json_group_array(coalesce((SELECT rank FROM ns_ranks WHERE name = wanted.value), 0)) FROM json_each(?) AS wanted
 
 -- name: save_ranks
-INSERT OR REPLACE INTO ns_ranks <rows>
-
--- name: old_ranks
-SELECT name FROM ns_ranks INDEXED BY ns_forgettable WHERE forget_at <= ? ORDER BY forget_at LIMIT ?
-
--- name: has_fair_line
-EXISTS (SELECT 1 FROM ns_jobs INDEXED BY ns_fair WHERE fair_line = name)
-
--- name: keep_ranks
--- A key with jobs in line keeps its rank, which their leaders carry.
-UPDATE ns_ranks SET forget_at = ? + ${FAIR_MEMORY} WHERE name IN ({old_ranks}) AND {has_fair_line}
-
--- name: prune_ranks
-DELETE FROM ns_ranks WHERE name IN ({old_ranks}) AND NOT {has_fair_line}
+-- Each row is a name and its rank. ?1 is when to forget them.
+INSERT OR FAIL INTO ns_ranks SELECT column1, column2, ?1, ?1 FROM (<rows>) WHERE true
+ON CONFLICT DO UPDATE SET rank = excluded.rank, forget_at = excluded.forget_at
 
 -- name: clear_ranks
 -- Of the jobs that a LIMITS record governs.

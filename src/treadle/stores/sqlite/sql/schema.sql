@@ -107,10 +107,11 @@ CREATE TABLE ns_gates (
     starts INTEGER NOT NULL,  -- of a window: the sum of the costs of all that there have been
     drawn REAL NOT NULL,  -- of a bucket: how many tokens it lacked at `drawn_at`
     drawn_at INTEGER NOT NULL,
-    reservations TEXT  -- as JSON: see costs.py
+    reservations TEXT,  -- as JSON: see costs.py
+    check_at INTEGER NOT NULL DEFAULT 0  -- an earlier `idle_at`, which is indexed so that a start rewrites no index
 ) WITHOUT ROWID;
 CREATE INDEX ns_opening ON ns_gates (opens_at) WHERE opens_at IS NOT NULL;
-CREATE INDEX ns_idle ON ns_gates (idle_at) WHERE held = 0 AND parked = 0;
+CREATE INDEX ns_idle ON ns_gates (check_at) WHERE held = 0 AND parked = 0;
 
 -- The latest starts through each window. A start's `number` is the sum of its cost and all earlier ones.
 CREATE TABLE ns_starts (
@@ -122,8 +123,13 @@ CREATE TABLE ns_starts (
 ) WITHOUT ROWID;
 
 -- The rank of each fair key, under its gate's name, and each fair rule's front, under the rule's.
-CREATE TABLE ns_ranks (name TEXT PRIMARY KEY, rank INTEGER NOT NULL, forget_at INTEGER) WITHOUT ROWID;
-CREATE INDEX ns_forgettable ON ns_ranks (forget_at) WHERE forget_at IS NOT NULL;
+CREATE TABLE ns_ranks (
+    name TEXT PRIMARY KEY,
+    rank INTEGER NOT NULL,
+    forget_at INTEGER,  -- NULL for a front
+    check_at INTEGER  -- an earlier `forget_at`, as in ns_gates
+) WITHOUT ROWID;
+CREATE INDEX ns_forgettable ON ns_ranks (check_at) WHERE check_at IS NOT NULL;
 
 -- The jobs in each ordered gate. The lowest `place` is the front.
 CREATE TABLE ns_ordered (

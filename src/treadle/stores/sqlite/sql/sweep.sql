@@ -12,16 +12,37 @@ SELECT json_group_array(json_array(seq, id, lane, state, ordered_gates)) FROM (
 -- name: prune_keys
 DELETE FROM ns_keys WHERE key IN (SELECT key FROM ns_keys INDEXED BY ns_spent WHERE until <= ? LIMIT ?)
 
--- name: idle_gates
-SELECT name FROM ns_gates INDEXED BY ns_idle
-WHERE held = 0 AND parked = 0 AND idle_at <= ?1 AND coalesce(reservations ->> '$[0][2]', 0) <= ?1  -- its `until`
-ORDER BY idle_at LIMIT ?2
+-- name: gates_to_check
+SELECT json_group_array(name) FROM (
+    SELECT name FROM ns_gates INDEXED BY ns_idle
+    WHERE held = 0 AND parked = 0 AND check_at <= ?1 AND coalesce(reservations ->> '$[0][2]', 0) <= ?1  -- its `until`
+    ORDER BY check_at LIMIT ?2
+)
+
+-- name: checked
+name IN (SELECT value FROM json_each(?1))
 
 -- name: prune_starts
-DELETE FROM ns_starts WHERE gate IN ({idle_gates})
+DELETE FROM ns_starts WHERE gate IN (SELECT name FROM ns_gates WHERE {checked} AND idle_at <= ?2)
 
 -- name: prune_gates
-DELETE FROM ns_gates WHERE name IN ({idle_gates})
+DELETE FROM ns_gates WHERE {checked} AND idle_at <= ?2
+
+-- name: keep_gates
+UPDATE ns_gates SET check_at = idle_at WHERE {checked} AND idle_at > ?2
+
+-- name: ranks_to_check
+SELECT json_group_array(name) FROM (
+    SELECT name FROM ns_ranks INDEXED BY ns_forgettable WHERE check_at <= ? ORDER BY check_at LIMIT ?
+)
+
+-- name: prune_ranks
+-- A key with jobs in line keeps its rank, which their leaders carry.
+DELETE FROM ns_ranks
+WHERE {checked} AND forget_at <= ?2 AND NOT EXISTS (SELECT 1 FROM ns_jobs INDEXED BY ns_fair WHERE fair_line = name)
+
+-- name: keep_ranks
+UPDATE ns_ranks SET check_at = iif(forget_at > ?2, forget_at, ?2 + ${FAIR_MEMORY}) WHERE {checked}
 
 -- name: prune_buckets
 DELETE FROM ns_buckets WHERE (second, queue) IN (SELECT second, queue FROM ns_buckets WHERE second < ? LIMIT ?)
