@@ -9,7 +9,7 @@ from treadle.jobs.history_merge import merge_history
 from treadle.jobs.maintenance import run_maintenance, shorten_future_leases
 from treadle.jobs.roster import RENEWAL_SECONDS, join_roster
 from treadle.limits.pauses import delete_ended_pauses
-from treadle.stores.types import Micros
+from treadle.stores.types import Micros, SweepResult
 from treadle.worker.dispatcher import Dispatcher
 from treadle.worker.threads import start_thread
 
@@ -17,7 +17,8 @@ _LONGEST_INTERVAL = 1.0
 _ENDED_PAUSES_INTERVAL = 60.0
 _HISTORY_INTERVAL = 5.0
 _PRUNING_PAUSE = 0.005  # between batches, so that a backlog of old jobs leaves room for new ones
-_NOTICED_PAUSE = 0.1  # between rounds that follow up only the children of gathers in place, for which nothing waits
+_LONGEST_PAUSE = 0.1  # after a round that found work
+_FEW_JOBS = 100
 
 
 class Maintenance:
@@ -54,6 +55,19 @@ class Maintenance:
                 self._dispatcher.scheduler.review_cursors()
             self._steps_back_handled = self._watch.steps_back
 
+    def _pause_after(self, swept: SweepResult, until: float) -> None:
+        """After a round that found only a few completed jobs, waits for an exchange to call for the next.
+
+        That round seldom leaves a flag, and another would slow the claim of the jobs that it released. Nothing waits
+        for the follow-up of children whose gatherer had notices, so many of those share a round.
+        """
+        dispatcher, jobs = self._dispatcher, swept.needs_followup
+        if swept.expired or swept.lost or len(jobs) > _FEW_JOBS or any(job.state != "completed" for job in jobs):
+            return
+        call = dispatcher.followup_is_urgent if dispatcher.are_noticed(jobs) else dispatcher.needs_followup
+        if not self._closing.is_set():
+            call.wait(min(_LONGEST_PAUSE, until - time.monotonic()))
+
     def _run(self) -> None:
         dispatcher = self._dispatcher
         prune_at = pauses_at = next_tick = 0.0
@@ -88,7 +102,6 @@ class Maintenance:
                 prune_at = time.monotonic() + (_PRUNING_PAUSE if swept.more else self._interval)
             if swept.needs_followup or swept.expired or swept.lost:
                 dispatcher.changed.set()
-                if not (swept.expired or swept.lost or swept.more) and dispatcher.are_noticed(swept.needs_followup):
-                    dispatcher.followup_is_urgent.wait(min(_NOTICED_PAUSE, next_tick - time.monotonic()))
+                self._pause_after(swept, min(prune_at, next_tick))
             elif not self._closing.is_set():
                 dispatcher.needs_followup.wait(min(prune_at, next_tick) - time.monotonic())
