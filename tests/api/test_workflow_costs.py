@@ -263,6 +263,21 @@ def test_a_notice_has_no_result_but_the_stored_one(app, patient, asked, ending):
     assert job.result(0) == ["returned", "stored" if ending == "complete" else "JobCancelled"]
 
 
+def test_a_gathered_call_that_a_dependant_stored_gets_no_notice(local, patient, asked):
+    echo = echo_task(local)
+    older = echo.prepare(7)
+    echo.enqueue(older.future_result)
+
+    @local.task
+    def flow() -> list[int]:
+        return current_job().gather("new", [echo.prepare(1)]) + current_job().gather("older", [older])
+
+    job = flow.enqueue()
+    asked.acquire()
+    local.worker().run(until_empty=True)
+    assert (job.result(0), asked.acquire(blocking=False)) == ([1, 7], False)
+
+
 @pytest.mark.parametrize("action", ["retry", "remove"])
 def test_a_gather_whose_end_was_never_written_replays_the_same_results(app, patient, action):
     ran, seen = [], []

@@ -7,6 +7,7 @@ from support.waiting import until
 
 from .harness import PATIENCE, Fleet
 from .random_workflows import ROUNDS, Workflows
+from .workflow_workload import Log
 
 
 @pytest.mark.one_backend
@@ -29,3 +30,23 @@ def test_random_workflows_end_as_the_model_says_through_kills_and_deploys(shared
                 time.sleep(0.1)
             assert workflows.problems() == {}
             new.kill()
+
+
+@pytest.mark.one_backend
+def test_loops_of_gathers_see_each_childs_one_result_through_kills(shared_backend, tmp_path):
+    with closing(Fleet(tmp_path, shared_backend.url, shared_backend.namespace, "workflow_workload.py")) as fleet:
+        count, logs = 40 * (ROUNDS + 1), [Log(tmp_path / f"loop-{number}") for number in range(3)]
+        for log in logs:
+            log.path.touch()
+        jobs = [fleet.enqueue("loop", count, str(log.path)) for log in logs]
+        for reached in range(10, count - 40, 40):
+            killed = fleet.worker(lease=1)
+            until(lambda: len(logs[0].read("gathered")) > reached, PATIENCE)  # noqa: B023
+            killed.kill()
+        fleet.worker(lease=1)
+        for job, log in zip(jobs, logs, strict=True):
+            job.result(PATIENCE)
+            last_runs = {name: {stamps[-1]} for name, stamps in log.read("stamped").items()}
+            assert {name: set(seen) for name, seen in log.read("gathered").items()} == last_runs
+            assert [step.state for step in job.info().steps] == ["completed"] * count
+        assert fleet.app.jobs.count() == len(jobs) * (count + 1)

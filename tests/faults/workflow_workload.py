@@ -148,6 +148,16 @@ def declare(app: App, pause: float = 0) -> App:
         return number
 
     @task
+    def stamp(name: str, log: str) -> int:
+        Log(log).write("stamped", name, now := time.monotonic_ns())
+        return now
+
+    @task
+    async def loop(count: int, log: str) -> None:
+        for name in map(str, range(count)):
+            Log(log).write("gathered", name, *await current_job().agather(name, [stamp.prepare(name, log)]))
+
+    @task
     def compensate(name: str, log: str) -> None:
         Log(log).write("undoing", name, [current_job().id, time.monotonic()])
         time.sleep(pause)

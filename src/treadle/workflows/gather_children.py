@@ -45,7 +45,7 @@ class Children:
         self._context = log.attempt.context
         self._own_id = log.attempt.claim.id
         self._records = GatherRecords(log, plan)
-        self.are_all_new = True  # each job that `start` stored has a random id, and no other job can have absorbed it
+        self.are_all_new = False  # `start` stored every child, under a random id and with no job to absorb it
 
     def start(self, calls: list[Call[Any]]) -> list[str]:
         """Records the calls and their jobs, and then stores the jobs. Returns the id of each call's child."""
@@ -62,6 +62,7 @@ class Children:
             ids, tasks = [merged.get(id, id) for id in batch.ids()], [call.target.manifest.task for call in calls]
             if self._own_id in ids:
                 raise StepError("A job cannot gather itself.")
+            self.are_all_new = {job.id for job in jobs}.issuperset(ids)  # a dependant may have stored a call already
             first, *later = _split(jobs, set(ids))
             plan.key = records_key(self._name)
             plan.aliases = {task: context.aliases.all_names([task]) for task in set(tasks)}
