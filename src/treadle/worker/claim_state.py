@@ -148,7 +148,8 @@ class ClaimState:
             self._ahead.note_claims(reply.claims)
         # After a surplus the batches start as they are, since another top-up would bring the same jobs.
         self._start(claims, [] if cut_short else exchange.top_ups, may_grow=not surplus)
-        self._plan_next_poll(exchange, reply)
+        if not exchange.puts_off_claim:
+            self._plan_next_poll(exchange, reply)
         # More may be ready, though the request for other jobs fell short.
         self._nudged |= self._slots.has_isolated(claims)
 
@@ -293,7 +294,9 @@ class ClaimState:
         if slots.retaking:
             slots.give_back(self._free_slots(self._settings.slots, len(outcomes)), batches.forming)
             capacity = self._executor.capacity()
-        if self._claiming:
+        # A handler waits for these outcomes, and a claim that would find nothing must not slow them.
+        puts_off_claim = not (claim_is_due or requests) and self._notices.are_awaited(outcomes)
+        if self._claiming and not puts_off_claim:
             free = min(self._free_slots(capacity, len(outcomes)), (capacity + 1) // 2 if halves else capacity)
             if ahead and (request := self._ahead.request(max(free, 0), ahead - len(self._ahead), turn)):
                 requests, spare = [request], request.limit - max(free, 0)
@@ -307,6 +310,7 @@ class ClaimState:
         self._number += 1
         keys, wanted = list(map(key_of, outcomes)), sum([request.limit for request in requests]) - spare
         exchange = Exchange(self._number, outcomes, keys, requests, top_ups, wanted, time.perf_counter())
+        exchange.puts_off_claim = puts_off_claim
         if ahead or self._ahead:
             exchange.is_in_background, exchange.asks_ahead = True, bool(spare)
             if wanted and not spare:

@@ -18,4 +18,5 @@ class Exchange:
     wanted: int  # the sum of the limits of its requests for free slots and for top-ups
     made_at: float  # by `perf_counter`
     asks_ahead: bool = False  # its one request is for the free slots, and for jobs that have no slot yet
+    puts_off_claim: bool = False  # it leaves the free slots to the next poll or word of new work
     is_in_background: bool = False  # the claim thread must not wait for it, since jobs that were claimed ahead do

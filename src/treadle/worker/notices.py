@@ -28,6 +28,10 @@ class Notices:
                 on_notice(Notice(id))
         return has_room and bool(unclaimed)
 
+    def are_awaited(self, outcomes: Sequence[Outcome]) -> bool:
+        """Whether there are outcomes, and each completes a job that a handler has asked about."""
+        return bool(outcomes) and all(each.id in self.askers and each.state == "completed" for each in outcomes)
+
     def send(self, answered: Sequence[Outcome], reply: ExchangeReply, held: Collection[AttemptKey]) -> None:
         """Gives notice of the jobs whose outcomes an exchange recorded, and of those that the worker does not hold."""
         results = {
