@@ -17,6 +17,7 @@ CREATE TYPE sample_namespace.claim_result AS (
 	passed_over boolean
 );
 CREATE TYPE sample_namespace.lead AS (
+	turn integer,
 	line text,
 	lane bigint,
 	priority integer,
@@ -40,6 +41,22 @@ CREATE TYPE sample_namespace.pass AS (
 	address tid,
 	next_turn bigint,
 	forgotten bigint
+);
+CREATE TYPE sample_namespace.refusal AS (
+	turn integer,
+	gate text,
+	gate_address tid,
+	due bigint
+);
+CREATE TYPE sample_namespace.task_rule AS (
+	task text COLLATE pg_catalog."C",
+	name text,
+	keyed boolean,
+	kind text,
+	most bigint,
+	period bigint,
+	burst bigint,
+	rule jsonb
 );
 CREATE TABLE sample_namespace.live (
 seq bigint NOT NULL,
@@ -682,12 +699,15 @@ is_last boolean;  -- the window reached the end of the queue
 size integer := least(wanted, 1000);  -- of the next window
 passed integer := 0;  -- jobs whose gates were busy
 parked integer := 0;
+parked_together integer;
 candidates record;
 reached record;
 chosen tid[];
 none_expired boolean;
-gated boolean;  -- some job of the window has an ordered gate, or was woken from a gate
+has_ordered boolean;  -- some job of the window has an ordered gate
+has_woken boolean;  -- some job of the window was woken from a gate, or leads a line
 cost bigint;
+address tid;
 job record;
 verdict record;
 permits_taken jsonb;
@@ -732,9 +752,9 @@ claimed.work_budget := claimed.work_budget - reached.passed;
 CONTINUE WHEN candidates.seen IS NULL;
 END IF;
 SELECT array_agg(ctid), bool_and(coalesce(expires_at > claimed.now, true)),
-bool_or(ordered_gates IS NOT NULL OR woken_from IS NOT NULL),
+bool_or(ordered_gates IS NOT NULL), bool_or(woken_from IS NOT NULL),
 coalesce(sum("sample_namespace".args_cost(id)) FILTER (WHERE large), 0)
-INTO chosen, none_expired, gated, cost
+INTO chosen, none_expired, has_ordered, has_woken, cost
 FROM (
 SELECT ctid, id, args IS NULL AS large, expires_at, ordered_gates, woken_from FROM "sample_namespace".live
 WHERE ctid = ANY (candidates.seen) OFFSET 0 FOR UPDATE SKIP LOCKED
@@ -751,8 +771,8 @@ CONTINUE;
 END IF;
 candidates.seen := ARRAY(SELECT each FROM unnest(candidates.seen) AS each WHERE each = ANY (chosen));
 END IF;
-IF none_expired AND NOT gated AND rules IS NULL AND cardinality(chosen) <= goal - claimed.jobs
-AND cost <= claimed.work_budget
+IF none_expired AND NOT (has_ordered OR has_woken) AND rules IS NULL
+AND cardinality(chosen) <= goal - claimed.jobs AND cost <= claimed.work_budget
 THEN
 claimed.work_budget := claimed.work_budget - cost;
 claimed := "sample_namespace".start_jobs(claimed, in_queue, chosen, NULL);
@@ -761,7 +781,7 @@ size := least(goal - claimed.jobs, 1000);
 CONTINUE;
 END IF;
 CONTINUE WHEN chosen IS NULL;
-IF gated AND NOT holds_rules THEN
+IF (has_ordered OR has_woken) AND NOT holds_rules THEN
 PERFORM "sample_namespace".hold_rules();
 holds_rules := true;
 after := window_after;
@@ -772,20 +792,29 @@ chosen := '{}';
 permits_taken := '{}';
 first_woken := NULL;
 decided := 0;
-IF cardinality(candidates.seen) > 1 AND goal - claimed.jobs > 1 AND cost = 0
+IF cardinality(candidates.seen) > 1 AND goal - claimed.jobs > 1 AND cost = 0 AND none_expired
 AND current_setting('transaction_isolation') = 'read committed'
 THEN
-verdict := "sample_namespace".pass_together(candidates.seen[:goal - claimed.jobs], rules, claimed.now);
+verdict := "sample_namespace".pass_together(
+candidates.seen[:goal - claimed.jobs], rules, has_ordered, has_woken, claimed.now);
 chosen := verdict.chosen;
 permits_taken := coalesce(verdict.permits_taken, '{}');
 first_woken := verdict.first_woken;
 decided := cardinality(chosen) + verdict.woken;
 claimed.work_budget := claimed.work_budget - verdict.woken;
+candidates.seen := candidates.seen[cardinality(chosen) + 1:];
 END IF;
-FOR job IN SELECT ctid, live AS whole, id, task, ARRAY[priority, rank, seq] AS place FROM "sample_namespace".live
-WHERE ctid = ANY (candidates.seen[cardinality(chosen) + 1:]) AND claimed.jobs + cardinality(chosen) < goal
-ORDER BY priority, rank, seq
-LOOP
+IF parked > refusals AND cardinality(candidates.seen) > 4 AND chosen = '{}' AND none_expired THEN
+parked_together := "sample_namespace".park_together(candidates.seen, rules, claimed.now);
+parked := parked + parked_together;
+decided := parked_together;
+claimed.work_budget := claimed.work_budget - parked_together;
+candidates.seen := candidates.seen[parked_together + 1:];
+END IF;
+FOREACH address IN ARRAY candidates.seen LOOP
+EXIT WHEN claimed.jobs + cardinality(chosen) = goal;
+SELECT live AS whole, id, task, ARRAY[priority, rank, seq] AS place INTO job FROM "sample_namespace".live
+WHERE ctid = address;
 IF job.place > first_woken THEN
 size := least(decided, 200);
 EXIT;
@@ -796,7 +825,7 @@ claimed.work_budget := claimed.work_budget - verdict.woken - (verdict.shut_gate 
 IF verdict.shut_gate IS NOT NULL THEN
 parked := parked + 1;
 ELSE
-chosen := chosen || job.ctid;
+chosen := chosen || address;
 IF cost > 0 THEN
 claimed.work_budget := claimed.work_budget - coalesce("sample_namespace".args_cost(job.id), 0);
 END IF;
@@ -811,7 +840,7 @@ IF verdict.stops_lane AND refusals > 20 AND claimed.may_pass_over THEN
 tasks := tasks - job.task;
 claimed.passed_over := true;
 END IF;
-EXIT WHEN claimed.jobs + cardinality(chosen) = goal OR (cost > 0 AND claimed.work_budget <= 0);
+EXIT WHEN cost > 0 AND claimed.work_budget <= 0;
 END LOOP;
 IF first_woken IS NOT NULL THEN  -- read again from just before that place
 after := least(after, ARRAY[first_woken[1], first_woken[2], first_woken[3] - 1]);
@@ -1103,23 +1132,10 @@ LANGUAGE sql IMMUTABLE
 AS $$
 SELECT left(encode(sha256(convert_to(plain, 'UTF8')), 'hex'), 32)
 $$;
-CREATE TABLE sample_namespace.gates (
-name text NOT NULL COLLATE pg_catalog."C",
-held integer DEFAULT 0 NOT NULL,
-opens_at bigint,
-idle_at bigint DEFAULT 0 NOT NULL,
-starts bigint DEFAULT 0 NOT NULL,
-drawn double precision DEFAULT 0 NOT NULL,
-drawn_at bigint DEFAULT 0 NOT NULL,
-reservations jsonb,
-forgotten bigint DEFAULT 0 NOT NULL,
-idle_from bigint GENERATED ALWAYS AS (((idle_at / 10000000) * 10000000)) STORED
-)
-WITH (autovacuum_vacuum_scale_factor='0', autovacuum_vacuum_threshold='2000', autovacuum_vacuum_cost_delay='0', vacuum_index_cleanup='on', vacuum_truncate='false', fillfactor='70');
-CREATE FUNCTION sample_namespace.drawn_now(bucket sample_namespace.gates, period bigint, most bigint, now bigint) RETURNS double precision
+CREATE FUNCTION sample_namespace.drawn_now(drawn double precision, drawn_at bigint, period bigint, most bigint, now bigint) RETURNS double precision
 LANGUAGE sql IMMUTABLE
 AS $$
-SELECT greatest(bucket.drawn - greatest(now - bucket.drawn_at, 0) / (period::float8 / most), 0)
+SELECT greatest(drawn - greatest(now - drawn_at, 0) / (period::float8 / most), 0)
 $$;
 CREATE FUNCTION sample_namespace.drop_key_later(job sample_namespace.live, now bigint) RETURNS void
 LANGUAGE plpgsql
@@ -2165,19 +2181,28 @@ total := cardinality(queues);
 END LOOP;
 RETURN claimed;
 END $$;
+CREATE TABLE sample_namespace.gates (
+name text NOT NULL COLLATE pg_catalog."C",
+held integer DEFAULT 0 NOT NULL,
+opens_at bigint,
+idle_at bigint DEFAULT 0 NOT NULL,
+starts bigint DEFAULT 0 NOT NULL,
+drawn double precision DEFAULT 0 NOT NULL,
+drawn_at bigint DEFAULT 0 NOT NULL,
+reservations jsonb,
+forgotten bigint DEFAULT 0 NOT NULL,
+idle_from bigint GENERATED ALWAYS AS (((idle_at / 10000000) * 10000000)) STORED
+)
+WITH (autovacuum_vacuum_scale_factor='0', autovacuum_vacuum_threshold='2000', autovacuum_vacuum_cost_delay='0', vacuum_index_cleanup='on', vacuum_truncate='false', fillfactor='70');
 CREATE FUNCTION sample_namespace.fits_at(rate sample_namespace.gates, rule jsonb, amount bigint) RETURNS bigint
 LANGUAGE plpgsql
 AS $$
-DECLARE
-unit bigint := rate.starts - (rule ->> 'max')::bigint + amount;  -- the latest that must have left the window
 BEGIN
 IF rule ->> 'burst' IS NOT NULL THEN
 RETURN "sample_namespace".refilled_at(rate, (rule ->> 'burst')::float8 - amount, rule);
 END IF;
-RETURN (
-SELECT CASE WHEN number - cost < unit THEN at + (rule ->> 'period')::bigint END FROM "sample_namespace".rate_starts
-WHERE gate = rate.name AND number >= unit ORDER BY number LIMIT 1
-);
+RETURN "sample_namespace".leaves_window_at(
+rate.name, rate.starts - (rule ->> 'max')::bigint + amount, (rule ->> 'period')::bigint);
 END $$;
 CREATE FUNCTION sample_namespace.fold_moves() RETURNS boolean
 LANGUAGE plpgsql
@@ -2225,6 +2250,12 @@ INSERT INTO "sample_namespace".gates (name) VALUES (gate_name) ON CONFLICT DO NO
 END IF;
 RETURN found_at;
 END $$;
+CREATE FUNCTION sample_namespace.gate_counts(gate_name text) RETURNS TABLE(address tid, held integer, starts bigint, forgotten bigint, drawn double precision, drawn_at bigint)
+LANGUAGE sql STABLE
+AS $$
+SELECT ctid, held, starts, forgotten, drawn, drawn_at FROM "sample_namespace".gates
+WHERE name >= gate_name AND name <= gate_name ORDER BY name DESC LIMIT 1
+$$;
 CREATE FUNCTION sample_namespace.gate_key(given jsonb, per jsonb) RETURNS text
 LANGUAGE plpgsql
 AS $_$
@@ -2565,7 +2596,8 @@ $$;
 CREATE FUNCTION sample_namespace.key_for(keys jsonb, rule jsonb) RETURNS text
 LANGUAGE sql IMMUTABLE
 AS $_$
-SELECT jsonb_path_query_first(keys, 'strict $[*] ? (@[0] == $name)[1]', rule) #>> '{}'
+SELECT CASE WHEN keys -> 0 ->> 0 = rule ->> 'name' THEN keys -> 0 ->> 1  -- which costs less than the path
+ELSE jsonb_path_query_first(keys, 'strict $[*] ? (@[0] == $name)[1]', rule) #>> '{}' END
 $_$;
 CREATE FUNCTION sample_namespace.key_line(lane bigint, priority integer, keys jsonb) RETURNS text
 LANGUAGE sql STABLE
@@ -2678,6 +2710,15 @@ END IF;
 job.holder := NULL;
 job.permits := NULL;
 RETURN "sample_namespace".unpark(job);
+END $$;
+CREATE FUNCTION sample_namespace.leaves_window_at(gate_name text, unit bigint, period bigint) RETURNS bigint
+LANGUAGE plpgsql STABLE
+AS $$
+BEGIN
+RETURN (
+SELECT CASE WHEN number - cost < unit THEN at + period END FROM "sample_namespace".rate_starts
+WHERE gate = gate_name AND number >= unit ORDER BY number LIMIT 1
+);
 END $$;
 CREATE FUNCTION sample_namespace.line_name(lane bigint, priority integer, keys jsonb) RETURNS text
 LANGUAGE sql STABLE
@@ -3196,6 +3237,56 @@ AS $$
 BEGIN
 RETURN (SELECT id FROM "sample_namespace".ordered_gate_jobs WHERE gate = gate_name ORDER BY place LIMIT 1);
 END $$;
+CREATE FUNCTION sample_namespace.park_together(jobs tid[], rules jsonb, now bigint) RETURNS integer
+LANGUAGE plpgsql
+AS $$
+DECLARE
+has_overrides boolean := EXISTS (SELECT FROM "sample_namespace".records WHERE scope IN ('overrides', 'gate_pauses'));
+refusals "sample_namespace".refusal[];
+parked integer;
+BEGIN
+WITH applied AS MATERIALIZED (  -- a gate that both a task and its queue name counts once
+SELECT DISTINCT ON (task, name) * FROM (
+SELECT *, row_number() OVER () AS position FROM "sample_namespace".task_rules(rules)
+) AS listed ORDER BY task, name, position
+)
+SELECT array_agg(ROW(turn, gate, address, CASE WHEN opens_at IS NULL THEN due END)::"sample_namespace".refusal),
+coalesce(min(turn) FILTER (WHERE (is_simple AND keyed AND NOT is_unusual) IS NOT TRUE OR opens_at > due) - 1,
+cardinality(jobs))
+INTO refusals, parked
+FROM (
+SELECT array_position(jobs, ctid) AS turn, task, keys, ordered_gates IS NULL AND (woken_from IS NULL
+OR woken_from = ARRAY["sample_namespace".key_line(lane, priority, keys)]) AS is_simple
+FROM "sample_namespace".live WHERE ctid = ANY (jobs)
+) AS job LEFT JOIN LATERAL (
+SELECT * FROM (
+SELECT position, keyed, gate, address, (stored).opens_at,
+gate IS NULL OR kind NOT IN ('permit', 'window', 'bucket')
+OR coalesce((rule ->> 'paused_until')::bigint > now, false) AS is_unusual,
+kind = 'permit' AND (stored).held >= (rule ->> 'max')::bigint AS is_full,
+CASE WHEN kind IN ('window', 'bucket') THEN "sample_namespace".fits_at(stored, rule, 1) END AS due
+FROM (
+SELECT position, keyed, kind, gate,
+CASE WHEN has_overrides THEN "sample_namespace".effective_rule(gate, rule) ELSE rule END AS rule
+FROM applied, LATERAL (SELECT CASE WHEN NOT keyed THEN name
+ELSE name || '#' || nullif("sample_namespace".key_for(keys, rule), '') END AS gate OFFSET 0) AS named
+WHERE task = job.task OFFSET 0
+) AS governing LEFT JOIN "sample_namespace".gate_row(gate) ON true OFFSET 0
+) AS tried
+WHERE is_unusual OR is_full OR due > now ORDER BY is_unusual DESC, position LIMIT 1
+) AS first_shut ON true;
+IF parked > 0 THEN
+WITH refused AS (SELECT * FROM unnest(refusals) WHERE turn <= parked), timed AS (
+UPDATE "sample_namespace".gates SET opens_at = due
+FROM (SELECT gate_address, min(due) AS due FROM refused WHERE due IS NOT NULL GROUP BY 1) AS each
+WHERE gates.ctid = gate_address RETURNING opens_at, name
+), planned AS (
+INSERT INTO "sample_namespace".openings TABLE timed
+)
+UPDATE "sample_namespace".live SET parked_on = gate FROM refused WHERE live.ctid = jobs[turn];
+END IF;
+RETURN parked;
+END $$;
 CREATE FUNCTION sample_namespace.pass_all_leads(leads sample_namespace.lead[], now bigint, OUT woken integer, OUT first_woken double precision[]) RETURNS record
 LANGUAGE plpgsql
 AS $$
@@ -3274,7 +3365,7 @@ DELETE FROM "sample_namespace".rate_starts
 WHERE gate = gate_name AND number > passed.forgotten AND number <= passed.starts - most;
 passed.forgotten := greatest(passed.forgotten, passed.starts - most);
 ELSE
-passed.drawn := "sample_namespace".drawn_now(passed, period, most, now) + amount;
+passed.drawn := "sample_namespace".drawn_now(passed.drawn, passed.drawn_at, period, most, now) + amount;
 passed.drawn_at := greatest(now, passed.drawn_at);
 passed.idle_at := "sample_namespace".refilled_at(passed, 0, rule);
 END IF;
@@ -3317,82 +3408,48 @@ ORDER BY lane, priority, rank, seq LIMIT 1 FOR UPDATE SKIP LOCKED
 ) AS next
 WHERE NOT "sample_namespace".is_led(line, 0, next.seq, true);
 END $$;
-CREATE FUNCTION sample_namespace.pass_together(jobs tid[], rules jsonb, now bigint, OUT chosen tid[], OUT permits_taken jsonb, OUT woken integer, OUT first_woken double precision[]) RETURNS record
+CREATE FUNCTION sample_namespace.pass_together(jobs tid[], rules jsonb, has_ordered boolean, has_woken boolean, now bigint, OUT chosen tid[], OUT permits_taken jsonb, OUT woken integer, OUT first_woken double precision[]) RETURNS record
 LANGUAGE plpgsql
 AS $$
 DECLARE
 plan record := "sample_namespace".plan_passes(jobs, rules, now);
 ranks float8[] := CASE WHEN 'fair' = ANY (plan.kinds) THEN "sample_namespace".plan_turns(plan.passes) END;
-job record;
 started integer := plan.admitted;
-last_turn bigint := 0;
-earliest float8[];  -- no job that these starts wake has an earlier place
-earliest_so_far float8[];  -- the same, with the job in hand
-ordered_ids text[];
+fronts tid[];  -- the jobs' rows in `ordered_gate_jobs`
+turns integer[];  -- of the job of each
 leads "sample_namespace".lead[];
-earlier_leads integer := 0;  -- how many of `leads` are of jobs before the one in hand
 next record;
 BEGIN
-FOR job IN
-SELECT turn, id, ARRAY[priority, rank, seq] AS place, ordered_gates IS NOT NULL AS is_ordered,
-expires_at <= now OR ordered_gates IS NOT NULL AND EXISTS (
-SELECT FROM jsonb_array_elements(ordered_gates) AS entry WHERE candidate.id <> (
-SELECT id FROM "sample_namespace".ordered_gate_jobs WHERE gate = entry ->> 0 ORDER BY place LIMIT 1)
-) OR NOT "sample_namespace".is_line(woken_by) AND (
-SELECT lane FROM "sample_namespace".live WHERE parked_on = woken_by AND lane <= candidate.lane
-ORDER BY lane DESC LIMIT 1
-) = lane AS needs_decision,
-CASE WHEN "sample_namespace".is_line(woken_by) THEN (
-SELECT ROW(woken_by, candidate.lane, candidate.priority, candidate.seq, size, coalesce(ranks[turn], 0),
-array_agg(ctid), min(seq), bool_and(is_simple) AND (
-SELECT seq FROM "sample_namespace".leaders WHERE line = woken_by AND seq > candidate.seq
-ORDER BY seq LIMIT 1
-) IS NULL)::"sample_namespace".lead
+chosen := jobs[:started];
+IF has_ordered AND started > 0 THEN
+SELECT coalesce(min(turn) FILTER (WHERE front.id <> job.id) - 1, started),
+array_agg(front.ctid), array_agg(turn)
+INTO started, fronts, turns
 FROM (
-SELECT ctid, seq,
-keys -> 1 IS NULL OR coalesce("sample_namespace".fair_line(lane, priority, keys) = woken_by, true)
-AS is_simple
-FROM "sample_namespace".live WHERE parked_on = woken_by AND lane = candidate.lane
-AND (priority, rank, seq) > (candidate.priority, 0, candidate.seq)
-ORDER BY priority, rank, seq LIMIT size
-) AS behind
-) END AS lead
-FROM (
-SELECT turn, id, lane, priority, rank, seq, expires_at, ordered_gates,
-CASE WHEN woken_from IS NOT NULL THEN "sample_namespace".wake_size(rules -> task) END AS size,
-unnest(coalesce(woken_from, '{NULL}')) AS woken_by
-FROM unnest(jobs[:plan.admitted]) WITH ORDINALITY AS each (address, turn),
-LATERAL (SELECT * FROM "sample_namespace".live WHERE ctid = address OFFSET 0) AS locked
-) AS candidate
-LOOP
-IF job.turn > last_turn THEN
-last_turn := job.turn;
-earliest := earliest_so_far;
-earlier_leads := coalesce(cardinality(leads), 0);
+SELECT array_position(chosen, ctid) AS turn, id, jsonb_array_elements(ordered_gates) ->> 0 AS name
+FROM "sample_namespace".live WHERE ctid = ANY (chosen)
+) AS job, LATERAL (
+SELECT ctid, id FROM "sample_namespace".ordered_gate_jobs WHERE gate = name ORDER BY place LIMIT 1
+) AS front;
 END IF;
-IF job.needs_decision OR job.place > earliest THEN
-started := job.turn - 1;
-leads := leads[:earlier_leads];
-ordered_ids := array_remove(ordered_ids, job.id);
-EXIT;
+IF has_woken AND started > 0 THEN
+next := "sample_namespace".plan_leads(jobs[:started], rules, ranks);
+leads := next.leads;
+IF next.admitted < started THEN
+started := next.admitted;
+leads := ARRAY(SELECT lead FROM unnest(leads) AS lead WHERE turn <= started);
 END IF;
-IF job.is_ordered THEN
-ordered_ids := array_append(ordered_ids, job.id);
 END IF;
-CONTINUE WHEN (job.lead).line IS NULL;
-leads := array_append(leads, job.lead);
-IF (job.lead).first_seq IS NOT NULL THEN
-earliest_so_far := least(earliest_so_far, ARRAY[job.place[1], (job.lead).key_rank, (job.lead).first_seq]);
-END IF;
-END LOOP;
 chosen := jobs[:started];
 woken := 0;
 IF started = 0 THEN
 RETURN;
 END IF;
-permits_taken := "sample_namespace".record_passes(plan.passes, plan.kinds, ranks, started, now);
-IF ordered_ids IS NOT NULL THEN
-UPDATE "sample_namespace".ordered_gate_jobs SET place = 0 WHERE id = ANY (ordered_ids) AND place > 0;
+permits_taken := "sample_namespace".record_passes(plan.passes, plan.kinds, plan.has_new, ranks, started, now);
+IF fronts IS NOT NULL THEN
+UPDATE "sample_namespace".ordered_gate_jobs SET place = 0 WHERE (place > 0) IS TRUE AND ctid = ANY (ARRAY(
+SELECT front FROM (SELECT unnest(fronts) AS front, unnest(turns) AS turn) AS each WHERE turn <= started
+));
 END IF;
 IF cardinality(leads) > 0 THEN
 next := "sample_namespace".pass_all_leads(leads, now);
@@ -3552,61 +3609,92 @@ BEGIN
 EXECUTE format('ALTER FUNCTION %s SET enable_seqscan = off SET enable_bitmapscan = off SET enable_hashjoin = off
 SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan', entry::oid::regprocedure);
 END $$;
-CREATE FUNCTION sample_namespace.plan_passes(jobs tid[], rules jsonb, now bigint, OUT passes sample_namespace.pass[], OUT kinds text[], OUT admitted integer) RETURNS record
+CREATE FUNCTION sample_namespace.plan_leads(jobs tid[], rules jsonb, ranks double precision[], OUT leads sample_namespace.lead[], OUT admitted integer) RETURNS record
+LANGUAGE plpgsql
+AS $$
+DECLARE
+sizes jsonb := (SELECT jsonb_object_agg(key, "sample_namespace".wake_size(value)) FROM jsonb_each(rules));
+earliest float8[];  -- no job that these starts wake has an earlier place
+BEGIN
+SELECT array_agg(ROW(turn, woken_by, lane, priority, seq, size, key_rank, behind, first_seq, CASE
+WHEN first_seq IS NULL OR joins_fair_line THEN false
+ELSE (SELECT seq FROM "sample_namespace".leaders WHERE line = woken_by AND seq > job.seq ORDER BY seq LIMIT 1) IS NULL
+END)::"sample_namespace".lead) FILTER (WHERE "sample_namespace".is_line(woken_by)),
+min(ARRAY[priority, key_rank, first_seq]) FILTER (WHERE first_seq IS NOT NULL),
+coalesce(min(turn) FILTER (WHERE CASE WHEN NOT "sample_namespace".is_line(woken_by) THEN lane = (
+SELECT lane FROM "sample_namespace".live WHERE parked_on = woken_by AND lane <= job.lane ORDER BY lane DESC LIMIT 1
+) END) - 1, cardinality(jobs))
+INTO leads, earliest, admitted
+FROM (
+SELECT array_position(jobs, ctid) AS turn, lane, priority, seq, unnest(woken_from) AS woken_by,
+coalesce((sizes -> task)::integer, "sample_namespace".wake_size(NULL)) AS size
+FROM "sample_namespace".live WHERE ctid = ANY (jobs) AND woken_from IS NOT NULL
+) AS job, LATERAL (SELECT coalesce(ranks[turn], 0) AS key_rank) AS ranked, LATERAL (
+SELECT array_agg(ctid) AS behind, min(seq) AS first_seq, bool_or(
+keys -> 1 IS NOT NULL AND "sample_namespace".fair_line(job.lane, job.priority, keys) <> woken_by) AS joins_fair_line
+FROM (
+SELECT ctid, seq, keys FROM "sample_namespace".live
+WHERE parked_on = CASE WHEN "sample_namespace".is_line(woken_by) THEN woken_by END AND lane = job.lane
+AND (priority, rank, seq) > (job.priority, 0, job.seq)
+ORDER BY priority, rank, seq LIMIT size
+) AS first
+) AS next;
+IF earliest IS NOT NULL THEN
+admitted := least(admitted, greatest(1, (
+SELECT count(*) FROM "sample_namespace".live
+WHERE ctid = ANY (jobs) AND ARRAY[priority, rank, seq] < earliest
+)));
+END IF;
+END $$;
+CREATE FUNCTION sample_namespace.plan_passes(jobs tid[], rules jsonb, now bigint, OUT passes sample_namespace.pass[], OUT kinds text[], OUT admitted integer, OUT has_new boolean) RETURNS record
 LANGUAGE plpgsql
 AS $$
 DECLARE
 has_overrides boolean := EXISTS (SELECT FROM "sample_namespace".records WHERE scope IN ('overrides', 'gate_pauses'));
 BEGIN
 WITH applied AS MATERIALIZED (
-SELECT task, rule, rule ->> 'name' AS name, (rule -> 'keyed')::boolean AS keyed,
-(rule ->> 'max')::bigint AS most, (rule ->> 'period')::bigint AS period,
-(rule ->> 'burst')::bigint AS burst,
-CASE WHEN rule ? 'cost' THEN 'cost' WHEN rule ? 'kind' THEN rule ->> 'kind'
-WHEN rule ->> 'period' IS NULL THEN 'permit' WHEN rule ->> 'burst' IS NULL THEN 'window'
-ELSE 'bucket' END AS kind
-FROM jsonb_each(rules) AS each (task, listed), jsonb_array_elements(listed) AS rule
+SELECT *, jsonb_hash_extended(rule, 0) AS digest FROM "sample_namespace".task_rules(rules)
 ), named AS (  -- a gate is NULL if the job lacks its key
-SELECT turn, id, rank, rule, name, most, period, burst, kind, CASE
-WHEN kind = 'ordered' THEN "sample_namespace".ordered_gate_for(ordered_gates, name)
+SELECT turn, id, rank, CASE WHEN has_overrides THEN rule END AS rule, digest, name, most, period, burst, kind,
+CASE WHEN kind = 'ordered' THEN "sample_namespace".ordered_gate_for(ordered_gates, name)
 WHEN keyed THEN name || '#' || key ELSE name END COLLATE "C" AS gate
 FROM (
-SELECT turn, id, rank, ordered_gates, applied.*, CASE WHEN keyed THEN "sample_namespace".key_for(keys, rule) END AS key
-FROM unnest(jobs) WITH ORDINALITY AS each (address, turn),
-LATERAL (SELECT * FROM "sample_namespace".live WHERE ctid = address OFFSET 0) AS job JOIN applied USING (task)
-OFFSET 0
+SELECT array_position(jobs, live.ctid) AS turn, id, rank, ordered_gates, applied.*,
+CASE WHEN keyed THEN "sample_namespace".key_for(keys, rule) END AS key
+FROM "sample_namespace".live LEFT JOIN applied USING (task) WHERE live.ctid = ANY (jobs) OFFSET 0
 ) AS governed
-WHERE key IS DISTINCT FROM '' OR kind = 'fair' OR kind = 'ordered' AND ordered_gates IS NOT NULL
+WHERE kind IS NOT NULL
+AND (key IS DISTINCT FROM '' OR kind = 'fair' OR kind = 'ordered' AND ordered_gates IS NOT NULL)
 ), counted AS (  -- `nth` counts the set's passes through the gate
-SELECT turn, id, rank, rule, name, period, burst, kind, gate, row_number() OVER at_gate AS nth,
+SELECT turn, id, rank, name, period, burst, kind, gate, row_number() OVER at_gate AS nth,
 lead(turn) OVER at_gate AS next_turn,
 CASE WHEN has_overrides THEN "sample_namespace".max_of(gate, rule) ELSE most END AS most,
 gate IS NULL OR has_overrides AND "sample_namespace".paused_until(gate, rule) > now
-OR coalesce(lag(turn) OVER at_gate = turn OR lag(rule) OVER at_gate <> rule, false) AS is_unusual
+OR lag(digest) OVER at_gate <> digest AS is_unusual
 FROM named WINDOW at_gate AS (PARTITION BY gate ORDER BY turn ROWS UNBOUNDED PRECEDING)
 ), measured AS (
-SELECT counted.*, stored, coalesce(found.address, ranked.address) AS address,
-coalesce((stored).starts, 0) + nth AS number, CASE kind
-WHEN 'permit' THEN coalesce((stored).held, 0) + nth
-WHEN 'bucket' THEN "sample_namespace".drawn_now(stored, period, most, now) + nth
+SELECT counted.*, coalesce(stored.address, ranked.address) AS address, coalesce(forgotten, 0) AS forgotten,
+coalesce(starts, 0) + nth AS number, CASE kind
+WHEN 'permit' THEN coalesce(held, 0) + nth
+WHEN 'bucket' THEN "sample_namespace".drawn_now(drawn, drawn_at, period, most, now) + nth
 WHEN 'fair' THEN coalesce(ranked.rank, 0) END AS level
 FROM counted
-LEFT JOIN LATERAL (
-SELECT * FROM "sample_namespace".gate_row(gate) WHERE kind NOT IN ('fair', 'ordered') OFFSET 0) AS found ON true
-LEFT JOIN LATERAL (SELECT * FROM "sample_namespace".rank_row(gate) WHERE kind = 'fair' OFFSET 0) AS ranked ON true
+LEFT JOIN "sample_namespace".gate_counts(CASE WHEN kind NOT IN ('fair', 'ordered') THEN gate END) AS stored ON true
+LEFT JOIN "sample_namespace".rank_row(CASE WHEN kind = 'fair' THEN gate END) AS ranked ON true
 OFFSET 0
 )
-SELECT array_agg(ROW(turn, id, gate, kind, most, period, number, level, name, address, next_turn,
-coalesce((stored).forgotten, 0))::"sample_namespace".pass),
-array_agg(DISTINCT kind),
-coalesce(min(turn) FILTER (WHERE is_unusual OR NOT CASE kind
+SELECT array_agg(
+ROW(turn, id, gate, kind, most, period, number, level, name, address, next_turn, forgotten)::"sample_namespace".pass),
+ARRAY(SELECT kind FROM applied),
+coalesce(min(turn) FILTER (WHERE is_unusual OR next_turn = turn OR NOT CASE kind
 WHEN 'permit' THEN level <= most
 WHEN 'bucket' THEN level <= burst
-WHEN 'window' THEN number <= most OR nth <= most AND coalesce(
-"sample_namespace".fits_at(stored, rule || jsonb_build_object('max', most), nth) <= now, true)
+WHEN 'window' THEN number <= most OR nth <= most
+AND coalesce("sample_namespace".leaves_window_at(gate, number - most, period) <= now, true)
 WHEN 'fair' THEN nth = 1 AND rank >= level
-ELSE kind = 'ordered' END) - 1, cardinality(jobs))
-INTO passes, kinds, admitted FROM measured;
+ELSE kind = 'ordered' END) - 1, cardinality(jobs)),
+bool_or(address IS NULL)
+INTO passes, kinds, admitted, has_new FROM measured;
 END $$;
 CREATE FUNCTION sample_namespace.plan_turns(passes sample_namespace.pass[]) RETURNS double precision[]
 LANGUAGE plpgsql STABLE
@@ -3987,7 +4075,7 @@ digits text := (SELECT value FROM "sample_namespace".records WHERE scope = in_sc
 BEGIN
 RETURN CASE WHEN digits ~ '^[1-9][0-9]{0,17}$' THEN digits::bigint END;
 END $_$;
-CREATE FUNCTION sample_namespace.record_passes(passes sample_namespace.pass[], kinds text[], new_ranks double precision[], started integer, now bigint) RETURNS jsonb
+CREATE FUNCTION sample_namespace.record_passes(passes sample_namespace.pass[], kinds text[], has_new boolean, new_ranks double precision[], started integer, now bigint) RETURNS jsonb
 LANGUAGE plpgsql
 AS $$
 DECLARE
@@ -4012,7 +4100,7 @@ WHERE coalesce(next_turn > started, true) AND taken.number - most > forgotten
 ));
 END IF;
 IF kinds && '{permit, window, bucket}' THEN
-IF EXISTS (SELECT FROM unnest(passes) WHERE address IS NULL) THEN
+IF has_new THEN
 INSERT INTO "sample_namespace".gates (name, held, starts, drawn, drawn_at, idle_at)
 SELECT gate, CASE kind WHEN 'permit' THEN level ELSE 0 END, CASE kind WHEN 'window' THEN number ELSE 0 END,
 CASE kind WHEN 'bucket' THEN level ELSE 0 END, CASE kind WHEN 'bucket' THEN now ELSE 0 END,
@@ -4875,6 +4963,15 @@ AS $$
 BEGIN
 RETURN ARRAY(SELECT jsonb_object_keys(tasks) COLLATE "C" ORDER BY 1);
 END $$;
+CREATE FUNCTION sample_namespace.task_rules(rules jsonb) RETURNS SETOF sample_namespace.task_rule
+LANGUAGE sql IMMUTABLE
+AS $$
+SELECT task COLLATE "C", rule ->> 'name', (rule -> 'keyed')::boolean,
+CASE WHEN rule ? 'cost' THEN 'cost' WHEN rule ? 'kind' THEN rule ->> 'kind'
+WHEN rule ->> 'period' IS NULL THEN 'permit' WHEN rule ->> 'burst' IS NULL THEN 'window' ELSE 'bucket' END,
+(rule ->> 'max')::bigint, (rule ->> 'period')::bigint, (rule ->> 'burst')::bigint, rule
+FROM (SELECT key AS task, jsonb_array_elements(value) AS rule FROM jsonb_each(rules)) AS each
+$$;
 CREATE FUNCTION sample_namespace.text_array(list jsonb) RETURNS text[]
 LANGUAGE plpgsql IMMUTABLE
 AS $$
@@ -5661,19 +5758,19 @@ INSERT INTO sample_namespace.custom_ids VALUES ('parked');
 INSERT INTO sample_namespace.custom_ids VALUES ('ready');
 INSERT INTO sample_namespace.custom_ids VALUES ('keyed');
 INSERT INTO sample_namespace.dedupe_keys VALUES ('a51cc9e6678c025a7aeebaca875f7cfe', 'keyed', NULL);
-INSERT INTO sample_namespace.definitions VALUES ('2638eb3af7509047842cdcf7dffe32ec', '0.2.0', '{"type": ["busy_lane", "claim_result", "lead", "pass"], "view": ["current_counts", "gates_with_parked_jobs", "oldest_followup", "stored", "unfolded"], "trigger": ["notify_workers ON moves", "notify_workers ON wakeups"], "function": ["absorb(live,jsonb,bigint)", "add_jobs(jsonb,bigint)", "add_missing_keys(text)", "add_plain_job(text,text,text,bigint,text,text,integer,text,bigint,bigint,bigint,bigint,bigint)", "after_busy_gate(bigint)", "after_key_expiry(bigint,text,text)", "after_lock_wait(bigint)", "any_locked(text[])", "applies(jsonb,jsonb)", "args_cost(text)", "as_pairs(jsonb)", "busy_lanes(text[])", "busy_queues(text[],jsonb)", "cancel(text)", "canonical(jsonb)", "check_line(text,bigint)", "check_room(text,bigint)", "check_send_name(text,text)", "check_unique(text[])", "check_values(jsonb,jsonb,jsonb)", "check_writable()", "checked_args(jsonb,text)", "checked_rules(text,text)", "claim(text,integer,interval)", "claim_ahead(claim_result,text,jsonb,integer)", "claim_from_queue(claim_result,text,jsonb,integer)", "claim_slow(claim_result,text,jsonb,integer,double precision[],boolean)", "clear_ranks(text,bigint)", "clock()", "complete(text,text,jsonb)", "complete_plain(jsonb,jsonb,bigint)", "correct_rank(live,double precision,bigint)", "cost_gates_of(jsonb)", "cost_refusal(live,text,jsonb,bigint)", "count_new(moves[])", "count_parked(text,text)", "datetime_key(text)", "decimal_key(text)", "delete_job(live,bigint)", "delete_job_data(text[],bigint[])", "digest(text)", "drawn_now(gates,bigint,bigint,bigint)", "drop_key_later(live,bigint)", "drop_keys(text[],text[])", "drop_row(text)", "effective_rule(text,jsonb)", "end_attempt(live,text,text,boolean,bigint)", "end_reservation(text,jsonb,bigint)", "enqueue(text,json,jsonb)", "enqueue(text,jsonb,jsonb)", "enqueue(text,text,jsonb)", "enter_state(live,text,bigint)", "entry_args(jsonb,bigint)", "entry_change(jsonb,bigint)", "entry_change_in(jsonb,bigint)", "entry_claims(jsonb,bigint)", "entry_dump_jobs(jsonb,bigint)", "entry_dump_rates(jsonb,bigint)", "entry_dump_records(jsonb,bigint)", "entry_enqueue_in(jsonb,bigint)", "entry_exchange(jsonb,bigint)", "entry_fold()", "entry_fold_for_reader(jsonb,bigint)", "entry_gate_use(jsonb,bigint)", "entry_gates(jsonb,bigint)", "entry_get(jsonb,bigint)", "entry_heartbeat(jsonb,bigint)", "entry_lookup(jsonb,bigint)", "entry_mark(jsonb,bigint)", "entry_now(jsonb,bigint)", "entry_page(jsonb,bigint)", "entry_records(jsonb,bigint)", "entry_restore(jsonb,bigint)", "entry_sample_ready(jsonb,bigint)", "entry_scopes_with(jsonb,bigint)", "entry_seal(jsonb,bigint)", "entry_sealed(jsonb,bigint)", "entry_settle_in(jsonb,bigint)", "entry_stats(jsonb,bigint)", "entry_sweep(jsonb,bigint)", "entry_workers(jsonb,bigint)", "fail(text,text,text,boolean)", "fair_line(bigint,integer,jsonb)", "fair_rule(jsonb)", "fill_request(claim_result,jsonb)", "fits_at(gates,jsonb,bigint)", "fold_moves()", "gate_address(text)", "gate_key(jsonb,jsonb)", "gate_row(text)", "gates_of(jsonb,jsonb,text[])", "has_cost(jsonb,jsonb)", "has_totals(text)", "hold_rules()", "ids_between(bigint,bigint,bigint)", "insert_row(live)", "is_finished(text)", "is_idle(gates,bigint)", "is_large(text)", "is_led(text,bigint,bigint,boolean)", "is_line(text)", "is_oversized(jsonb,text)", "is_shut(text,jsonb,bigint)", "job_from_template(jsonb,bigint)", "job_group_of(text,text,jsonb)", "job_keys(jsonb,jsonb,jsonb)", "jobs_as_json(text[],boolean)", "join_line(live,text,boolean)", "join_lines(live,boolean)", "join_ordered_gates(live)", "jsonb_or_string(text)", "kept_until(bigint,bigint)", "key_for(jsonb,jsonb)", "key_line(bigint,integer,jsonb)", "keys_of(jsonb,jsonb,jsonb,jsonb,jsonb)", "lane_of(text,text)", "large_args(text)", "later_reservations(jsonb,text)", "leads_kept(live,jsonb,jsonb)", "leave_ordered_gates(text,jsonb,boolean)", "leave_state(live)", "line_name(bigint,integer,jsonb)", "line_up(live)", "linked_ids(text,text)", "lock_all_gates()", "lock_contested(jsonb)", "lock_first_parked(text,bigint,integer,bigint,integer,bigint)", "lock_gates(text[],boolean)", "lock_gates_of(jsonb,jsonb,text[])", "lock_gates_of_jobs(tid[],integer)", "lock_held(jsonb)", "lock_job(text)", "lock_key(text)", "lock_rows(tid[])", "lock_unkeyed_gates(jsonb)", "manifest_of(text)", "max_of(text,jsonb)", "may_replace(live,jsonb)", "merge_into(live,live,jsonb,bigint)", "meta_is_stale()", "meta_parts(jsonb,jsonb)", "move_job(live,text,bigint)", "needs_locked_job(text)", "next_jobs(text,jsonb,double precision[],integer)", "next_work_at(bigint)", "note_busy_gate()", "note_fair_rule(text,text,text)", "note_shared_lock()", "notify_at_commit()", "notify_waiter(text)", "notify_waiters(jsonb,jsonb)", "notify_workers()", "once_if_equal(anyarray)", "open_gates(bigint,boolean)", "ordered_gate_for(jsonb,text)", "ordered_gate_front(text)", "pass_all_leads(lead[],bigint)", "pass_gate(text,jsonb,bigint)", "pass_leads(live,text[],integer,bigint)", "pass_locked_leader(text[],bigint)", "pass_together(tid[],jsonb,bigint)", "patch_job(live,jsonb,bigint)", "patch_jobs(jsonb,bigint)", "patch_ordered_gates(live,jsonb)", "paused_until(text,jsonb)", "pick(jsonb,text)", "pin_plans(regproc)", "plan_passes(tid[],jsonb,bigint)", "plan_turns(pass[])", "promote_due(bigint)", "prune(bigint)", "prune_freed_keys(text[])", "prune_gates(bigint,integer)", "prune_jobs(bigint,integer)", "prune_ranks(bigint,integer)", "prune_time(live)", "put_records(jsonb,bigint)", "raise_invalid(text,text[])", "rank_forgotten_at(bigint)", "rank_of(text)", "rank_row(text)", "read_absorber(text,bigint)", "read_arguments(jsonb,jsonb)", "read_cost(jsonb,text)", "ready_since(text,text)", "real_gate(text)", "recheck_gates(bigint)", "record_at(text,text)", "record_failure(live,text,text,boolean,bigint)", "record_number(text,text)", "record_passes(pass[],text[],double precision[],integer,bigint)", "refill_time(double precision,bigint,bigint)", "refilled_at(gates,double precision,jsonb)", "refuse(text,json)", "refuse_stale()", "release_gates(text[],text[],bigint)", "repeat_claims(claim_result)", "reservation(live,text,bigint)", "respelt(jsonb,jsonb,jsonb)", "restore_job(jsonb)", "restore_jobs(jsonb,bigint)", "restore_rate(jsonb)", "retime_buckets(text,text,bigint)", "rules_of(text,text[])", "save_job(live)", "save_rank(text,double precision,bigint)", "save_reservations(text,jsonb)", "send(text,text,jsonb,text)", "setting_of(text,jsonb)", "settle(jsonb,jsonb,jsonb,boolean,bigint)", "settle_job(jsonb,boolean,bigint)", "share_write_lock()", "shared_lock_key(text)", "shares_lock(text)", "shut_cost_gate(live,text[],jsonb[],text,bigint)", "shut_ordered_gate(text,jsonb)", "spec_field(text,text)", "spec_value(text,text)", "start_jobs(claim_result,text,tid[],jsonb)", "start_or_park(live,jsonb,bigint)", "store_job(live,jsonb,jsonb)", "store_needs(text,jsonb,jsonb)", "store_set(live,jsonb)", "stripped(text)", "take_turn(jsonb,text,double precision,bigint)", "task_names(jsonb)", "text_array(jsonb)", "to_time(bigint)", "try_change(jsonb,bigint)", "try_lock_job(text)", "unpark(live)", "wait_for_gate(text[])", "wait_for_turn(live,jsonb)", "wake_at(text,bigint)", "wake_gate(text,bigint)", "wake_gates(text[],bigint)", "wake_gates_of_rule(text,bigint)", "wake_line(text,bigint,integer,bigint,integer,double precision,bigint)", "wake_next_in_lane(text,bigint,bigint)", "wake_reserving_job(text,bigint)", "wake_size(jsonb)", "wanted_lanes(text[],jsonb)", "why_unfit(jsonb,jsonb,bigint)", "with_amount(jsonb,text,jsonb)", "with_args(live,text)", "with_defaults(jsonb,jsonb)", "with_error(live,text,text,bigint)", "with_meta(jsonb,jsonb)", "write_refusal(integer[],boolean,boolean)"]}');
+INSERT INTO sample_namespace.definitions VALUES ('834d4c241e7c637291b8b733d62fceba', '0.2.0', '{"type": ["busy_lane", "claim_result", "lead", "pass", "refusal", "task_rule"], "view": ["current_counts", "gates_with_parked_jobs", "oldest_followup", "stored", "unfolded"], "trigger": ["notify_workers ON moves", "notify_workers ON wakeups"], "function": ["absorb(live,jsonb,bigint)", "add_jobs(jsonb,bigint)", "add_missing_keys(text)", "add_plain_job(text,text,text,bigint,text,text,integer,text,bigint,bigint,bigint,bigint,bigint)", "after_busy_gate(bigint)", "after_key_expiry(bigint,text,text)", "after_lock_wait(bigint)", "any_locked(text[])", "applies(jsonb,jsonb)", "args_cost(text)", "as_pairs(jsonb)", "busy_lanes(text[])", "busy_queues(text[],jsonb)", "cancel(text)", "canonical(jsonb)", "check_line(text,bigint)", "check_room(text,bigint)", "check_send_name(text,text)", "check_unique(text[])", "check_values(jsonb,jsonb,jsonb)", "check_writable()", "checked_args(jsonb,text)", "checked_rules(text,text)", "claim(text,integer,interval)", "claim_ahead(claim_result,text,jsonb,integer)", "claim_from_queue(claim_result,text,jsonb,integer)", "claim_slow(claim_result,text,jsonb,integer,double precision[],boolean)", "clear_ranks(text,bigint)", "clock()", "complete(text,text,jsonb)", "complete_plain(jsonb,jsonb,bigint)", "correct_rank(live,double precision,bigint)", "cost_gates_of(jsonb)", "cost_refusal(live,text,jsonb,bigint)", "count_new(moves[])", "count_parked(text,text)", "datetime_key(text)", "decimal_key(text)", "delete_job(live,bigint)", "delete_job_data(text[],bigint[])", "digest(text)", "drawn_now(double precision,bigint,bigint,bigint,bigint)", "drop_key_later(live,bigint)", "drop_keys(text[],text[])", "drop_row(text)", "effective_rule(text,jsonb)", "end_attempt(live,text,text,boolean,bigint)", "end_reservation(text,jsonb,bigint)", "enqueue(text,json,jsonb)", "enqueue(text,jsonb,jsonb)", "enqueue(text,text,jsonb)", "enter_state(live,text,bigint)", "entry_args(jsonb,bigint)", "entry_change(jsonb,bigint)", "entry_change_in(jsonb,bigint)", "entry_claims(jsonb,bigint)", "entry_dump_jobs(jsonb,bigint)", "entry_dump_rates(jsonb,bigint)", "entry_dump_records(jsonb,bigint)", "entry_enqueue_in(jsonb,bigint)", "entry_exchange(jsonb,bigint)", "entry_fold()", "entry_fold_for_reader(jsonb,bigint)", "entry_gate_use(jsonb,bigint)", "entry_gates(jsonb,bigint)", "entry_get(jsonb,bigint)", "entry_heartbeat(jsonb,bigint)", "entry_lookup(jsonb,bigint)", "entry_mark(jsonb,bigint)", "entry_now(jsonb,bigint)", "entry_page(jsonb,bigint)", "entry_records(jsonb,bigint)", "entry_restore(jsonb,bigint)", "entry_sample_ready(jsonb,bigint)", "entry_scopes_with(jsonb,bigint)", "entry_seal(jsonb,bigint)", "entry_sealed(jsonb,bigint)", "entry_settle_in(jsonb,bigint)", "entry_stats(jsonb,bigint)", "entry_sweep(jsonb,bigint)", "entry_workers(jsonb,bigint)", "fail(text,text,text,boolean)", "fair_line(bigint,integer,jsonb)", "fair_rule(jsonb)", "fill_request(claim_result,jsonb)", "fits_at(gates,jsonb,bigint)", "fold_moves()", "gate_address(text)", "gate_counts(text)", "gate_key(jsonb,jsonb)", "gate_row(text)", "gates_of(jsonb,jsonb,text[])", "has_cost(jsonb,jsonb)", "has_totals(text)", "hold_rules()", "ids_between(bigint,bigint,bigint)", "insert_row(live)", "is_finished(text)", "is_idle(gates,bigint)", "is_large(text)", "is_led(text,bigint,bigint,boolean)", "is_line(text)", "is_oversized(jsonb,text)", "is_shut(text,jsonb,bigint)", "job_from_template(jsonb,bigint)", "job_group_of(text,text,jsonb)", "job_keys(jsonb,jsonb,jsonb)", "jobs_as_json(text[],boolean)", "join_line(live,text,boolean)", "join_lines(live,boolean)", "join_ordered_gates(live)", "jsonb_or_string(text)", "kept_until(bigint,bigint)", "key_for(jsonb,jsonb)", "key_line(bigint,integer,jsonb)", "keys_of(jsonb,jsonb,jsonb,jsonb,jsonb)", "lane_of(text,text)", "large_args(text)", "later_reservations(jsonb,text)", "leads_kept(live,jsonb,jsonb)", "leave_ordered_gates(text,jsonb,boolean)", "leave_state(live)", "leaves_window_at(text,bigint,bigint)", "line_name(bigint,integer,jsonb)", "line_up(live)", "linked_ids(text,text)", "lock_all_gates()", "lock_contested(jsonb)", "lock_first_parked(text,bigint,integer,bigint,integer,bigint)", "lock_gates(text[],boolean)", "lock_gates_of(jsonb,jsonb,text[])", "lock_gates_of_jobs(tid[],integer)", "lock_held(jsonb)", "lock_job(text)", "lock_key(text)", "lock_rows(tid[])", "lock_unkeyed_gates(jsonb)", "manifest_of(text)", "max_of(text,jsonb)", "may_replace(live,jsonb)", "merge_into(live,live,jsonb,bigint)", "meta_is_stale()", "meta_parts(jsonb,jsonb)", "move_job(live,text,bigint)", "needs_locked_job(text)", "next_jobs(text,jsonb,double precision[],integer)", "next_work_at(bigint)", "note_busy_gate()", "note_fair_rule(text,text,text)", "note_shared_lock()", "notify_at_commit()", "notify_waiter(text)", "notify_waiters(jsonb,jsonb)", "notify_workers()", "once_if_equal(anyarray)", "open_gates(bigint,boolean)", "ordered_gate_for(jsonb,text)", "ordered_gate_front(text)", "park_together(tid[],jsonb,bigint)", "pass_all_leads(lead[],bigint)", "pass_gate(text,jsonb,bigint)", "pass_leads(live,text[],integer,bigint)", "pass_locked_leader(text[],bigint)", "pass_together(tid[],jsonb,boolean,boolean,bigint)", "patch_job(live,jsonb,bigint)", "patch_jobs(jsonb,bigint)", "patch_ordered_gates(live,jsonb)", "paused_until(text,jsonb)", "pick(jsonb,text)", "pin_plans(regproc)", "plan_leads(tid[],jsonb,double precision[])", "plan_passes(tid[],jsonb,bigint)", "plan_turns(pass[])", "promote_due(bigint)", "prune(bigint)", "prune_freed_keys(text[])", "prune_gates(bigint,integer)", "prune_jobs(bigint,integer)", "prune_ranks(bigint,integer)", "prune_time(live)", "put_records(jsonb,bigint)", "raise_invalid(text,text[])", "rank_forgotten_at(bigint)", "rank_of(text)", "rank_row(text)", "read_absorber(text,bigint)", "read_arguments(jsonb,jsonb)", "read_cost(jsonb,text)", "ready_since(text,text)", "real_gate(text)", "recheck_gates(bigint)", "record_at(text,text)", "record_failure(live,text,text,boolean,bigint)", "record_number(text,text)", "record_passes(pass[],text[],boolean,double precision[],integer,bigint)", "refill_time(double precision,bigint,bigint)", "refilled_at(gates,double precision,jsonb)", "refuse(text,json)", "refuse_stale()", "release_gates(text[],text[],bigint)", "repeat_claims(claim_result)", "reservation(live,text,bigint)", "respelt(jsonb,jsonb,jsonb)", "restore_job(jsonb)", "restore_jobs(jsonb,bigint)", "restore_rate(jsonb)", "retime_buckets(text,text,bigint)", "rules_of(text,text[])", "save_job(live)", "save_rank(text,double precision,bigint)", "save_reservations(text,jsonb)", "send(text,text,jsonb,text)", "setting_of(text,jsonb)", "settle(jsonb,jsonb,jsonb,boolean,bigint)", "settle_job(jsonb,boolean,bigint)", "share_write_lock()", "shared_lock_key(text)", "shares_lock(text)", "shut_cost_gate(live,text[],jsonb[],text,bigint)", "shut_ordered_gate(text,jsonb)", "spec_field(text,text)", "spec_value(text,text)", "start_jobs(claim_result,text,tid[],jsonb)", "start_or_park(live,jsonb,bigint)", "store_job(live,jsonb,jsonb)", "store_needs(text,jsonb,jsonb)", "store_set(live,jsonb)", "stripped(text)", "take_turn(jsonb,text,double precision,bigint)", "task_names(jsonb)", "task_rules(jsonb)", "text_array(jsonb)", "to_time(bigint)", "try_change(jsonb,bigint)", "try_lock_job(text)", "unpark(live)", "wait_for_gate(text[])", "wait_for_turn(live,jsonb)", "wake_at(text,bigint)", "wake_gate(text,bigint)", "wake_gates(text[],bigint)", "wake_gates_of_rule(text,bigint)", "wake_line(text,bigint,integer,bigint,integer,double precision,bigint)", "wake_next_in_lane(text,bigint,bigint)", "wake_reserving_job(text,bigint)", "wake_size(jsonb)", "wanted_lanes(text[],jsonb)", "why_unfit(jsonb,jsonb,bigint)", "with_amount(jsonb,text,jsonb)", "with_args(live,text)", "with_defaults(jsonb,jsonb)", "with_error(live,text,text,bigint)", "with_meta(jsonb,jsonb)", "write_refusal(integer[],boolean,boolean)"]}');
 INSERT INTO sample_namespace.gates VALUES ('Concurrency:task:limited:', 1, NULL, 0, 0, 0, 0, NULL, 0, DEFAULT);
 INSERT INTO sample_namespace.history VALUES (6, -7405519966032058566, 2, 1800000000000000, 1800000000000000, NULL, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'cancelled', 'cancelled', 'default', 'echo', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"cancelled"}', NULL, NULL, 0);
-INSERT INTO sample_namespace.history VALUES (1, -7405519966032058566, 3, 1800000000000000, 1800000000000000, 1800000000000000, 1800000000000000, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 1, false, 'completed', 'completed', 'default', 'echo', NULL, '01a2cd00f33f932cf0d4ec1eaf1c:1', 'completed', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"meta":{"kept":"yes"}}', '{"word":"é \"雪\" \u0000"}', NULL, '"é \"雪\" \u0000"', 0);
-INSERT INTO sample_namespace.history VALUES (2, 7813855322414933651, 4, 1800000000000000, 1800000000000000, 1800000000000000, 1800000000000000, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 1, false, 'failed', 'failed', 'default', 'early', NULL, '01a2cd00f33f932cf0d4ec1eaf1c:1', 'failed', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"attempts":1}', '{"word":"failed"}', '[{"attempt":1,"at":1800000000000000,"type":"ValueError","message":"too early","traceback":"Traceback","started":1800000000000000}]', NULL, 0);
-INSERT INTO sample_namespace.lease_owners VALUES ('01a2cd00f33f932cf0d4ec1eaf1c', 1, 1800000000000000, 1800000000000000, '{"host": "vm", "pid": 20824, "queues": null, "tasks": ["echo", "unique", "limited", "ordered", "early", "steps"], "cursors": [], "slots": 10, "since": 1800000000000000, "lease": 15000000, "limits": "d0e21bb41565d768859ee1cb5b412efc"}');
+INSERT INTO sample_namespace.history VALUES (1, -7405519966032058566, 3, 1800000000000000, 1800000000000000, 1800000000000000, 1800000000000000, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 1, false, 'completed', 'completed', 'default', 'echo', NULL, '01a2cd12c25db0f8b2fe19962ba5:1', 'completed', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"meta":{"kept":"yes"}}', '{"word":"é \"雪\" \u0000"}', NULL, '"é \"雪\" \u0000"', 0);
+INSERT INTO sample_namespace.history VALUES (2, 7813855322414933651, 4, 1800000000000000, 1800000000000000, 1800000000000000, 1800000000000000, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 1, false, 'failed', 'failed', 'default', 'early', NULL, '01a2cd12c25db0f8b2fe19962ba5:1', 'failed', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"attempts":1}', '{"word":"failed"}', '[{"attempt":1,"at":1800000000000000,"type":"ValueError","message":"too early","traceback":"Traceback","started":1800000000000000}]', NULL, 0);
+INSERT INTO sample_namespace.lease_owners VALUES ('01a2cd12c25db0f8b2fe19962ba5', 1, 1800000000000000, 1800000000000000, '{"host": "vm", "pid": 23148, "queues": null, "tasks": ["echo", "unique", "limited", "ordered", "early", "steps"], "cursors": [], "slots": 10, "since": 1800000000000000, "lease": 15000000, "limits": "d0e21bb41565d768859ee1cb5b412efc"}');
 INSERT INTO sample_namespace.lease_owners VALUES ('fetch-gone', 1, 1800000000000000, 1800000060000000, NULL);
 INSERT INTO sample_namespace.live VALUES (5, -7405519966032058566, 1, 1800000000000000, 1800000600000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'scheduled', 'scheduled', 'default', 'echo', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"scheduled"}', NULL, NULL, 0);
 INSERT INTO sample_namespace.live VALUES (8, -2262180476507121169, 1, 1800000000000000, 1800000600000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'front', 'scheduled', 'default', 'ordered', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '[["Ordered:task:ordered:", false]]', '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"front"}', NULL, NULL, 0);
 INSERT INTO sample_namespace.live VALUES (10, -2262180476507121169, 1, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, -1, 0, false, 'behind', 'ready', 'default', 'ordered', NULL, NULL, NULL, NULL, 'Ordered:task:ordered:', NULL, NULL, NULL, NULL, NULL, '[["Ordered:task:ordered:", false]]', '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"behind"}', NULL, NULL, 0);
-INSERT INTO sample_namespace.live VALUES (4, -7405519966032058566, 2, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'waiting', 'waiting', 'default', 'echo', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"awaits":true,"tied":null,"holes":"8dd325f7a073"}', '{"word":"future_result:8dd325f7a073:0"}', NULL, NULL, 0);
-INSERT INTO sample_namespace.live VALUES (7, 821316758099547392, 4, 1800000000000000, 1800000600000000, 1800000000000000, NULL, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 0, false, 'sleeping', 'scheduled', 'default', 'steps', NULL, '01a2cd00f33f932cf0d4ec1eaf1c:1', 'scheduled', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"first_started_at":1800000000000000}', '{"word":"sleeping"}', NULL, NULL, 0);
-INSERT INTO sample_namespace.live VALUES (3, 7813855322414933651, 5, 1800000000000000, 1800000600000000, 1800000000000000, NULL, NULL, NULL, NULL, 3, NULL, NULL, NULL, 0, 1, true, 'retrying', 'retrying', 'default', 'early', NULL, '01a2cd00f33f932cf0d4ec1eaf1c:1', 'retrying', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"retrying"}', '[{"attempt":1,"at":1800000000000000,"type":"ValueError","message":"too early","traceback":"Traceback","started":1800000000000000}]', NULL, 0);
+INSERT INTO sample_namespace.live VALUES (4, -7405519966032058566, 2, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'waiting', 'waiting', 'default', 'echo', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"awaits":true,"tied":null,"holes":"75c3936d0a10"}', '{"word":"future_result:75c3936d0a10:0"}', NULL, NULL, 0);
+INSERT INTO sample_namespace.live VALUES (7, 821316758099547392, 4, 1800000000000000, 1800000600000000, 1800000000000000, NULL, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 0, false, 'sleeping', 'scheduled', 'default', 'steps', NULL, '01a2cd12c25db0f8b2fe19962ba5:1', 'scheduled', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"first_started_at":1800000000000000}', '{"word":"sleeping"}', NULL, NULL, 0);
+INSERT INTO sample_namespace.live VALUES (3, 7813855322414933651, 5, 1800000000000000, 1800000600000000, 1800000000000000, NULL, NULL, NULL, NULL, 3, NULL, NULL, NULL, 0, 1, true, 'retrying', 'retrying', 'default', 'early', NULL, '01a2cd12c25db0f8b2fe19962ba5:1', 'retrying', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"retrying"}', '[{"attempt":1,"at":1800000000000000,"type":"ValueError","message":"too early","traceback":"Traceback","started":1800000000000000}]', NULL, 0);
 INSERT INTO sample_namespace.live VALUES (15, -8805055736111364552, 1, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'parked', 'ready', 'default', 'limited', NULL, NULL, NULL, NULL, 'Concurrency:task:limited:', NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"parked"}', NULL, NULL, 0);
 INSERT INTO sample_namespace.live VALUES (16, 5432467961150424718, 1, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 5, 0, false, 'ready', 'ready', 'other', 'echo', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"ready"}', NULL, NULL, 0);
 INSERT INTO sample_namespace.live VALUES (17, 8223053024865652138, 1, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'keyed', 'ready', 'default', 'unique', NULL, NULL, NULL, NULL, NULL, NULL, NULL, 'a51cc9e6678c025a7aeebaca875f7cfe', 'started', NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"keyed"}', NULL, NULL, 0);
@@ -5692,32 +5789,32 @@ INSERT INTO sample_namespace.ordered_gate_jobs VALUES ('front', 'Ordered:task:or
 INSERT INTO sample_namespace.ordered_gate_jobs VALUES ('behind', 'Ordered:task:ordered:', 11);
 INSERT INTO sample_namespace.payloads VALUES ('waiting', NULL, '["retrying"]');
 INSERT INTO sample_namespace.progress VALUES (14, 2, '[40,"under way"]');
-INSERT INTO sample_namespace.receipts VALUES ('7a2902e8-92c2-6615-aad7-a282f0ad4e28', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('a39acf20-fcf8-d9c9-881a-ac127d29c694', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('465f693f-27a4-85b6-73c7-8078639583df', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('3b2c5197-4868-6da6-4202-b2e2271e137d', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('e2dc8812-b603-0353-864d-4f54b5352f56', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('547bd99f-4434-9c6b-1489-230cf13c85ca', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('070bd7c3-b0d0-b696-80e7-13a089b0bbbb', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('e2410f83-2dc5-3e8a-632a-187c8011556b', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('cd83cbed-ea92-0aa6-1f5c-93da4410caa5', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('5ed3f7d7-c355-3cab-9200-0b348e7a3779', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('ca57f289-6ac8-194b-8c8e-301d8adec3c9', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('e6bafe51-7b4a-5975-a0ec-d466ba2c90a3', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('0393df60-1e92-8d01-4062-3105b5c4ddef', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('610fdc47-6d95-8bbf-1ef4-3e57a7aa205e', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('0292fe77-8028-ac31-0219-0073fdc764f6', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('a7ae9fcc-8145-52f2-e69a-007c9119af6c', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('1d3512d1-0255-9d4a-9eb3-59f597413638', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('8d3c5e2a-074f-c49e-6a78-5e734a95621b', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('953d0488-e8fc-cd31-6b3a-b223fb30a7e4', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('ba2f449f-48a0-fdd7-06a3-eacd6d816c8a', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('e7526877-49eb-5703-02dc-eefe68eb336f', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('52575604-2498-48f3-ae03-710501c06c2c', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('28a96b63-9f74-8993-2193-d934224754a4', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('5dae08a9-b58a-caa5-6d0f-ecb45ac5e867', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('d326d47a-e9b9-ee05-8a2e-3012193c4554', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('48450736-a2ae-6f70-6929-cff3505cda94', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('7181c505-a716-4beb-99d0-51679f3a9a5b', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('3a5cce3f-f6d0-5fd4-d904-2ab26b2e52ec', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('95c881ed-9910-089e-a9ec-e5ccfb22b987', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('f1baaa16-49b0-1750-7206-3b4b86f4715a', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('c1d45fd5-8f23-ef1d-4855-b1ed2ae0bf76', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('c1dba5a3-87e6-4516-be4e-6d99a553fef5', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('f78e245d-6539-ba78-262d-976bc049f0f4', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('a82e339e-9978-9d5e-a511-a83ae5f9dcf5', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('31c4771b-6ca8-a369-3c39-c058b4ac5109', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('65f36576-2891-c11a-6c60-752048671386', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('91e41b3f-b124-36ce-4b84-369231f96bbb', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('2e47d875-84e8-82db-9ef4-742f2441b869', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('fb01fdbe-3538-2717-831e-d0f710a6a7e5', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('3a1b0467-46a1-d84c-3e3b-9c1688d1c9b0', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('144de7f1-d292-0838-da1e-8867174d4958', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('2cbf105c-9ce8-964b-89e1-371e6c14c8e3', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('3c010f8b-ef77-ec2c-db66-6c0cf4fd17a4', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('82e65a17-77c9-7d66-9d90-cfea23e4c7c4', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('148d10dd-b8f8-6ea6-d864-fdb37ab38cfa', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('411ed342-144f-9196-6fda-1c5a13067d28', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('62aff271-482b-ca89-d86f-f473e11a543d', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('0cf896ec-24f3-d80a-b386-4b3cfcd4e26c', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('991e4101-f754-a3d7-a4bd-43e46f377309', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('6b897032-a73d-46d8-da19-5afdbf50c6b5', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('d539a1d1-952e-af36-c560-6d31252359d0', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('2678df41-1efb-49a2-c11a-7957ed481a1d', 1800000000000000, '{"absorbed" : []}');
 INSERT INTO sample_namespace.records VALUES ('agenda', '00001800003600000000 hourly', 'hourly');
 INSERT INTO sample_namespace.records VALUES ('schedules', 'hourly', '[{"cron":null,"tz":"UTC","every":3600000000,"start":null,"times":null,"missed":"run","overlap":"allow","settings":{}},{"task":"echo","settings":{"backoff":["fixed",600000000,null,0.0],"keep":null},"parameters":["word"],"required":["word"],"defaults":{},"max_payload":8388608,"limits":[],"schedules":{}},"{\"word\":\"tick\"}","{\"timing\":\"[null,\\\"UTC\\\",3600000000,null]\",\"began\":1800000000000000,\"passed\":1800000000000000,\"ticks\":0,\"last_job\":null,\"spent\":{\"616d268d9c226b44e803\":0},\"ended_by\":null,\"name\":\"\",\"withdrawn\":null,\"grace\":0}"]');
 INSERT INTO sample_namespace.records VALUES ('declared', 'd0e21bb41565d768859ee1cb5b412efc', '{"task:limited":{"max_size":null,"limits":[{"kind":"Concurrency","name":"Concurrency:task:limited:","per":[],"max":1,"period":null,"burst":null,"skip_failed":false}]},"task:ordered":{"max_size":null,"limits":[{"kind":"Ordered","name":"Ordered:task:ordered:","per":[],"max":1,"period":null,"burst":null,"skip_failed":false}]}}');
@@ -5729,12 +5826,12 @@ INSERT INTO sample_namespace.records VALUES ('tasks', 'limited', '{"task":"limit
 INSERT INTO sample_namespace.records VALUES ('tasks', 'ordered', '{"task":"ordered","settings":{"backoff":["fixed",600000000,null,0.0],"keep":null},"parameters":["word"],"required":["word"],"defaults":{},"max_payload":8388608,"limits":[{"kind":"Ordered","name":"Ordered:task:ordered:","per":[],"max":1,"period":null,"burst":null,"skip_failed":false}],"schedules":{}}');
 INSERT INTO sample_namespace.records VALUES ('tasks', 'steps', '{"task":"steps","settings":{"backoff":["fixed",600000000,null,0.0],"keep":null},"parameters":["word"],"required":["word"],"defaults":{},"max_payload":8388608,"limits":[],"schedules":{}}');
 INSERT INTO sample_namespace.records VALUES ('tasks', 'unique', '{"task":"unique","settings":{"backoff":["fixed",600000000,null,0.0],"keep":null,"dedupe":{"kind":"Unique","per":null,"key":null,"frees":"started","pause":null,"max_wait":null}},"parameters":["word"],"required":["word"],"defaults":{},"max_payload":8388608,"limits":[],"schedules":{}}');
-INSERT INTO sample_namespace.records VALUES ('declared', 'edition', '01a2cd00f3476567d4fe148e3f23 01a2cd00f3599630200bc08412d1');
+INSERT INTO sample_namespace.records VALUES ('declared', 'edition', '01a2cd12c26a4b9b37d079c4b7be 01a2cd12c27660212b0fd7869d07');
 INSERT INTO sample_namespace.records VALUES ('job:retrying', 'dependant:waiting', 'result');
 INSERT INTO sample_namespace.records VALUES ('job:waiting', 'need:retrying', 'result');
 INSERT INTO sample_namespace.records VALUES ('job:sleeping', 'step:0:first', '{"kind":"step","state":"completed","order":1,"started_at":1800000000000000,"finished_at":1800000000000000} "step"');
 INSERT INTO sample_namespace.records VALUES ('job:sleeping', 'step:0:nap', '{"kind":"sleep","state":"waiting","order":2,"started_at":1800000000000000} [1800000600000000,0]');
-INSERT INTO sample_namespace.records VALUES ('history:reports', '01800000000000000 01a2cd00f3a2235ce7bbe0601248', '{"echo":[1,0,0,[0,0,1],[0,0,1]],"early":[0,1,1,[0,0],[0,0,2]],"steps":[0,0,0,[0,0],[0,0,1]]}');
+INSERT INTO sample_namespace.records VALUES ('history:reports', '01800000000000000 01a2cd12c2a2290d481dcdbf29a5', '{"steps":[0,0,0,[0,0],[0,0,1]],"echo":[1,0,0,[0,0,1],[0,0,1]],"early":[0,1,1,[0,0],[0,0,2]]}');
 INSERT INTO sample_namespace.running VALUES (14, -8805055736111364552, 2, 1800000000000000, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 1, false, 'running', 'running', 'default', 'limited', 'fetch-gone', 'fetch-gone:1', NULL, NULL, NULL, NULL, '{Concurrency:task:limited:}', NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"running"}', NULL, NULL, 0);
 SELECT pg_catalog.setval('sample_namespace.seq', 17, true);
 ALTER TABLE ONLY sample_namespace.bounded_queues

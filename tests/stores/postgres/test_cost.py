@@ -3,6 +3,7 @@
 import json
 import secrets
 import threading
+from collections import Counter
 from contextlib import closing
 
 import psycopg
@@ -13,6 +14,7 @@ from support.servers import PostgresServer
 from treadle.stores.postgres import PostgresStore, vacuum
 from treadle.stores.types import SECOND, Dedupe
 from treadle.testing.conformance.driver import TASKS, WORKER, Driver, new, numbered, rule
+from treadle.testing.conformance.fairness import FAIR_RULE
 
 
 @pytest.fixture(scope="module")
@@ -145,28 +147,72 @@ def test_claims_work_beside_an_old_snapshot_and_recover_after_it(backend, jobs, 
     assert cost() < 3 * fresh
 
 
-@pytest.mark.parametrize("limit", [rule(2, keyed=True), rule(1, keyed=True, period=10)], ids=["concurrency", "rate"])
-def test_an_old_snapshot_costs_a_limited_job_less_than_a_page_for_each_earlier_one(backend, jobs, sql, limit):
-    count = 200
-    jobs.limit(limit)
-    jobs.add(*numbered(count + 5), keys=(("gate", "x"),))
-    call = f"SELECT {backend.namespace}.entry_exchange(%s, %s)"
+@pytest.mark.parametrize(
+    ("limit", "slots", "most_growth"),
+    [
+        (rule(5, keyed=True), 1, 0.13),
+        (FAIR_RULE, 1, 0.15),
+        (rule(1, keyed=True), 2, 0.5),
+        (rule(1, keyed=True, period=10), 2, 0.55),
+    ],
+    ids=["concurrency", "fair", "full concurrency", "spent rate"],
+)
+def test_an_old_snapshot_costs_a_limited_job_little(backend, jobs, sql, limit, slots, most_growth):
+    """`most_growth` is in pages for each earlier job. A plain job has 0.05. One that parks is written more often."""
+    count = 250
+    jobs.limit(limit, on="queue:default")
+    jobs.add(*numbered(count + 5), keys=((limit["name"], "x"),))
+    fetched = "SELECT relname, pg_stat_get_xact_blocks_fetched(oid) FROM pg_class WHERE relnamespace = %s::regnamespace"
 
     def exchange(number):
-        """Completes a job, and claims the next. With two slots under a rate, it also parks one."""
-        claims = [[{TASKS[0]: None}, None, 2 if limit["period"] else 1, 0]]
+        """Completes a job, and claims the next. With two slots, it also parks one."""
+        claims = [[{TASKS[0]: None}, None, slots, 0]]
         request = {"owner": ["measured", SECOND], "number": number + 1, "claim_requests": claims, "outcomes": []}
         request |= {"tokens": {f"j{number - 1}": f"measured:{number}"}, "results": {}}
         jobs.clock.now += 10
-        [[[found]]] = sql(f"EXPLAIN (ANALYZE, BUFFERS, FORMAT JSON) {call}", [json.dumps(request), jobs.now])
-        return found["Plan"]["Shared Hit Blocks"] + found["Plan"]["Shared Read Blocks"]
+        sql(f"SELECT {backend.namespace}.entry_exchange(%s, %s)", [json.dumps(request), jobs.now])
+
+    def pages(numbers):
+        """Returns the pages of each table and index that these exchanges read."""
+        sql("BEGIN")
+        before = Counter(dict(sql(fetched, [backend.namespace])))
+        for number in numbers:
+            exchange(number)
+        after = Counter(dict(sql(fetched, [backend.namespace])))
+        sql("COMMIT")
+        return after - before
 
     with closing(psycopg.connect(backend.url)) as old:
         old.isolation_level = psycopg.IsolationLevel.REPEATABLE_READ
         old.execute("SELECT 1")
-        pages = [exchange(number) for number in range(count)]
+        first, *_, last = [pages(range(start, start + 10)) for start in range(0, count, 10)][1:]
     assert jobs.counts() == {"completed": count - 1, "running": 1, "ready": 5}
-    assert min(pages[-5:]) - min(pages[5:10]) < count
+    assert all(last[table] - first[table] < 30 for table in ("gates", "ranks", "leaders", "rate_starts")), last - first
+    assert (last.total() - first.total()) / 10 < most_growth * count, last - first
+
+
+@pytest.mark.parametrize(("period", "burst"), [(None, None), (SECOND, None), (SECOND, 1)])
+def test_a_held_backlog_of_many_keys_parks_as_sets(backend, jobs, sql, period, burst):
+    jobs.limit(rule(1000, "open"), rule(1, keyed=True, period=period, burst=burst))
+    keys = numbered(100, "key")
+    jobs.store.enqueue([new(f"first {key}", keys=(("gate", key),)) for key in keys if key != "key60"])
+    running = jobs.claim()
+    jobs.store.enqueue([new(key, keys=(("gate", key),)) for key in keys])
+    request = {"owner": ["measured", SECOND], "number": 1, "claim_requests": [[{TASKS[0]: None}, None, 2, 0]]}
+    request |= {"tokens": {}, "results": {}, "outcomes": []}
+    sql("BEGIN")
+    [([_, [[claimed, *_]], _, next_at, _],)] = sql(
+        f"SELECT {backend.namespace}.entry_exchange(%s, %s)", [json.dumps(request), jobs.now]
+    )
+    calls = dict(sql("SELECT funcname, calls FROM pg_stat_xact_user_functions"))
+    sql("COMMIT")
+    assert (claimed, next_at) == (["key60"], period and jobs.now + period)
+    assert calls["start_or_park"] < 20
+    assert jobs.gate("gate#key99").parked == 1
+    jobs.clock.now += SECOND
+    if period is None:
+        jobs.exchange([jobs.outcome(id) for id in running])
+    assert jobs.claim() == [key for key in keys if key != "key60"]
 
 
 @pytest.mark.parametrize("analyzed", [False, True], ids=["no statistics", "analyzed when empty"])

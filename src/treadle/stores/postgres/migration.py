@@ -22,7 +22,7 @@ from treadle.stores.types import EXEMPT, FINISHED, JOB_SCOPE_PREFIX, NEEDS_KEYS,
 _FILES = (
     *("basics", "seal", "transitions", "counts", "enqueue", "gate_locks", "gates", "ready", "claim", "settle"),
     *("exchange", "changes", "reads", "sweep", "portable", "entry_points", "equal_values", "manifests", "missing_keys"),
-    *("interface", "signals", "overrides", "costs", "lines", "ranks", "passes", "awaited"),
+    *("interface", "signals", "overrides", "costs", "lines", "ranks", "passes", "parking", "awaited"),
 )
 
 # The functions that clients and users' objects refer to, as a pattern. They are replaced in place, so their arguments

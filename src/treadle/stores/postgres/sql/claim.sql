@@ -183,9 +183,9 @@ END $$;
 -- Claims up to `wanted` jobs of the tasks from one queue, passing over or parking those that cannot start.
 --
 -- Each round reads a window of candidates, and locks their gates and then their rows. If none needs a decision, the
--- window starts as one set. Otherwise `pass_together` takes as many as it can, and `start_or_park` decides on the rest
--- in order. The loop ends when it has enough jobs, the queue has no more, or the work budget is spent. `front` is a
--- place before every job, and past the dead entries of those that have gone.
+-- window starts as one set. Otherwise `pass_together` or `park_together` takes as many as it can, and `start_or_park`
+-- decides on the rest in order. The loop ends when it has enough jobs, the queue has no more, or the work budget is
+-- spent. `front` is a place before every job, and past the dead entries of those that have gone.
 CREATE FUNCTION treadle.claim_slow(
     claimed treadle.claim_result, in_queue text, tasks jsonb, wanted integer, front float8[], holds_rules boolean
 ) RETURNS treadle.claim_result LANGUAGE plpgsql AS $$
@@ -200,12 +200,15 @@ DECLARE
     size integer := least(wanted, 1000);  -- of the next window
     passed integer := 0;  -- jobs whose gates were busy
     parked integer := 0;
+    parked_together integer;
     candidates record;
     reached record;
     chosen tid[];
     none_expired boolean;
-    gated boolean;  -- some job of the window has an ordered gate, or was woken from a gate
+    has_ordered boolean;  -- some job of the window has an ordered gate
+    has_woken boolean;  -- some job of the window was woken from a gate, or leads a line
     cost bigint;
+    address tid;
     job record;
     verdict record;
     permits_taken jsonb;
@@ -254,9 +257,9 @@ BEGIN
         -- UPDATE can follow a row to its new ctid, so the outer query tests the ctid again. OFFSET 0 keeps the
         -- planner from merging the two tests.
         SELECT array_agg(ctid), bool_and(coalesce(expires_at > claimed.now, true)),
-            bool_or(ordered_gates IS NOT NULL OR woken_from IS NOT NULL),
+            bool_or(ordered_gates IS NOT NULL), bool_or(woken_from IS NOT NULL),
             coalesce(sum(treadle.args_cost(id)) FILTER (WHERE large), 0)
-        INTO chosen, none_expired, gated, cost
+        INTO chosen, none_expired, has_ordered, has_woken, cost
         FROM (
             SELECT ctid, id, args IS NULL AS large, expires_at, ordered_gates, woken_from FROM treadle.live
             WHERE ctid = ANY (candidates.seen) OFFSET 0 FOR UPDATE SKIP LOCKED
@@ -276,8 +279,8 @@ BEGIN
         END IF;
 
         -- No job needs a decision: start the whole window.
-        IF none_expired AND NOT gated AND rules IS NULL AND cardinality(chosen) <= goal - claimed.jobs
-            AND cost <= claimed.work_budget
+        IF none_expired AND NOT (has_ordered OR has_woken) AND rules IS NULL
+            AND cardinality(chosen) <= goal - claimed.jobs AND cost <= claimed.work_budget
         THEN
             claimed.work_budget := claimed.work_budget - cost;
             claimed := treadle.start_jobs(claimed, in_queue, chosen, NULL);
@@ -286,7 +289,7 @@ BEGIN
             CONTINUE;
         END IF;
         CONTINUE WHEN chosen IS NULL;
-        IF gated AND NOT holds_rules THEN
+        IF (has_ordered OR has_woken) AND NOT holds_rules THEN
             PERFORM treadle.hold_rules();
             holds_rules := true;
             after := window_after;
@@ -299,20 +302,29 @@ BEGIN
         permits_taken := '{}';
         first_woken := NULL;
         decided := 0;
-        IF cardinality(candidates.seen) > 1 AND goal - claimed.jobs > 1 AND cost = 0
+        IF cardinality(candidates.seen) > 1 AND goal - claimed.jobs > 1 AND cost = 0 AND none_expired
             AND current_setting('transaction_isolation') = 'read committed'
         THEN
-            verdict := treadle.pass_together(candidates.seen[:goal - claimed.jobs], rules, claimed.now);
+            verdict := treadle.pass_together(
+                candidates.seen[:goal - claimed.jobs], rules, has_ordered, has_woken, claimed.now);
             chosen := verdict.chosen;
             permits_taken := coalesce(verdict.permits_taken, '{}');
             first_woken := verdict.first_woken;
             decided := cardinality(chosen) + verdict.woken;
             claimed.work_budget := claimed.work_budget - verdict.woken;
+            candidates.seen := candidates.seen[cardinality(chosen) + 1:];
         END IF;
-        FOR job IN SELECT ctid, live AS whole, id, task, ARRAY[priority, rank, seq] AS place FROM treadle.live
-            WHERE ctid = ANY (candidates.seen[cardinality(chosen) + 1:]) AND claimed.jobs + cardinality(chosen) < goal
-            ORDER BY priority, rank, seq
-        LOOP
+        IF parked > refusals AND cardinality(candidates.seen) > 4 AND chosen = '{}' AND none_expired THEN
+            parked_together := treadle.park_together(candidates.seen, rules, claimed.now);
+            parked := parked + parked_together;
+            decided := parked_together;
+            claimed.work_budget := claimed.work_budget - parked_together;
+            candidates.seen := candidates.seen[parked_together + 1:];
+        END IF;
+        FOREACH address IN ARRAY candidates.seen LOOP
+            EXIT WHEN claimed.jobs + cardinality(chosen) = goal;
+            SELECT live AS whole, id, task, ARRAY[priority, rank, seq] AS place INTO job FROM treadle.live
+            WHERE ctid = address;
             IF job.place > first_woken THEN
                 size := least(decided, 200);
                 EXIT;
@@ -323,7 +335,7 @@ BEGIN
             IF verdict.shut_gate IS NOT NULL THEN
                 parked := parked + 1;
             ELSE
-                chosen := chosen || job.ctid;
+                chosen := chosen || address;
                 IF cost > 0 THEN
                     claimed.work_budget := claimed.work_budget - coalesce(treadle.args_cost(job.id), 0);
                 END IF;
@@ -339,7 +351,7 @@ BEGIN
                 tasks := tasks - job.task;
                 claimed.passed_over := true;
             END IF;
-            EXIT WHEN claimed.jobs + cardinality(chosen) = goal OR (cost > 0 AND claimed.work_budget <= 0);
+            EXIT WHEN cost > 0 AND claimed.work_budget <= 0;
         END LOOP;
         IF first_woken IS NOT NULL THEN  -- read again from just before that place
             after := least(after, ARRAY[first_woken[1], first_woken[2], first_woken[3] - 1]);

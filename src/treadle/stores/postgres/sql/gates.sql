@@ -17,6 +17,14 @@ LANGUAGE sql STABLE AS $$
     SELECT ctid, gates FROM treadle.gates WHERE name >= gate_name AND name <= gate_name ORDER BY name DESC LIMIT 1
 $$;
 
+-- Returns the counts in what `gate_row` returns, which costs less than the whole row.
+CREATE FUNCTION treadle.gate_counts(gate_name text)
+RETURNS TABLE (address tid, held integer, starts bigint, forgotten bigint, drawn float8, drawn_at bigint)
+LANGUAGE sql STABLE AS $$
+    SELECT ctid, held, starts, forgotten, drawn, drawn_at FROM treadle.gates
+    WHERE name >= gate_name AND name <= gate_name ORDER BY name DESC LIMIT 1
+$$;
+
 -- Returns the address of a locked gate's row, which it adds if there is none.
 CREATE FUNCTION treadle.gate_address(gate_name text) RETURNS tid LANGUAGE plpgsql AS $$
 DECLARE
@@ -68,24 +76,30 @@ RETURNS bigint LANGUAGE sql IMMUTABLE AS $$
         + treadle.refill_time(bucket.drawn - lacking, (rule ->> 'period')::bigint, (rule ->> 'max')::bigint) END
 $$;
 
--- Returns how many tokens a bucket lacks now, which is 0 if it is NULL.
-CREATE FUNCTION treadle.drawn_now(bucket treadle.gates, period bigint, most bigint, now bigint)
+-- Returns how many tokens a bucket lacks now, which is 0 if it has no row.
+CREATE FUNCTION treadle.drawn_now(drawn float8, drawn_at bigint, period bigint, most bigint, now bigint)
 RETURNS float8 LANGUAGE sql IMMUTABLE AS $$
-    SELECT greatest(bucket.drawn - greatest(now - bucket.drawn_at, 0) / (period::float8 / most), 0)
+    SELECT greatest(drawn - greatest(now - drawn_at, 0) / (period::float8 / most), 0)
 $$;
+
+-- Returns when the start with this number leaves a gate's window, or NULL if the gate does not remember it.
+CREATE FUNCTION treadle.leaves_window_at(gate_name text, unit bigint, period bigint)
+RETURNS bigint LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (
+        SELECT CASE WHEN number - cost < unit THEN at + period END FROM treadle.rate_starts
+        WHERE gate = gate_name AND number >= unit ORDER BY number LIMIT 1
+    );
+END $$;
 
 -- Returns when a rate has room for a start of this cost. That may be past, or NULL if the gate remembers no start.
 CREATE FUNCTION treadle.fits_at(rate treadle.gates, rule jsonb, amount bigint) RETURNS bigint LANGUAGE plpgsql AS $$
-DECLARE
-    unit bigint := rate.starts - (rule ->> 'max')::bigint + amount;  -- the latest that must have left the window
 BEGIN
     IF rule ->> 'burst' IS NOT NULL THEN
         RETURN treadle.refilled_at(rate, (rule ->> 'burst')::float8 - amount, rule);
     END IF;
-    RETURN (
-        SELECT CASE WHEN number - cost < unit THEN at + (rule ->> 'period')::bigint END FROM treadle.rate_starts
-        WHERE gate = rate.name AND number >= unit ORDER BY number LIMIT 1
-    );
+    RETURN treadle.leaves_window_at(
+        rate.name, rate.starts - (rule ->> 'max')::bigint + amount, (rule ->> 'period')::bigint);
 END $$;
 
 -- Returns whether the rule refuses a start now. A gate that time will open is also woken then.
@@ -152,7 +166,7 @@ BEGIN
         WHERE gate = gate_name AND number > passed.forgotten AND number <= passed.starts - most;
         passed.forgotten := greatest(passed.forgotten, passed.starts - most);
     ELSE
-        passed.drawn := treadle.drawn_now(passed, period, most, now) + amount;
+        passed.drawn := treadle.drawn_now(passed.drawn, passed.drawn_at, period, most, now) + amount;
         passed.drawn_at := greatest(now, passed.drawn_at);
         passed.idle_at := treadle.refilled_at(passed, 0, rule);
     END IF;

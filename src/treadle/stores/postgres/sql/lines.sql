@@ -287,6 +287,7 @@ END $$;
 
 -- A job's lead of a line, with what `wake_line` takes when it ends.
 CREATE TYPE treadle.lead AS (
+    turn integer,  -- of the job, as in a pass
     line text, lane bigint, priority integer, seq bigint, size integer, key_rank float8,
     behind tid[],  -- the jobs that are next in line, up to `size` of them
     first_seq bigint,  -- of those

@@ -5,7 +5,8 @@
 
 -- Returns a job's key for a rule, or NULL if it has none.
 CREATE FUNCTION treadle.key_for(keys jsonb, rule jsonb) RETURNS text LANGUAGE sql IMMUTABLE AS $$
-    SELECT jsonb_path_query_first(keys, 'strict $[*] ? (@[0] == $name)[1]', rule) #>> '{}'
+    SELECT CASE WHEN keys -> 0 ->> 0 = rule ->> 'name' THEN keys -> 0 ->> 1  -- which costs less than the path
+        ELSE jsonb_path_query_first(keys, 'strict $[*] ? (@[0] == $name)[1]', rule) #>> '{}' END
 $$;
 
 -- Returns the fair rule in a list of rules, or NULL.
