@@ -71,6 +71,24 @@ def test_jobs_that_a_line_let_out_early_are_not_rewritten_and_can_still_be_chang
     assert command(server, "KEYS", "*line*") == []
 
 
+def test_a_job_that_was_given_its_turn_is_not_rewritten_and_can_still_be_changed(
+    server: RedisServer, connect: Open
+) -> None:
+    jobs = Driver(connect(server.url))
+    share(jobs)
+    ids = [*numbered(4, "a"), *numbered(3, "b"), *numbered(2, "c")]
+    jobs.store.enqueue([new(id, keys=((FAIR, id[0]),)) for id in ids])
+    with redis.Redis.from_url(server.url) as client:
+        before = client.hmget("{app}:jobs", ["a1", "b1", "c1"])
+        assert run(jobs, count=3) == "a0 b0 c0"
+        assert client.hmget("{app}:jobs", ["a1", "b1", "c1"]) == before
+    jobs.patch("a2", state="cancelled")
+    jobs.patch("b1", errors="[]")
+    jobs.delete("c1")
+    assert (run(jobs), jobs.counts()) == ("a1 b1 a3 b2", {"completed": 7, "cancelled": 1})
+    assert command(server, "KEYS", "*line*") == command(server, "KEYS", "*ranked*") == []
+
+
 def test_a_tenant_that_keeps_starting_jobs_keeps_its_rank(server: RedisServer, connect: Open) -> None:
     jobs = Driver(connect(server.url))
     share(jobs)

@@ -165,7 +165,7 @@ def stored_job(row: list[Any]) -> StoredJob:
     fields = [id, seq, version, task, queue, _STATE_OF[state], *as_they_are]
     fields += bool(has_followup), bool(needs_followup), parked_on
     fields.append(tuple(map(tuple, json.loads(keys))) if keys else ())
-    fields.append(tuple(map(OrderedGate._make, json.loads(ordered_gates))) if ordered_gates else ())
+    fields.append(_read_ordered_gates(ordered_gates) if ordered_gates else ())
     fields += args, result, tuple(needs.split(SEP)) if needs else ()
     return StoredJob._make(fields)
 
@@ -231,7 +231,7 @@ def _template_json(template: JobTemplate) -> str:
             dedupe=_without_none(**template.dedupe._asdict()) if template.dedupe else None,
             parent=template.parent,
             keys=to_json(template.keys) if template.keys else None,
-            ordered_gates=to_json(template.ordered_gates) if template.ordered_gates else None,
+            ordered_gates=_ordered_gates_text(template.ordered_gates) or None,
             needs=template.needs or None,
         )
     )
@@ -242,6 +242,15 @@ _cached_template_json = lru_cache(maxsize=1024)(_template_json)
 
 def _without_none(**fields: object) -> dict[str, object]:
     return {name: value for name, value in fields.items() if value is not None}
+
+
+def _ordered_gates_text(gates: Iterable[OrderedGate]) -> str:
+    """Encodes each gate as a digit for `skip_failed` and its name. Lua reads that in half the time of JSON."""
+    return SEP.join([f"{skip_failed:d}{name}" for name, skip_failed in gates])
+
+
+def _read_ordered_gates(text: str) -> tuple[OrderedGate, ...]:
+    return tuple(OrderedGate(each[1:], each[0] == "1") for each in text.split(SEP))
 
 
 def _keep(keep: Retention) -> str:
@@ -267,7 +276,7 @@ def _job_table(whole: WholeJob) -> dict[str, object]:
         "followup_since": job.enqueued_at if job.needs_followup else None,
         "parked_on": None,
         "keys": to_json(job.keys) if job.keys else None,
-        "ordered_gates": to_json(job.ordered_gates) if job.ordered_gates else None,
+        "ordered_gates": _ordered_gates_text(job.ordered_gates) or None,
         "needs": SEP.join(job.needs) or None,
         "dedupe_key": dedupe_key,
         "key_frees": key_frees,
@@ -288,7 +297,7 @@ def _patch(patch: Patch) -> dict[str, object]:
         if "keys" in patch.fields:
             fields["keys"] = to_json(patch.fields["keys"]) if patch.fields["keys"] else None
         if "ordered_gates" in patch.fields:
-            fields["ordered_gates"] = to_json(patch.fields["ordered_gates"])
+            fields["ordered_gates"] = _ordered_gates_text(patch.fields["ordered_gates"])
     return {"id": patch.id, "version": patch.version, "fields": fields}
 
 

@@ -1,14 +1,15 @@
 -- Choosing the jobs that start. Read from `fill_request`, at the end.
 --
 -- A claim request is shared among the queues that have work for it. A queue's jobs lie in several sources (see
--- keys.lua), so each source gets a cursor, and a heap of the queue's cursors gives the jobs by priority, rank and seq.
+-- keys.lua), so each source gets a cursor, and the cursors are merged by priority, rank and seq. Those on unranked
+-- sources start in order, in the queue's list `sorted` from its position `at`. All others are in its `heap`.
 --
 -- import base: NULL, PREFIX, SEP, call, defer, digits, fetch, now, pack, request, unpack_from
 -- import busy_sources: busy_sources, name_matcher
 -- import claimed: add_claim, claimed
 -- import heap: heap_pop, heap_push, precedes
 -- import indexes: changed_sources, source_of
--- import jobs: JOB_LAYOUT, NEVER, ORDER_AT, ORDER_LAYOUT, WHOLE_LAYOUT, split_refs
+-- import jobs: JOB_LAYOUT, NEVER, ORDER_LAYOUT, WHOLE_LAYOUT, split_refs
 -- import keys: JOBS, PAUSED, UNRANKED
 -- import lanes: lane_of
 -- import limits: has_rules
@@ -18,27 +19,32 @@
 
 local MAX_READ = 500 -- jobs in one read of a source
 
--- Adds a cursor on a source to a queue's heap. A cursor's `priority`, `rank` and `seq` are a lower bound: no job that
--- it has yet to give comes before them. Its `read` has the jobs that it has read, until it has given them all.
-local function open_cursor(queue, source, lane_name, is_unranked, priority, seq, rank)
+-- Returns a new cursor on one of a queue's sources. A cursor's `priority`, `rank` and `seq` are a lower bound: no job
+-- that it has yet to give comes before them. Its `read` has the jobs that it has read, until it has given them all.
+local function new_cursor(queue, source, lane_name, is_unranked, priority, seq, rank)
   local cursor = {
     source = source, lane = lane_name, is_unranked = is_unranked, priority = priority, seq = seq, rank = rank,
     read = false, read_size = false,
   }
   queue.cursors[source] = cursor
-  heap_push(queue.heap, cursor)
   return cursor
 end
 
--- Opens cursors on the sources that `queues_with_work` put off.
+-- Adds cursors on the sources that `queues_with_work` put off.
 local function open_later_sources(queue)
-  local later = queue.later
+  local later, sorted = queue.later, queue.sorted
   queue.later, later.closed = nil, true
   for _, at in ipairs(later) do
-    local source = later.busy[at]
+    local source, seq = later.busy[at], tonumber(later.busy[at + 1])
     local lane_name, task = string.match(source, '^%a+:([^${SEP}]*${SEP}(.*))')
-    if later.wants_task(task) then open_cursor(queue, source, lane_name, true, 0, tonumber(later.busy[at + 1])) end
+    if later.wants_task(task) then sorted[#sorted + 1] = new_cursor(queue, source, lane_name, true, 0, seq) end
   end
+end
+
+-- Returns the cursor that comes first in a queue, if it has any left.
+local function first_cursor(queue)
+  local unread, other = queue.sorted[queue.at], queue.heap[1]
+  return unread and not (other and precedes(other, unread)) and unread or other
 end
 
 -- Has a queue's cursors find a job that has just entered its source.
@@ -53,7 +59,8 @@ local function follow_woken_job(queue, job)
   end
   local first = old and precedes(old, job) and old or job
   local is_unranked = job.priority == 0 and not job.rank
-  local cursor = open_cursor(queue, source, job.lane, is_unranked, first.priority, first.seq, first.rank)
+  local cursor = new_cursor(queue, source, job.lane, is_unranked, first.priority, first.seq, first.rank)
+  heap_push(queue.heap, cursor)
   if old then old.closed, cursor.read_size = true, 2 end -- the next woken job may soon replace this cursor too
 end
 
@@ -68,7 +75,7 @@ local function read_source(cursor, share)
   local packed_jobs = (lazy_was_used or #ids == 0) and fetch(JOBS, ids) or redis.call('HMGET', JOBS, unpack(ids))
   local last = nil
   if #ids > 0 and has_rules(lane_of(cursor.lane)) then -- where starts often wake other jobs
-    local priority, seq = unpack_from(ORDER_LAYOUT, packed_jobs[#ids], ORDER_AT)
+    local priority, seq = unpack_from(ORDER_LAYOUT, packed_jobs[#ids])
     last = {priority = priority, seq = seq, rank = ranks and ranks[#ids] or nil}
   end
   cursor.read = {
@@ -87,7 +94,7 @@ end
 -- Starts or parks the jobs that a cursor has read, until `goal` jobs are claimed or another cursor's job comes first.
 -- Returns true if the cursor may have more to give.
 local function claim_from_cursor(queue, cursor, goal)
-  local lane, read, source, next_cursor = lane_of(cursor.lane), cursor.read, cursor.source, queue.heap[1]
+  local lane, read, source, next_cursor = lane_of(cursor.lane), cursor.read, cursor.source, first_cursor(queue)
   local ids, ranks, packed_jobs = read.ids, read.ranks, read.packed_jobs
   local is_plain_source = cursor.is_unranked and not has_rules(lane)
   local token, is_ahead = request.token, claimed.is_ahead
@@ -96,7 +103,7 @@ local function claim_from_cursor(queue, cursor, goal)
     local id, packed = ids[at], packed_jobs[at]
     local is_done = claimed.count >= goal or claimed.work_budget <= 0
     if is_done or next_cursor or not is_plain_source then
-      local priority, seq = unpack_from(ORDER_LAYOUT, packed, ORDER_AT)
+      local priority, seq = unpack_from(ORDER_LAYOUT, packed)
       read.at, cursor.priority, cursor.seq, cursor.rank = at, priority, seq, ranks and ranks[at] or nil
       if is_done or (next_cursor and precedes(next_cursor, cursor)) then
         if is_plain_source and changed_sources[source] ~= true then changed_sources[source] = seq end
@@ -130,7 +137,7 @@ local function claim_from_cursor(queue, cursor, goal)
       local woken = lazy().start_or_park(id, packed)
       for index = 1, #woken do lazy().follow_woken_job(queue, woken[index]) end
       if cursor.closed or lane.is_held then return false end
-      next_cursor, first = queue.heap[1], at + 1
+      next_cursor, first = first_cursor(queue), at + 1
     end
   end
   remove_started(read, first, #ids)
@@ -141,12 +148,15 @@ end
 -- Claims up to `count` jobs from one queue. Returns true if it got them all.
 local function claim_from_queue(queue, count)
   local goal, heap = claimed.count + count, queue.heap
-  while claimed.count < goal and claimed.work_budget > 0 and #heap > 0 do
-    local cursor = heap_pop(heap)
+  while claimed.count < goal and claimed.work_budget > 0 do
+    local cursor = first_cursor(queue)
+    if not cursor then break end
+    if cursor == heap[1] then heap_pop(heap) else queue.at = queue.at + 1 end
     if cursor == queue.later then
       open_later_sources(queue)
     elseif not cursor.closed then
-      if not cursor.read then read_source(cursor, math.ceil((goal - claimed.count) / (#heap + 1))) end
+      local cursor_count = #queue.sorted - queue.at + 1 + #heap + 1
+      if not cursor.read then read_source(cursor, math.ceil((goal - claimed.count) / cursor_count)) end
       if claim_from_cursor(queue, cursor, goal) then
         heap_push(heap, cursor)
       elseif not cursor.closed then
@@ -169,7 +179,7 @@ end
 -- Returns the unpaused queues that have jobs for a claim request, sorted by name, with cursors on their sources.
 --
 -- Unranked sources come by seq, so a request seldom reaches more of a queue's than its limit. The positions of the rest
--- go in the queue's `later`, which stands for them in the heap.
+-- go in the queue's `later`, which stands for them among the cursors.
 local function queues_with_work(claim_request, tasks)
   local busy, queues, queue_named = busy_sources(claim_request, tasks), {}, {}
   local wants_task, later = name_matcher(tasks, #busy / 2), nil
@@ -182,20 +192,21 @@ local function queues_with_work(claim_request, tasks)
       local queue = wants_task(task) and queue_named[name]
       if queue == nil then
         local wanted = claim_request.queues == NULL or string.find(claim_request.queues, SEP .. name .. SEP, 1, true)
-        queue = wanted and call('HEXISTS', PAUSED, name) == 0 and {name = name, heap = {}, cursors = {}} or false
+        queue = wanted and call('HEXISTS', PAUSED, name) == 0
+          and {name = name, sorted = {}, at = 1, heap = {}, cursors = {}} or false
         queue_named[name] = queue
         if queue then table.insert(queues, queue) end
       end
       if queue and kind ~= UNRANKED then
-        open_cursor(queue, source, lane_name, false, tonumber(score), 0)
-      elseif queue and #queue.heap < claim_request.limit then
-        open_cursor(queue, source, lane_name, true, 0, tonumber(score)) -- there, a job's score is its seq
+        heap_push(queue.heap, new_cursor(queue, source, lane_name, false, tonumber(score), 0))
+      elseif queue and #queue.sorted < claim_request.limit then
+        queue.sorted[#queue.sorted + 1] = new_cursor(queue, source, lane_name, true, 0, tonumber(score)) -- its seq
       elseif queue then
         if not queue.later then
           queue.later = {
             priority = 0, seq = tonumber(score), start = kind .. name .. SEP, busy = busy, wants_task = wants_task,
           }
-          heap_push(queue.heap, queue.later)
+          table.insert(queue.sorted, queue.later)
         end
         later = queue.later
         later[#later + 1] = at

@@ -9,11 +9,12 @@
 --
 -- import base: PREFIX, SEP, call, defer, digits, fetch, listeners, now, pack, request, unpack_from
 -- import dedupe: key_frees, key_holder, state_frees_key, take_key
--- import gates: EXPIRED, leave_gates, leave_ordered_gate, ordered_gates_of, place_job
+-- import gates: EXPIRED, leave_gates, leave_ordered_gate, place_job
 -- import indexes: changed_sources, unindex_job
 -- import jobs: ABSENT, JOB_LAYOUT, NEVER, decode_job, load_job, save_job, write_job, write_payload
--- import keys: ARGS, JOBS, NEEDS, QUEUE_SIZES, SEQ, UNRANKED, ordered_gate_key
+-- import keys: ARGS, JOBS, NEEDS, QUEUE_SIZES, SEQ, UNRANKED
 -- import lanes: lane_of
+-- import ordered_gate_lists: ordered_gates_of
 -- import receipts: read_receipt, write_receipt
 -- import transitions: enter_state, leave_state, request_followup, set_expiry
 -- export: check_batch, create_plain_job, read_new_jobs, store_batch, with_receipt
@@ -142,7 +143,7 @@ local function replace_ordered_gates(job, template, place)
   leave_gates(job)
   for _, ordered in ipairs(ordered_gates_of(job)) do leave_ordered_gate(ordered.gate, job.id) end
   job.ordered_gates = template.ordered_gates
-  for _, ordered in ipairs(ordered_gates_of(job)) do defer('ZADD', ordered_gate_key(ordered.gate), place, job.id) end
+  for _, ordered in ipairs(ordered_gates_of(job)) do defer('ZADD', ordered.key, place, job.id) end
 end
 
 -- Changes the job `id` for a new job that it absorbs by its dedupe key, as `Dedupe` describes.
@@ -188,7 +189,7 @@ local function create_job(template, id, args, seq, run_at, needs)
   end
   if template.expires then set_expiry(job, run_at + template.expires) end
   if template.dedupe then take_key(id, template.dedupe) end
-  for _, ordered in ipairs(ordered_gates_of(job)) do defer('ZADD', ordered_gate_key(ordered.gate), seq, id) end
+  for _, ordered in ipairs(ordered_gates_of(job)) do defer('ZADD', ordered.key, seq, id) end
   enter_state(job, needs and ${WAITING} or run_at <= now and ${READY} or ${SCHEDULED})
   write_job(job)
 end

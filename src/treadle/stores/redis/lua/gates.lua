@@ -5,19 +5,24 @@
 -- So a lane that is paused or has no worker holds up only itself.
 --
 -- import base: NONE, call, defer, digits, listeners, pack, set_score, unpack_from
--- import indexes: index_job, unindex_job
--- import jobs: NEVER, decode_outline, id_of, load_job, ranked_ref, read_gated_job, write_job, write_outline
+-- import indexes: index_job, index_unparked, unindex_job
+-- import jobs: GATING_LAYOUT, GATING_MARK, JOB_LAYOUT, NEVER, decode_outline, id_of, load_job, ranked_ref
+-- import jobs: read_gated_job, write_job, write_outline, write_unparked
 -- import keys: GATES, GATES_BY_EDITION, GATES_BY_PARKED, IDLE_GATES, LIMITS_EDITION, OPENING_GATES, RATE_GATES
 -- import keys: ordered_gate_key, parked_key, parked_lanes_key
 -- import lines: advance_lines, flush_lines, join_lines, leave_lines, recheck_lines
+-- import ordered_gate_lists: is_ordered_gate, ordered_gates_of
 -- import ranks: set_rank
--- export: EXPIRED, flush_gates, front_of, gate_of, is_ordered_gate, leave_gates, leave_ordered_gate, ordered_gates_in
--- export: ordered_gates_of, park, place_job, reopen_gate, wake_at, wake_gate, wake_next_job, wake_parked_jobs
+-- export: EXPIRED, flush_gates, front_of, gate_of, leave_gates, leave_ordered_gate, park, place_job, reopen_gate
+-- export: wake_at, wake_gate, wake_next_job, wake_parked_jobs
 
--- held, parked, opens_at, idle_at, drawn, drawn_at, starts, surplus. `parked` includes the jobs that are in line behind
--- a parked one. A rate with a burst lacked `drawn` tokens at the time `drawn_at`. windows.lua describes the last two.
--- The last byte makes 65, as PADDING in constants.py explains. Any reservations (see costs.lua) follow as MessagePack.
-local GATE_LAYOUT = '<ddddddddx'
+-- held, parked, opens_at, idle_at, drawn, drawn_at, starts, surplus, lane. Any reservations (see costs.lua) follow as
+-- MessagePack. That is over 64 bytes, so it needs no PADDING (see constants.py).
+--
+-- `parked` includes the jobs that are in line behind a parked one. A rate with a burst lacked `drawn` tokens at the
+-- time `drawn_at`, and windows.lua describes `starts` and `surplus`. `lane` is empty, or one that has jobs parked here:
+-- only the others need a `parked_lanes_key`.
+local GATE_LAYOUT = '<dddddddds'
 
 -- The `parked_on` of an expired job, which keeps it from claims until the sweep finds it. No gate has this name.
 local EXPIRED = ''
@@ -35,13 +40,15 @@ local function gate_of(name)
   local gate = gates[name]
   if not gate then
     local stored = call('HGET', GATES, name)
-    local held, parked, opens_at, idle_at, drawn, drawn_at, starts, surplus, rest_at = 0, 0, NEVER, 0, 0, 0, 0, 0, nil
+    local held, parked, opens_at, idle_at, drawn, drawn_at, starts, surplus = 0, 0, NEVER, 0, 0, 0, 0, 0
+    local lane, rest_at = '', nil
     if stored then
-      held, parked, opens_at, idle_at, drawn, drawn_at, starts, surplus, rest_at = unpack_from(GATE_LAYOUT, stored)
+      held, parked, opens_at, idle_at, drawn, drawn_at, starts, surplus, lane, rest_at =
+        unpack_from(GATE_LAYOUT, stored)
     end
     gate = {
       held = held, parked = parked, opens_at = opens_at, idle_at = idle_at, drawn = drawn, drawn_at = drawn_at,
-      starts = starts, surplus = surplus, stored = stored,
+      starts = starts, surplus = surplus, lane = lane, stored = stored,
       reservations = stored and rest_at <= #stored and cmsgpack.unpack(string.sub(stored, rest_at)) or NONE,
     }
     gates[name] = gate
@@ -60,33 +67,6 @@ local function wake_at(name, due)
   if due < (gate.opens_at == NEVER and ${UNTIL_RESUMED} or gate.opens_at) then gate.opens_at = due end
 end
 
-local known_ordered_gates = {} -- by their JSON, what `ordered_gates_in` has returned
-
--- Returns the ordered gates in a job's JSON, each with the fields of `OrderedGate`. The list must not be changed.
-local function ordered_gates_in(json)
-  local found = known_ordered_gates[json]
-  if not found then
-    found = cjson.decode(json)
-    for at = 1, #found do found[at] = {gate = found[at][1], skip_failed = found[at][2]} end
-    known_ordered_gates[json] = found
-  end
-  return found
-end
-
--- Returns the job's ordered gates, as `ordered_gates_in` does.
-local function ordered_gates_of(job)
-  return job.ordered_gates and ordered_gates_in(job.ordered_gates) or NONE
-end
-
--- Says whether a gate is one of the job's ordered gates.
-local function is_ordered_gate(job, name)
-  local ordered = ordered_gates_of(job)
-  for at = 1, #ordered do
-    if ordered[at].gate == name then return true end
-  end
-  return false
-end
-
 -- Parks a job on a gate. The job must be out of its indexes.
 local function park(job, name)
   job.parked_on = name
@@ -96,10 +76,11 @@ local function park(job, name)
   recheck_lines(job)
   if is_ordered_gate(job, name) then return end -- which wakes only its front, and so needs no list of parked jobs
   defer('ZADD', parked_key(name, job.lane), digits(job.priority), ranked_ref(job))
-  defer('SADD', parked_lanes_key(name), job.lane)
+  if gate.parked == 1 then gate.lane = job.lane end
+  if gate.lane ~= job.lane then defer('SADD', parked_lanes_key(name), job.lane) end
 end
 
--- Undoes `park`, if the job is parked. The job must be out of its indexes.
+-- Undoes `park`, if the job is parked. The caller changes its indexes.
 local function unpark(job)
   local name = job.parked_on
   job.parked_on = nil
@@ -110,7 +91,8 @@ local function unpark(job)
   if is_ordered_gate(job, name) then return end
   local key = parked_key(name, job.lane)
   call('ZREM', key, ranked_ref(job))
-  if call('EXISTS', key) == 0 then defer('SREM', parked_lanes_key(name), job.lane) end
+  if call('EXISTS', key) == 1 then return end
+  if gate.lane == job.lane then gate.lane = '' else defer('SREM', parked_lanes_key(name), job.lane) end
 end
 
 -- Wakes the gates that a job which is leaving may have reserved, so that others find the reservation over.
@@ -140,9 +122,8 @@ end
 
 -- Moves a parked job back to its source, and writes it.
 local function return_to_source(job)
-  unindex_job(job)
   unpark(job)
-  index_job(job)
+  index_unparked(job)
   write_job(job)
 end
 
@@ -166,15 +147,17 @@ local function wake_parked_jobs()
   for name in pairs(gates_to_wake) do
     gates_to_wake[name] = nil
     if gate_of(name).parked > 0 then
-      for _, lane_name in ipairs(call('SMEMBERS', parked_lanes_key(name))) do wake_next_job(name, lane_name) end
+      local lane_names, own = call('SMEMBERS', parked_lanes_key(name)), gate_of(name).lane
+      if own ~= '' then lane_names[#lane_names + 1] = own end
+      for _, lane_name in ipairs(lane_names) do wake_next_job(name, lane_name) end
     end
   end
   advance_lines()
 end
 
--- Returns the id of the job at the front of an ordered gate, if any.
-local function front_of(name)
-  return call('ZRANGE', ordered_gate_key(name), '0', '0')[1]
+-- Returns the id of the job at the front of an ordered gate, if any. A caller that has the gate's `key` may pass it.
+local function front_of(name, key)
+  return call('ZRANGE', key or ordered_gate_key(name), '0', '0')[1]
 end
 
 -- Indexes a job. A ready one that is new to its gates is first parked, if it is behind at an ordered gate or in a line.
@@ -184,7 +167,7 @@ local function place_job(job, fronted)
     local ordered = ordered_gates_of(job)
     for at = 1, #ordered do
       local name = ordered[at].gate
-      if not job.parked_on and name ~= fronted and front_of(name) ~= job.id then park(job, name) end
+      if not job.parked_on and name ~= fronted and front_of(name, ordered[at].key) ~= job.id then park(job, name) end
     end
     if job.keys and not job.parked_on then join_lines(job) end
   end
@@ -192,12 +175,21 @@ local function place_job(job, fronted)
 end
 
 -- Unparks the job at the front of an ordered gate. Returns false if the gate is empty, or of another kind.
-local function wake_front(name)
-  local front = front_of(name)
+local function wake_front(name, key)
+  local front = front_of(name, key)
   local packed = front and read_gated_job(front)
   if not packed then return front ~= nil end
-  local job, head = decode_outline(front, packed)
-  if job.parked_on == name then
+  local _, _, _, _, priority, seq, _, _, _, _, _, _, lane, _, _, _, _, extras_at = unpack_from(JOB_LAYOUT, packed)
+  if string.byte(packed, extras_at) ~= GATING_MARK then return true end
+  local _, _, keys, ordered_gates, _, parked_on, _, others_at = unpack_from(GATING_LAYOUT, packed, extras_at)
+  if parked_on ~= name then return true end
+  if keys == '' and #ordered_gates == #name + 1 and others_at > #packed then -- nothing else can hold the job
+    local gate = gate_of(name)
+    gate.parked = gate.parked - 1
+    index_unparked({id = front, seq = seq, lane = lane, priority = priority})
+    write_unparked(front, packed, name)
+  else
+    local job, head = decode_outline(front, packed)
     unindex_job(job)
     leave_gates(job)
     place_job(job, name)
@@ -219,7 +211,8 @@ end
 -- Takes a job out of an ordered gate, and unparks the job that is then at the front.
 local function leave_ordered_gate(name, id)
   listeners.should_wake = true
-  if call('ZREM', ordered_gate_key(name), id) > 0 then wake_front(name) end
+  local key = ordered_gate_key(name)
+  if call('ZREM', key, id) > 0 then wake_front(name, key) end
 end
 
 -- Writes a gate, and those of its entries in the gates' indexes that have changed. Returns true if the stored gate
@@ -228,12 +221,14 @@ local function write_gate(name, gate, edition)
   local held, parked, idle_at, stored, first = gate.held, gate.parked, gate.idle_at, gate.stored, gate.reservations[1]
   local opens_at, is_idle = parked > 0 and gate.opens_at or NEVER, held + parked == 0
   local packed = (not is_idle or idle_at > 0 or first ~= nil)
-    and pack(GATE_LAYOUT, held, parked, opens_at, idle_at, gate.drawn, gate.drawn_at, gate.starts, gate.surplus)
+    and pack(
+      GATE_LAYOUT, held, parked, opens_at, idle_at, gate.drawn, gate.drawn_at, gate.starts, gate.surplus, gate.lane
+    )
   if first then packed = packed .. cmsgpack.pack(gate.reservations) end
   if packed == stored then return end
   if packed then defer('HSET', GATES, name, packed) end
   local old_held, old_parked, old_opens_at, old_idle_at = 0, 0, NEVER, 0
-  if stored then old_held, old_parked, old_opens_at, old_idle_at = unpack_from(GATE_LAYOUT, stored) end
+  if stored then old_held, old_parked, old_opens_at, old_idle_at = unpack_from('<dddd', stored) end
   if opens_at ~= old_opens_at then set_score(OPENING_GATES, name, opens_at ~= NEVER and digits(opens_at)) end
   if is_idle and packed then
     set_score(IDLE_GATES, name, digits(math.max(idle_at, first and first.ends_at or 0)))

@@ -71,18 +71,16 @@ local function index_ready_job(job, seq)
   set_score(indexes.ready_key, job.id, seq)
 end
 
--- Moves to their source `count` parked jobs that have no rank. `entries` is a flat list of their ids and seqs.
-local function index_unparked(lane_name, priority, entries, count)
-  local indexes = indexes_of(lane_name)
-  changed_sources[priority == 0 and indexes.unranked or indexes.ranked] = true
-  for at = 1, count * 2, 2 do
-    local id, seq = entries[at], entries[at + 1]
-    if priority == 0 then
-      set_score(indexes.unranked_key, id, seq)
-      set_score(indexes.ready_key, id, nil)
-    else
-      set_score(indexes.ranked_key, ranked_ref({id = id, seq = tonumber(seq)}), digits(priority))
-    end
+-- Changes the indexes of a job that was indexed as parked, and is so no longer. `seq` may be its seq as text.
+local function index_unparked(job, seq)
+  local indexes = indexes_of(job.lane)
+  if job.priority == 0 and not job.rank then
+    changed_sources[indexes.unranked] = true
+    set_score(indexes.unranked_key, job.id, seq or digits(job.seq))
+    set_score(indexes.ready_key, job.id, nil)
+  else
+    changed_sources[indexes.ranked] = true
+    set_score(indexes.ranked_key, ranked_ref(job), job.priority == 0 and '0' or digits(job.priority))
   end
 end
 

@@ -5,11 +5,12 @@
 -- that they do not know. So a new one takes the slow path.
 --
 -- import base: SEP, call, defer, fetch, pack, unpack_from
--- import keys: JOBS, held_key, line_key
--- export: ABSENT, APART, GATING_LAYOUT, GATING_MARK, JOB_LAYOUT, NEVER, ORDER_AT, ORDER_LAYOUT, WHOLE_LAYOUT
--- export: decode_job, decode_outline, held_jobs, holder_of, id_of, key_for, load_job, outline_of, owner_of_token
--- export: pack_extras, ranked_ref, read_gated_job, read_payload, ref, save_job, split_refs, write_job, write_outline
--- export: write_packed, write_payload
+-- import keys: JOBS, held_key
+-- import line_records: follow_line
+-- export: ABSENT, APART, GATING_LAYOUT, GATING_MARK, JOB_LAYOUT, NEVER, ORDER_LAYOUT, WHOLE_LAYOUT, decode_job
+-- export: decode_outline, held_jobs, holder_of, id_of, key_for, load_job, outline_of, owner_of_token, pack_extras
+-- export: ranked_ref, read_gated_job, read_payload, ref, save_job, split_refs, write_job, write_outline, write_packed
+-- export: write_payload, write_unparked
 
 -- state, outcome, version, attempt, priority, seq, origin, enqueued_at, run_at, started_at, finished_at,
 -- token, lane, keep, spec, args, result
@@ -18,7 +19,7 @@
 -- `origin` is the random number of the call that stored the job, by which a resend of that call is known.
 local JOB_LAYOUT = '<BBI4i4i4ddddddssssss'
 local WHOLE_LAYOUT = '<BBI4i4i4ddddddssssssc0' -- for packing: the same, and then the packed extras
-local ORDER_LAYOUT, ORDER_AT = '<i4d', 11 -- of a packed job's priority and seq, and where those begin
+local ORDER_LAYOUT = '<xxxxxxxxxxi4d' -- for unpacking only the priority and the seq
 local NEVER = -1 -- in place of a time
 local ABSENT = '\255' -- in place of a payload that the job lacks; no UTF-8 text has this byte, or the next
 local APART = '\254' -- in place of a payload that is in ARGS or RESULTS
@@ -27,7 +28,8 @@ local APART = '\254' -- in place of a payload that is in ARGS or RESULTS
 --
 -- GATING_MARK, which starts no MessagePack map
 -- rank, or 0: see ranks.lua
--- keys and ordered_gates, as JSON or empty
+-- keys, as JSON or empty
+-- ordered_gates, or empty: see ordered_gate_lists.lua
 -- line, or empty: see lines.lua
 -- parked_on, or ABSENT, or SEP for the job's `line`
 -- permits: the gates whose permits the running job holds, joined by SEP
@@ -94,8 +96,7 @@ local function decode_job(id, packed)
   }
   if extras_at <= #packed then
     for name, value in pairs(outline_of(id, state, lane, priority, seq, packed, extras_at)) do job[name] = value end
-    local is_early = job.line and job.parked_on == job.line and not call('ZSCORE', line_key(job.line), id)
-    if is_early then job.line, job.parked_on = nil, nil end -- see lines.lua
+    if job.line and job.parked_on == job.line then follow_line(job) end
   end
   return job
 end
@@ -156,6 +157,11 @@ end
 -- Writes a job whose extras alone have changed. The arguments are from `decode_outline`.
 local function write_outline(job, head)
   write_packed(job.id, head .. pack_extras(job))
+end
+
+-- Writes a job as no longer parked on a gate. The job must have no OTHER_EXTRAS.
+local function write_unparked(id, packed, gate_name)
+  write_packed(id, string.sub(packed, 1, -#gate_name - 3) .. ABSENT .. '\0\0') -- `parked_on`, and no `permits`
 end
 
 -- Raises the job's version, and writes the job.

@@ -53,7 +53,7 @@ local LIMITS_EDITION = PREFIX .. 'edition'
 local LIMITS_CHANGED = PREFIX .. 'limits_changed' -- exists until every gate has been woken for the latest edition
 
 -- Lines and ranks.
-local LINES = PREFIX .. 'lines' -- hash: name to packed line, for each line that has jobs parked on it
+local LINES = PREFIX .. 'lines' -- hash: name to packed line, for each line that has jobs parked on it, or a turn
 local RANKS = PREFIX .. 'ranks' -- hash: a fair rule's name to its front, and its gates' to their ranks and last starts
 local FAIR_STARTS = PREFIX .. 'fair_starts' -- sorted set: the gates in RANKS, by a time no later than their last starts
 local JOBS_BY_EDITION = PREFIX .. 'jobs_by_edition' -- sorted set: ids of the jobs with ranks, by the edition of those
@@ -113,7 +113,7 @@ local function parked_key(gate_name, lane_name)
   return PREFIX .. 'parked:' .. gate_name .. SEP .. lane_name
 end
 
--- Names the set of the lanes that have jobs parked on a gate.
+-- Names the set of the lanes that have jobs parked on a gate, but for the gate's own `lane`.
 local function parked_lanes_key(gate_name)
   return PREFIX .. 'parkedlanes:' .. gate_name
 end

@@ -1,13 +1,14 @@
 -- Deciding whether a ready job may start, and taking its permits. A rule has the fields of `LimitRule`.
 --
 -- import base: NONE, SEP, call, given, now, scored_up_to, set_score
--- import gates: EXPIRED, front_of, gate_of, ordered_gates_of, reopen_gate, wake_at
+-- import gates: EXPIRED, front_of, gate_of, reopen_gate, wake_at
 -- import jobs: key_for
 -- import keys: GATES_BY_EDITION, LIMITS, LIMITS_CHANGED, LIMITS_EDITION, OPENING_GATES
 -- import lanes: lane_of
 -- import limit_records: checked_rules
+-- import ordered_gate_lists: ordered_gates_of
 -- import overrides: max_of, overrides, paused_until
--- import windows: add_start, forget_old_starts, keep_newest_starts, start_past
+-- import windows: add_start, start_past, trim_starts
 -- export: first_shut_gate, fits_at, gates_for, has_limits, has_rules, is_shut, refilled_at, rules_of, take_permit
 -- export: wake_opened_gates
 
@@ -119,11 +120,7 @@ local function take_permit(job, name, rule, cost)
   else
     gate.idle_at = math.max(gate.idle_at, now + rule.period)
     add_start(name, now, cost)
-    if rule.cost then
-      forget_old_starts(name, rule.period) -- its max may be far more than its starts in a period
-    else
-      keep_newest_starts(name, max_of(name, rule))
-    end
+    trim_starts(name, rule, max_of(name, rule))
   end
 end
 
@@ -133,7 +130,7 @@ local function first_shut_gate(job, names, rules, lacks_key)
   if lacks_key then return '${NEEDS_KEYS}' end
   if job.ordered_gates then
     for _, ordered in ipairs(ordered_gates_of(job)) do
-      if front_of(ordered.gate) ~= job.id then return ordered.gate end
+      if front_of(ordered.gate, ordered.key) ~= job.id then return ordered.gate end
     end
     for _, rule in ipairs(overrides.exist ~= false and rules_of(lane_of(job.lane)) or NONE) do
       local name = rule.kind == 'ordered' and ordered_gate_for(job, rule)

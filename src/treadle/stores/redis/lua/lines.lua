@@ -8,24 +8,20 @@
 -- equal the fair key, so a tenant has one job out, whatever other keys its jobs have.
 --
 -- To wake jobs one at a time is slow, so a line that keeps moving lets a few out early, ahead of its next first job.
--- Those leave the line, and a gate that refuses them parks them one by one. They are neither read nor written until a
--- claim meets them, so a stored job's `line` and `parked_on` are stale if it is parked on a line that lacks it.
+-- Those leave the line, and a gate that refuses them parks them one by one. Under a fair rule a line lets out one job
+-- at each start, since that gives the next its rank. In both cases a job is let out unwritten: only indexes change,
+-- and `follow_line` corrects the job when it is read.
 --
--- import base: NONE, SEP, call, defer, digits, pack, unpack_from
--- import indexes: index_job, index_unparked, unindex_job
+-- import base: NONE, SEP, call, defer, digits
+-- import indexes: index_unparked
 -- import jobs: decode_outline, read_gated_job, write_outline
--- import keys: LINES, line_key
+-- import line_records: line_of, may_be_fair, write_lines
 -- import ranks: key_rank, set_rank
--- export: advance_lines, flush_lines, gate_ahead, join_lines, keep_fair_line_at, leave_lines, recheck_lines
+-- export: advance_lines, flush_lines, gate_ahead, join_lines, keep_fair_line_at, leave_lines, pass_turn, recheck_lines
 
--- waiting, early, at. `waiting` counts the jobs parked on the line, and those in line behind them. `at` is the
--- `parked_on` of the line's first job, where they count too, or empty if that job is in its source. `early` is how many
--- jobs the line will let out early. It grows at each advance, until the line's first job is parked.
-local LINE_LAYOUT = '<dBs'
 local MAX_EARLY = 15
 local SEP_BYTE = string.byte(SEP)
 
-local lines = {} -- by name, those that this script has read; `flush_lines` writes them back
 local lines_to_check = {} -- a list of those whose first jobs may have changed or moved
 local known_lines = {} -- what `lines_for` has returned, by lane, priority and keys
 local gate_changes = {} -- by a gate's name, what this script adds to the jobs that are in line for it
@@ -33,24 +29,6 @@ local gate_changes = {} -- by a gate's name, what this script adds to the jobs t
 -- Says whether a `parked_on` names a line. No gate's name has SEP.
 local function is_line(name)
   return string.byte(name) == SEP_BYTE
-end
-
--- Returns the table of the line with this name.
-local function line_of(name)
-  local line = lines[name]
-  if not line then
-    local stored = call('HGET', LINES, name)
-    local waiting, early, at = 0, 0, ''
-    if stored then waiting, early, at = unpack_from(LINE_LAYOUT, stored) end
-    line = {name = name, key = line_key(name), stored = stored, waiting = waiting, early = early, at = at}
-    lines[name] = line
-  end
-  return line
-end
-
--- Says whether a job may have a fair key, without decoding its keys.
-local function may_be_fair(job)
-  return string.find(job.keys, '["Fair', 1, true)
 end
 
 -- Names the line of the jobs that have these gates. `prefix` has their lane and priority.
@@ -78,6 +56,11 @@ local function lines_for(job)
   if #fair_gates > 0 and #fair_gates < #gates then found.fair_line = name_line(prefix, fair_gates) end
   known_lines[prefix .. job.keys] = found
   return found
+end
+
+-- Returns the name of the fair line that a job's keys call for, if any. A fair key alone needs no second line.
+local function fair_line_for(job)
+  return string.find(job.keys, '],', 1, true) and may_be_fair(job) and lines_for(job).fair_line or nil
 end
 
 -- Notes a line for `advance_lines`.
@@ -122,6 +105,7 @@ end
 local function leave_line(job, name)
   local line = line_of(name)
   line.first_seq = nil
+  if line.turn_seq == job.seq then line.turn_seq = 0 end
   call('ZREM', line.key, job.id)
   recheck_line(line)
   if job.parked_on ~= name then return end
@@ -136,9 +120,8 @@ local function join_lines(job)
     job.line = lines_for(job).line
     join_line(job, job.line)
   end
-  local has_several_keys = string.find(job.keys, '],', 1, true) -- a fair key alone needs no second line
-  if has_several_keys and may_be_fair(job) and not (job.parked_on or job.fair_line) then
-    job.fair_line = lines_for(job).fair_line
+  if not (job.parked_on or job.fair_line) then
+    job.fair_line = fair_line_for(job)
     if job.fair_line then join_line(job, job.fair_line) end
   end
   if not job.parked_on then set_rank(job, key_rank(job)) end
@@ -156,6 +139,12 @@ local function leave_lines(job)
   end
 end
 
+-- Notes that the next job in the line of one that starts under a fair rule has this rank. Call it before `leave_lines`.
+local function pass_turn(job, rank)
+  if not job.line or not may_be_fair(job) or fair_line_for(job) then return end
+  line_of(job.line).next_job = {id = false, seq = false, lane = job.lane, priority = job.priority, rank = rank}
+end
+
 -- Takes a job that a keyed gate has refused out of its fair line, unless that gate stops all of the line.
 local function keep_fair_line_at(job, gate)
   if not job.fair_line or lines_for(job).stops[gate] then return end
@@ -165,13 +154,14 @@ end
 
 -- Unparks a line's first job, and adds it to `woken` if it reaches its source. The caller writes the job.
 local function let_out(job, line, woken)
-  unindex_job(job)
   job.parked_on = nil
   add_waiting(line.name, -1)
   join_lines(job)
   if job.line ~= line.name then recheck_line(line_of(job.line)) end
-  index_job(job)
-  if not job.parked_on then woken[#woken + 1] = job end
+  if not job.parked_on then
+    index_unparked(job)
+    woken[#woken + 1] = job
+  end
   if not may_be_fair(job) then line.early = math.min(line.early * 4 + 3, MAX_EARLY) end
 end
 
@@ -183,19 +173,36 @@ local function let_out_early(line, woken)
   local last, head = decode_outline(last_id, read_gated_job(last_id))
   call('ZREMRANGEBYRANK', line.key, '0', digits(count - 1))
   add_waiting(line.name, -count)
-  index_unparked(last.lane, last.priority, entries, count)
-  line.first_seq, woken[#woken + 1] = nil, {lane = last.lane, priority = last.priority, seq = tonumber(entries[2])}
+  local job = {id = false, seq = false, lane = last.lane, priority = last.priority}
+  for at = count * 2, 2, -2 do -- backwards, so that `job` ends as the first
+    job.id, job.seq = entries[at - 1], tonumber(entries[at])
+    index_unparked(job, entries[at])
+  end
+  line.first_seq, woken[#woken + 1] = nil, job
   if line.waiting > 0 then return last, head end
+end
+
+-- Lets out the first job of a line that has only parked jobs, and adds it to `woken`. `job` is from `pass_turn`.
+local function let_out_in_turn(line, job, woken)
+  local entry = call('ZRANGE', line.key, '0', '0', 'WITHSCORES')
+  job.id, job.seq = entry[1], tonumber(entry[2])
+  line.turn_seq, line.turn_rank = job.seq, job.rank
+  add_waiting(line.name, -1)
+  set_rank(job, job.rank)
+  index_unparked(job)
+  woken[#woken + 1] = job
 end
 
 -- Lets out a line's first jobs if they are parked on it. Then counts the line's jobs where its first job is.
 local function advance_line(line, woken)
-  local first, head
-  if line.early > 0 and line.waiting > 0 and call('ZCARD', line.key) == line.waiting then
-    first, head = let_out_early(line, woken)
+  local next_job, first, head = line.next_job, nil, nil
+  if next_job then line.next_job = nil end
+  if (next_job or line.early > 0) and line.waiting > 0 and call('ZCARD', line.key) == line.waiting then
+    if next_job then let_out_in_turn(line, next_job, woken) else first, head = let_out_early(line, woken) end
   elseif line.waiting > 0 then
     local id = call('ZRANGE', line.key, '0', '0')[1]
     first, head = decode_outline(id, read_gated_job(id))
+    if first.parked_on == line.name and first.seq == line.turn_seq then first = nil end -- it is in its source
   end
   if first and first.parked_on == line.name then
     let_out(first, line, woken)
@@ -227,15 +234,7 @@ end
 
 -- Writes each changed line, after `advance_lines`. Returns by gate the change in how many jobs are in line for it.
 local function flush_lines()
-  local emptied = {} -- deleted last, so that the writes are one command
-  for name, line in pairs(lines) do
-    local packed = line.waiting > 0 and pack(LINE_LAYOUT, line.waiting, line.early, line.at)
-    if packed ~= line.stored then
-      if packed then defer('HSET', LINES, name, packed) else emptied[#emptied + 1] = name end
-    end
-    lines[name] = nil
-  end
-  for at = 1, #emptied do defer('HDEL', LINES, emptied[at]) end
+  write_lines()
   local changes = {}
   for name, count in pairs(gate_changes) do changes[name], gate_changes[name] = count, nil end
   return changes

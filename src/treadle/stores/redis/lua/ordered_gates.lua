@@ -1,9 +1,10 @@
 -- Replacing a job's ordered gates. A job has one place in all that it joins, so no two jobs wait for each other.
 --
 -- import base: call
--- import gates: front_of, leave_gates, leave_ordered_gate, ordered_gates_of
+-- import gates: front_of, leave_gates, leave_ordered_gate
 -- import jobs: NEVER, load_job
 -- import keys: SEQ, ordered_gate_key
+-- import ordered_gate_lists: ordered_gates_of
 -- export: patch_ordered_gates
 
 -- Returns a job's place in an ordered gate, or nil if it is not there.
@@ -19,18 +20,18 @@ local function keep_started_front(name)
   local front, place = load_job(id), place_in(name, id)
   if place < 0 or front.started_at == NEVER or (front.state == ${READY} and place ~= front.seq) then return end
   place = ${STARTED_PLACES} + call('INCR', SEQ)
-  for _, ordered in ipairs(ordered_gates_of(front)) do call('ZADD', ordered_gate_key(ordered.gate), 'XX', place, id) end
+  for _, ordered in ipairs(ordered_gates_of(front)) do call('ZADD', ordered.key, 'XX', place, id) end
 end
 
--- Gives a job the ordered gates in this JSON, as `Fields.ordered_gates` describes. It must be out of its indexes.
-local function patch_ordered_gates(job, json)
+-- Gives a job the ordered gates in this text, as `Fields.ordered_gates` describes. It must be out of its indexes.
+local function patch_ordered_gates(job, text)
   leave_gates(job)
   local places, wanted, place, joins = {}, {}, nil, false
   for _, ordered in ipairs(ordered_gates_of(job)) do
     local found = place_in(ordered.gate, job.id)
     places[ordered.gate], place = found, found and math.max(found, place or found) or place
   end
-  job.ordered_gates, place = json ~= '[]' and json or nil, place or job.seq
+  job.ordered_gates, place = text ~= '' and text or nil, place or job.seq
   for _, ordered in ipairs(ordered_gates_of(job)) do
     if job.state < ${FIRST_FINISHED} or (job.state == ${FAILED} and not ordered.skip_failed) then
       wanted[ordered.gate], joins = true, joins or not places[ordered.gate]

@@ -69,13 +69,14 @@ local function set_rank(job, rank)
 end
 
 -- Counts the start of a job with this rank against its key's gate. The job's rank is its key's, or else what its key
--- had when that was forgotten.
+-- had when that was forgotten. Returns the key's new rank.
 local function advance_rank(gate, rule_name, rank, weight)
   local old_front = read_rank(rule_name)
   local front = math.max(old_front or 0, rank or 0)
   if front ~= old_front then write_rank(rule_name, front) end
   if not read_rank(gate) then defer('ZADD', FAIR_STARTS, digits(now), gate) end
   write_rank(gate, front + 1 / weight)
+  return front + 1 / weight
 end
 
 -- Notes that a LIMITS record has changed, in the latest edition. If that changes its fair rule, jobs' ranks are stale.

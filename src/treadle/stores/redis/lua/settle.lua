@@ -2,12 +2,13 @@
 --
 -- import base: NONE, NULL, call, defer, digits, fetch, given, now, pack, unpack_from, write_each
 -- import dedupe: free_key, frees_for
--- import gates: leave_ordered_gate, ordered_gates_in
+-- import gates: leave_ordered_gate
 -- import indexes: held_key_for
 -- import jobs: ABSENT, APART, GATING_LAYOUT, GATING_MARK, JOB_LAYOUT, WHOLE_LAYOUT, decode_job, save_job, write_payload
 -- import keys: JOBS, RESULTS, state_key
 -- import lanes: lane_of
 -- import loader: lazy
+-- import ordered_gate_lists: ordered_gates_in
 -- import retention: kept_for, prune_list
 -- import transitions: enter_state, leave_state, request_followup, return_permits
 -- export: settle

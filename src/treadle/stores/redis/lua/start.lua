@@ -4,13 +4,15 @@
 -- import claimed: add_claim, claimed
 -- import costs: may_admit_another, shut_cost_gate
 -- import dedupe: free_key, frees_for, key_frees
--- import gates: EXPIRED, is_ordered_gate, park, place_job, wake_next_job
+-- import gates: EXPIRED, park, place_job, wake_next_job
 -- import indexes: unindex_job
 -- import jobs: GATING_MARK, JOB_LAYOUT, WHOLE_LAYOUT, id_of, outline_of, pack_extras, write_packed
 -- import keys: JOBS, RANKED, UNRANKED
 -- import lanes: lane_of
 -- import limits: first_shut_gate, gates_for, is_shut, rules_of, take_permit
--- import lines: advance_lines, keep_fair_line_at, leave_lines
+-- import line_records: follow_line
+-- import lines: advance_lines, keep_fair_line_at, leave_lines, pass_turn
+-- import ordered_gate_lists: is_ordered_gate
 -- import overrides: max_of
 -- import ranks: advance_rank, fair_gate_of, read_rank, set_rank
 -- import transitions: request_followup, set_expiry
@@ -43,7 +45,9 @@ end
 -- Counts a job's start against the gate of its fair key.
 local function take_turn(job, lane, gate, rule_name)
   for _, rule in ipairs(rules_of(lane)) do
-    if rule.name == rule_name then return advance_rank(gate, rule_name, job.rank, max_of(gate, rule)) end
+    if rule.name == rule_name then
+      return pass_turn(job, advance_rank(gate, rule_name, job.rank, max_of(gate, rule)))
+    end
   end
 end
 
@@ -99,7 +103,7 @@ local function start_or_park(id, packed)
   local state, outcome, version, attempt, priority, seq, origin, enqueued_at, run_at, started_at, finished_at, token,
     lane_name, keep, spec, args, result, extras_at = unpack_from(JOB_LAYOUT, packed)
   local job, lane = outline_of(id, state, lane_name, priority, seq, packed, extras_at), lane_of(lane_name)
-  if job.parked_on then job.line, job.parked_on = nil, nil end -- its line let it out early: see lines.lua
+  if job.parked_on then follow_line(job, true) end
   local gate_names, rules, lacks_key, costs = gates_for(job, lane)
   local fair_gate, fair_rule = fair_gate_of(job)
   local is_behind = fair_gate and not lane.is_held and (read_rank(fair_gate) or 0) > (job.rank or 0)

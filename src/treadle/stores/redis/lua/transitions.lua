@@ -6,11 +6,12 @@
 -- import base: SEP, call, commit, defer, fetch, listeners, now
 -- import dedupe: free_key, key_frees, state_frees_key
 -- import due: due_ids
--- import gates: flush_gates, gate_of, leave_gates, leave_ordered_gate, ordered_gates_of, place_job, wake_gate
+-- import gates: flush_gates, gate_of, leave_gates, leave_ordered_gate, place_job, wake_gate
 -- import indexes: flush_sources, index_job, unindex_job
 -- import jobs: NEVER, decode_job, ref, save_job, write_payload
--- import keys: ARGS, EXPIRING, FOLLOWUPS, JOBS, NEEDS, RESULTS, SEQ, ordered_gate_key, scope_keys
+-- import keys: ARGS, EXPIRING, FOLLOWUPS, JOBS, NEEDS, RESULTS, SEQ, scope_keys
 -- import lanes: flush_lanes, lane_of
+-- import ordered_gate_lists: ordered_gates_of
 -- import retention: schedule_pruning
 -- export: clear_followup, delete_job, enter_state, flush_and_commit, leave_state, make_due_jobs_ready, request_followup
 -- export: return_permits, set_expiry
@@ -95,7 +96,7 @@ local function enter_state(job, state)
   if old_state >= ${FIRST_FINISHED} then
     job.finished_at = NEVER
     for _, ordered in ipairs(ordered_gates_of(job)) do
-      call('ZADD', ordered_gate_key(ordered.gate), 'NX', call('INCR', SEQ), job.id)
+      call('ZADD', ordered.key, 'NX', call('INCR', SEQ), job.id)
     end
   end
   place_job(job)

@@ -7,7 +7,7 @@
 -- import base: call, digits, now
 -- import gates: gate_of
 -- import keys: starts_key
--- export: add_start, cost_since, forget_old_starts, keep_newest_starts, start_past
+-- export: add_start, cost_since, start_past, trim_starts
 
 local MAX_FORGOTTEN = 10 -- starts that one new start removes
 
@@ -30,21 +30,19 @@ local function add_start(name, time, cost)
   gate.starts = call('LPUSH', starts_key(name), start_entry(time, cost, gate.surplus))
 end
 
--- Removes all but a gate's newest starts.
-local function keep_newest_starts(name, count)
+-- Removes starts that a gate no longer needs, under a rule whose effective max is `most`. The newest must be in the
+-- window.
+local function trim_starts(name, rule, most)
   local gate = gate_of(name)
-  if gate.starts <= count then return end
-  gate.starts = count
-  call('LTRIM', starts_key(name), '0', digits(count - 1))
-end
-
--- Removes a few starts that have left the window. The newest must be in it.
-local function forget_old_starts(name, period)
-  local gate, key = gate_of(name), starts_key(name)
-  for _ = 1, MAX_FORGOTTEN do
-    if read_start(call('LINDEX', key, '-1')) > now - period then return end
-    call('RPOP', key)
-    gate.starts = gate.starts - 1
+  if rule.cost then -- its max may be far more than its starts in a period, so remove a few that have left the window
+    for _ = 1, MAX_FORGOTTEN do
+      if read_start(call('LINDEX', starts_key(name), '-1')) > now - rule.period then return end
+      call('RPOP', starts_key(name))
+      gate.starts = gate.starts - 1
+    end
+  elseif gate.starts > most then
+    call('LTRIM', starts_key(name), '0', digits(most - 1))
+    gate.starts = most
   end
 end
 

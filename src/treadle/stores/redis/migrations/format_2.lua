@@ -67,15 +67,10 @@ local function move_ordered_gate(old)
   return new
 end
 
--- Returns a keyed rule's new name.
-local function new_rule_name(old)
-  return request.keyed[old] or old
-end
-
--- Renames the first item of each pair in a JSON list.
-local function rename_in_pairs(json, rename)
+-- Returns the JSON of a job's keys, with their rules' new names.
+local function new_keys(json)
   local found = cjson.decode(json)
-  for _, pair in ipairs(found) do pair[1] = rename(pair[1]) end
+  for _, pair in ipairs(found) do pair[1] = request.keyed[pair[1]] or pair[1] end
   return (string.gsub(cjson.encode(found), '\\/', '/')) -- cjson escapes every slash, and Python none
 end
 
@@ -86,6 +81,17 @@ local function note_old_ordered_gate(lane)
   call('ZADD', PREFIX .. 'names:' .. request.old_ordered_gates, 0, task)
 end
 
+-- Returns a job's ordered gates as the text of format 2, or nil if its JSON has none.
+local function new_ordered_gates(json, lane)
+  local found = cjson.decode(json)
+  for at, pair in ipairs(found) do
+    local name = move_ordered_gate(pair[1])
+    if string.find(name, '^Ordered:.*:%d') then note_old_ordered_gate(lane) end
+    found[at] = (pair[2] and '1' or '0') .. name
+  end
+  return found[1] and table.concat(found, SEP)
+end
+
 -- Returns a table of a job's extras with the names of format 2, and whether any of those are new.
 local function new_extras(packed, lane)
   local extras, is_changed = {}, false
@@ -93,9 +99,8 @@ local function new_extras(packed, lane)
     extras[NEW_FIELDS[name] or name], is_changed = value, is_changed or NEW_FIELDS[name]
   end
   if not (is_changed or extras.keys or extras.parked_on or extras.permits) then return extras, false end
-  extras.keys = extras.keys and rename_in_pairs(extras.keys, new_rule_name)
-  extras.ordered_gates = extras.ordered_gates and rename_in_pairs(extras.ordered_gates, move_ordered_gate)
-  if string.find(extras.ordered_gates or '', '"Ordered:.*:%d') then note_old_ordered_gate(lane) end
+  extras.keys = extras.keys and new_keys(extras.keys)
+  extras.ordered_gates = extras.ordered_gates and new_ordered_gates(extras.ordered_gates, lane)
   extras.parked_on = extras.parked_on and new_gate_name(extras.parked_on)
   for _, names in ipairs({extras.permits or {}, extras.woken_from or {}}) do
     for at, name in ipairs(names) do names[at] = new_gate_name(name) end
@@ -194,8 +199,6 @@ local function migrate_gates(cursor)
   for at = 1, #found, 2 do
     local old, packed, new = found[at], found[at + 1], new_gate_name(found[at])
     call('HDEL', GATES_LEFT, old)
-    local starts = call('LLEN', PREFIX .. 'starts:' .. old)
-    call('HSET', PREFIX .. 'gates', new, packed .. struct.pack('<ddx', starts, 0))
     local _, _, _, idle_at = struct.unpack(GATE_LAYOUT, packed)
     if idle_at > 0 then call('ZADD', PREFIX .. 'rates', 0, new) end
     for _, key in ipairs({'opening', 'idle', 'gates_by_parked', 'gates_by_edition'}) do rename_member(key, old, new) end
@@ -208,6 +211,9 @@ local function migrate_gates(cursor)
     if is_ordered then call('UNLINK', PREFIX .. 'parkedlanes:' .. old) end
     rename_key('parkedlanes:' .. old, 'parkedlanes:' .. new)
     rename_key('starts:' .. old, 'starts:' .. new)
+    local lanes_key, starts = PREFIX .. 'parkedlanes:' .. new, call('LLEN', PREFIX .. 'starts:' .. new)
+    local only_lane = call('SCARD', lanes_key) == 1 and call('SPOP', lanes_key) or ''
+    call('HSET', PREFIX .. 'gates', new, packed .. struct.pack('<dds', starts, 0, only_lane))
     work = work + 8
   end
   return call('EXISTS', GATES_LEFT) == 0

@@ -4,9 +4,9 @@
 --
 -- import base: call, now, request
 -- import dedupe: key_frees
--- import gates: ordered_gates_of
 -- import jobs: load_job
--- import keys: ordered_gate_key, scope_keys
+-- import keys: scope_keys
+-- import ordered_gate_lists: ordered_gates_of
 -- import rows: job_row, text_bytes
 
 -- Returns the fields of the job's `HeldKey`, or false if it holds no dedupe key now.
@@ -20,7 +20,7 @@ end
 local function places_of(job)
   local places = {}
   for _, ordered in ipairs(ordered_gates_of(job)) do
-    local place = call('ZSCORE', ordered_gate_key(ordered.gate), job.id)
+    local place = call('ZSCORE', ordered.key, job.id)
     if place then table.insert(places, {ordered.gate, tonumber(place)}) end
   end
   return places
