@@ -55,6 +55,7 @@ class Claimer:
         self._starts: dict[int, str | None] = {}  # the permits of each, by seq
         self._deduped: list[int] = []  # those of the starts that took a dedupe key
         self._parks: list[Parking] = []
+        self._parks_in_place: list[tuple[int, str]] = []  # the seq and gate of each job that stays in its lines
         self._passed: set[int] = set()  # lanes that an unkeyed gate has refused, which wait for `park_passed_lanes`
         self._may_pass = True
         self._unfilled: list[tuple[list[list[int]], int]] = []  # a request's lanes by queue, and what it still lacks
@@ -212,7 +213,11 @@ class Claimer:
         else:
             in_line = True
             in_fair_line = bool(fair and job.fair_line == fair.gate and gates[shut]["per"] == fair.rule["per"])
-            self._park(Parking(seq, shut, None, int(in_line), int(in_fair_line)))
+            if job.line and not job.fair_line:
+                self._parks_in_place.append((seq, shut))
+                self._count_parked(shut)
+            else:
+                self._park(Parking(seq, shut, None, int(in_line), int(in_fair_line)))
         if job.line and not in_line:
             self._wakes.leave_line(job, lane, priority, seq, fair.gate if fair else None)
         if job.fair_line and not in_fair_line:
@@ -253,10 +258,13 @@ class Claimer:
         self._starts[seq] = rules.permits
 
     def _park(self, parking: Parking) -> None:
-        self.parked += 1
         self._parks.append(parking)
-        if parking.gate not in (EXPIRED, NEEDS_KEYS):
-            self._tx.gates[parking.gate].parked += 1
+        self._count_parked(parking.gate)
+
+    def _count_parked(self, gate: str) -> None:
+        self.parked += 1
+        if gate not in (EXPIRED, NEEDS_KEYS):
+            self._tx.gates[gate].parked += 1
 
     def _write(self) -> None:
         """Writes the wakes, starts and parks that have been decided."""
@@ -268,6 +276,9 @@ class Claimer:
             sql.run("start_each", *start, to_json(self._starts))
         if self._deduped:
             sql.run("free_keys_at_start", to_json(self._deduped))
+        if self._parks_in_place:
+            sql.run_rows("park_in_place", self._parks_in_place)
+            self._parks_in_place.clear()
         if self._parks:
             sql.run_rows("park", [parking for parking in self._parks if parking.gate != NEEDS_KEYS])
             if lacking_keys := [parking.seq for parking in self._parks if parking.gate == NEEDS_KEYS]:

@@ -27,6 +27,7 @@ class LaneRules:
 
 
 NO_RULES = LaneRules([], [], None)
+_NO_GATES: dict[str, LimitRule] = {}
 
 
 @dataclass(slots=True)
@@ -62,7 +63,7 @@ def job_rules(rules: LaneRules, keys: str | None, ordered_gates: str | None) -> 
     key_for = dict(from_json(keys)) if keys else {}
     ordered = tuple([gate for gate, _ in from_json(ordered_gates)]) if ordered_gates else ()
     gates = _gates_of(rules.gated, key_for)
-    pausable = _pausable(rules.ordered, key_for, ordered)
+    pausable = _pausable(rules.ordered, key_for, ordered) if rules.ordered else _NO_GATES
     lacks_key = gates is None or pausable is None
     counted, permits, has_costs = [], [], False
     for gate, rule in gates.items() if gates else ():
@@ -75,7 +76,7 @@ def job_rules(rules: LaneRules, keys: str | None, ordered_gates: str | None) -> 
     if rules.fair and (key := key_for.get(rules.fair["name"])) is not None:
         fair = FairKey(f"{rules.fair['name']}#{key}", rules.fair)
     return JobRules(
-        gates or {}, lacks_key, ordered, pausable or {}, tuple(counted), "\n".join(permits) or None, has_costs, fair
+        gates or _NO_GATES, lacks_key, ordered, pausable or _NO_GATES, tuple(counted), "\n".join(permits) or None, has_costs, fair
     )
 
 

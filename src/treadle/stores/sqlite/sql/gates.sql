@@ -73,6 +73,10 @@ UPDATE OR FAIL ns_jobs SET
     direct = NULL
 FROM (<rows>) WHERE seq = column1
 
+-- name: park_in_place
+-- Each row is a job that keeps all but its `woken_from`, and its gate. This spares it the indexes of what it keeps.
+UPDATE OR FAIL ns_jobs SET parked_on = column2, woken_from = NULL FROM (<rows>) WHERE seq = column1
+
 -- name: park_for_keys
 UPDATE ns_jobs SET
     parked_on = '${NEEDS_KEYS}', woken_from = NULL, followup_since = coalesce(followup_since, ?), version = version + 1,
