@@ -8,6 +8,7 @@ import pytest
 
 from treadle.stores.sqlite import SqliteStore
 from treadle.stores.types import (
+    FAIR_MEMORY,
     LIMITS,
     OVERRIDES,
     PAUSED,
@@ -264,3 +265,21 @@ def test_a_seq_that_only_its_job_recorded_is_not_used_again():
 
     assert bench.store.get(["job3"])["job3"].seq > last.seq
     assert listener.wait(0)
+
+
+def test_a_sweep_keeps_a_rate_and_a_rank_that_were_used_again_and_prunes_them_later():
+    bench = Bench()
+    rules = {"name": "each", "max": 9, "period": FAIR_MEMORY}, {"name": "Fair", "max": 1, "kind": "fair"}
+    bench.limit("t", *({"keyed": True, **rule} for rule in rules))
+
+    def left_after(micros):
+        bench.now += micros
+        bench.store.sweep(1)
+        counts = [f"SELECT count(*) FROM treadle_{table}" for table in ("gates", "starts", "ranks WHERE forget_at")]
+        return [bench.store.client.execute(query).fetchone()[0] for query in counts]
+
+    for starts in 1, 2:
+        bench.add(1, JobTemplate("t", keys=(("each", "a"), ("Fair", "a"))))
+        bench.exchange(done=bench.claim_all())
+        assert left_after(FAIR_MEMORY - 1) == [1, starts, 1]
+    assert left_after(1) == [0, 0, 0]

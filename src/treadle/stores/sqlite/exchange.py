@@ -6,13 +6,11 @@ from typing import Any, NamedTuple
 from treadle.stores.encoding import to_json
 from treadle.stores.sqlite.access import check_access
 from treadle.stores.sqlite.claim import Claimer
-from treadle.stores.sqlite.reads import lookup
 from treadle.stores.sqlite.settle import settle
 from treadle.stores.sqlite.statements import Sql
 from treadle.stores.sqlite.transaction import Transaction
 from treadle.stores.sqlite.transitions import take_position
 from treadle.stores.types import (
-    DECLARED,
     Claim,
     ClaimRequest,
     ExchangeReply,
@@ -36,6 +34,7 @@ class ExchangeSummary(NamedTuple):
     oldest_release: str | None
     seal: str | None
     last_number: int | None  # of the owner's last exchange that claimed jobs
+    is_declared: bool  # whether the record that the owner's `declared` names is stored
     job_due_at: Micros | None
     gate_opens_at: Micros | None
     limited: bool  # whether there is any LIMITS record
@@ -43,9 +42,9 @@ class ExchangeSummary(NamedTuple):
     needs_followup: bool
 
     @classmethod
-    def read(cls, sql: Sql, owner: str = "") -> "ExchangeSummary":
-        """Reads the summary for the lease owner with this id."""
-        return cls._make(sql.run("summary", owner)[0])
+    def read(cls, sql: Sql, owner: LeaseOwner) -> "ExchangeSummary":
+        """Reads the summary for the lease owner."""
+        return cls._make(sql.run("summary", owner.id, owner.declared or "")[0])
 
 
 def exchange(
@@ -55,7 +54,7 @@ def exchange(
     claims.
     """
     overruled = settle(tx, outcomes) if outcomes else {}
-    summary = ExchangeSummary.read(tx.sql, owner.id)
+    summary = ExchangeSummary.read(tx.sql, owner)
     may_claim = check_access(tx.where, summary.format, summary.oldest_release, summary.seal)
     if promoted := summary.job_due_at is not None and summary.job_due_at <= tx.now:
         _promote(tx)
@@ -64,8 +63,8 @@ def exchange(
     tx.lines.flush()
     tx.gates.flush()  # puts the opened gates' woken jobs in the ready index
 
-    if owner.declared and requests:
-        may_claim = may_claim and lookup(tx.sql, [(DECLARED, owner.declared)]) != [None]
+    if owner.declared and not summary.is_declared:
+        may_claim = False
 
     token = f"{owner.id}:{number}"
     claims: list[Claim] = []
@@ -126,5 +125,5 @@ def _make_ready(tx: Transaction, due: list[list[Any]]) -> None:
 
 def _next_at(tx: Transaction, owner: LeaseOwner) -> Micros | None:
     tx.gates.flush()
-    summary = ExchangeSummary.read(tx.sql, owner.id)
+    summary = ExchangeSummary.read(tx.sql, owner)
     return min((at for at in (summary.job_due_at, summary.gate_opens_at) if at is not None), default=None)

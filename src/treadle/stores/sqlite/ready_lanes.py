@@ -1,9 +1,7 @@
 """Finding the lanes that have ready jobs, and reading the first of those jobs. candidates.py describes heads."""
 
-from collections import defaultdict
-from collections.abc import Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from pydantic_core import from_json
 
@@ -18,25 +16,24 @@ _SCAN_FACTOR = 4  # rows of the table that are worth reading for each job wanted
 
 
 class LaneListing(NamedTuple):
-    """Lanes that have ready jobs. Each text has one item for each lane, and the last four seldom change."""
+    """The lanes that have ready jobs of one kind: direct, or in the ready index. Each text is a JSON list."""
 
     size: int
-    last_seq: int  # of all stored jobs
-    heads: str
-    direct_ids: str  # 0 for a lane with no head
-    indexed_ids: str  # 0 for a lane with nothing in the ready index
+    ids: str
     queues: str
     tasks: str
+    heads: str
+    last_seq: int  # of all stored jobs
+    any_indexed: bool  # whether the ready index has any job
 
 
 class _Choice(NamedTuple):
     """The lanes of a listing that a request may take from. Exchanges share one, so it is never changed."""
 
+    listed: list[int]  # the others too
     by_queue: dict[str, list[int]]
     names: dict[int, tuple[str, str]]
     queues: dict[int, str]
-    direct_ids: list[int]  # as listed
-    indexed: set[int]
 
 
 class ReadyLanes:
@@ -52,31 +49,22 @@ class ReadyLanes:
         self._last_seq = 0
 
     def by_queue(self, request: ClaimRequest) -> dict[str, list[int]]:
-        """Finds the lanes with ready jobs for the request. It reads all lanes that have ready jobs, unless those far
-        outnumber the request's tasks: then it looks up the request's own.
-        """
-        sql, most = self._tx.sql, len(request.tasks) + _SPARE_LANES
-        listing = LaneListing._make(sql.run("ready_lanes", most)[0])
-        if listing.size < most:
-            self._has_all_heads = True
-        elif request.queues is None:
-            listing = LaneListing._make(sql.run("ready_lanes_of", _as_json_set(request.tasks))[0])
-        else:
-            wanted = _as_json_set(request.queues), _as_json_set(request.tasks)
-            listing = LaneListing._make(sql.run("ready_lanes_in", *wanted)[0])
-        if not listing.size:
-            return {}
-        choice = _choose(*listing[3:], tuple(request.tasks), None if request.queues is None else tuple(request.queues))
-        self.heads = dict(zip(choice.direct_ids, from_json(listing.heads), strict=True)) | self.heads
-        self.heads.pop(0, None)
-        self.names.update(choice.names)
-        self._tx.counts.queues.update(choice.queues)
-        self._indexed |= choice.indexed
+        """Finds the lanes with ready jobs for the request, in the queues that are not paused."""
+        listing, is_whole = self._list("direct", request)
+        direct = self._choose(listing, request)
+        # A lane's stored head is out of date once an earlier request has taken from it.
+        self.heads = dict(zip(direct.listed, from_json(listing.heads), strict=True)) | self.heads
+        self._has_all_heads |= is_whole
         self._last_seq = listing.last_seq
-        if not self._paused:
-            return choice.by_queue
-        pauses = zip(choice.by_queue, lookup(sql, [(PAUSED, queue) for queue in choice.by_queue]), strict=True)
-        return {queue: choice.by_queue[queue] for queue, pause in pauses if pause is None}
+        lanes = direct.by_queue
+        if listing.any_indexed:
+            indexed = self._choose(self._list("indexed", request)[0], request)
+            self._indexed.update(indexed.names)
+            lanes = lanes | {queue: list({*own, *lanes.get(queue, ())}) for queue, own in indexed.by_queue.items()}
+        if not (self._paused and lanes):
+            return lanes
+        pauses = lookup(self._tx.sql, [(PAUSED, queue) for queue in lanes])
+        return {queue: lanes[queue] for queue, pause in zip(lanes, pauses, strict=True) if pause is None}
 
     def read(self, lanes: list[int], size: int) -> list[Candidate]:
         """Reads the first `size` candidates of these lanes, in order."""
@@ -87,6 +75,26 @@ class ReadyLanes:
         if heads := {lane: self.heads[lane] for lane in lanes if lane in self.heads}:
             return sorted(sql.json("mixed_candidates", size, indexed, to_json(heads)))
         return sorted(sql.json("indexed_candidates", size, indexed))
+
+    def _list(self, kind: Literal["direct", "indexed"], request: ClaimRequest) -> tuple[LaneListing, bool]:
+        """Lists all the lanes of the kind, unless those far outnumber the request's tasks: then it looks up the
+        request's own. The flag says that it listed all.
+        """
+        sql, most = self._tx.sql, len(request.tasks) + _SPARE_LANES
+        listing = LaneListing._make(sql.run(f"{kind}_lanes", most)[0])
+        if listing.size < most:
+            return listing, True
+        tasks = to_json(list(set(request.tasks)))
+        if request.queues is None:
+            return LaneListing._make(sql.run(f"{kind}_lanes_of", tasks)[0]), False
+        return LaneListing._make(sql.run(f"{kind}_lanes_in", to_json(list(set(request.queues))), tasks)[0]), False
+
+    def _choose(self, listing: LaneListing, request: ClaimRequest) -> _Choice:
+        queues = None if request.queues is None else tuple(request.queues)
+        choice = _own_lanes(listing.ids, listing.queues, listing.tasks, tuple(request.tasks), queues)
+        self.names.update(choice.names)
+        self._tx.counts.queues.update(choice.queues)
+        return choice
 
     def _read_direct(self, lanes: list[int], size: int) -> list[Candidate]:
         """Reads the table from the lowest head, where a backlog lies together, and finds any more through the index."""
@@ -101,28 +109,15 @@ class ReadyLanes:
         return found
 
 
-def _as_json_set(names: Sequence[str]) -> str:
-    return to_json(list(set(names)))
-
-
 @lru_cache(maxsize=16)
-def _choose(
-    direct_ids: str,
-    indexed_ids: str,
-    queues: str,
-    tasks: str,
-    wanted_tasks: tuple[str, ...],
-    wanted_queues: tuple[str, ...] | None,
+def _own_lanes(
+    ids: str, queues: str, tasks: str, own_tasks: tuple[str, ...], own_queues: tuple[str, ...] | None
 ) -> _Choice:
     """Picks a request's lanes from a listing. Under a backlog, one exchange after another has the same arguments."""
-    choice = _Choice(defaultdict(list), {}, {}, from_json(f"[{direct_ids}]"), set())
-    listed = choice.direct_ids, from_json(f"[{indexed_ids}]"), queues.split("\n"), tasks.split("\n")
-    own_tasks, own_queues = set(wanted_tasks), set(listed[2] if wanted_queues is None else wanted_queues)
-    for direct_id, indexed_id, queue, task in zip(*listed, strict=True):
-        if task in own_tasks and queue in own_queues:
-            if (lane := direct_id or indexed_id) not in choice.names:
-                choice.by_queue[queue].append(lane)
-                choice.names[lane], choice.queues[lane] = (queue, task), queue
-            if indexed_id:
-                choice.indexed.add(lane)
+    choice = _Choice(from_json(ids), {}, {}, {})
+    wanted_tasks, wanted_queues = set(own_tasks), None if own_queues is None else set(own_queues)
+    for lane, queue, task in zip(choice.listed, from_json(queues), from_json(tasks), strict=True):
+        if task in wanted_tasks and (wanted_queues is None or queue in wanted_queues):
+            choice.by_queue.setdefault(queue, []).append(lane)
+            choice.names[lane], choice.queues[lane] = (queue, task), queue
     return choice

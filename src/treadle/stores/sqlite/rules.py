@@ -75,8 +75,9 @@ def job_rules(rules: LaneRules, keys: str | None, ordered_gates: str | None) -> 
     fair = None
     if rules.fair and (key := key_for.get(rules.fair["name"])) is not None:
         fair = FairKey(f"{rules.fair['name']}#{key}", rules.fair)
+    held = "\n".join(permits) or None
     return JobRules(
-        gates or _NO_GATES, lacks_key, ordered, pausable or _NO_GATES, tuple(counted), "\n".join(permits) or None, has_costs, fair
+        gates or _NO_GATES, lacks_key, ordered, pausable or _NO_GATES, tuple(counted), held, has_costs, fair
     )
 
 

@@ -38,6 +38,7 @@ WHERE ns_jobs.seq = wanted.value AND held.key = dedupe AND +held.seq = ns_jobs.s
 SELECT
     {access_columns},
     (SELECT number FROM ns_owners WHERE id = ?),
+    EXISTS (SELECT 1 FROM ns_records WHERE scope = '${DECLARED}' AND name = ?),
     (SELECT min(run_at) FROM ns_jobs INDEXED BY ns_due WHERE state = 'scheduled' OR state = 'retrying'),
     (SELECT min(opens_at) FROM ns_gates INDEXED BY ns_opening WHERE opens_at IS NOT NULL),
     EXISTS (SELECT 1 FROM ns_records WHERE scope = '${LIMITS}'),
@@ -59,37 +60,45 @@ ns_jobs INDEXED BY ns_ready WHERE direct IS NULL AND state = 'ready' AND parked_
 
 -- name: lane_listing
 -- The fields of `LaneListing`.
-count(*), (SELECT max(seq) FROM ns_jobs), json_group_array(head),
-group_concat(iif(head IS NULL, 0, id)), group_concat(indexed_id), group_concat(queue, char(10)), group_concat(task, char(10))
+count(*), json_group_array(ns_lanes.id), json_group_array(queue), json_group_array(task), json_group_array(head),
+(SELECT max(seq) FROM ns_jobs), EXISTS (SELECT 1 FROM {claimable})
 
--- name: ready_lanes
--- Lists the lanes that have a head, then hops from one lane to the next in the ready index. A lane may come twice.
+-- name: lanes_of
+{lane_listing} FROM json_each(?) AS wanted CROSS JOIN ns_lanes WHERE task = wanted.value
+
+-- name: lanes_in
+-- Of these queues and tasks.
+{lane_listing} FROM json_each(?) AS queues CROSS JOIN ns_lanes
+WHERE queue = queues.value AND task IN (SELECT value FROM json_each(?))
+
+-- name: with_head
+ns_lanes INDEXED BY ns_busy WHERE head IS NOT NULL
+
+-- name: direct_lanes
+-- It finds the last lane within the limit first, since a subquery with a LIMIT would copy each row.
+SELECT {lane_listing} FROM {with_head}
+    AND id <= coalesce((SELECT id FROM {with_head} ORDER BY id LIMIT 1 OFFSET ? - 1), (SELECT max(id) FROM ns_lanes))
+
+-- name: direct_lanes_of
+SELECT {lanes_of} AND +head IS NOT NULL
+
+-- name: direct_lanes_in
+SELECT {lanes_in} AND +head IS NOT NULL
+
+-- name: indexed_lanes
+-- Hops from one lane to the next in the ready index.
 WITH RECURSIVE hop (id) AS (
     SELECT min(lane) FROM {claimable}
     UNION ALL
-    SELECT (SELECT min(lane) FROM {claimable} AND lane > hop.id) FROM hop WHERE id IS NOT NULL
+    SELECT (SELECT min(lane) FROM {claimable} AND lane > hop.id) FROM hop WHERE id IS NOT NULL LIMIT ?
 )
-SELECT {lane_listing} FROM (
-    SELECT id, queue, task, head, 0 AS indexed_id FROM ns_lanes INDEXED BY ns_busy WHERE head IS NOT NULL
-    UNION ALL
-    SELECT id, queue, task, NULL, id FROM hop CROSS JOIN ns_lanes USING (id)
-    LIMIT ?
-)
+SELECT {lane_listing} FROM hop CROSS JOIN ns_lanes USING (id)
 
--- name: lane_sources
-ns_lanes.id, queue, task, head, coalesce((SELECT lane FROM {claimable} AND lane = ns_lanes.id), 0) AS indexed_id
+-- name: indexed_lanes_of
+SELECT {lanes_of} AND EXISTS (SELECT 1 FROM {claimable} AND lane = ns_lanes.id)
 
--- name: ready_lanes_of
-SELECT {lane_listing} FROM (
-    SELECT {lane_sources} FROM json_each(?) AS wanted CROSS JOIN ns_lanes ON task = wanted.value
-) WHERE head IS NOT NULL OR indexed_id
-
--- name: ready_lanes_in
--- Of these queues and tasks.
-SELECT {lane_listing} FROM (
-    SELECT {lane_sources} FROM json_each(?) AS queues CROSS JOIN ns_lanes ON queue = queues.value
-    WHERE task IN (SELECT value FROM json_each(?))
-) WHERE head IS NOT NULL OR indexed_id
+-- name: indexed_lanes_in
+SELECT {lanes_in} AND EXISTS (SELECT 1 FROM {claimable} AND lane = ns_lanes.id)
 
 -- name: constraints
 -- The columns in `JobConstraints`. A job with any of them takes the general path of a claim.
@@ -117,7 +126,7 @@ json_array({claim_columns}, json_array({constraints}, seq))
 FROM {claimable} AND lane IN (SELECT value FROM json_each(?2)) ORDER BY priority, rank, seq LIMIT ?1
 
 -- name: indexed_candidates
-SELECT json_group_array({candidate}) FROM ns_jobs WHERE seq IN (SELECT seq {first_indexed})
+SELECT json_group_array({candidate}) FROM (SELECT seq AS first {first_indexed}) CROSS JOIN ns_jobs ON seq = first
 
 -- name: first_direct
 -- ?3 has the heads, by lane.
@@ -125,7 +134,7 @@ FROM json_each(?3) AS head CROSS JOIN ns_jobs INDEXED BY ns_direct
 WHERE direct IS NOT NULL AND lane = CAST(head.key AS INTEGER) AND seq >= head.value ORDER BY seq LIMIT ?1
 
 -- name: direct_candidates
-SELECT json_group_array({candidate}) FROM ns_jobs WHERE seq IN (SELECT seq {first_direct})
+SELECT json_group_array({candidate}) FROM (SELECT seq AS first {first_direct}) CROSS JOIN ns_jobs ON seq = first
 
 -- name: mixed_candidates
 SELECT json_group_array({candidate}) FROM ns_jobs WHERE seq IN (
@@ -141,7 +150,8 @@ SELECT json_group_array({candidate}) FROM ns_jobs WHERE seq IN (
 -- Of the lanes in ?2, or of all if that is NULL.
 SELECT '[' || coalesce(group_concat(candidate), '') || ']' FROM (
     SELECT {candidate} AS candidate FROM ns_jobs NOT INDEXED
-    WHERE seq >= ?3 AND seq < ?4 AND state = 'ready' AND direct AND (?2 IS NULL OR lane IN (SELECT value FROM json_each(?2)))
+    WHERE seq >= ?3 AND seq < ?4 AND state = 'ready' AND direct
+        AND (?2 IS NULL OR lane IN (SELECT value FROM json_each(?2)))
     ORDER BY seq LIMIT ?1
 )
 

@@ -42,7 +42,7 @@ ON CONFLICT (id) DO UPDATE SET
 
 -- name: count_tallies
 -- Each row is a lane, and then the fields of its `Tally`.
-INSERT INTO ns_lanes (queue, task, id, starts, wait_time, completions, run_time, head)
+INSERT OR FAIL INTO ns_lanes (queue, task, id, starts, wait_time, completions, run_time, head)
 SELECT '', '', * FROM (<rows>) WHERE true
 ON CONFLICT (id) DO UPDATE SET
     ready = ready - excluded.starts, running = running + excluded.starts - excluded.completions,
@@ -51,7 +51,9 @@ ON CONFLICT (id) DO UPDATE SET
     run_time = run_time + excluded.run_time, wait_time = wait_time + excluded.wait_time,
     head = (
         SELECT seq FROM ns_jobs INDEXED BY ns_direct
-        WHERE direct IS NOT NULL AND lane = ns_lanes.id AND seq >= max(ns_lanes.head, excluded.head) ORDER BY seq
+        WHERE direct IS NOT NULL AND lane = ns_lanes.id
+            AND seq >= CASE WHEN excluded.head > ns_lanes.head THEN excluded.head ELSE ns_lanes.head END
+        ORDER BY seq
     )
 
 -- name: give_heads
