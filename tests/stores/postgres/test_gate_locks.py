@@ -123,6 +123,17 @@ def test_a_job_that_parks_while_its_limit_is_raised_is_woken(jobs, session):
     assert jobs.claim() == ["b"]
 
 
+def test_a_sweep_does_not_free_a_rate_for_an_exchange_that_began_before_it(jobs):
+    jobs.limit(rule(1, period=SECOND))
+    jobs.add_as("completed", "a")
+    jobs.add("b")
+    began = jobs.now
+    jobs.clock.now += 5 * SECOND
+    jobs.sweep()
+    jobs.clock.now = began
+    assert jobs.claim() == []
+
+
 @pytest.mark.parametrize("fair", [False, True], ids=["in order", "fair"])
 def test_racing_exchanges_pass_no_limit_and_strand_no_job(jobs, session, fair):
     most = {"gate": 2, "second": 3, "of u": 4, "of v": 2, "ordered": 1}
