@@ -72,7 +72,7 @@ def test_delayed_jobs_are_stored_as_a_set_and_deduped_ones_are_not(jobs, taken):
 # or that cannot bear on it. A new column must be added here, or to the statement that turns jobs away.
 COMMON = """seq id lane state priority rank version attempt enqueued_at run_at started_at finished_at prune_at
 followup_since holder token outcome keep_completed keep_cancelled keep_failed parked_on spec args errors progress
-result direct"""
+result direct holder_end room"""
 
 
 @pytest.mark.parametrize(

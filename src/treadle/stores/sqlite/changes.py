@@ -83,6 +83,8 @@ def _patch(tx: Transaction, job: JobRow, fields: Fields) -> None:
     elif "needs_followup" in fields:
         job.followup_since = None
     payloads = {name: value for name, value in fields.items() if name in ("spec", "result", "errors", "progress")}
+    if "holder" in fields and job.holder:
+        payloads["holder_end"] = job.holder[-3:]
     if "args" in fields:
         payloads["args"] = tx.replace_args(job.seq, fields["args"])
     line_up(tx, job)

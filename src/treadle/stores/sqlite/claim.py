@@ -45,7 +45,7 @@ class Claimer:
         self.stopped = False  # whether it has parked MAX_PARKED jobs, or met one that is unfit to wait
         self.found_missing_keys = False  # whether it has parked a job on NEEDS_KEYS
         self._tx = tx
-        self._owner = owner
+        self._starting = owner, owner[-3:], token, tx.now  # the parameters of `starting` in exchange.sql
         self._token = token
         self._lanes = ReadyLanes(tx, paused=paused)
         self._limits = Limits(tx, self._lanes.names, limited=limited)
@@ -122,7 +122,7 @@ class Claimer:
         if not _UNCONSTRAINED.is_plain:
             return False
         if window:
-            self._tx.sql.run("start_plain", self._owner, self._token, self._tx.now, to_json(list(map(_seq_of, window))))
+            self._tx.sql.run("start_plain", *self._starting, to_json(list(map(_seq_of, window))))
             self._add_claims(window)
         return True
 
@@ -268,7 +268,7 @@ class Claimer:
 
     def _write(self) -> None:
         """Writes the wakes, starts and parks that have been decided."""
-        sql, start = self._tx.sql, (self._owner, self._token, self._tx.now)
+        sql, start = self._tx.sql, self._starting
         self._wakes.write()
         if len(permits := set(self._starts.values())) == 1:
             sql.run("start_with_same_permits", *start, permits.pop(), to_json(list(self._starts)))

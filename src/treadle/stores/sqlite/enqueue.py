@@ -15,6 +15,7 @@ from treadle.stores.sqlite.transitions import json_or_null, line_up, move, order
 from treadle.stores.types import Dedupe, Enqueued, JobTemplate, Micros, NewJob, State, to_enqueued
 
 SET_SIZE = 2000  # jobs in one statement, which bounds its JSON parameter
+_ROOM = 76  # bytes that a start and a small result add to a row
 
 # `_store_set` handles these fields as well as those of a plain template. Each is here with its default.
 _ALSO_IN_SETS = {
@@ -231,5 +232,5 @@ def _template_columns(tx: Transaction, template: JobTemplate, seq: int) -> tuple
         ordered_gates,
         template.spec,
         *position,
-        1 if _is_direct(template, state) else None,
+        *((1, _ROOM) if _is_direct(template, state) else (None, 0)),
     )

@@ -164,8 +164,8 @@ SELECT json_group_array(seq) FROM ns_jobs WHERE seq IN (SELECT value FROM json_e
 )
 
 -- name: starting
-state = 'running', version = version + 1, attempt = attempt + 1, holder = ?, token = ?, started_at = ?,
-outcome = NULL, progress = CASE WHEN outcome IN ('scheduled', 'waiting') THEN progress END
+state = 'running', version = version + 1, attempt = attempt + 1, holder = ?, holder_end = ?, token = ?, started_at = ?,
+room = NULL, outcome = NULL, progress = CASE WHEN outcome IN ('scheduled', 'waiting') THEN progress END
 
 -- name: start_plain
 -- SQLite visits the index of every column that is set, so this sets none that a job with no constraints lacks.
@@ -189,7 +189,7 @@ SELECT job.id, token, task, queue, coalesce(job.args, payload.args), spec, attem
 FROM ns_jobs AS job INDEXED BY ns_held
 CROSS JOIN ns_lanes AS lane ON lane.id = job.lane
 LEFT JOIN ns_payloads AS payload USING (seq)
-WHERE holder = ? AND token = ? ORDER BY priority, seq
+WHERE holder_end = substr(?1, -3) AND holder = ?1 AND token = ?2 ORDER BY priority, seq
 
 -- name: renew
 INSERT INTO ns_owners VALUES (?, ?, ?, ?, NULL)
@@ -203,4 +203,5 @@ ON CONFLICT DO UPDATE SET seen_at = excluded.seen_at, expires_at = excluded.expi
 UPDATE ns_jobs SET progress = ? WHERE id = ? AND token = ? AND state IN ('running', 'completed')
 
 -- name: held_jobs
-SELECT json_group_array(json_array(id, token, request)) FROM ns_jobs INDEXED BY ns_held WHERE holder = ?
+SELECT json_group_array(json_array(id, token, request)) FROM ns_jobs INDEXED BY ns_held
+WHERE holder_end = substr(?1, -3) AND holder = ?1

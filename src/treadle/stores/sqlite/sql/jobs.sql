@@ -74,16 +74,16 @@ SELECT sum(waiting + scheduled + ready + running + retrying) FROM ns_lanes WHERE
 
 -- name: template_columns
 lane, state, priority, enqueued_at, run_at, expires_at, followup_since, has_followup,
-keep_completed, keep_cancelled, keep_failed, dedupe, keys, ordered_gates, spec, parked_on, line, fair_line, direct
+keep_completed, keep_cancelled, keep_failed, dedupe, keys, ordered_gates, spec, parked_on, line, fair_line, direct, room
 
 -- name: insert_job
 INSERT INTO ns_jobs (seq, id, args, {template_columns})
-VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
+VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, zeroblob(?))
 
 -- name: insert_jobs
 -- The batch is an object of args by id, as an array of pairs would be parsed again for each field.
 INSERT OR IGNORE INTO ns_jobs (seq, id, args, {template_columns})
-SELECT ? + rowid, key, value, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ? FROM json_each(?)
+SELECT ? + rowid, key, value, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, zeroblob(?) FROM json_each(?)
 
 -- name: append_job
 -- It writes nothing if the id is taken, or if `lane` is NULL because the lane is new, there is a seal, or

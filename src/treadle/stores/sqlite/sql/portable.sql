@@ -38,8 +38,11 @@ INSERT INTO ns_jobs (
     id, seq, version, state, priority, spec, attempt, errors, progress, enqueued_at, run_at, started_at, finished_at,
     expires_at, holder, token, request, has_followup, result,
     lane, followup_since, prune_at, keep_completed, keep_cancelled, keep_failed, dedupe, keys, ordered_gates, args,
-    parked_on, line, fair_line
-) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
+    parked_on, line, fair_line, holder_end
+) VALUES (
+    ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?,
+    substr(?15, -3)
+)
 
 -- name: stored_ids
 SELECT job.id FROM json_each(?) AS wanted CROSS JOIN ns_jobs AS job ON job.id = wanted.value

@@ -106,7 +106,9 @@ SELECT queue, second / ? AS step, sum(starts), sum(completions), sum(failures), 
 FROM ns_buckets WHERE second > ? GROUP BY step, queue ORDER BY step, queue
 
 -- name: workers
-SELECT id, about, (SELECT count(*) FROM ns_jobs INDEXED BY ns_held WHERE holder = worker.id), seen_at
+SELECT id, about, (
+    SELECT count(*) FROM ns_jobs INDEXED BY ns_held WHERE holder_end = substr(worker.id, -3) AND holder = worker.id
+), seen_at
 FROM ns_owners AS worker WHERE about IS NOT NULL AND expires_at > ? ORDER BY id
 
 -- name: named_gates

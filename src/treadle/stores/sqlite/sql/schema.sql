@@ -74,7 +74,9 @@ CREATE TABLE ns_jobs (
     rank INTEGER NOT NULL DEFAULT 0,  -- of its fair key, as of some time since it became ready
     line TEXT,  -- the line that it is in, named by its keys less its costs
     fair_line TEXT,  -- the fair line that it is in, named by its fair gate
-    direct INTEGER  -- 1 or NULL: see candidates.py
+    direct INTEGER,  -- 1 or NULL: see candidates.py
+    holder_end TEXT,  -- the last 3 characters of `holder`, which keep a worker's entries in ns_held to one page
+    room BLOB  -- filler that a start gives up, so that the row's growth splits no page
 );
 CREATE INDEX ns_direct ON ns_jobs (lane) WHERE direct IS NOT NULL;
 CREATE INDEX ns_ready ON ns_jobs (lane, priority, rank, seq)
@@ -84,7 +86,7 @@ WHERE parked_on != '${IN_LINE}' AND parked_on != '${IN_FAIR_LINE}';
 CREATE INDEX ns_lined ON ns_jobs (line, lane, priority, seq) WHERE line IS NOT NULL;
 CREATE INDEX ns_fair ON ns_jobs (fair_line, lane, priority, seq) WHERE fair_line IS NOT NULL;
 CREATE INDEX ns_due ON ns_jobs (run_at) WHERE state = 'scheduled' OR state = 'retrying';
-CREATE INDEX ns_held ON ns_jobs (holder) WHERE holder IS NOT NULL;
+CREATE INDEX ns_held ON ns_jobs (holder_end) WHERE holder IS NOT NULL;
 -- Listings find the running jobs in ns_held, and the direct ones in ns_direct.
 CREATE INDEX ns_listed ON ns_jobs (lane, state) WHERE direct IS NULL AND state != 'running';
 CREATE INDEX ns_expiring ON ns_jobs (expires_at) WHERE expires_at IS NOT NULL;

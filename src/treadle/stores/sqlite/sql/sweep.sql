@@ -50,7 +50,9 @@ DELETE FROM ns_buckets WHERE (second, queue) IN (SELECT second, queue FROM ns_bu
 -- name: prune_lease_owners
 DELETE FROM ns_owners WHERE id IN (
     SELECT id FROM ns_owners AS gone
-    WHERE expires_at <= ? AND NOT EXISTS (SELECT 1 FROM ns_jobs INDEXED BY ns_held WHERE holder = gone.id) LIMIT ?
+    WHERE expires_at <= ? AND NOT EXISTS (
+        SELECT 1 FROM ns_jobs INDEXED BY ns_held WHERE holder_end = substr(gone.id, -3) AND holder = gone.id
+    ) LIMIT ?
 )
 
 -- name: jobs_needing_followup
