@@ -5,6 +5,7 @@ import threading
 from collections import Counter
 
 import pytest
+from support.waiting import until
 
 from treadle import App, Backoff, Concurrency, JobFailed, LeaseLost, current_job, testing
 from treadle.app import context_of
@@ -276,6 +277,44 @@ def test_a_gathered_call_that_a_dependant_stored_gets_no_notice(local, patient, 
     asked.acquire()
     local.worker().run(until_empty=True)
     assert (job.result(0), asked.acquire(blocking=False)) == ([1, 7], False)
+
+
+def test_a_child_that_another_depends_on_gets_no_notice(local, patient, asked):
+    echo = echo_task(local)
+
+    @local.task
+    def flow() -> list[int]:
+        calls = [first := echo.prepare(7), echo.prepare(first.future_result)]
+        return current_job().gather("plain", [echo.prepare(1)]) + current_job().gather("chain", calls)
+
+    job = flow.enqueue()
+    asked.acquire()
+    local.worker().run(until_empty=True)
+    assert (job.result(0), asked.acquire(blocking=False)) == ([1, 7, 7], False)
+
+
+def test_no_follow_up_is_put_off_once_the_gatherer_has_suspended(local, monkeypatch):
+    monkeypatch.setattr(gather_in_place, "LONGEST_WAIT", 0)
+    are_noticed, put_off = Dispatcher.are_noticed, []
+
+    def noting(dispatcher, jobs):
+        if answer := are_noticed(dispatcher, jobs):
+            put_off.extend(jobs)
+        return answer
+
+    @local.task
+    def child() -> None:
+        until(lambda: job.info().state == "waiting")
+
+    @local.task
+    def flow() -> None:
+        for name in "ab":
+            current_job().gather(name, [child.prepare()])
+
+    monkeypatch.setattr(Dispatcher, "are_noticed", noting)
+    job = flow.enqueue()
+    local.worker().run(until_empty=True)
+    assert (job.info().state, put_off) == ("completed", [])
 
 
 @pytest.mark.parametrize("action", ["retry", "remove"])

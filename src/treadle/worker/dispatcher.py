@@ -93,7 +93,7 @@ class Dispatcher:
         return lambda: reached.is_set() or not self._in_loop.is_set()
 
     def are_noticed(self, jobs: Sequence[Outcome] | Sequence[StoredJob]) -> bool:
-        """Whether handlers of this worker have lately asked for notices of all these jobs."""
+        """Whether handlers of this worker have asked for notices of all these jobs, since the last suspension."""
         return all(job.id in self._noticed for job in jobs)
 
     def close(self, timeout: float) -> None:
@@ -255,6 +255,8 @@ class Dispatcher:
             return partial(ClaimState.exchange_failed, exchange=exchange, error=error)
         if reply.needs_followup:
             self.needs_followup.set()
+            if self._noticed and any(each.state == "waiting" for each in outcomes):
+                self._noticed.clear()  # a gatherer may have given up its wait in place, and now needs the follow-up
             if not self.are_noticed(outcomes):
                 self.followup_is_urgent.set()
         return lambda state: state.apply_reply(exchange, reply)

@@ -77,7 +77,7 @@ class Gather:
         plan = GatherPlan(deadline=_deadline(log, self._timeout))
         children = Children(log, name, plan)
         ids, tasks = children.start(calls), [call.target.manifest.task for call in calls]
-        if not self._in_place.begin(plan, ids, tasks, are_new=children.are_all_new):
+        if not self._in_place.begin(plan, ids, tasks, are_plain=children.are_plain):
             log.suspend("waiting")
         return None
 

@@ -45,7 +45,7 @@ class Children:
         self._context = log.attempt.context
         self._own_id = log.attempt.claim.id
         self._records = GatherRecords(log, plan)
-        self.are_all_new = False  # `start` stored every child, under a random id and with no job to absorb it
+        self.are_plain = False  # `start` stored every child, with a random id, no dependency and no job to absorb it
 
     def start(self, calls: list[Call[Any]]) -> list[str]:
         """Records the calls and their jobs, and then stores the jobs. Returns the id of each call's child."""
@@ -62,7 +62,8 @@ class Children:
             ids, tasks = [merged.get(id, id) for id in batch.ids()], [call.target.manifest.task for call in calls]
             if self._own_id in ids:
                 raise StepError("A job cannot gather itself.")
-            self.are_all_new = {job.id for job in jobs}.issuperset(ids)  # a dependant may have stored a call already
+            # A dependant may have stored a call already.
+            self.are_plain = {job.id for job in jobs if not job.template.needs}.issuperset(ids)
             first, *later = _split(jobs, set(ids))
             plan.key = records_key(self._name)
             plan.aliases = {task: context.aliases.all_names([task]) for task in set(tasks)}
@@ -146,7 +147,7 @@ class Children:
         if not chunk.last_needed and not any(job.custom_id or job.template.dedupe for job in jobs):
             self.write([*puts, *self._advance({})], jobs)
             return {}
-        plan.is_unconfirmed, self.are_all_new = True, False
+        plan.is_unconfirmed, self.are_plain = True, False
         made = self.write([*puts, self._records.put_chunk(plan.stored, chunk), self.put_plan()], jobs)
         existing = {job.id: answer.id for job, answer in zip(jobs, made, strict=True) if not answer.created}
         newly_absorbed = {id: other for id, other in existing.items() if id != other}

@@ -42,17 +42,19 @@ class InPlaceWait:
         self._inputs: dict[str, links.Input] = {}  # from the children that are known to have completed
         self._noticed: Future[None] = Future()  # done when the notices are worth no more waiting
         self._noticed.set_running_or_notify_cancel()
-        self._are_new = False
+        self._are_plain = False
         self._end = 0.0  # on time.monotonic()
         self._is_given_up = False
 
-    def begin(self, plan: GatherPlan, ids: list[str], tasks: list[str], *, are_new: bool) -> bool:
+    def begin(self, plan: GatherPlan, ids: list[str], tasks: list[str], *, are_plain: bool) -> bool:
         """Takes the children once they are stored, and returns whether to wait for them in place."""
         if len(ids) > links.PAYLOAD_PAGE or not self._is_allowed():
             return False
         self._plan, self._calls, self._ids = plan, list(zip(ids, tasks, strict=True)), list(dict.fromkeys(ids))
-        self._are_new, self._end = are_new, time.monotonic() + LONGEST_WAIT
-        if are_new:  # a notice of an older job could be about a run that a person has retried since
+        self._are_plain, self._end = are_plain, time.monotonic() + LONGEST_WAIT
+        # A notice of an older job could be about a run that a person has retried since. And a noticed job's follow-up
+        # is put off, which would hold up a child that depends on it.
+        if are_plain:
             self._log.attempt.ask_for_notices(self._ids, self._take_notice)
         else:
             self._noticed.set_result(None)
@@ -127,7 +129,7 @@ class InPlaceWait:
         Until then a replay gets the same inputs by the links, which a new child's follow-up meets before it can change.
         """
         is_small = sum(len(each.result) for each in self._inputs.values()) <= _MOST_DEFERRED_CHARS
-        return self._are_new and is_small and self._plan.deadline is None
+        return self._are_plain and is_small and self._plan.deadline is None
 
     def _read_others(self, *, payloads: bool = False) -> list[StoredJob | None]:
         """Reads the children that have given no input."""
