@@ -20,14 +20,14 @@ from treadle.jobs.observers import OBSERVERS
 from treadle.jobs.spec import read_spec, with_workflow
 from treadle.model.call_threads import in_thread
 from treadle.model.errors import InvalidArguments, InvalidOption
-from treadle.model.names import new_id, new_ids
+from treadle.model.names import new_ids
 from treadle.stores.types import Enqueued, JobTemplate, NewJob, to_new_job
 from treadle.tasks.manifest import TemplateMaker
 from treadle.tasks.settings import Dependency
 
 
 class EnqueueBatch:
-    """One write of new jobs. Every enqueue, publish and gather goes through one, or through `store_if_plain`."""
+    """One write of new jobs. Every enqueue, publish and gather goes through one."""
 
     # The defaults are on the class, and `zip` is not `strict`, since a single enqueue would pay for each.
     _on_commit: object = None
@@ -230,25 +230,6 @@ class EnqueueBatch:
     def _handles(self, answers: list[Enqueued]) -> list[Job[Any]]:
         context, own = self._context, zip(self._calls, self._answers_by_call(answers), strict=True)
         return [Job(context, id, call.target.definition, created) for call, (id, created) in own]
-
-
-def store_if_plain(call: PreparedCall) -> Job[Any] | None:
-    """Stores one call as an `EnqueueBatch` would, in fewer steps. None if the call or its app needs the batch."""
-    target, first = call.target, call.first_job
-    context = target.context
-    if call.dependencies or first.id is not None or target.custom_id or target.has_transaction:
-        return None
-    if context.transactions or context.enqueue_middleware or OBSERVERS or "enqueued" in context.events.listeners:
-        return None
-    make_template = target.template_maker(CURRENT.get())
-    if target.reads_meta:
-        return None
-    job = to_new_job((new_id(), call.encoded_args, make_template(call.encoded_args), False))
-    first.id, store = job.id, context.store
-    [(id, created)] = store.enqueue(context.stored_rules.apply(store, [job]))
-    if first.id == job.id:  # another thread may be enqueueing the same call
-        first.id, first.is_stored = id, True
-    return Job(context, id, target.definition, created)
 
 
 def checked_calls(calls: Iterable[PreparedCall]) -> list[PreparedCall]:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Generic, TypeVar, cast
 
-from treadle.enqueue.batch import EnqueueBatch, store_if_plain
+from treadle.enqueue.batch import EnqueueBatch
 from treadle.enqueue.prepared import PreparedCall
 from treadle.enqueue.target import EnqueueTarget
 from treadle.jobs.job import Job
@@ -34,7 +34,8 @@ class Call(PreparedCall, FailureHandler, Generic[R]):
 
     def enqueue(self) -> Job[R]:
         """Stores its job and those of the calls that it depends on, all or none."""
-        return store_if_plain(self) or EnqueueBatch(self.target.context, [self]).store()[0]
+        [job] = EnqueueBatch(self.target.context, [self]).store()
+        return job
 
     async def aenqueue(self) -> Job[R]:
         """The async form of `enqueue`."""
