@@ -16,15 +16,20 @@ from treadle.jobs.waiters import Waiter, add_waiter, remove_waiter
 from treadle.model.call_threads import in_thread
 from treadle.model.errors import TreadleError
 from treadle.stores.protocol import JoiningStore
-from treadle.stores.types import StoredJob
+from treadle.stores.types import FINISHED, StoredJob
 
 _STOP_CHECK_SECONDS = 0.05
 _LONGEST_STEP = 1.0  # on Windows, Ctrl+C does not end a wait for a lock
 
 
+def is_in_joined_transaction(context: AppContext) -> bool:
+    """Whether the calling thread has a framework's transaction open on SQLite, so that all its writes go there."""
+    return isinstance(store := context.store, JoiningStore) and store.find_transaction() is not None
+
+
 def refuse_wait_in_transaction(context: AppContext, what: str) -> None:
     """Raises TreadleError if the calling thread's transaction keeps every worker from writing."""
-    if isinstance(store := context.store, JoiningStore) and store.find_transaction():
+    if is_in_joined_transaction(context):
         raise TreadleError(
             f"{what} cannot end while this transaction holds SQLite's write lock. Wait after the commit."
         )
@@ -139,13 +144,13 @@ class Wait:
             await in_thread(check_shared_limit, lender, job, has_timeout=self._has_timeout)
 
     def _check_transaction(self, job: StoredJob) -> None:
-        if not self._is_checked:
+        if not self._is_checked and job.state not in FINISHED:  # a reader of output pauses once after the job's end
             self._is_checked = True
             refuse_wait_in_transaction(self._context, f"Job {job.id}")
 
     async def _acheck_transaction(self, job: StoredJob) -> None:
         """Asks in the thread that has the task's transactions. That may be busy, so the wait goes on meanwhile."""
-        if not self._check and (provider := self._context.transactions):
+        if not self._check and job.state not in FINISHED and (provider := self._context.transactions):
             if not isinstance(self._context.store, JoiningStore):
                 return
             self._check = asyncio.ensure_future(provider.run_in_its_thread(partial(self._check_transaction, job)))

@@ -36,6 +36,10 @@ def idle() -> None:
     pass
 
 
+async def output_of(job):
+    return [each async for each in job.output()]
+
+
 def send_and_take_back(job):
     for send in job.send, async_to_sync(job.asend):
         with transaction.atomic():
@@ -72,6 +76,8 @@ class Joining(TransactionTestCase):
             app.queue("default").pause()
             app.queue("default").resume()
         assert [(job.id, job.state) for job in jobs] == [(first.id, "cancelled")]
+        with transaction.atomic():
+            assert list(first.output()) == async_to_sync(output_of)(first) == []
 
     def test_a_result_shares_the_fate_of_its_transaction(self):
         job = complete_twice.enqueue()
