@@ -15,7 +15,7 @@ from treadle.workflows.step_call import Step
 from treadle.workflows.step_records import decode_step
 from treadle.workflows.step_writer import writing_through
 from treadle.workflows.steps import StepError, StepLog
-from treadle.workflows.uncommitted_steps import UncommittedStep, UncommittedSteps
+from treadle.workflows.uncommitted_steps import UncommittedStep
 
 _SAVEPOINT = "treadle_step"
 
@@ -122,9 +122,7 @@ class StepTransaction:
         log.before_next_step[:] = [each for each in log.before_next_step if each not in gathered]
         for failed in errors.values():
             failed.is_stored = failed.is_final = True
-        if log.attempt.uncommitted_steps is None:
-            log.attempt.uncommitted_steps = UncommittedSteps()
-        log.attempt.uncommitted_steps.by_name[self._name] = UncommittedStep(put, self._task, take_back)
+        log.note_uncommitted(self._name, UncommittedStep(put, self._task, take_back))
 
     def _begin(self, store: TransactionalStore, tx: UserTransaction) -> None:
         # The savepoint is never released after a success, since on SQLite that could commit.

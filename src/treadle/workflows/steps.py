@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 from treadle.jobs.attempt import Attempt
 from treadle.jobs.outcomes import Fail
 from treadle.jobs.spec import read_spec
+from treadle.jobs.waiting import is_in_joined_transaction
 from treadle.model.call_threads import in_thread
 from treadle.model.errors import TreadleError
 from treadle.model.names import check_name
@@ -34,6 +35,7 @@ from treadle.workflows.failed_steps import (
 from treadle.workflows.output import OutputWriter
 from treadle.workflows.step_records import StepKind, StepRecord, StepState, put_step, read_steps
 from treadle.workflows.step_writer import StepWriter
+from treadle.workflows.uncommitted_steps import UncommittedStep, UncommittedSteps
 
 _FIRST_CLAIM_VERSION = 2  # a job's version is 1 at first, and each claim and each outcome raises it
 _CANCEL_GRACE = 5  # seconds that a replay waits for a cancel, beyond twice as long as the step first ran
@@ -76,6 +78,7 @@ class StepLog:
         self.running: set[str] = set()  # the names of the async steps that are under way
         self._unwound: set[str] = set()  # those of them in which Suspended was raised
         self._due_at = 0  # of the attempt's suspension
+        self._wait_record: tuple[str, Put] | None = None  # the latest record and its step's name, if that step waits
 
     @property
     def failed(self) -> dict[str, FailedStep]:
@@ -269,7 +272,9 @@ class StepLog:
         if finished_at:
             self.output.end_step(name)
         step = self._begun[name]._replace(kind=kind, text=text, state=state, finished_at=finished_at)
-        return put_step(self.attempt.claim.id, self._run, name, step)
+        put = put_step(self.attempt.claim.id, self._run, name, step)
+        self._wait_record = (name, put) if state == "waiting" else None
+        return put
 
     def error_records(self, errors: Mapping[str, FailedStep]) -> list[Put]:
         """The writes that store these steps' errors for good."""
@@ -296,6 +301,16 @@ class StepLog:
         claim = self.attempt.claim
         self.attempt.suspension = Outcome(claim.id, claim.token, state, delay=delay, refund=True, pauses=pauses)
         self._due_at = self.attempt.context.local_now() + delay
+        context = self.attempt.context
+        if context.transactions and (record := self._wait_record) and is_in_joined_transaction(context):
+            # If the unwinding rolls the wait back, each replay would begin it anew, for ever.
+            self.note_uncommitted(record[0], UncommittedStep(record[1], current_task(), lambda: None))
+
+    def note_uncommitted(self, name: str, step: UncommittedStep) -> None:
+        """Has the attempt fail if it ends, or goes on, before this step's transaction has committed."""
+        if self.attempt.uncommitted_steps is None:
+            self.attempt.uncommitted_steps = UncommittedSteps()
+        self.attempt.uncommitted_steps.by_name[name] = step
 
     def may_outlast_wait(self, name: str) -> bool:
         """Whether a step can be stored though the attempt is suspended, since the wait is another task's."""

@@ -68,6 +68,39 @@ def test_celerys_get_is_refused_under_sqlites_write_lock(project: Project) -> No
     assert project.shell(GET_IN_ATOMIC).startswith("7\nTask unfinished cannot end while this transaction")
 
 
+WAITS_IN_ATOMIC = """
+from django.db import transaction
+from treadle import Signal, current_job
+from treadle.contrib.django import app
+
+idle = app.task(lambda: None, name="idle")
+waits = {
+    "gather": lambda: current_job().gather("it", [idle.prepare()]),
+    "sleep": lambda: current_job().sleep("it", 60),
+    "wait": lambda: current_job().wait("it", Signal("go", int)),
+}
+inside = app.task(lambda kind: transaction.atomic(waits[kind])(), name="inside")
+surrounded = app.task(lambda: waits["gather"](), name="surrounded")
+app.migrate()
+jobs = [inside.enqueue(kind) for kind in waits]
+app.worker().run_once()
+print(*[error.type for job in jobs for error in job.info().errors], app.jobs.cancel())
+
+@app.middleware
+def in_transaction(job):
+    with transaction.atomic():
+        yield
+
+job = surrounded.enqueue()
+app.worker().run(until_empty=True)
+print(job.result(0), job.info().errors)
+"""
+
+
+def test_a_wait_that_its_own_unwinding_rolls_back_fails_the_attempt(project: Project) -> None:
+    assert project.shell(WAITS_IN_ATOMIC).startswith(f"{'StepNotCommitted ' * 3}3\n[None] []")
+
+
 def test_djangos_runner_leaves_a_url_alone(project: Project) -> None:
     enqueue_at_start(project)
     project.configure("options['URL'] = 'sqlite:///jobs.db'")
