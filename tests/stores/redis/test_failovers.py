@@ -13,7 +13,6 @@ from redis.crc import key_slot
 from support.servers import Proxy, free_port
 from support.waiting import until
 
-from treadle.stores.redis.client import SHORT_CHECK_SECONDS
 from treadle.stores.types import Change, Put
 from treadle.testing.conformance.driver import Driver, new
 from treadle.testing.conformance.subscription import PATIENCE, quiet_subscription
@@ -47,6 +46,12 @@ def watch(start, primary, replicas):
 def is_primary(server):
     with suppress(redis.ConnectionError):  # a promotion closes every connection
         return command(server, "INFO")["role"] == "master"
+    return False
+
+
+def begins_failover(sentinel):
+    with suppress(redis.ResponseError):  # a sentinel refuses until it has heard from the replica again
+        return command(sentinel, "SENTINEL", "FAILOVER", "main")
     return False
 
 
@@ -127,7 +132,8 @@ def test_a_planned_sentinel_failover_loses_nothing(start, connect, is_hard):
     assert Driver(direct).counts() == {"completed": 1, "ready": len(accepted) + 1}
 
 
-def test_a_replica_that_returns_and_is_promoted_at_once_loses_nothing(start, connect):
+def test_a_replica_that_returns_and_is_promoted_at_once_loses_nothing(start, connect, monkeypatch):
+    monkeypatch.setattr("treadle.stores.redis.client.CHECK_SECONDS", 3600)  # so only the short checks can find it
     old = start(*QUICK_SYNC)
     replica = follow(start, old)
     sentinel = watch(start, old, 1)
@@ -137,9 +143,9 @@ def test_a_replica_that_returns_and_is_promoted_at_once_loses_nothing(start, con
         await_more(accepted)
         replica.start()
         await_copies(old, 1)
-        until(lambda: "slave" in command(sentinel, "SENTINEL", "REPLICAS", "main")[0])  # its flags
-        time.sleep(2 * SHORT_CHECK_SECONDS)
-        command(sentinel, "SENTINEL", "FAILOVER", "main")
+        command(old, "CONFIG", "RESETSTAT")
+        until(lambda: command(old, "INFO", "COMMANDSTATS").get("cmdstat_wait", {}).get("calls", 0) > 2)
+        until(lambda: begins_failover(sentinel))
         until(lambda: is_primary(replica))
         await_more(accepted)
     assert stored(replica) == set(accepted)

@@ -9,6 +9,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from math import inf
 from typing import Any
 
 import redis
@@ -50,7 +51,12 @@ class _Pool:
 
     replicas: Replicas
     idle: list[Connection] = field(default_factory=list)  # `pop` and `append` are atomic, so a fork copies no lock
-    check_at: dict[bool, float] = field(default_factory=dict)  # by whether a call writes, when it must check the server
+    checked_at: dict[bool, float] = field(default_factory=dict)  # the latest check, by whether it was for writes
+
+    def needs_check(self, *, writes: bool) -> bool:
+        """Whether a call must first look at the server. A replica may have gone missing since the latest check."""
+        pause = SHORT_CHECK_SECONDS if writes and self.replicas.is_short else CHECK_SECONDS
+        return time.monotonic() >= self.checked_at.get(writes, -inf) + pause
 
     def close(self) -> None:
         """Closes the idle connections."""
@@ -130,7 +136,7 @@ class ScriptClient:
         except IndexError:
             connection = _open(pool.replicas.primary, deadline)
         try:
-            if time.monotonic() >= pool.check_at.get(writes, 0):
+            if pool.needs_check(writes=writes):
                 self._check(pool, connection, writes, deadline)
             if script is None:
                 reply = send(connection, pack(*args), deadline)
@@ -168,9 +174,7 @@ class ScriptClient:
             pool.replicas.count(connection, info, deadline)
         else:
             pool.replicas.survey(deadline)
-        pause = SHORT_CHECK_SECONDS if writes and pool.replicas.is_short else CHECK_SECONDS
-        pool.check_at[False] = began + CHECK_SECONDS
-        pool.check_at[writes] = began + pause
+        pool.checked_at[False] = pool.checked_at[writes] = began
 
     def _write(
         self, pool: _Pool, connection: Connection, script: Script, args: list[bytes], deadline: float, is_resend: bool
@@ -184,7 +188,7 @@ class ScriptClient:
         reply = run_script(connection, script, args, deadline, then=wait)
         if wanted:
             replicas.confirm(connection, wanted, deadline)
-        if replicas.has_uncounted or (replicas.is_short and time.monotonic() >= pool.check_at[True]):
+        if replicas.has_uncounted or (replicas.is_short and pool.needs_check(writes=True)):
             replicas.survey(deadline)  # since the last check, a missing replica may have come back and taken over
         return reply
 
