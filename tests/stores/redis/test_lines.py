@@ -89,6 +89,18 @@ def test_a_job_that_was_given_its_turn_is_not_rewritten_and_can_still_be_changed
     assert command(server, "KEYS", "*line*") == command(server, "KEYS", "*ranked*") == []
 
 
+def test_a_tenant_whose_jobs_differ_in_their_other_keys_has_each_started_once(
+    server: RedisServer, connect: Open
+) -> None:
+    """They differ while a deploy adds or removes a keyed limit."""
+    jobs = Driver(connect(server.url))
+    share(jobs)
+    for id, others in zip("abcd", [(), X, (), Y], strict=True):
+        jobs.add(id, keys=((FAIR, "tenant"), *others))
+    assert [id for _ in range(5) for id in jobs.claim(1)] == [*"abcd"]
+    assert command(server, "KEYS", "*line*") == command(server, "KEYS", "*ranked*") == []
+
+
 def test_a_tenant_that_keeps_starting_jobs_keeps_its_rank(server: RedisServer, connect: Open) -> None:
     jobs = Driver(connect(server.url))
     share(jobs)

@@ -53,7 +53,8 @@ local function lines_for(job)
     end
   end
   found = {line = name_line(prefix, gates), stops = stops}
-  if #fair_gates > 0 and #fair_gates < #gates then found.fair_line = name_line(prefix, fair_gates) end
+  -- A fair line must not be another job's `line`, which would let its jobs out unwritten and past `follow_line`.
+  if #fair_gates > 0 and #fair_gates < #gates then found.fair_line = name_line(prefix .. 'fair', fair_gates) end
   known_lines[prefix .. job.keys] = found
   return found
 end
