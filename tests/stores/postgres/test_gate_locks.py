@@ -123,15 +123,20 @@ def test_a_job_that_parks_while_its_limit_is_raised_is_woken(jobs, session):
     assert jobs.claim() == ["b"]
 
 
-def test_a_sweep_does_not_free_a_rate_for_an_exchange_that_began_before_it(jobs):
-    jobs.limit(rule(1, period=SECOND))
-    jobs.add_as("completed", "a")
-    jobs.add("b")
-    began = jobs.now
-    jobs.clock.now += 5 * SECOND
-    jobs.sweep()
-    jobs.clock.now = began
-    assert jobs.claim() == []
+def test_a_start_counts_for_a_rate_from_the_end_of_its_wait_for_the_gate(jobs, session):
+    jobs.limit(rule(2, period=SECOND))
+    jobs.add("a", "b")
+    first = session()
+    assert first.exchange(claim=1) == ["a"]
+    jobs.store.clock = None
+    with ThreadPoolExecutor(1) as threads:
+        second = threads.submit(jobs.claim)
+        until(first.holds_up_another)
+        freed_at = jobs.store.now()
+        first.commit()
+        assert second.result() == ["b"]
+    assert jobs["b"].started_at > freed_at
+    assert jobs.store.dump_rates("", 1)[0].starts[-1] > freed_at
 
 
 @pytest.mark.parametrize("fair", [False, True], ids=["in order", "fair"])
@@ -162,6 +167,7 @@ def test_racing_exchanges_pass_no_limit_and_strand_no_job(jobs, session, fair):
             held = own.exchange(held, random.randint(1, 6), tasks)
             time.sleep(random.random() / 1000)  # as a sync would
             own.commit()
+            jobs.clock.now += SECOND // 100  # a gate that met a locked job is woken again only later
             started.extend(held)
             for id in held:
                 for gate in gates[id]:

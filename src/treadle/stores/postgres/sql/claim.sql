@@ -19,6 +19,7 @@ CREATE TYPE treadle.claim_result AS (
     holder text,  -- the id of the lease owner
     token text,  -- the same for all the claims of this exchange
     now bigint,
+    follows_clock boolean,  -- whether `now` may be read again, as the caller gave no time
     jobs integer,  -- how many are claimed
     -- One for each `start_jobs`: a list for each field of `Claim` but the token. Large args are NULL, and a value that
     -- all the jobs share may stand once.
@@ -252,6 +253,9 @@ BEGIN
             passed := passed + reached.passed;
             claimed.work_budget := claimed.work_budget - reached.passed;
             CONTINUE WHEN candidates.seen IS NULL;
+            IF claimed.follows_clock THEN  -- starts that were dated before a wait would leave a rate's window early
+                claimed.now := treadle.clock();
+            END IF;
         END IF;
         -- Lock the candidates. A row that has changed since it was read has another ctid, and must be left out. FOR
         -- UPDATE can follow a row to its new ctid, so the outer query tests the ctid again. OFFSET 0 keeps the

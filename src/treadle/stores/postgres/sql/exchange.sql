@@ -57,8 +57,7 @@ BEGIN
         -- A job that is still due was locked by another transaction, and to look again at once would spin.
         (SELECT treadle.after_lock_wait(now) FROM treadle.live
         WHERE state IN ('scheduled', 'retrying') AND run_at <= now LIMIT 1),
-        (SELECT at FROM treadle.openings WHERE at >= now ORDER BY at LIMIT 1),
-        treadle.after_busy_gate(now)
+        (SELECT at FROM treadle.openings WHERE at >= now ORDER BY at LIMIT 1)
     );
 END $$;
 
@@ -104,8 +103,9 @@ DECLARE
     unfinished jsonb := '[]';  -- what is left of the requests that passed over a lane
     next_at bigint;
 BEGIN
-    now := coalesce(now, treadle.clock());
-    claimed := ROW(holder_id, holder_id || ':' || this_number, now, 0, '{}'::json[], work_budget, true, false);
+    claimed := ROW(holder_id, holder_id || ':' || this_number, coalesce(now, treadle.clock()), now IS NULL,
+        0, '{}'::json[], work_budget, true, false);
+    now := claimed.now;
     overruled := treadle.settle(request -> 'tokens', request -> 'results', request -> 'outcomes',
         request ? 'worker', now);
 
@@ -170,8 +170,10 @@ BEGIN
         pending.needs_followup := (SELECT at FROM treadle.oldest_followup) IS NOT NULL;
     END IF;
     IF claimed.jobs < wanted THEN
-        next_at := CASE WHEN hit_bound OR claimed.work_budget <= 0 THEN now ELSE treadle.next_work_at(now) END;
+        next_at := CASE WHEN hit_bound OR claimed.work_budget <= 0 THEN claimed.now
+            ELSE least(treadle.next_work_at(now), treadle.after_busy_gate(claimed.now)) END;
     END IF;
+    now := claimed.now;
 
     -- Record the exchange's number, so that a copy of it claims nothing more. A claim also renews the lease.
     IF claimed.jobs > 0 THEN
@@ -193,8 +195,8 @@ END $$;
 -- Takes [lease owner's id, token], and returns the batches of claims that still run under that token.
 CREATE FUNCTION treadle.entry_claims(request jsonb, now bigint DEFAULT NULL) RETURNS json LANGUAGE plpgsql AS $$
 BEGIN
-    RETURN to_json(
-        (treadle.repeat_claims(ROW(request ->> 0, request ->> 1, now, 0, '{}'::json[], 0, false, false))).batches);
+    RETURN to_json((treadle.repeat_claims(
+        ROW(request ->> 0, request ->> 1, now, false, 0, '{}'::json[], 0, false, false))).batches);
 END $$;
 
 -- Writes progress and renews a lease. Takes {"owner": [id, lease, about], "progress": [[id, token, progress], ...]}.

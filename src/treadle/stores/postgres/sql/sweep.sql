@@ -38,8 +38,6 @@ $$;
 -- Deletes up to `bound` idle gates, and returns how many.
 CREATE FUNCTION treadle.prune_gates(now bigint, bound integer) RETURNS integer LANGUAGE plpgsql AS $$
 DECLARE
-    -- An exchange that waited for a lock goes by the time when it began, at which a rate's starts may still count.
-    idle_since bigint := now - 60 * ${SECOND};
     idle text[];
     busy text[];
 BEGIN
@@ -47,7 +45,7 @@ BEGIN
         PERFORM treadle.open_gates(now, false);
     END IF;
     idle := ARRAY(
-        SELECT name FROM treadle.gates WHERE idle_from <= idle_since AND treadle.is_idle(gates, idle_since)
+        SELECT name FROM treadle.gates WHERE idle_from <= now AND treadle.is_idle(gates, now)
         ORDER BY idle_from LIMIT bound
     );
     IF idle = '{}' THEN
@@ -55,8 +53,7 @@ BEGIN
     END IF;
     busy := treadle.lock_gates(idle, false);
     WITH gone AS (
-        DELETE FROM treadle.gates WHERE name = ANY (idle) AND name <> ALL (busy)
-            AND treadle.is_idle(gates, idle_since)
+        DELETE FROM treadle.gates WHERE name = ANY (idle) AND name <> ALL (busy) AND treadle.is_idle(gates, now)
         RETURNING name
     )
     SELECT coalesce(array_agg(name), '{}') INTO idle FROM gone;
