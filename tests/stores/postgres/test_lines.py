@@ -91,17 +91,38 @@ def test_a_locked_leader_holds_up_nobody(jobs, begin, where):
     assert run(jobs) == "locked"
 
 
-def test_a_claim_with_an_old_snapshot_strands_no_job_that_it_does_not_see(backend, jobs, begin):
+@pytest.fixture
+def old(jobs, begin):
+    """A transaction whose first statement takes its only snapshot."""
     jobs.put("tasks", "t", '{"task": "t"}')
-    jobs.add("leader", keys=X)
     tx = begin()
     tx.connection.isolation_level = psycopg.IsolationLevel.REPEATABLE_READ
-    tx.execute("SELECT 1", ())
-    jobs.add("unseen", keys=X)
-    jobs.exchange()
-    assert tx.execute(f"SELECT id FROM {backend.namespace}.claim('t', 2)", ()) == [("leader",)]
-    tx.commit()
-    assert jobs.claim() == ["unseen"]
+    return tx
+
+
+@pytest.mark.parametrize("hold", ["permit", "keys", "ordered"])
+def test_a_claim_with_an_old_snapshot_may_not_decide_on_a_limited_job(backend, jobs, old, hold):
+    if hold == "permit":
+        jobs.limit(rule(1))
+    options = HOLDS.get(hold, [{}])[0]
+    jobs.add("a", **options)
+    old.execute("SELECT 1", ())
+    jobs.add("unseen", **options)
+    with pytest.raises(psycopg.errors.InvalidTransactionState, match="only under READ COMMITTED"):
+        old.execute(f"SELECT id FROM {backend.namespace}.claim('t', 2)", ())
+
+
+def test_a_claim_with_an_old_snapshot_strands_no_job_of_another_task(backend, jobs, old):
+    jobs.clock.now = SECOND  # so that the job is due by the server's clock, which the claim reads
+    ordered = {"task": "u", **HOLDS["ordered"][0]}
+    jobs.add_as("running", "front", **ordered)
+    jobs.add("due", delay=SECOND, **ordered)
+    jobs.add("plain")
+    old.execute("SELECT 1", ())
+    jobs.settle("front")
+    assert old.execute(f"SELECT id FROM {backend.namespace}.claim('t')", ()) == [("plain",)]
+    old.commit()
+    assert (jobs["due"].state, jobs.claim()) == ("ready", ["due"])
 
 
 def test_a_backlog_of_rechecks_delays_no_permit_and_is_soon_gone(backend, jobs, begin):

@@ -24,6 +24,11 @@ CREATE FUNCTION treadle.lock_key(name text) RETURNS bigint LANGUAGE sql IMMUTABL
     SELECT hashtextextended('treadle.' || name, 0)
 $$;
 
+-- Returns whether the transaction reads from one snapshot, which only a user's may.
+CREATE FUNCTION treadle.has_one_snapshot() RETURNS boolean LANGUAGE sql STABLE AS $$
+    SELECT current_setting('transaction_isolation') IN ('repeatable read', 'serializable')
+$$;
+
 -- Returns whether jobs in this state are kept in `history`.
 CREATE FUNCTION treadle.is_finished(state text) RETURNS boolean LANGUAGE sql IMMUTABLE AS $$
     SELECT state IN (${FINISHED})

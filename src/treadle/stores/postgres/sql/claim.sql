@@ -220,6 +220,12 @@ BEGIN
     WHILE claimed.jobs < goal AND claimed.work_budget > 0 LOOP
         candidates := treadle.next_jobs(in_queue, tasks, after, size + 2 * passed);
         EXIT WHEN candidates.seen IS NULL;
+        IF holds_rules AND treadle.has_one_snapshot() THEN
+            RAISE invalid_transaction_state USING
+                MESSAGE = format('Task %L has a limit, so its jobs can be claimed only under READ COMMITTED.',
+                    candidates.tasks[1]),
+                HINT = 'Start the transaction with BEGIN ISOLATION LEVEL READ COMMITTED.';
+        END IF;
         IF NOT candidates.tasks <@ ruled_tasks THEN
             rules := treadle.rules_of(in_queue, candidates.tasks);
             IF holds_rules THEN
@@ -306,9 +312,7 @@ BEGIN
         permits_taken := '{}';
         first_woken := NULL;
         decided := 0;
-        IF cardinality(candidates.seen) > 1 AND goal - claimed.jobs > 1 AND cost = 0 AND none_expired
-            AND current_setting('transaction_isolation') = 'read committed'
-        THEN
+        IF cardinality(candidates.seen) > 1 AND goal - claimed.jobs > 1 AND cost = 0 AND none_expired THEN
             verdict := treadle.pass_together(
                 candidates.seen[:goal - claimed.jobs], rules, has_ordered, has_woken, claimed.now);
             chosen := verdict.chosen;

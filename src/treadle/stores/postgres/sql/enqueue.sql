@@ -180,7 +180,7 @@ END $$;
 -- tables, and two jobs with one id could never both finish.
 CREATE FUNCTION treadle.check_unique(ids text[]) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    IF current_setting('transaction_isolation') IN ('repeatable read', 'serializable') THEN
+    IF treadle.has_one_snapshot() THEN
         -- A conflict with a row that the snapshot hides is a serialization failure.
         INSERT INTO treadle.running SELECT * FROM treadle.live WHERE id = ANY (ids) ON CONFLICT DO NOTHING;
         INSERT INTO treadle.history SELECT * FROM treadle.live WHERE id = ANY (ids) ON CONFLICT DO NOTHING;

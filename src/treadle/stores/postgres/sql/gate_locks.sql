@@ -7,7 +7,8 @@
 --
 -- No wait here can be part of a deadlock. A transaction waits for a gate with no key only if that gate's name comes
 -- after all such gates that it has, and for any other gate only if it has none at all. A gate that it may not wait for
--- is *busy*: a claim passes over that gate's jobs and comes back soon, and any other work is left in `wakeups`.
+-- is *busy*: a claim passes over that gate's jobs and comes back soon, and any other work is left in `wakeups`. Every
+-- gate is busy for a transaction with one snapshot, which cannot see what the lock's last holder did.
 --
 -- Two settings of the transaction keep track:
 --
@@ -54,7 +55,9 @@ DECLARE
     gate_name text;
     done text;  -- an assignment skips the executor, which PERFORM would start
 BEGIN
-    IF may_wait THEN
+    IF treadle.has_one_snapshot() THEN
+        RETURN names;
+    ELSIF may_wait THEN
         done := treadle.hold_rules();
     ELSIF NOT pg_try_advisory_xact_lock_shared(treadle.lock_key('gates')) THEN
         RETURN names;

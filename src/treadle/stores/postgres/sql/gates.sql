@@ -30,8 +30,8 @@ CREATE FUNCTION treadle.gate_address(gate_name text) RETURNS tid LANGUAGE plpgsq
 DECLARE
     found_at tid := (SELECT address FROM treadle.gate_row(gate_name));
 BEGIN
-    IF found_at IS NULL THEN  -- a conflict with a row that the snapshot hides is a serialization failure
-        INSERT INTO treadle.gates (name) VALUES (gate_name) ON CONFLICT DO NOTHING RETURNING ctid INTO found_at;
+    IF found_at IS NULL THEN
+        INSERT INTO treadle.gates (name) VALUES (gate_name) RETURNING ctid INTO found_at;
     END IF;
     RETURN found_at;
 END $$;

@@ -278,10 +278,6 @@ BEGIN
         next := treadle.wake_line(line_name, job.lane, job.priority, job.seq, size, job.rank, now);
         woken := woken + next.woken;
         first_woken := least(first_woken, next.first_woken);
-        -- The snapshot of a user's transaction may be too old to show the jobs in line.
-        IF current_setting('transaction_isolation') <> 'read committed' THEN
-            INSERT INTO treadle.rechecks (gate) VALUES (line_name);
-        END IF;
     END LOOP;
 END $$;
 
@@ -294,9 +290,8 @@ CREATE TYPE treadle.lead AS (
     is_simple boolean  -- they have no other leader, and need join no fair line
 );
 
--- Ends the leads and wakes the jobs that are next, as `pass_leads` does for one job. The transaction must be READ
--- COMMITTED. It wakes the simple lines as one set, unless one of their jobs is locked, and leaves the rest to
--- `wake_line`.
+-- Ends the leads and wakes the jobs that are next, as `pass_leads` does for one job. It wakes the simple lines as one
+-- set, unless one of their jobs is locked, and leaves the rest to `wake_line`.
 CREATE FUNCTION treadle.pass_all_leads(leads treadle.lead[], now bigint, OUT woken integer, OUT first_woken float8[])
 LANGUAGE plpgsql AS $$
 DECLARE

@@ -31,8 +31,8 @@ RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     UPDATE treadle.ranks SET rank = new_rank, forget_at = forgotten_at
     WHERE ctid = (SELECT address FROM treadle.rank_row(rank_name));
-    IF NOT FOUND THEN  -- a conflict with a row that the snapshot hides is a serialization failure
-        INSERT INTO treadle.ranks VALUES (rank_name, new_rank, forgotten_at) ON CONFLICT DO NOTHING;
+    IF NOT FOUND THEN
+        INSERT INTO treadle.ranks VALUES (rank_name, new_rank, forgotten_at);
     END IF;
 END $$;
 

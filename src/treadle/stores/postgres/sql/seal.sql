@@ -14,7 +14,7 @@ $$;
 -- Returns whether `meta` has changed since the transaction's snapshot, which only locking its row can show.
 CREATE FUNCTION treadle.meta_is_stale() RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
-    IF current_setting('transaction_isolation') IN ('repeatable read', 'serializable') THEN
+    IF treadle.has_one_snapshot() THEN
         PERFORM FROM treadle.meta WHERE treadle_format > 0 FOR SHARE;
     END IF;
     RETURN false;
