@@ -67,6 +67,12 @@ def keys_of(user: str, region: str = "e", cost: int = 1) -> Keys:
 among = st.sampled_from
 delays = among([0, 0, 0, SECOND, 5 * SECOND])
 whole_keys = st.builds(keys_of, among("xxyz"), among("eew"), among([1, 1, 3, 2, 0]))
+# As while a deploy adds or removes a rule.
+some_keys = st.builds(
+    lambda keys, rules: tuple(each for each in keys if each[0] in rules),
+    whole_keys,
+    among([(FAIR,), (FAIR,), (FAIR, "region"), (FAIR, "user"), ("user",), ("user", "region")]),
+)
 key_sets = whole_keys | among(
     [(*keys_of(EXEMPT), ("one", EXEMPT)), keys_of("x", cost=5), (("user", "x"),), (), (("another", "x"),)]
 )
@@ -92,16 +98,18 @@ templates = st.builds(
 )
 batches = st.lists(st.tuples(among([None, None, None, "a", "b"]), templates), min_size=1, max_size=5)
 # Jobs that only a limit can stop, so that gates are crowded.
-backlogs = st.lists(
-    st.builds(
-        lambda task, queue, priority, keys: (None, JobTemplate(task, queue, priority, keys=keys)),
-        among("ttu"),
-        among("ppq"),
-        among([0, 0, 0, 1]),
-        whole_keys,
-    ),
-    min_size=6,
-    max_size=12,
+backlogs = among([whole_keys, some_keys]).flatmap(
+    lambda key_choices: st.lists(
+        st.builds(
+            lambda task, queue, priority, keys: (None, JobTemplate(task, queue, priority, keys=keys)),
+            among("ttu"),
+            among("ppq"),
+            among([0, 0, 0, 1]),
+            key_choices,
+        ),
+        min_size=6,
+        max_size=12,
+    )
 )
 requests = st.builds(
     ClaimRequest,

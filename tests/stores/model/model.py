@@ -397,7 +397,8 @@ class Model:
 
     def is_fit_to_wait(self, job: ModelJob) -> bool:
         """Whether a request that is `ahead` may take the job."""
-        frees_key = job.template.dedupe and job.template.dedupe.frees == "started"
+        dedupe = job.template.dedupe
+        frees_key = dedupe and dedupe.frees == "started" and self.key_holder(dedupe.key) is job
         is_limited = job.keys or job.template.ordered_gates or self.rules(job)
         return not (is_limited or frees_key or job.expires_at or job.attempt + 1 >= DEFAULT_ATTEMPTS)
 
