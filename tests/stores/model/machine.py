@@ -243,7 +243,8 @@ class StoreMachine(RuleBasedStateMachine):
                 break
             outcomes, overruled, request = [], {}, request._replace(limit=request.limit - len(started))
         assert self.withheld(request) == [], "A claim came short and left these"
-        unflagged = [job.id for job in model.jobs.values() if model.obstacle(job, request) == LACKS_A_KEY]
+        lacking = [job for job in model.jobs.values() if model.obstacle(job, request) == LACKS_A_KEY]
+        unflagged = [job.id for job in lacking if not model.may_be_in_fair_line(job, request)]
         assert unflagged == [], "A claim came short, and nobody will compute the keys of these"
         asleep_until = model.now + 3600 * SECOND if reply.next_at is None else reply.next_at - 1
         assert self.withheld(request, asleep_until) == [], "next_at oversleeps these"

@@ -364,6 +364,16 @@ class Model:
                 return f"{rule['name']}#{dict(job.keys).get(rule['name'])}", rule
         return None, None
 
+    def may_be_in_fair_line(self, job: ModelJob, request: ClaimRequest) -> bool:
+        """Whether a gate holds an earlier job of its lane and fair key, behind which a store need not read it."""
+        gate, _ = self._fair_gate(job)
+        return gate is not None and any(
+            (other.task, other.queue, self._fair_gate(other)[0]) == (job.task, job.queue, gate)
+            and self.order(other) < self.order(job)
+            and str(self.obstacle(other, request)).startswith(("behind", MAY_BE_RESERVED))
+            for other in self.jobs.values()
+        )
+
     def order(self, job: ModelJob) -> tuple[int, Fraction | int, int]:
         """Where the job now stands in its queue."""
         return job.template.priority, self.ranks.get(self._fair_gate(job)[0], 0), job.seq
