@@ -31,7 +31,11 @@ MUTATIONS = {
         {"outcome", "rerun"},
         faults=3,
     ),
-    "renewal": Mutation("stores/sqlite/sql/exchange.sql", {" expires_at = excluded.expires_at,": ""}, {"rerun"}),
+    "renewal": Mutation(  # by a heartbeat, and by a claim, which alone may keep a busy worker's lease
+        "stores/sqlite/sql/exchange.sql",
+        {" expires_at = excluded.expires_at,": "", "number), expires_at = excluded.expires_at": "number)"},
+        {"rerun"},
+    ),
     "permit": Mutation(
         "stores/sqlite/gates.py",
         {"def give_back(self, names: Sequence[str]) -> None:": "def give_back(self, _, names=()):"},
