@@ -1,9 +1,6 @@
-"""Syncing a SQLite file: what it needs to survive a power cut, and what wakes a worker meanwhile."""
+"""What a SQLite file needs to survive a power cut."""
 
-import sys
 from contextlib import closing
-
-import pytest
 
 from treadle.stores.sqlite import SqliteStore
 from treadle.stores.sqlite.database import FileDatabase
@@ -19,12 +16,3 @@ def test_each_connection_asks_the_drive_to_flush_its_cache(tmp_path):
         assert database.read(lambda sql: settings(lambda text: sql.execute(text, ()))) == [2, 1, 1]  # it checkpoints
         with closing(database.client()) as client:
             assert settings(lambda text: client.execute(text).fetchall()) == [2, 1, 1]
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has the wake socket")
-def test_a_notification_counts_before_its_write_has_committed(tmp_path):
-    database = FileDatabase(tmp_path / "jobs.db", "treadle", "the file", migrate=True)
-    with closing(SqliteStore(database)) as store, closing(store.listen()) as subscription:
-        assert not subscription.wait(0)
-        database.wake_socket.notify()
-        assert subscription.wait(0)

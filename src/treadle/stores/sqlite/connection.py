@@ -51,13 +51,6 @@ def bind(connection: sqlite3.Connection, namespace: str) -> Sql:
     return Sql(execute, namespace)
 
 
-def _pause_after(waited: float) -> float:
-    """Seconds until the next try at a lock. The first are short, since the holder is often just syncing its commit."""
-    if waited < 0.0005:
-        return 0.00001
-    return random.uniform(0.0001, 0.001 if waited < 0.2 else 0.005)
-
-
 class Connection:
     """A connection that opens at first use, and serves one thread at a time."""
 
@@ -97,7 +90,7 @@ class Connection:
                 code = getattr(error, "sqlite_errorcode", 0) & 0xFF
                 left = deadline - time.monotonic()
                 if code in _BUSY and left > 0:
-                    time.sleep(_pause_after(timeout - left))
+                    time.sleep(random.uniform(0.0001, 0.001 if timeout - left < 0.2 else 0.005))
                 elif code in _BUSY or code in _OUTAGES:
                     raise StoreUnavailable(f"{self._description} is unavailable: {error}.") from error
                 elif code in _REMEDIES:

@@ -89,7 +89,7 @@ class SqliteStore(SqliteReader):
     def enqueue(self, jobs: Sequence[NewJob]) -> list[Enqueued]:
         if own := self.find_transaction():
             return self.enqueue_in(own, jobs)
-        if enqueue.can_append(jobs) and self._database.write(partial(self._append, jobs[0])):
+        if enqueue.can_append(jobs) and self._database.write(partial(enqueue.append, jobs[0], self.now)):
             self._wake_subscriptions()
             return [to_enqueued((jobs[0].id, True))]
         return self._write_unchecked(lambda tx: enqueue.enqueue(tx, jobs))
@@ -183,11 +183,6 @@ class SqliteStore(SqliteReader):
     def close(self) -> None:
         self._database.close()
 
-    def _append(self, job: NewJob, connection: sqlite3.Connection, sql: Sql) -> bool:
-        if stored := enqueue.append(job, self.now, connection, sql):
-            self._notify_sockets()
-        return stored
-
     def _join_found_transaction(self) -> Sql | None:
         own = self.find_transaction()
         return lock(self._database, own) if own else None
@@ -207,8 +202,6 @@ class SqliteStore(SqliteReader):
             tx = Transaction(sql, self.now(), self.description)
             result = work(tx)
             tx.finish()
-            if tx.signal:
-                self._notify_sockets()
             return result, tx.signal
 
         result, signalled = self._database.write(run)
@@ -216,11 +209,8 @@ class SqliteStore(SqliteReader):
             self._wake_subscriptions()
         return result
 
-    def _notify_sockets(self) -> None:
-        """Comes before the commit, so that a worker wakes during the sync. Its exchange then waits for the lock."""
+    def _wake_subscriptions(self) -> None:
         if self._database.wake_socket:
             self._database.wake_socket.notify()
-
-    def _wake_subscriptions(self) -> None:
         for subscription in self._subscriptions.copy():
             subscription.wake()

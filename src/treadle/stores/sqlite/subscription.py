@@ -12,7 +12,7 @@ POLL_SECONDS = 0.003
 POLL_SECONDS_WITH_SOCKET = 0.02  # for writes that notify no socket: in a user's transaction, or another container
 
 _CLAIM_SECONDS = 0.001  # a notification is followed by a claim, which a read of the counter would slow by a tenth
-_MAX_TAKEN = 1000  # old notifications that one wait takes, so that a flood cannot hold it
+_MAX_DISCARDED = 1000  # old notifications that one wait discards, so that a flood cannot hold it
 
 
 class CounterSubscription:
@@ -34,13 +34,15 @@ class CounterSubscription:
         if self._was_notified:
             self._was_notified = False
             time.sleep(min(_CLAIM_SECONDS, timeout))
-        is_notified = self._take_notifications()  # their writes may have yet to commit, and so to raise the counter
+        if self._socket:
+            self._socket.setblocking(False)
+            with suppress(BlockingIOError):
+                for _ in range(_MAX_DISCARDED):  # the counter already shows the writes behind old notifications
+                    self._socket.recv(1)
         while True:
             signal = self._read_counter()
             if signal is not None and signal != self._seen:
                 self._seen = signal
-                return True
-            if is_notified:
                 return True
             left = deadline - time.monotonic()
             if left <= 0:
@@ -65,17 +67,6 @@ class CounterSubscription:
         self._subscriptions.discard(self)
         if self._socket:
             self._socket.close()
-
-    def _take_notifications(self) -> bool:
-        """Empties the socket, and says whether it held any."""
-        taken = 0
-        if self._socket:
-            self._socket.setblocking(False)
-            with suppress(BlockingIOError):
-                while taken < _MAX_TAKEN:
-                    self._socket.recv(1)
-                    taken += 1
-        return taken > 0
 
     def _read_counter(self) -> int | None:
         try:
