@@ -7,6 +7,7 @@ from treadle.stores.sqlite.limit_changes import follow_limit_changes
 from treadle.stores.sqlite.ordered_gates import patch_ordered_gates
 from treadle.stores.sqlite.ranks import fair_rule_in
 from treadle.stores.sqlite.reads import lookup
+from treadle.stores.sqlite.statements import HOLDER_END
 from treadle.stores.sqlite.transaction import JobRow, Transaction
 from treadle.stores.sqlite.transitions import (
     delete,
@@ -84,7 +85,7 @@ def _patch(tx: Transaction, job: JobRow, fields: Fields) -> None:
         job.followup_since = None
     payloads = {name: value for name, value in fields.items() if name in ("spec", "result", "errors", "progress")}
     if "holder" in fields and job.holder:
-        payloads["holder_end"] = job.holder[-3:]
+        payloads["holder_end"] = job.holder[-HOLDER_END:]
     if "args" in fields:
         payloads["args"] = tx.replace_args(job.seq, fields["args"])
     line_up(tx, job)

@@ -15,7 +15,7 @@ from treadle.stores.sqlite.limits import Limits
 from treadle.stores.sqlite.line_wakes import LineWakes
 from treadle.stores.sqlite.ready_lanes import ReadyLanes
 from treadle.stores.sqlite.rules import FairKey, JobRules
-from treadle.stores.sqlite.statements import IN_FAIR_LINE
+from treadle.stores.sqlite.statements import HOLDER_END, IN_FAIR_LINE
 from treadle.stores.sqlite.transaction import Transaction
 from treadle.stores.types import NEEDS_KEYS, Claim, ClaimRequest, JobTemplate, LimitRule, to_claim
 
@@ -45,7 +45,7 @@ class Claimer:
         self.stopped = False  # whether it has parked MAX_PARKED jobs, or met one that is unfit to wait
         self.found_missing_keys = False  # whether it has parked a job on NEEDS_KEYS
         self._tx = tx
-        self._starting = owner, owner[-3:], token, tx.now  # the parameters of `starting` in exchange.sql
+        self._starting = owner, owner[-HOLDER_END:], token, tx.now  # the parameters of `starting` in exchange.sql
         self._token = token
         self._lanes = ReadyLanes(tx, paused=paused)
         self._limits = Limits(tx, self._lanes.names, limited=limited)

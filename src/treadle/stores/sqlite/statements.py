@@ -22,6 +22,8 @@ Execute = Callable[[str, Sequence[Any]], Sequence[Row]]
 IN_LINE = "in line"
 IN_FAIR_LINE = "in fair line"
 
+HOLDER_END = 3  # characters of a lease owner's id in the column `holder_end`; a change needs a migration
+
 # `run_rows` gives a statement a multiple of _ROW_STEP rows, or fewer than that, so few forms of it are ever compiled.
 _ROW_STEP, _MOST_ROWS = 8, 64
 
@@ -51,7 +53,7 @@ def _source(file: str) -> str:
 def render(sql: str, namespace: str) -> str:
     """The SQL with no comments, its constants filled in, and the namespace in place of `ns`."""
     markers = {"NEEDS_KEYS": NEEDS_KEYS, "IN_LINE": IN_LINE, "IN_FAIR_LINE": IN_FAIR_LINE}
-    filled = fill_constants(re.sub(r"--.*", "", sql), OLDEST_RELEASE=OLDEST_RELEASE, **markers)
+    filled = fill_constants(re.sub(r"--.*", "", sql), OLDEST_RELEASE=OLDEST_RELEASE, HOLDER_END=HOLDER_END, **markers)
     return re.sub(r"\bns_", f"{namespace}_", filled).strip()
 
 

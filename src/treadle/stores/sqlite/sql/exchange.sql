@@ -189,7 +189,7 @@ SELECT job.id, token, task, queue, coalesce(job.args, payload.args), spec, attem
 FROM ns_jobs AS job INDEXED BY ns_held
 CROSS JOIN ns_lanes AS lane ON lane.id = job.lane
 LEFT JOIN ns_payloads AS payload USING (seq)
-WHERE holder_end = substr(?1, -3) AND holder = ?1 AND token = ?2 ORDER BY priority, seq
+WHERE holder_end = substr(?1, -${HOLDER_END}) AND holder = ?1 AND token = ?2 ORDER BY priority, seq
 
 -- name: renew
 INSERT INTO ns_owners VALUES (?, ?, ?, ?, NULL)
@@ -204,4 +204,4 @@ UPDATE ns_jobs SET progress = ? WHERE id = ? AND token = ? AND state IN ('runnin
 
 -- name: held_jobs
 SELECT json_group_array(json_array(id, token, request)) FROM ns_jobs INDEXED BY ns_held
-WHERE holder_end = substr(?1, -3) AND holder = ?1
+WHERE holder_end = substr(?1, -${HOLDER_END}) AND holder = ?1

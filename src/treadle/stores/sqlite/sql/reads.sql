@@ -107,7 +107,7 @@ FROM ns_buckets WHERE second > ? GROUP BY step, queue ORDER BY step, queue
 
 -- name: workers
 SELECT id, about, (
-    SELECT count(*) FROM ns_jobs INDEXED BY ns_held WHERE holder_end = substr(worker.id, -3) AND holder = worker.id
+    SELECT count(*) FROM ns_jobs INDEXED BY ns_held WHERE holder_end = substr(worker.id, -${HOLDER_END}) AND holder = worker.id
 ), seen_at
 FROM ns_owners AS worker WHERE about IS NOT NULL AND expires_at > ? ORDER BY id
 

@@ -75,7 +75,7 @@ CREATE TABLE ns_jobs (
     line TEXT,  -- the line that it is in, named by its keys less its costs
     fair_line TEXT,  -- the fair line that it is in, named by its fair gate
     direct INTEGER,  -- 1 or NULL: see candidates.py
-    holder_end TEXT,  -- the last 3 characters of `holder`, which keep a worker's entries in ns_held to one page
+    holder_end TEXT,  -- the last HOLDER_END characters of `holder`, which keep a worker's entries in ns_held to one page
     room BLOB  -- filler that a start gives up, so that the row's growth splits no page
 );
 CREATE INDEX ns_direct ON ns_jobs (lane) WHERE direct IS NOT NULL;

@@ -51,7 +51,7 @@ DELETE FROM ns_buckets WHERE (second, queue) IN (SELECT second, queue FROM ns_bu
 DELETE FROM ns_owners WHERE id IN (
     SELECT id FROM ns_owners AS gone
     WHERE expires_at <= ? AND NOT EXISTS (
-        SELECT 1 FROM ns_jobs INDEXED BY ns_held WHERE holder_end = substr(gone.id, -3) AND holder = gone.id
+        SELECT 1 FROM ns_jobs INDEXED BY ns_held WHERE holder_end = substr(gone.id, -${HOLDER_END}) AND holder = gone.id
     ) LIMIT ?
 )
 
