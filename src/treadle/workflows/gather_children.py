@@ -29,7 +29,6 @@ from treadle.workflows import dependant, links
 from treadle.workflows.gather_plan import Chunk, GatherPlan, GatherRecords, records_key
 from treadle.workflows.steps import StepError, StepLog
 
-_FEW = 20  # calls, which the plan lists itself
 _CHUNK_CHARS = MAX_WRITE_CHARS // 4
 # Added to the retention of a job until the later chunks that need it are stored. It ends, since they may never be.
 _EXTRA_KEEP: Micros = 30 * 86_400 * SECOND
@@ -68,7 +67,7 @@ class Children:
             plan.key = records_key(self._name)
             plan.aliases = {task: context.aliases.all_names([task]) for task in set(tasks)}
             named = [[id, task] for id, task in zip(ids, tasks, strict=True)]
-            is_small = len(named) <= _FEW and not later
+            is_small = len(named) <= links.PAYLOAD_PAGE and not later  # as any gather that may wait in place
             plan.calls, pages = (named, []) if is_small else ([], self._records.put_calls(named))
             plan.pages, plan.chunks = len(pages), 1 + len(later)
             for page in pages[1:]:
