@@ -34,7 +34,11 @@ END $$"""
 
 def discard(url: str, namespace: str) -> None:
     if url.startswith(("postgres", "pglite")):
-        _execute(url, f"DROP SCHEMA IF EXISTS {namespace} CASCADE")
+        drop = f"DROP SCHEMA IF EXISTS {namespace} CASCADE"
+        try:
+            _execute(url, drop)
+        except psycopg.errors.DeadlockDetected:  # with a killed worker's last statement, which the server still runs
+            _execute(url, drop)
     elif keys := list(_lasting_client(url).scan_iter(f"*{namespace}*", count=10_000)):
         _lasting_client(url).unlink(*keys)
 
