@@ -119,9 +119,10 @@ def test_jobs_claimed_ahead_go_back_untouched_when_handlers_stall(backend, app, 
         fleet.app.enqueue_many([quick.prepare() for _ in range(60)])
         jobs = fleet.app.enqueue_many([shared.prepare(name) for name in "abcdef"])
         proxy.delay = 0.01
-        (tmp_path / "tuned.py").write_text(
+        (tmp_path / "tuned.py").write_text(  # so that a slow machine does not end the claiming ahead early
             "from workload import *\nfrom treadle.worker import claims_ahead, pace\n"
-            "claims_ahead._LEAST_PATIENCE, pace._LONGEST_HANDLER = 0.5, 1000\n"  # for slow machines
+            "claims_ahead._LEAST_PATIENCE = claims_ahead._MOST_PATIENCE = 2\n"
+            "pace._LONGEST_HANDLER = pace._LONGEST_GAP = 1000\n"
         )
         fleet.worker("-c", 2, target="tuned:app")
         child = fleet.started("b")

@@ -5,9 +5,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from treadle import App, Concurrency, Debounce, Unique
+from treadle import App, Concurrency, Debounce, Ordered, Rate, Unique
 from treadle.jobs.history_recorder import HistoryRecorder
 from treadle.stores.types import SECOND, LeaseOwner, Outcome
+from treadle.tasks.declarations import write_declarations
+from treadle.testing.conformance.driver import Driver, rule
 from treadle.worker.claim_state import ClaimState
 from treadle.worker.executor import Loan, key_of
 from treadle.worker.settings import WorkerSettings
@@ -20,20 +22,21 @@ class Worker:
 
     is_remote = True
 
-    def __init__(self, monkeypatch, *, round_trip=5, handler=20, other=None):
+    def __init__(self, monkeypatch, *, round_trip=5, handler=20, other=None, app=None):
         self.ms = 0
         clock = SimpleNamespace(monotonic=lambda: 1 + self.ms / 1000, perf_counter=lambda: 1 + self.ms / 1000)
         for module in "claim_state", "claims_ahead", "pace", "slots":
             monkeypatch.setattr(f"treadle.worker.{module}.time", clock)
-        self.app = App("memory://")
+        self.app = app or App("memory://")
         self.plain = self.app.task(name="plain")(lambda: None)
         self.other = self.app.task(name="other", **other or {})(lambda n=0: None)
-        self.round_trip, self.handler, self.slots, self.limited = round_trip, handler, SLOTS, set()
+        self.round_trip, self.handler, self.slots = round_trip, handler, SLOTS
         self.running, self.lent, self.started, self.handed_back = {}, {}, [], []
         self.in_flight, self.most_waiting = None, 0
         context = self.app._context
+        write_declarations(self.app.store, context.declarations(["plain", "other"]), as_worker=True)
         settings = WorkerSettings(None, None, SLOTS, 30, 1, 1, isolated=2)
-        self.state = ClaimState(context, settings, self, print, HistoryRecorder(context), lambda: self.limited)
+        self.state = ClaimState(context, settings, self, print, HistoryRecorder(context))
         self.state.note_round_trip(round_trip / 1000)
         self.state.start_claiming(one_round=False)
 
@@ -98,6 +101,41 @@ def test_slots_stay_busy_and_jobs_start_in_order(worker):
     assert [claim.id for claim in worker.started] == [job.id for job in jobs[: len(worker.started)]]
 
 
+@pytest.mark.parametrize("slots", [1, 2, SLOTS])
+@pytest.mark.parametrize("options", [{"limits": [Concurrency(99)]}, {"isolated": True}])
+def test_jobs_start_in_order_among_those_of_a_task_that_may_not_wait(monkeypatch, slots, options):
+    worker = Worker(monkeypatch, other=options)
+    worker.slots = slots
+    jobs = worker.enqueue(worker.plain, 20 * slots) + worker.enqueue(worker.other, 1) + worker.enqueue(worker.plain, 30)
+    worker.run(1300)
+    assert (worker.most_waiting > 0, worker.handed_back) == (True, [])
+    # Where the isolated job has a request of its own, it may share an exchange with later jobs.
+    places = {claim.id: place for place, claim in enumerate(worker.started)}
+    assert abs(places.pop(jobs.pop(20 * slots).id) - 20 * slots) < slots
+    assert list(places) == [job.id for job in jobs]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"isolated": True},
+        {"limits": [Concurrency(2)]},
+        {"limits": [Concurrency(1, per="n")]},
+        {"limits": [Rate(2, 3600)]},
+        {"limits": [Ordered(per="n")]},
+    ],
+)
+def test_a_held_backlog_does_not_keep_others_from_being_claimed_ahead(monkeypatch, app, options):
+    worker = Worker(monkeypatch, handler=60_000, other=options, app=app)
+    app.enqueue_many([worker.other.prepare(n % 2) for n in range(40)])
+    worker.run(1100)
+    worker.handler = 20
+    worker.enqueue(worker.plain, 200)
+    worker.state.nudge()
+    worker.run(200)
+    assert (worker.run(100) > 0.98, [claim.task for claim in worker.started].count("other")) == (True, 2)
+
+
 @pytest.mark.parametrize(("round_trip", "handler"), [(1, 10), (5, 120)])
 def test_none_is_claimed_ahead_if_the_store_is_near_or_handlers_are_long(monkeypatch, round_trip, handler):
     worker = Worker(monkeypatch, round_trip=round_trip, handler=handler)
@@ -134,7 +172,7 @@ def test_other_jobs_are_found_though_every_exchange_has_free_slots(monkeypatch, 
 
 @pytest.mark.parametrize("record", ["task:other", "queue:limited"])
 def test_a_limit_that_only_the_store_knows_of_counts_too(worker, record):
-    worker.limited.add(record)
+    Driver(worker.app.store).limit(rule(99), on=record)
     worker.run_until_some_wait()
     ids = {job.id for job in worker.enqueue(worker.other.using(queue="limited"), 10)}
     for _ in range(350):

@@ -125,8 +125,9 @@ class Store(Protocol):
         `expires_at` has come is never claimed.
 
         A request that is `ahead` is the only one of its exchange. It ends, in all its queues, at the first job that is
-        unfit to wait, and leaves that job as it is. Such a job has an `expires_at`, a dedupe key that its start frees,
-        keys, ordered gates or a LIMITS record, or is due its last attempt: its spec's "attempts", or DEFAULT_ATTEMPTS.
+        unfit to wait, and leaves that job as it is. Such a job is of one of the `unfit_tasks`, or has an `expires_at`,
+        a dedupe key that its start frees, keys, ordered gates or a LIMITS record, or is due its last attempt: its
+        spec's "attempts", or DEFAULT_ATTEMPTS.
 
         A job starts only at the front of all its ordered gates, and with all the permits that the LIMITS records
         of its task and its queue ask for. Otherwise it takes none, and is parked on a gate that is shut, where claims

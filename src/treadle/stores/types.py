@@ -243,6 +243,7 @@ class ClaimRequest(NamedTuple):
     limit: int
     turn: int = 0  # of the queues that have work, sorted by name, number `turn` modulo their count goes first
     ahead: bool = False  # the jobs may wait for a slot or be handed back, so take only those that are fit to wait
+    unfit_tasks: Sequence[str] = ()  # with `ahead`, those of `tasks` whose jobs are never fit to wait
 
 
 class Claim(NamedTuple):

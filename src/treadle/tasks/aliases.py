@@ -91,7 +91,10 @@ class Aliases:
         """An exchange that also claims the jobs of aliases. Each claim that it returns has its task's current name."""
         if not self._task_of:
             return store.exchange(owner, number, outcomes, requests)
-        widened = [request._replace(tasks=self.all_names(request.tasks)) for request in requests]
+        widened = [
+            each._replace(tasks=self.all_names(each.tasks), unfit_tasks=self.all_names(each.unfit_tasks))
+            for each in requests
+        ]
         reply = store.exchange(owner, number, outcomes, widened)
         claims = [
             each._replace(task=self._task_of[each.task]) if each.task in self._task_of else each

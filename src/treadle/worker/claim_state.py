@@ -2,7 +2,7 @@
 
 import time
 from bisect import bisect_left
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import accumulate, chain
 from math import inf
 from operator import attrgetter
@@ -34,7 +34,6 @@ class ClaimState:
     """Decides what each exchange carries, and starts the jobs in each reply. It never calls the store.
 
     `deliver` must run the receipts' callbacks in order on another thread, and then post `receipts_delivered`.
-    `limited` gives the names of the store's LIMITS records.
     """
 
     def __init__(
@@ -44,7 +43,6 @@ class ClaimState:
         executor: Executor,
         deliver: Callable[[list[Receipt]], None],
         history: HistoryRecorder,
-        limited: Callable[[], Collection[str]],
     ) -> None:
         self._history = history
         self._settings = settings
@@ -54,7 +52,7 @@ class ClaimState:
         tasks = settings.task_names(context)
         self._batches = Batches({name: each for name in tasks if (each := context.definitions[name].batching)})
         self._slots = Slots(context, settings)
-        self._ahead = ClaimsAhead(context, settings, limited)
+        self._ahead = ClaimsAhead(context, settings)
         self._pace = self._ahead.pace
 
         self._held: set[AttemptKey] = set()  # each job, from its claim until the store has answered its outcome
@@ -298,8 +296,8 @@ class ClaimState:
         puts_off_claim = not (claim_is_due or requests) and self._notices.are_awaited(outcomes)
         if self._claiming and not puts_off_claim:
             free = min(self._free_slots(capacity, len(outcomes)), (capacity + 1) // 2 if halves else capacity)
-            if ahead and (request := self._ahead.request(max(free, 0), ahead - len(self._ahead), turn)):
-                requests, spare = [request], request.limit - max(free, 0)
+            if spare := max(ahead - len(self._ahead), 0):
+                requests = [self._ahead.request(slots.startable_tasks, max(free, 0) + spare, turn)]
             else:
                 is_busy = had_work and bool(outcomes)
                 is_asking = bool(self._unanswered) and slots.asks_for_isolated(self._unanswered[0].requests)
@@ -313,8 +311,6 @@ class ClaimState:
         exchange.puts_off_claim = puts_off_claim
         if ahead or self._ahead:
             exchange.is_in_background, exchange.asks_ahead = True, bool(spare)
-            if wanted and not spare:
-                self._ahead.note_probe()
         return exchange
 
     def _may_overlap(self, capacity: int) -> bool:
@@ -346,7 +342,7 @@ class ClaimState:
         ended = self._held.intersection(chain(map(key_of, self._outcomes), *(each.keys for each in unanswered)))
         running, starting = self._slots_held - len(ended), []
         if ahead and not self._slots.retaking:
-            reserved = max(sum([each.wanted for each in unanswered]), ahead.needs_probe)
+            reserved = sum([each.wanted for each in unanswered])
             starting = ahead.take(self._executor.capacity() - running - reserved)
         self._pace.note_running(running + len(starting))
         if starting:
@@ -388,7 +384,7 @@ class ClaimState:
     def _plan_next_poll(self, exchange: Exchange, reply: ExchangeReply) -> None:
         wait = 0.0
         # An exchange that a later one overtook claims nothing, and so does not show that there is no work.
-        # Nor does one that asked ahead, which leaves some jobs out.
+        # Nor does one that asked ahead, which may have ended at a job that is unfit to wait.
         is_short = len(reply.claims) < exchange.wanted and exchange.number == self._number and not exchange.asks_ahead
         if is_short and not self._slots.passed_over_isolated(exchange.requests, self._batches.forming):
             next_due = inf if reply.next_at is None else (reply.next_at - reply.now) / SECOND

@@ -1,7 +1,7 @@
 """Keeps a worker's declarations in the store for as long as it runs."""
 
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 
 from treadle.context import AppContext
@@ -38,7 +38,6 @@ class Declarer:
         self._origin = ""  # of the edition at its last whole declaration
         self._seen: object = None  # all that the last check read
         self._others: Mapping[str, str] = {}  # the DECLARED records of workers that have other limits
-        self._limited: Collection[str] = ()
         self._damaged: Mapping[str, str] = {}  # the LIMITS records that it has logged
         self._new_orders: list[tuple[float, NewOrders]] = []  # each with the time by which every producer knows of it
 
@@ -53,14 +52,9 @@ class Declarer:
         if self._declared.record_name:
             store = self._context.store
             self._note(write_declarations(store, self._declared, as_worker=True, only_limits=True, force_edition=True))
-        self._limited = frozenset(all_records(self._context.store, LIMITS))
         for _ in range(_FIRST_READS):
             self._read_edition()
         self._check_at = time.monotonic() + _INTERVAL
-
-    def limited(self) -> Collection[str]:
-        """The names of the store's LIMITS records, as of the latest check. Any thread may call this."""
-        return self._limited
 
     def check(self) -> bool:
         """Mends what has changed in the store, at most once a second. Returns whether the store had lost its data."""
@@ -70,7 +64,6 @@ class Declarer:
         store = self._context.store
         edition, *own_record = self._read_edition()
         limits, trusts = all_records(store, LIMITS), self._lease.trusts_others()
-        self._limited = frozenset(limits)
         left = self._others.keys() - live_records(store) if self._others and trusts else set()
         was_lost = False
         if left or (edition, own_record, limits) != self._seen:

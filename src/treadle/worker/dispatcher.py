@@ -143,9 +143,7 @@ class Dispatcher:
         self._in_loop.set()
         self.tried_store.set()
         try:
-            state = ClaimState(
-                self._context, self._settings, executor, self._deliver, self.history, self.declarer.limited
-            )
+            state = ClaimState(self._context, self._settings, executor, self._deliver, self.history)
             self._loop(state, listener, senders, pipelining)
         finally:
             self._in_loop.clear()

@@ -38,6 +38,11 @@ class Slots:
         """How many more isolated jobs may run."""
         return self._settings.isolated - len(self._isolated - self.lent)
 
+    @property
+    def startable_tasks(self) -> list[str]:
+        """The tasks whose jobs a free slot could start."""
+        return self._tasks if self.isolated_room > 0 else self._shared_tasks
+
     def has_room(self, free: int) -> bool:
         """Whether some job could start in these free slots."""
         return free > 0 and (not self._has_only_isolated or self.isolated_room > 0)

@@ -118,6 +118,7 @@ requests = st.builds(
     limit=among([9, 1, 2]),
     turn=among([0, 1]),
     ahead=among([False, False, False, True]),
+    unfit_tasks=among([(), ("u",)]),
 )
 lease_owners = among([WORKER, OTHER])
 sizes = among([2, 1, 3])
@@ -219,7 +220,7 @@ class StoreMachine(RuleBasedStateMachine):
             for job, claim in zip(started, reply.claims, strict=True):
                 assert model.obstacle(job, request) in (None, MAY_BE_RESERVED), f"{job.id} must not start"
                 assert not model.lacks_a_key(job), f"{job.id} must not start without its keys"
-                assert not request.ahead or model.is_fit_to_wait(job), f"{job.id} must not be claimed ahead"
+                assert not request.ahead or model.is_fit_to_wait(job, request), f"{job.id} must not be claimed ahead"
                 passed_over[job.id] = {
                     other.id
                     for other in model.startable(request)

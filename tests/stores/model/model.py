@@ -405,17 +405,18 @@ class Model:
     def startable(self, request: ClaimRequest, at: Micros | None = None) -> list[ModelJob]:
         return [job for job in self.jobs.values() if self.obstacle(job, request, at) is None]
 
-    def is_fit_to_wait(self, job: ModelJob) -> bool:
+    def is_fit_to_wait(self, job: ModelJob, request: ClaimRequest) -> bool:
         """Whether a request that is `ahead` may take the job."""
         dedupe = job.template.dedupe
         frees_key = dedupe and dedupe.frees == "started" and self.key_holder(dedupe.key) is job
         is_limited = job.keys or job.template.ordered_gates or self.rules(job)
-        return not (is_limited or frees_key or job.expires_at or job.attempt + 1 >= DEFAULT_ATTEMPTS)
+        is_last = job.attempt + 1 >= DEFAULT_ATTEMPTS
+        return not (job.task in request.unfit_tasks or is_limited or frees_key or job.expires_at or is_last)
 
     def may_stop_ahead(self, request: ClaimRequest) -> bool:
         """Whether a request that is `ahead` may have met a job that is unfit to wait."""
         return any(
-            job.state == "ready" and not self.is_fit_to_wait(job) and self.is_asked_for(job, request)
+            job.state == "ready" and not self.is_fit_to_wait(job, request) and self.is_asked_for(job, request)
             for job in self.jobs.values()
         )
 

@@ -124,7 +124,7 @@ def exchange(
             None if each.queues is None else list(each.queues),
             each.limit,
             each.turn,
-            each.ahead,
+            dict.fromkeys(each.unfit_tasks) if each.ahead else None,
         )
         for each in claim_requests
     ]

@@ -106,7 +106,7 @@ def outcome_columns(outcomes: Sequence[Outcome]) -> dict[str, object]:
 def claim_request(request: ClaimRequest) -> dict[str, object]:
     """Encodes a claim request but for its tasks, which go outside the JSON."""
     queues = None if request.queues is None else name_set(request.queues)
-    ahead = {"ahead": True} if request.ahead else {}
+    ahead = {"unfit_tasks": name_set(request.unfit_tasks)} if request.ahead else {}
     return {"queues": queues, "limit": request.limit, "turn": request.turn, "task_count": len(request.tasks), **ahead}
 
 

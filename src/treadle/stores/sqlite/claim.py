@@ -1,6 +1,8 @@
 """Choosing the jobs that start."""
 
 import json
+from collections.abc import Sequence
+from functools import partial
 from heapq import heappop, heappush
 from operator import itemgetter
 from typing import NamedTuple
@@ -67,7 +69,7 @@ class Claimer:
         first = request.turn % len(queues) if queues else 0
         queues = queues[first:] + queues[:first]
         goal = len(self.claims) + request.limit
-        take = self._take_ahead if request.ahead else self._take
+        take = partial(self._take_ahead, request.unfit_tasks) if request.ahead else self._take
         while queues and len(self.claims) < goal:
             share, extra = divmod(goal - len(self.claims), len(queues))
             exhausted = {queue for at, queue in enumerate(queues) if not take(lanes[queue], share + (at < extra))}
@@ -102,14 +104,15 @@ class Claimer:
             size = min(size * 4, READ_BATCH)  # jobs are parking, so read further ahead
         return len(self.claims) == goal
 
-    def _take_ahead(self, lanes: list[int], count: int) -> bool:
+    def _take_ahead(self, unfit_tasks: Sequence[str], lanes: list[int], count: int) -> bool:
         """As `_take`, but it stops the request at the first job that is unfit to wait."""
         if self.stopped:
             return False
         window = self._lanes.read(lanes, count)
         unfit = set(self._tx.sql.json("unfit_to_wait", to_json(list(map(_seq_of, window))), DEFAULT_ATTEMPTS))
         for at, row in enumerate(window):
-            if _seq_of(row) in unfit or self._limits.govern_any([_lane_of(row)]):
+            _, task = self._lanes.names[_lane_of(row)]
+            if task in unfit_tasks or _seq_of(row) in unfit or self._limits.govern_any([_lane_of(row)]):
                 self._take(lanes, at)
                 self.stopped = True
                 return False

@@ -54,6 +54,7 @@ class ClaimTests:
             {"keys": (("gate", "x"),)},
             {"ordered_gates": (OrderedGate("ordered", False),)},
             {"task": "u"},
+            {"task": "named"},
         ],
         ids=lambda options: next(iter(options)),
     )
@@ -66,10 +67,11 @@ class ClaimTests:
         jobs.add("behind")
         jobs.add("elsewhere", queue="q")
         before = jobs["unfit"]
+        request = ClaimRequest([*TASKS, "named"], None, 20, ahead=True, unfit_tasks=["named", "tt"])
         for expected in ["a", "b", "c"], []:
-            assert ids(jobs.exchange(requests=[ClaimRequest(TASKS, None, 20, ahead=True)]).claims) == expected
+            assert ids(jobs.exchange(requests=[request]).claims) == expected
         assert jobs["unfit"] == before
-        assert jobs.claim(queues=["default"]) == ["unfit", "behind"]
+        assert ids(jobs.exchange(requests=[ClaimRequest(request.tasks, ["default"], 20)]).claims) == ["unfit", "behind"]
 
     def test_a_claim_ahead_is_shared_among_queues_and_leaves_a_last_attempt(self, jobs: Driver) -> None:
         fill(jobs, p=5, q=1)

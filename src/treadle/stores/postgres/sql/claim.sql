@@ -139,7 +139,8 @@ END $$;
 
 -- Claims up to `wanted` jobs of the tasks from one queue. At a job that is unfit to wait it spends the work budget,
 -- which ends the request in the other queues too.
-CREATE FUNCTION treadle.claim_ahead(claimed treadle.claim_result, in_queue text, tasks jsonb, wanted integer)
+CREATE FUNCTION treadle.claim_ahead(
+    claimed treadle.claim_result, in_queue text, tasks jsonb, unfit_tasks jsonb, wanted integer)
 RETURNS treadle.claim_result LANGUAGE plpgsql AS $$
 DECLARE
     goal integer := claimed.jobs + wanted;
@@ -157,7 +158,7 @@ BEGIN
         chosen := '{}';
         FOR job IN SELECT * FROM (  -- locked as in `claim_slow`
             SELECT ctid, id, priority, rank, seq, attempt, spec, args IS NULL AS large,
-                num_nonnulls(expires_at, keys, ordered_gates, woken_from, rules -> task) > 0
+                num_nonnulls(expires_at, keys, ordered_gates, woken_from, rules -> task, unfit_tasks -> task) > 0
                     OR (dedupe IS NOT NULL AND dedupe_frees = 'started') AS is_constrained
             FROM treadle.live WHERE ctid = ANY (candidates.seen) OFFSET 0 FOR UPDATE SKIP LOCKED
         ) AS locked WHERE ctid = ANY (candidates.seen) ORDER BY priority, rank, seq
@@ -419,7 +420,8 @@ DECLARE
     wanted_queues text[];  -- NULL is all
     job_limit integer := (request ->> 2)::integer;
     turn bigint := (request ->> 3)::bigint;  -- chooses the queue that goes first
-    is_ahead boolean := request -> 4 = 'true';
+    unfit_tasks jsonb := request -> 4;  -- as `wanted_tasks`, or null if the request is not `ahead`
+    is_ahead boolean := unfit_tasks <> 'null';
     goal integer := claimed.jobs + job_limit;
     queues text[];
     all_have_work boolean;  -- true if the last job of each queue is of a wanted task
@@ -473,7 +475,7 @@ BEGIN
             EXIT WHEN wanted = 0;
             jobs_before := claimed.jobs;
             IF is_ahead THEN
-                claimed := treadle.claim_ahead(claimed, queues[n], wanted_tasks, wanted);
+                claimed := treadle.claim_ahead(claimed, queues[n], wanted_tasks, unfit_tasks, wanted);
             ELSE
                 claimed := treadle.claim_from_queue(claimed, queues[n], wanted_tasks, wanted);
             END IF;

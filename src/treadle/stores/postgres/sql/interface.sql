@@ -158,7 +158,8 @@ BEGIN
             'owner', jsonb_build_array(holder_id, (extract(epoch FROM lease) * 1e6)::bigint), 'number', round,
             'tokens', '{}'::jsonb, 'results', '{}'::jsonb, 'outcomes', '[]'::jsonb,
             'claim_requests', jsonb_build_array(
-                jsonb_build_array(jsonb_build_object(wanted, NULL), NULL, jobs - taken, (random() * 1e6)::integer))));
+                jsonb_build_array(
+                    jsonb_build_object(wanted, NULL), NULL, jobs - taken, (random() * 1e6)::integer, NULL))));
         SELECT count(*) INTO taken FROM treadle.running WHERE holder = holder_id;
         replied_at := reply ->> 0;
         next_at := reply ->> 3;

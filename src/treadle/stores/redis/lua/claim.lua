@@ -97,7 +97,8 @@ local function claim_from_cursor(queue, cursor, goal)
   local lane, read, source, next_cursor = lane_of(cursor.lane), cursor.read, cursor.source, first_cursor(queue)
   local ids, ranks, packed_jobs = read.ids, read.ranks, read.packed_jobs
   local is_plain_source = cursor.is_unranked and not has_rules(lane)
-  local token, is_ahead = request.token, claimed.is_ahead
+  local token, is_ahead = request.token, claimed.unfit_tasks ~= nil
+  local is_unfit = is_ahead and (has_rules(lane) or string.find(claimed.unfit_tasks, SEP .. lane.task .. SEP, 1, true))
   local first = read.at -- of the jobs that the fast path has started, and that are still in the source
   for at = first, #ids do
     local id, packed = ids[at], packed_jobs[at]
@@ -111,7 +112,7 @@ local function claim_from_cursor(queue, cursor, goal)
         return true
       end
     end
-    if is_ahead and (has_rules(lane) or not lazy().can_wait(id, packed)) then
+    if is_ahead and (is_unfit or not lazy().can_wait(id, packed)) then
       claimed.work_budget = 0 -- which ends the request in the other queues too
       changed_sources[source] = true
       remove_started(read, first, at - 1)
@@ -232,7 +233,7 @@ local function fill_request(claim_request, tasks)
   if claim_request.limit <= 0 then return true end
   local queues = rotated(queues_with_work(claim_request, tasks), claim_request.turn)
   local goal = claimed.count + claim_request.limit
-  claimed.is_ahead = claim_request.ahead
+  claimed.unfit_tasks = claim_request.unfit_tasks
   while #queues > 0 and claimed.count < goal do
     local share, extra = math.floor((goal - claimed.count) / #queues), (goal - claimed.count) % #queues
     for at, queue in ipairs(queues) do

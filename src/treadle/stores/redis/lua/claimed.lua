@@ -12,7 +12,7 @@
 -- What this exchange has claimed so far.
 local claimed = {
   count = 0,
-  is_ahead = false, -- as is the claim request that is being filled
+  unfit_tasks = nil, -- of the claim request that is being filled, if it is `ahead`
   ids = {},
   args = {}, -- false for large arguments, which Lua would copy and hash: the client reads those
   groups = {}, -- a flat list of each group's size, task, queue, spec, attempt, errors, enqueued_at and run_at
