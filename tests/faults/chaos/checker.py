@@ -56,7 +56,8 @@ class Checker:
                 yield f"{job.task} {id} has the result {job.result}, which is not its last attempt's: {runs}"
 
     def _reruns(self) -> Iterator[str]:
-        sent = {each.id: each.sent for each in self._history.accepted}
+        # An enqueue that a deduped job absorbed may have come long after the fault that struck that job.
+        sent = {each.id: each.sent for each in self._history.accepted if each.created}
         for id, runs in self._history.runs.items():
             # An attempt that left no line was claimed by a worker that was struck before it could begin.
             if runs[0].attempt > 1 and not self._struck(None, sent.get(id, 0), runs[0].began):
