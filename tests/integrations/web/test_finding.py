@@ -25,9 +25,10 @@ def bill(app):
 
 
 def refresh(tab):
-    """Runs the page's clock until it has refreshed once more."""
-    tab.evaluate("window.done = false; addEventListener('refreshed', () => (window.done = true), {once: true})")
-    until(lambda: tab.clock.run_for(500) or tab.evaluate("window.done"))
+    """Runs the page's clock until it shows the store as of now. A refresh under way may have read it earlier."""
+    for _ in range(2):
+        tab.evaluate("window.done = false; addEventListener('refreshed', () => (window.done = true), {once: true})")
+        until(lambda: tab.clock.run_for(500) or tab.evaluate("window.done"))
 
 
 def test_an_open_page_keeps_up_and_says_when_it_cannot(app, bill, root, page):
