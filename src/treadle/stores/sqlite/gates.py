@@ -10,6 +10,7 @@ import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, fields
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from treadle.stores.encoding import to_json
@@ -55,8 +56,11 @@ class GateState:
 
 
 _UNUSED = GateState().row()  # a gate in this state has no row
-_BESIDE_PERMITS = _UNUSED[1:]
-_DRAWN = [each.name for each in fields(GateState)].index("drawn")
+_COLUMNS = [each.name for each in fields(GateState)]
+_DRAWN, _IDLE_AT = _COLUMNS.index("drawn"), _COLUMNS.index("idle_at")
+_beside_permits = itemgetter(*(at for at, name in enumerate(_COLUMNS) if name != "held"))
+_beside_rate = itemgetter(*map(_COLUMNS.index, ["held", "parked", "opens_at", "reservations"]))
+_ONLY_PERMITS = _beside_permits(_UNUSED)
 
 
 class Gates:
@@ -273,9 +277,11 @@ class Gates:
                 continue
             if row == _UNUSED:
                 unused.append(name)
-            elif row[1:] == _BESIDE_PERMITS:
+            elif _beside_permits(row) == _ONLY_PERMITS:
                 permits.append((name, gate.held))
-            elif stored is not _UNUSED and row[:3] == stored[:3] and row[3] >= stored[3] and row[7] == stored[7]:
+            elif (
+                stored is not _UNUSED and _beside_rate(row) == _beside_rate(stored) and gate.idle_at >= stored[_IDLE_AT]
+            ):
                 rates.append((name, gate.idle_at, gate.starts, gate.drawn, gate.drawn_at))
             else:
                 whole.append((name, *row))
