@@ -15,6 +15,7 @@ from treadle.jobs.shared_limits import check_shared_limit
 from treadle.jobs.waiters import Waiter, add_waiter, remove_waiter
 from treadle.model.call_threads import in_thread
 from treadle.model.errors import TreadleError
+from treadle.model.loop_event import LoopEvent
 from treadle.stores.protocol import JoiningStore
 from treadle.stores.types import FINISHED, StoredJob
 
@@ -81,23 +82,14 @@ class Wait:
 
     async def auntil_changed(self, job: StoredJob, end: float, *, sees_all: bool = False) -> StoredJob | None:
         """The async form of `until_changed`."""
-        store, loop = self._context.store, asyncio.get_running_loop()
-        woken: asyncio.Future[None] = loop.create_future()
-
-        def wake() -> None:
-            with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(woken.set_result, None)
-
-        waiter = Waiter(job, wake, sees_all=sees_all)
+        store, changed = self._context.store, LoopEvent()
+        waiter = Waiter(job, changed.set, sees_all=sees_all)
         await self._aprepare(job)
         try:
             if not add_waiter(store, waiter):
                 await asyncio.sleep(_poll_seconds(end))
                 return (await in_thread(store.get, [job.id], payloads=False)).get(job.id)
-            while (seconds := self._step(end)) > 0:
-                await asyncio.wait([woken], timeout=seconds)
-                if woken.done():
-                    break
+            while (seconds := self._step(end)) > 0 and not await changed.wait(seconds):
                 await self._aprepare(job)
         finally:
             remove_waiter(store, waiter)

@@ -17,6 +17,7 @@ from treadle.jobs.spec import with_workflow
 from treadle.jobs.waiting import Wait
 from treadle.model.call_threads import in_thread
 from treadle.model.errors import TreadleError
+from treadle.model.loop_event import LoopEvent
 from treadle.stores.types import MAX_WRITE_CHARS, Change, StoredJob
 from treadle.workflows import links
 from treadle.workflows.failed_steps import current_task
@@ -188,23 +189,7 @@ class InPlaceWait:
 
 
 async def _until_done(future: Future[None], seconds: float) -> None:
-    """Waits for a future of another thread, with fewer turns of the loop than `asyncio.wait` takes."""
-    if future.done():
-        return
-    loop = asyncio.get_running_loop()
-    woken: asyncio.Future[None] = loop.create_future()
-
-    def wake() -> None:
-        if not woken.done():
-            woken.set_result(None)
-
-    def wake_from_thread(_: object) -> None:
-        with suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(wake)
-
-    future.add_done_callback(wake_from_thread)
-    timer = loop.call_later(seconds, wake)
-    try:
-        await woken
-    finally:
-        timer.cancel()
+    if not future.done():
+        done = LoopEvent()
+        future.add_done_callback(lambda _: done.set())
+        await done.wait(seconds)
