@@ -11,6 +11,7 @@ from typing import Any
 
 from treadle.app import App, Lifespan, as_lifespan, context_of
 from treadle.context import OpenTransaction, TransactionProvider
+from treadle.enqueue.call import Call
 from treadle.enqueue.transactions.drivers import TransactionAdapter
 from treadle.enqueue.transactions.drivers import adapt as adapt_transaction
 from treadle.jobs.attempt import StoredOutcome
@@ -27,7 +28,7 @@ from treadle.model.exception_trees import leaves
 from treadle.model.names import check_count, new_id
 from treadle.model.times import to_datetime
 from treadle.model.worker_hooks import WorkerDefaults, WorkerHooks
-from treadle.schedules.last_run import pass_run_on
+from treadle.schedules.continued_run import continue_run
 from treadle.stores.protocol import Store
 from treadle.tasks.options import check_defaults, check_inherit, check_job_options
 from treadle.tasks.task import Task, definition_of, new_task, registered_in
@@ -64,12 +65,14 @@ __all__ = [
     "count_as_retried",
     "deciding_error",
     "earlier_errors",
+    "enqueue_as_continuation",
     "for_enqueue_only",
     "handler_of",
     "has_async_handler",
     "has_substitute_store",
     "has_timeout",
     "is_in_handler",
+    "is_in_transaction",
     "is_observed",
     "is_registered",
     "joins_transaction",
@@ -81,7 +84,6 @@ __all__ = [
     "on_interruption",
     "outside_the_loop",
     "pass_arguments_as_stored",
-    "pass_schedule_run_on",
     "prefer_isolation",
     "provide_defaults",
     "provide_lifespan",
@@ -138,6 +140,12 @@ def joins_transaction(app: App) -> bool:
     """Whether an enqueue from the calling thread would be written in a framework's open transaction."""
     provider = context_of(app).transactions
     return provider is not None and provider.current(must_wait=False).tx is not None
+
+
+def is_in_transaction(app: App) -> bool:
+    """Whether a rollback of a framework's open transaction would drop an enqueue from the calling thread."""
+    provider = context_of(app).transactions
+    return provider is not None and provider.current(must_wait=False) != OpenTransaction()
 
 
 def check_can_wait(app: App, what: str) -> None:
@@ -291,9 +299,9 @@ def has_timeout(job: RunningJob) -> bool:
     return read_spec(attempt_of(job).claim.spec).timeout is not None
 
 
-def pass_schedule_run_on(app: App, job: RunningJob, id: str) -> None:
-    """If the job is a schedule's run, the job `id` that carries on its work takes its place, and gives the outcome."""
-    pass_run_on(context_of(app), job.id, id)
+def enqueue_as_continuation(app: App, job: RunningJob, calls: Sequence[Call[Any]]) -> None:
+    """Enqueues calls that carry on a job's work. If the job is a schedule's run, the first gives the run's outcome."""
+    continue_run(context_of(app), attempt_of(job).claim, calls)
 
 
 def was_retried(job: RunningJob | JobInfo[Any]) -> bool:

@@ -1,6 +1,6 @@
 """Stores the jobs of some calls, all or none: at once, in a user's transaction, or after one commits."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, cast
@@ -35,6 +35,7 @@ class EnqueueBatch:
     _order: DependencyOrder | None = None
     _reads_meta = False  # whether some job's key comes from its meta
     _has_custom_id = False
+    enqueue: Callable[[Sequence[NewJob]], list[Enqueued]] | None = None  # for `store`, in place of the store's own
 
     def __init__(self, context: AppContext, calls: Iterable[PreparedCall], tx: object = None) -> None:
         self._context = context
@@ -69,6 +70,10 @@ class EnqueueBatch:
             else job._replace(template=job.template._replace(priority=priority))
             for call, job in zip(self._ordered_calls, jobs, strict=True)
         ]
+
+    def change_templates(self, change: Callable[[JobTemplate], JobTemplate]) -> None:
+        """Changes each job, before middleware sees it."""
+        self._jobs = [job._replace(template=change(job.template)) for job in self._jobs]
 
     def ids(self) -> list[str]:
         """The id of each call's job, unless another job absorbs it."""
@@ -111,7 +116,7 @@ class EnqueueBatch:
             check_dependencies(self._awaited_commits())
         if self._tx is None:
             store = context.store
-            return self._stored(jobs, store.enqueue(context.stored_rules.apply(store, jobs)))
+            return self._stored(jobs, (self.enqueue or store.enqueue)(context.stored_rules.apply(store, jobs)))
         return self._stored(jobs, run_in_transaction(context, self._tx, _writer(context, jobs)))
 
     def _make_jobs(self) -> list[NewJob]:

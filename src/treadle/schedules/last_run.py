@@ -10,7 +10,7 @@ from treadle.jobs.updates import update_with_retry
 from treadle.model.stored import parsed, to_text
 from treadle.schedules.overlap import JOBS, OUTCOMES, RecentJobs, read_jobs
 from treadle.stores.protocol import Store
-from treadle.stores.types import FINISHED, Change, Micros, Patch, Put, State, StoredJob
+from treadle.stores.types import FINISHED, Micros, Patch, Put, State, StoredJob
 
 
 class LastRun(NamedTuple):
@@ -73,13 +73,3 @@ def _followed(names: Mapping[str, str], job: StoredJob) -> Patch | None:
         return None
     spec, is_due = with_options(job.spec, schedule_name=names[job.id]), job.needs_followup or job.state in FINISHED
     return Patch(job.id, job.version, {"spec": spec, "has_followup": True, "needs_followup": is_due})
-
-
-def pass_run_on(context: AppContext, old: str, new: str) -> None:
-    """Makes the job `new` stand for the schedule's run that the job `old` stood for, if there is such a run."""
-    store = context.store
-    if (job := store.get([old], payloads=False).get(old)) and (name := read_spec(job.spec).schedule_name):
-        while old in (recent := RecentJobs(store, [name])):
-            if store.apply(Change(puts=recent.replacing({old: new}))) is not None:
-                return follow(context, name, [new])
-    return None

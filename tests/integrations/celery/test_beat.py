@@ -9,6 +9,7 @@ import pytest
 from celery import Celery, signals
 from celery.beat import BeatLazyFunc, Service
 from celery.schedules import crontab, schedule
+from support.waiting import until
 
 from treadle import App, InvalidOption
 from treadle.contrib.celery import adopt
@@ -23,10 +24,10 @@ class Custom(schedule):
     pass
 
 
-def project(entries, app=None, **settings):
+def project(entries, app=None, isolated=True, **settings):
     """An adopted app whose task `note` lists its requests."""
     celery, app, seen = Celery("shop", set_as_current=False, fixups=[]), app or App("memory://"), []
-    adopt(celery, app)
+    adopt(celery, app, isolated=isolated)
     celery.conf.update(beat_schedule=entries, **settings)
 
     @celery.task(name="note", bind=True, shared=False)
@@ -243,3 +244,26 @@ def test_an_entrys_outcome_is_that_of_its_tasks_last_try():
         [failed] = app.jobs.filter(task="flaky", state="failed")
         app.job(failed.id).remove()
         assert [(each.last_job, each.last_state) for each in app.schedules] == [(failed.id, "failed")]
+
+
+def test_an_entrys_outcome_follows_retries_that_outrun_their_senders(app):
+    celery, _, _ = project({"x": {"task": "flaky", "schedule": 600}}, app, isolated=False)
+    seen = []
+
+    @celery.task(name="flaky", bind=True, shared=False)
+    def flaky(self):
+        raise self.retry(countdown=0, max_retries=2)
+
+    @app.enqueue_middleware
+    def outrun(jobs):
+        yield
+        if jobs[0].task == "flaky":  # the new job runs to its end before its sender does anything more
+            until(lambda: app.job(jobs[0].id).info().finished_at)
+            seen.append(next(iter(app.schedules)).last_state)
+
+    with app.worker(concurrency=4):
+        app.schedules.run_now("beat.shop:x")
+        until(lambda: len(seen) == 3 and not app.jobs.filter(state="running").count())
+    [failed] = app.jobs.filter(task="flaky", state="failed")
+    assert [(each.last_job, each.last_state) for each in app.schedules] == [(failed.id, "failed")]
+    assert seen == ["failed"] * 3

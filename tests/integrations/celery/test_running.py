@@ -348,6 +348,31 @@ def test_a_chord_a_purge_and_a_revocation_join_a_transaction_on_the_stores_sqlit
     app.close()
 
 
+def test_a_retry_outlives_the_transaction_that_its_exception_rolls_back(tmp_path):
+    app, celery = App(f"sqlite:///{tmp_path}/jobs.db"), Celery(fixups=[])
+    adopt(celery, app, isolated=False)
+    add, opened = declare(celery, lambda a, b: a + b, "add"), []
+    provide_transactions(app, SimpleNamespace(current=lambda must_wait: OpenTransaction(*opened)))
+
+    @celery.task(bind=True)
+    def flaky(self):
+        if self.request.retries:
+            return "second try"
+        with closing(sqlite3.connect(tmp_path / "jobs.db", isolation_level=None)) as connection:
+            connection.execute("BEGIN IMMEDIATE")
+            opened.append(connection)
+            try:
+                add.delay(1, 2)
+                raise self.retry(countdown=0)
+            finally:
+                opened.pop().execute("ROLLBACK")
+
+    with closing(app):
+        result = flaky.delay()
+        app.worker(concurrency=1).run(until_empty=True)
+        assert (result.state, result.result, app.jobs.filter(task="add").count()) == ("SUCCESS", "second try", 0)
+
+
 def test_an_error_that_the_tracer_does_not_see_still_fails_the_task(celery, add, errors, memory_app, sandbox):
     @celery.task
     def cancelled():

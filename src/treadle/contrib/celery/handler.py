@@ -60,7 +60,8 @@ class Handler:
             despite_outage(self._app, partial(task.backend.forget, message.id))
         if not task.acks_late:  # as Celery acknowledges a message just before it runs
             despite_outage(self._app, partial(mark_as_begun, job))
-        text, failure = self._trace(delivery.request)
+        with self._sender.keeping_retries():
+            text, failure = self._trace(delivery.request)
         if delivery.is_requeued:
             self._sender.send(message.redelivered(), [job.queue])
             return "Rejected, and enqueued again."

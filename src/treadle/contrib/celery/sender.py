@@ -1,9 +1,10 @@
 """Stores Celery's messages as jobs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import asdict
 from datetime import UTC, datetime
-from functools import partial
 from typing import Any
 
 from celery import Celery
@@ -25,9 +26,10 @@ from treadle.contrib.celery.messages import META, Message
 from treadle.contrib.celery.once import next_job_id
 from treadle.contrib.celery.outages import despite_outage
 from treadle.contrib.celery.stopping import refuse_if_stopped
-from treadle.extensions import for_enqueue_only, new_id, pass_schedule_run_on
+from treadle.extensions import enqueue_as_continuation, for_enqueue_only, is_in_transaction, new_id
 
 _AT_ONCE = 1e-6  # seconds; the least that `expires` takes
+_held: ContextVar[list[tuple[Message, Sequence[str]]] | None] = ContextVar("treadle_celery_held_retries", default=None)
 
 
 class Sender:
@@ -42,15 +44,35 @@ class Sender:
     def send(self, message: Message, queues: Sequence[str]) -> None:
         """Stores a job in each of the queues, all or none."""
         refuse_if_stopped()
+        job = self._job_carried_on_by(message)
+        if job and (held := _held.get()) is not None and is_in_transaction(self._app):
+            held.append((message, queues))
+            return
         ids = {queue: next_job_id() or new_id() for queue in queues}  # so that another try stores no second job
 
         def enqueue() -> None:
             calls = [self._prepare(message, self._options_of(message, queue, id)) for queue, id in ids.items()]
-            self._app.enqueue_many(calls)
+            if job:
+                enqueue_as_continuation(self._app, job, calls)
+            else:
+                self._app.enqueue_many(calls)
 
         despite_outage(self._app, enqueue)
-        if ids and (job := self._job_carried_on_by(message)):
-            despite_outage(self._app, partial(pass_schedule_run_on, self._app, job, next(iter(ids.values()))))
+
+    @contextmanager
+    def keeping_retries(self) -> Iterator[None]:
+        """Holds back a retry that the block's task sends inside a transaction, and sends it after the block.
+
+        `self.retry` raises, which rolls that transaction back, and would take the retry with it.
+        """
+        held: list[tuple[Message, Sequence[str]]] = []
+        token = _held.set(held)
+        try:
+            yield
+        finally:
+            _held.reset(token)
+        for message, queues in held:
+            self.send(message, queues)
 
     def _job_carried_on_by(self, message: Message) -> RunningJob | None:
         """The running job, if it is a tick of beat, or if the message is its retry or its replacement."""
