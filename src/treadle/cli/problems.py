@@ -7,6 +7,7 @@ from treadle.app import context_of
 from treadle.cli.connect import with_app
 from treadle.cli.logs import printable
 from treadle.cli.output import json_option, print_json
+from treadle.jobs.failures import FailedJobReader
 from treadle.jobs.problems import read_problems
 
 
@@ -15,7 +16,7 @@ from treadle.jobs.problems import read_problems
 @with_app
 def show_problems(app: App, as_json: bool) -> None:
     """List what needs attention, as the dashboard's overview does."""
-    problems = read_problems(context_of(app), app.queues(), app.warnings()).problems
+    problems = read_problems(context_of(app), app.queues(), app.warnings(), FailedJobReader(is_bounded=False)).problems
     for each in problems:
         if as_json:
             print_json(each)

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from treadle.context import AppContext
 from treadle.jobs.blockers import explain_seal
-from treadle.jobs.failures import Failure, Failures, read_failures
+from treadle.jobs.failures import FailedJobReader, Failure, Failures, read_failures
 from treadle.jobs.lost import Attendance, LostWorker
 from treadle.jobs.sharing import read_warnings
 from treadle.jobs.stamps import stamp
@@ -24,7 +24,6 @@ from treadle.stores.types import DAMAGED_PREFIX, State
 _MAX_GROUPED = 200  # failed jobs, and as many retrying ones
 _MAX_GATES = 500
 _MAX_OVERDUE = 50
-_FAILING: tuple[Literal["failed", "retrying"], ...] = "failed", "retrying"
 _RECENT = timedelta(hours=1)  # how long a lost worker stays a problem, once it holds no job
 _LONG_WAIT = timedelta(minutes=5)  # for a job that could start
 
@@ -54,12 +53,17 @@ class Report(NamedTuple):
     lost_jobs: int
 
 
-def read_problems(context: AppContext, queues: Sequence[QueueInfo], warnings: Sequence[str]) -> Report:
+def read_problems(
+    context: AppContext, queues: Sequence[QueueInfo], warnings: Sequence[str], failed: FailedJobReader
+) -> Report:
     """Finds what needs attention, given what `App.queues` and `App.warnings` returned."""
     store = context.store
     attendance = Attendance(store)
     lost_workers, lost_jobs = attendance.lost_workers(), len(attendance.lost_jobs(_count(queues, "running")))
-    by_state = {state: read_failures(store, state, _MAX_GROUPED) for state in _FAILING}
+    by_state: dict[Literal["failed", "retrying"], Failures] = {
+        "failed": failed.read(store, sum(queue.stats.total_failed for queue in queues), _MAX_GROUPED),
+        "retrying": read_failures(store, "retrying", _MAX_GROUPED),
+    }
     problems = [
         Problem("sealed", "No job can start", f"That is because {why}.") for why in [explain_seal(store)] if why
     ]
@@ -85,7 +89,7 @@ def read_problems(context: AppContext, queues: Sequence[QueueInfo], warnings: Se
     for state, found in by_state.items():
         problems += [describe_failure(group, state, found.next_before is not None) for group in found.groups]
         if found.next_before is not None:
-            detail = f"Only the newest {len(found.scanned):,} were read, counting archived ones."
+            detail = f"Only the newest {found.passed + len(found.scanned):,} were read, counting archived ones."
             unread.append(Problem("unread", f"Older {state} jobs may need attention", detail, {"state": state}))
     problems += _queue_problems(queues, attendance) + unread
     return Report(problems, len(attendance.present), lost_jobs)
@@ -133,7 +137,7 @@ def _blocked_keys(store: Store, failed: Failures) -> tuple[list[Problem], list[P
 
     It starts from the failed jobs, so no number of healthy backlogs hides one.
     """
-    names = list(dict.fromkeys(ordered.gate for job in failed.scanned for ordered in job.ordered_gates))
+    names = failed.gates
     gates = store.gates(names[:_MAX_GATES]) if names else []
     stamps: dict[str | None, str] = {job.id: stamp(job) for job in failed.scanned}
     unread = []

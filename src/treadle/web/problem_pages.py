@@ -26,7 +26,7 @@ def overview(request: Request) -> Response:
         request,
         "overview",
         queues=queues,
-        report=read_problems(context_of(app), queues, app.warnings()),
+        report=read_problems(context_of(app), queues, app.warnings(), request.app.state.failed_jobs),
         minutes=minutes,
         spans=_MINUTES,
         charts=charts(app.activity(minutes * 60, minutes)),

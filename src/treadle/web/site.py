@@ -13,6 +13,7 @@ from starlette.types import ASGIApp
 
 from treadle import App, InvalidArguments, InvalidOption, JobNotFound, TreadleError
 from treadle.app import context_of
+from treadle.jobs.failures import FailedJobReader
 from treadle.web import (
     actions,
     confirm,
@@ -67,6 +68,7 @@ def dashboard(app: App, *, authorize: Authorize, read_only: bool = False) -> ASG
         exception_handlers={TreadleError: _explain, HTTPException: _explain},
     )
     site.state.treadle, site.state.read_only = app, read_only
+    site.state.failed_jobs = FailedJobReader()
     return site
 
 

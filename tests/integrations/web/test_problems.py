@@ -153,6 +153,40 @@ def test_archived_failures_hide_no_older_one(app, monkeypatch):
     assert client.get("/failures?before=x").status_code == 400
 
 
+@on_each_store
+def test_the_overview_reads_past_archived_failures_and_starts_again_at_a_new_one(app, backend, monkeypatch):
+    monkeypatch.setattr(failures, "MAX_SCANNED", 2)
+    task, client = app.task(nothing), mounted(app)
+    oldest, *newer = app.enqueue_many(task.prepare() for _ in range(6))
+    app.jobs.fail("broken")
+    for job in newer:
+        job.archive()
+
+    def updates(count):
+        texts = [client.get("/").text for _ in range(count)]
+        return [re.search(rf"{GREEN}|1 job failed|Only the newest \d", text)[0] for text in texts]
+
+    assert updates(4) == ["Only the newest 2", "Only the newest 4", "1 job failed", "1 job failed"]
+    assert "1 job failed" in treadle(backend, "status")
+    oldest.archive()
+    assert updates(2) == [GREEN, GREEN] and GREEN in treadle(backend, "status")
+    (new := task.enqueue()).fail("broken")
+    assert updates(1) == ["1 job failed"]
+    new.remove()
+    assert updates(3) == ["Only the newest 2", "Only the newest 4", GREEN]
+
+
+@on_sqlite
+def test_the_overview_never_reads_past_an_archived_job_that_blocks_a_key(app, monkeypatch):
+    monkeypatch.setattr(failures, "MAX_SCANNED", 2)
+    task, ordered = app.task(nothing), app.task(nothing, name="ordered", limits=[Ordered(per="key")])
+    app.enqueue_many([task.prepare(), task.prepare(), ordered.prepare("a"), task.prepare(), task.prepare()])
+    app.jobs.fail("broken")
+    app.jobs.archive()
+    client = mounted(app)
+    assert ["A failed job blocks" in client.get("/").text for _ in range(3)] == [False, True, True]
+
+
 @on_sqlite
 def test_each_error_has_its_own_group_and_redrive(app):
     task = app.task(nothing)
