@@ -16,6 +16,7 @@ from treadle.enqueue.transactions.drivers import TransactionAdapter
 from treadle.enqueue.transactions.drivers import adapt as adapt_transaction
 from treadle.jobs.attempt import StoredOutcome
 from treadle.jobs.info import JobInfo, stored_job_of
+from treadle.jobs.job_sleep import JobSleep
 from treadle.jobs.observers import OBSERVERS, AttemptError, Observer, is_observed
 from treadle.jobs.outcomes import ErrorInfo, Fail, Retry, StopReason, raised, read_errors
 from treadle.jobs.running import RunningJob, attempt_of
@@ -42,6 +43,7 @@ __all__ = [
     "LARGEST_META",
     "AttemptError",
     "Interruption",
+    "JobSleep",
     "Observer",
     "OpenTransaction",
     "StoredOutcome",

@@ -3,6 +3,7 @@
 import asyncio
 import sqlite3
 import sys
+import threading
 import time
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
@@ -17,6 +18,7 @@ from kombu.exceptions import ContentDisallowed, OperationalError
 
 from treadle import App, InvalidOption, StoreUnavailable, TreadleError, current_job
 from treadle.contrib.celery import adopt
+from treadle.contrib.celery import backend as results
 from treadle.extensions import OpenTransaction, adapt_transaction, mark_as_begun, provide_transactions
 from treadle.stores import LeaseOwner
 from treadle.testing import isolate
@@ -346,6 +348,17 @@ def test_a_chord_a_purge_and_a_revocation_join_a_transaction_on_the_stores_sqlit
         assert (result.get(timeout=20), revoked.state) == (10, "REVOKED")
         assert isinstance(purged.get(timeout=20, propagate=False), TaskRevokedError)
     app.close()
+
+
+def test_get_hears_of_the_end_of_a_task_that_its_process_sent(app, monkeypatch):
+    celery, is_waiting = Celery(fixups=[]), threading.Event()
+    adopt(celery, app, isolated=False)
+    monkeypatch.setattr(results, "_poll_pause", lambda *_: is_waiting.set() or 600)
+    result = declare(celery, lambda: is_waiting.wait(30) and "done", "slow").delay()
+    with app.worker():
+        began = time.monotonic()
+        assert result.get(timeout=30) == "done"
+        assert time.monotonic() - began < 30  # the timeout's own last poll would find the result too
 
 
 def test_a_retry_outlives_the_transaction_that_its_exception_rolls_back(tmp_path):

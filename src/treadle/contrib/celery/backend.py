@@ -23,7 +23,8 @@ from treadle.contrib.celery.records import (
     time_after,
     update,
 )
-from treadle.extensions import add_maintenance, check_can_wait
+from treadle.contrib.celery.sent_jobs import job_of
+from treadle.extensions import JobSleep, add_maintenance, check_can_wait
 from treadle.stores import Change, Micros, Put
 
 Meta = dict[str, Any]
@@ -141,36 +142,41 @@ class ResultBackend(KeyValueStoreBackend):
         max_iterations: int | None = None,
         READY_STATES: Collection[str] = states.READY_STATES,
     ) -> Iterator[tuple[str, Meta]]:
-        """Yields each task's state once it is ready. Polls start quick, and slow down to `interval`."""
+        """Yields each task's state once it is ready. Polls start quick, and slow down to `interval`.
+
+        The end of the last task's job brings the next poll forward, if this process sent that task.
+        """
         self._ensure_not_eager()
         interval = max(_DEFAULT_INTERVAL if interval is None else interval, _SHORTEST_POLL)
         waiting = dict.fromkeys(task_ids, "")  # each with the last state that `on_message` was given
         started = interval_ends = time.monotonic()
         intervals = 0
-        while waiting:
-            polled_at = time.monotonic()
-            is_new_interval = polled_at >= interval_ends
-            for id, meta in self._ensure_retryable(self._read, list(waiting), ask_former=is_new_interval).items():
-                if on_message and waiting[id] != repr(meta):
-                    waiting[id] = repr(meta)
-                    on_message(meta)
-                if meta["status"] in READY_STATES:
-                    del waiting[id]
-                    yield id, meta
-            intervals += is_new_interval
-            if not waiting or intervals == max_iterations:
-                return
-            is_late = timeout is not None and polled_at - started >= timeout
-            if on_interval and (is_new_interval or is_late):
-                on_interval()
-            if is_late:
-                raise CeleryTimeoutError("The operation timed out.")
-            now = time.monotonic()
-            if is_new_interval:
-                check_can_wait(self._treadle, f"Task {next(iter(waiting))}")
-                interval_ends = now + interval
-            pause = min(max((now - started) / 10, _SHORTEST_POLL), interval)
-            time.sleep(pause if timeout is None else max(min(pause, started + timeout - now), 0))
+        with JobSleep(self._treadle.store) as sleeper:
+            while waiting:
+                polled_at = time.monotonic()
+                is_new_interval = polled_at >= interval_ends
+                for id, meta in self._ensure_retryable(self._read, list(waiting), ask_former=is_new_interval).items():
+                    if on_message and waiting[id] != repr(meta):
+                        waiting[id] = repr(meta)
+                        on_message(meta)
+                    if meta["status"] in READY_STATES:
+                        del waiting[id]
+                        yield id, meta
+                intervals += is_new_interval
+                if not waiting or intervals == max_iterations:
+                    return
+                is_late = timeout is not None and polled_at - started >= timeout
+                if on_interval and (is_new_interval or is_late):
+                    on_interval()
+                if is_late:
+                    raise CeleryTimeoutError("The operation timed out.")
+                now = time.monotonic()
+                if is_new_interval:
+                    check_can_wait(self._treadle, f"Task {next(iter(waiting))}")
+                    interval_ends = now + interval
+                pause = _poll_pause(now - started, interval)
+                job = job_of(next(reversed(waiting))) if pause > _SHORTEST_POLL else None  # quick polls need no help
+                sleeper.sleep(pause if timeout is None else max(min(pause, started + timeout - now), 0), job)
 
     def apply_chord(self, header_result_args: tuple[str, Any], body: Any, **options: Any) -> None:
         """Opens a chord, before its header is sent."""
@@ -238,6 +244,10 @@ class ResultBackend(KeyValueStoreBackend):
     def _delete_group(self, group_id: str) -> None:
         super()._delete_group(group_id)
         self._former.delete(lambda former: former.delete_group(group_id))
+
+
+def _poll_pause(waited: float, interval: float) -> float:
+    return min(max(waited / 10, _SHORTEST_POLL), interval)
 
 
 def _replaces(state: str, retries: int | None, stored: dict[str, Any]) -> bool:

@@ -25,6 +25,7 @@ from treadle.contrib.celery.beat import tick_task_name
 from treadle.contrib.celery.messages import META, Message
 from treadle.contrib.celery.once import next_job_id
 from treadle.contrib.celery.outages import despite_outage
+from treadle.contrib.celery.sent_jobs import note_job
 from treadle.contrib.celery.stopping import refuse_if_stopped
 from treadle.extensions import enqueue_as_continuation, for_enqueue_only, is_in_transaction, new_id
 
@@ -58,6 +59,8 @@ class Sender:
                 self._app.enqueue_many(calls)
 
         despite_outage(self._app, enqueue)
+        for id in ids.values():
+            note_job(message.id, id)
 
     @contextmanager
     def keeping_retries(self) -> Iterator[None]:
