@@ -34,7 +34,6 @@ class Worker:
             self,
             self.receipts.append,
             HistoryRecorder(app._context),
-            tuple,
         )
         self.state.start_claiming(one_round=False)
 
