@@ -13,7 +13,7 @@ FUNCTIONS = ast.FunctionDef, ast.AsyncFunctionDef
 STANDARD = {"_asdict", "_field_defaults", "_fields", "_make", "_replace", "_exit", "_getframe", "_set_running_loop"}
 STANDARD |= {"_enter_task", "_leave_task", "_run_exitfuncs"}
 STANDARD |= {"_connections", "_state"}  # SQLAlchemy's
-STANDARD |= {"_backend_cache", "_local", "_maybe_set_cache"}  # what a result backend of Celery's needs
+STANDARD |= {"_backend_cache", "_get_backend", "_local", "_maybe_set_cache"}  # what a result backend of Celery's needs
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from zoneinfo import ZoneInfo
 
 import pytest
-from celery import Celery, signals
+from celery import VERSION, Celery, signals
 from celery.beat import BeatLazyFunc, Service
 from celery.schedules import crontab, schedule
 from support.waiting import until
@@ -41,9 +41,16 @@ def after(cron, moment):
     return to_datetime(next_firing(cron.expression, cron.tz, to_moment(moment, "moment")))
 
 
+def in_zone(zone):
+    """As much of a Celery app as a schedule reads."""
+    return SimpleNamespace(timezone=zone, conf=SimpleNamespace(enable_utc=True))
+
+
 def celerys_next(when, moment):
-    when.nowfun = lambda: moment
-    return moment + when.remaining_estimate(moment)
+    local = moment.astimezone(when.tz)  # as beat's own clock is
+    when.nowfun = lambda: local
+    # Before 5.6, the estimate is in hours of the local clock, which may change on the way.
+    return (moment if VERSION >= (5, 6) else local) + when.remaining_estimate(local)
 
 
 def test_a_crontab_ticks_when_celery_says():
@@ -56,9 +63,8 @@ def test_a_crontab_ticks_when_celery_says():
 
     for _ in range(250):
         zone = ZoneInfo(rng.choice(["UTC", "Europe/Berlin", "America/New_York", "Asia/Kolkata", "Australia/Sydney"]))
-        celery = SimpleNamespace(timezone=zone)
         try:
-            when = crontab(field(0, 59), field(0, 23), field(0, 6), field(1, 31), field(1, 12), app=celery)
+            when = crontab(field(0, 59), field(0, 23), field(0, 6), field(1, 31), field(1, 12), app=in_zone(zone))
         except ValueError:  # a day that none of its months has
             continue
         cron, moment = timing_of(when), datetime(2026, 1, 1, tzinfo=UTC) + timedelta(seconds=rng.randrange(10**8))
@@ -81,7 +87,7 @@ def test_a_crontab_ticks_when_celery_says():
     ],
 )
 def test_a_crontab_goes_through_a_clock_change(fields, start, expected):
-    cron = timing_of(crontab(**fields, app=SimpleNamespace(timezone=ZoneInfo("Europe/Berlin"))))
+    cron = timing_of(crontab(**fields, app=in_zone(ZoneInfo("Europe/Berlin"))))
     first = after(cron, datetime.fromisoformat(start + "Z"))
 
     assert [f"{each:%m-%d %H:%M}" for each in (first, after(cron, first))] == expected
@@ -100,7 +106,7 @@ def test_a_crontab_is_in_the_apps_zone(settings, zone):
 @pytest.mark.parametrize("seconds", [90, 3600, 9000, 86400, 100_000])
 def test_a_relative_period_keeps_celerys_gaps_and_rounding(seconds):
     zone = ZoneInfo("Asia/Kolkata")
-    when = schedule(seconds, relative=True, app=SimpleNamespace(timezone=zone))
+    when = schedule(seconds, relative=True, app=in_zone(zone))
     _, app, _ = project({"x": {"task": "note", "schedule": seconds, "relative": True}}, timezone=zone.key)
     with isolate(app) as sandbox:
         sandbox.advance(0)
@@ -108,7 +114,7 @@ def test_a_relative_period_keeps_celerys_gaps_and_rounding(seconds):
         sandbox.advance(first.next_at - sandbox.now)
         [second] = app.schedules
 
-    assert second.next_at == celerys_next(when, first.next_at.astimezone(zone))
+    assert second.next_at == celerys_next(when, first.next_at)
 
 
 def test_each_tick_sends_its_entry_as_beat_does():
@@ -131,7 +137,9 @@ def test_each_tick_sends_its_entry_as_beat_does():
 
     assert [(list(each.args), each.kwargs) for each in seen] == [([0], entry["kwargs"]), ([1], entry["kwargs"])]
     assert seen[0].id != seen[1].id
-    assert (seen[0].delivery_info["priority"], seen[0].headers["celery_beat_task"]) == (3, True)
+    assert seen[0].delivery_info["priority"] == 3
+    if VERSION >= (5, 7):  # an older beat adds no header
+        assert seen[0].headers["celery_beat_task"] is True
 
 
 def test_periodic_tasks_that_signals_add_are_declared():

@@ -10,7 +10,7 @@ from celery.app.task import Context
 from celery.backends.base import BaseBackend
 from celery.exceptions import TimeoutError as CeleryTimeoutError
 
-from treadle import App
+from treadle import App, StoreUnavailable
 from treadle.app import context_of
 from treadle.contrib.celery.backend import store_results
 from treadle.contrib.celery.records import DUE, PAGE, RESULTS
@@ -43,7 +43,7 @@ def maintain(app):
 def test_values_errors_and_groups_come_back(app, settings, value):
     celery_app = celery_on(app, result_extended=True, **settings)
     good, bad = celery_app.AsyncResult("odd id\0" * 99), celery_app.AsyncResult("bad")
-    assert (good.state, good.exists()) == (states.PENDING, False)
+    assert (good.state, celery_app.backend.task_result_exists(good.id)) == (states.PENDING, False)
     celery_app.backend.mark_as_done(good.id, value, Context(task="add", args=[1], _children=[bad]))
     celery_app.backend.mark_as_failure(bad.id, KeyError("k"), "the traceback")
     assert (good.get(), good.name, good.args, good.children) == (value, "add", [1], [bad])
@@ -56,7 +56,8 @@ def test_values_errors_and_groups_come_back(app, settings, value):
     assert group.get(propagate=False)[0] == value
     group.forget()
     group.delete()
-    assert (good.exists(), celery_app.backend.restore_group("group")) == (False, None)
+    assert not celery_app.backend.task_result_exists(good.id)
+    assert celery_app.backend.restore_group("group") is None
     assert app.store.records(RESULTS) == app.store.records(DUE) == {}
 
 
@@ -96,6 +97,33 @@ def test_a_state_written_between_the_read_and_the_write_is_not_overwritten(app, 
     monkeypatch.setattr(app.store, "apply", overtaken)
     results.mark_as_retry("id", ValueError(), request=Context(retries=0))
     assert results.get_result("id") == 3
+
+
+@on_sqlite
+def test_a_write_and_a_wait_try_again_in_an_outage_as_often_as_the_settings_ask(app, monkeypatch):
+    lookup, faults = app.store.lookup, []
+
+    def unless_down(keys):
+        if faults:
+            raise faults.pop()
+        return lookup(keys)
+
+    def despite(number, call, *args):
+        faults[:] = [StoreUnavailable("It is down.")] * number
+        return call(*args)
+
+    monkeypatch.setattr(app.store, "lookup", unless_down)
+    patient = celery_on(
+        app,
+        result_backend_always_retry=True,
+        result_backend_max_retries=2,
+        result_backend_max_sleep_between_retries_ms=0,
+    )
+    despite(2, patient.backend.mark_as_done, "id", 3)
+    assert despite(2, patient.AsyncResult("id").get) == 3
+    for number, celery_app in (3, patient), (1, celery_on(app)):
+        with pytest.raises(StoreUnavailable):
+            despite(number, celery_app.backend.mark_as_done, "other", 3)
 
 
 @on_sqlite
@@ -164,14 +192,15 @@ def test_results_of_celerys_own_workers_are_read_from_the_former_backend(app, tm
 
 
 @on_sqlite
-def test_states_are_copied_to_a_former_backend_that_has_tables(app):
+def test_states_are_copied_to_a_former_backend_that_has_tables(app, monkeypatch):
     rows = []
 
     class Table(BaseBackend):
         def _store_result(self, task_id, result, status, traceback=None, request=None):
             rows.append((task_id, status, result))
 
-    results = celery_on(app, result_backend=Table).backend
+    monkeypatch.setitem(globals(), "Table", Table)
+    results = celery_on(app, result_backend=f"{__name__}:Table").backend
     results.mark_as_done("id", 3)
     results.mark_as_retry("id", ValueError())
     assert rows == [("id", "SUCCESS", 3)]

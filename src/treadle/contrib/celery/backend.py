@@ -3,12 +3,14 @@
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import Any
+from itertools import count
+from typing import Any, ParamSpec, TypeVar
 
 from celery import Celery, current_app, states
 from celery.backends.base import KeyValueStoreBackend
 from celery.exceptions import TimeoutError as CeleryTimeoutError
 from celery.result import GroupResult
+from celery.utils.time import get_exponential_backoff_interval
 
 from treadle import App, StoreUnavailable
 from treadle.contrib.celery.chords import Chord
@@ -28,6 +30,8 @@ from treadle.extensions import JobSleep, add_maintenance, check_can_wait
 from treadle.stores import Change, Micros, Put
 
 Meta = dict[str, Any]
+P = ParamSpec("P")
+T = TypeVar("T")
 
 _SHORTEST_POLL = 0.005
 _DEFAULT_INTERVAL = 0.5
@@ -36,7 +40,8 @@ _CHORDS_IN_A_STEP = 20
 
 def store_results(celery_app: Celery, app: App) -> None:
     """Makes the Celery app keep its results in the Treadle app's store, whose workers delete those that expire."""
-    celery_app.backend_cls = lambda **_: ResultBackend(celery_app, app)
+    # Before Celery 5.7, the public `backend_cls` takes only a name, which could not carry `app`.
+    celery_app._get_backend = lambda: ResultBackend(celery_app, app)
     # Celery has no public way to drop a backend that it has already made.
     celery_app._backend_cache, celery_app._local = None, threading.local()
     add_maintenance(app, lambda: _maintain(celery_app, app))
@@ -109,7 +114,7 @@ class ResultBackend(KeyValueStoreBackend):
             fields = {"state": state, "retries": stored.get("retries", 0) if retries is None else retries}
             return Entry(fields, payload, self._expiry(state))
 
-        if self._ensure_retryable(update, self._treadle, RESULTS, name, change):
+        if self._with_retries(update, self._treadle, RESULTS, name, change):
             self._former.copy(lambda former: former.store_result(task_id, result, state, traceback, request, **kwargs))
         return encoded
 
@@ -155,7 +160,7 @@ class ResultBackend(KeyValueStoreBackend):
             while waiting:
                 polled_at = time.monotonic()
                 is_new_interval = polled_at >= interval_ends
-                for id, meta in self._ensure_retryable(self._read, list(waiting), ask_former=is_new_interval).items():
+                for id, meta in self._with_retries(self._read, list(waiting), ask_former=is_new_interval).items():
                     if on_message and waiting[id] != repr(meta):
                         waiting[id] = repr(meta)
                         on_message(meta)
@@ -208,11 +213,24 @@ class ResultBackend(KeyValueStoreBackend):
     def _add_global_keyprefix(self) -> None:
         """Adds none, so that results outlive the old backend's options. The store's namespace keeps projects apart."""
 
+    def _with_retries(self, call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Repeats a call in an outage, as `result_backend_always_retry` asks. Celery's own helper came only in 5.7."""
+        retries = count(1)
+        while True:
+            try:
+                return call(*args, **kwargs)
+            except StoreUnavailable as error:
+                if not self.always_retry or (retry := next(retries)) > self.max_retries:
+                    raise
+                self._treadle.logger.warning("Celery's result backend is waiting for the store: %s", error)
+            least, most = self.base_sleep_between_retries_ms, self.max_sleep_between_retries_ms
+            time.sleep(get_exponential_backoff_interval(least, retry, most, full_jitter=True) / 1000)
+
     def _chord(self, group_id: str) -> Chord:
         return Chord(self, self._treadle, name_for(group_id))
 
     def _expiry(self, state: str) -> Micros | None:
-        failure_expires = self.app.conf.result_failure_expires
+        failure_expires = self.app.conf.get("result_failure_expires")
         is_failure = state == states.FAILURE and failure_expires is not None
         seconds = self.prepare_expires(failure_expires) if is_failure else self.expires
         return time_after(self._treadle, float(seconds)) if seconds else None

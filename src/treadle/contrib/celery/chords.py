@@ -148,7 +148,7 @@ class Chord:
         return text, Counts(**read_entry(text).fields) if text else Counts()
 
     def _replacement(self, text: str | None, counts: Counts) -> list[Put]:
-        asked = self._backend.prepare_expires(self._backend.app.conf.result_chord_expires) or 0
+        asked = self._backend.prepare_expires(self._backend.app.conf.get("result_chord_expires")) or 0
         keep = {"sending": _SENDING_TIME, "sent": _KEEP_SENT}.get(counts.phase, max(asked, _KEEP_UNSENT))
         return replacement(CHORDS, self._name, text, Entry(asdict(counts), due=time_after(self._app, keep)))
 
