@@ -1,11 +1,17 @@
 """The Python environments that targets run in. Each function returns an interpreter."""
 
 import os
+import re
 import shutil
 import sys
+import tomllib
+from itertools import chain
 from pathlib import Path
 
-from .commands import ROOT, TOOLS, run
+from packaging.requirements import Requirement
+from packaging.version import Version
+
+from .commands import ROOT, TOOLS, Missing, run
 
 UV = Path(sys.executable).with_name("uv")
 PROJECT = "pyproject.toml", "--all-extras"
@@ -43,7 +49,18 @@ def lowest_bounds() -> Path:
     """This Python, with the oldest release of each dependency and extra that pyproject.toml allows."""
     pins = TOOLS / "lowest.txt"
     pins.write_text(run(UV, "pip", "compile", *PROJECT, "--resolution", "lowest-direct", "--python", sys.executable))
+    _check_bounds(pins.read_text())
     return _environment("venv-lowest", locked(), "--requirements", pins)
+
+
+def _check_bounds(pins: str) -> None:
+    """Raises Missing if one bound lifted another library off its own, which would then go untested."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    pinned = dict(re.findall(r"^([\w.-]+)==(\S+)", pins, re.MULTILINE))
+    for each in map(Requirement, chain(project["dependencies"], *project["optional-dependencies"].values())):
+        [bound] = [clause.version for clause in each.specifier if clause.operator == ">="]
+        if Version(pinned[each.name]) != Version(bound):
+            raise Missing(f"pyproject.toml allows {each}, but the oldest that fits the rest is {pinned[each.name]}.")
 
 
 def _environment(name: str, base: Path, *requirements: str | Path) -> Path:

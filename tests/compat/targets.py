@@ -33,6 +33,7 @@ SUITES = {
         "api/test_schedules.py",
         "api/test_values.py",
         "faults/test_command.py::test_max_memory_replaces_a_process_after_its_job",
+        "integrations/celery",
         "integrations/django/test_project.py::test_native_tasks_reload_on_this_pythons_django",
         "integrations/test_cli.py",
         "integrations/test_metrics.py",
