@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from zoneinfo import ZoneInfo
 
 import pytest
-from celery import VERSION, Celery, signals
+from celery import VERSION, Celery, chain, signals
 from celery.beat import BeatLazyFunc, Service
 from celery.schedules import crontab, schedule
 from support.waiting import until
@@ -251,6 +251,29 @@ def test_an_entrys_outcome_is_that_of_its_tasks_last_try():
         sandbox.drain(raises=False)
         [failed] = app.jobs.filter(task="flaky", state="failed")
         app.job(failed.id).remove()
+        assert [(each.last_job, each.last_state) for each in app.schedules] == [(failed.id, "failed")]
+
+
+@pytest.mark.parametrize("steps", [["bad"], ["bad", "good"], ["good", "bad", "good"], ["good", "bad"]], ids="-".join)
+def test_an_entrys_outcome_follows_the_chain_that_replaces_its_task(steps):
+    celery, app, _ = project({"x": {"task": "plan", "schedule": 600}})
+
+    @celery.task(name="good", shared=False)
+    def good():
+        pass
+
+    @celery.task(name="bad", shared=False)
+    def bad():
+        raise ValueError("always")
+
+    @celery.task(name="plan", bind=True, shared=False)
+    def plan(self):
+        self.replace(chain(*(celery.tasks[name].si() for name in steps)))
+
+    with isolate(app) as sandbox:
+        sandbox.advance(600)
+        sandbox.drain(raises=False)
+        [failed] = app.jobs.filter(task="bad")
         assert [(each.last_job, each.last_state) for each in app.schedules] == [(failed.id, "failed")]
 
 

@@ -11,7 +11,7 @@ from decimal import Decimal
 from types import SimpleNamespace
 
 import pytest
-from celery import Celery, chord, shared_task, signals
+from celery import Celery, chord, group, shared_task, signals
 from celery.exceptions import Ignore, Reject, SoftTimeLimitExceeded, TaskRevokedError, WorkerLostError
 from kombu import Exchange, Queue
 from kombu.exceptions import ContentDisallowed, OperationalError
@@ -361,10 +361,21 @@ def test_get_hears_of_the_end_of_a_task_that_its_process_sent(app, monkeypatch):
         assert time.monotonic() - began < 30  # the timeout's own last poll would find the result too
 
 
-def test_a_retry_outlives_the_transaction_that_its_exception_rolls_back(tmp_path):
+@pytest.mark.parametrize(
+    ("go_on", "expected"),
+    [
+        (lambda task, mul: task.retry(countdown=0), "second try"),
+        (lambda task, mul: task.replace(mul.s(2, 3)), 6),
+        (lambda task, mul: task.replace(mul.s(2, 3) | mul.s(4)), 24),
+        (lambda task, mul: task.replace(group(mul.s(2, 3), mul.s(4, 5))), [6, 20]),
+    ],
+    ids=["retry", "task", "chain", "group"],
+)
+def test_a_retry_or_replacement_outlives_the_transaction_that_its_exception_rolls_back(tmp_path, go_on, expected):
     app, celery = App(f"sqlite:///{tmp_path}/jobs.db"), Celery(fixups=[])
     adopt(celery, app, isolated=False)
     add, opened = declare(celery, lambda a, b: a + b, "add"), []
+    mul = declare(celery, lambda a, b: a * b, "mul")
     provide_transactions(app, SimpleNamespace(current=lambda must_wait: OpenTransaction(*opened)))
 
     @celery.task(bind=True)
@@ -376,14 +387,14 @@ def test_a_retry_outlives_the_transaction_that_its_exception_rolls_back(tmp_path
             opened.append(connection)
             try:
                 add.delay(1, 2)
-                raise self.retry(countdown=0)
+                raise go_on(self, mul)
             finally:
                 opened.pop().execute("ROLLBACK")
 
     with closing(app):
         result = flaky.delay()
         app.worker(concurrency=1).run(until_empty=True)
-        assert (result.state, result.result, app.jobs.filter(task="add").count()) == ("SUCCESS", "second try", 0)
+        assert (result.state, result.result, app.jobs.filter(task="add").count()) == ("SUCCESS", expected, 0)
 
 
 def test_an_error_that_the_tracer_does_not_see_still_fails_the_task(celery, add, errors, memory_app, sandbox):

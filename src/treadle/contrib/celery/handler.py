@@ -15,6 +15,7 @@ from celery.worker import strategy
 
 from treadle import App, current_job
 from treadle.contrib.celery.delivery import Delivery, fail_unread, fields_of, tell_chord
+from treadle.contrib.celery.held_sends import holding_sends
 from treadle.contrib.celery.messages import Message
 from treadle.contrib.celery.outages import despite_outage
 from treadle.contrib.celery.revocations import is_revoked
@@ -60,7 +61,7 @@ class Handler:
             despite_outage(self._app, partial(task.backend.forget, message.id))
         if not task.acks_late:  # as Celery acknowledges a message just before it runs
             despite_outage(self._app, partial(mark_as_begun, job))
-        with self._sender.keeping_retries():
+        with holding_sends(self._app, task):
             text, failure = self._trace(delivery.request)
         if delivery.is_requeued:
             self._sender.send(message.redelivered(), [job.queue])

@@ -1,10 +1,9 @@
 """Stores Celery's messages as jobs."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Sequence
 from dataclasses import asdict
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 
 from celery import Celery
@@ -22,15 +21,15 @@ from treadle import (
     task,
 )
 from treadle.contrib.celery.beat import tick_task_name
+from treadle.contrib.celery.held_sends import hold
 from treadle.contrib.celery.messages import META, Message
 from treadle.contrib.celery.once import next_job_id
 from treadle.contrib.celery.outages import despite_outage
 from treadle.contrib.celery.sent_jobs import note_job
 from treadle.contrib.celery.stopping import refuse_if_stopped
-from treadle.extensions import enqueue_as_continuation, for_enqueue_only, is_in_transaction, new_id
+from treadle.extensions import enqueue_as_continuation, for_enqueue_only, new_id
 
 _AT_ONCE = 1e-6  # seconds; the least that `expires` takes
-_held: ContextVar[list[tuple[Message, Sequence[str]]] | None] = ContextVar("treadle_celery_held_retries", default=None)
 
 
 class Sender:
@@ -46,8 +45,7 @@ class Sender:
         """Stores a job in each of the queues, all or none."""
         refuse_if_stopped()
         job = self._job_carried_on_by(message)
-        if job and (held := _held.get()) is not None and is_in_transaction(self._app):
-            held.append((message, queues))
+        if job and hold(self._app, partial(self.send, message, queues)):
             return
         ids = {queue: next_job_id() or new_id() for queue in queues}  # so that another try stores no second job
 
@@ -62,28 +60,15 @@ class Sender:
         for id in ids.values():
             note_job(message.id, id)
 
-    @contextmanager
-    def keeping_retries(self) -> Iterator[None]:
-        """Holds back a retry that the block's task sends inside a transaction, and sends it after the block.
-
-        `self.retry` raises, which rolls that transaction back, and would take the retry with it.
-        """
-        held: list[tuple[Message, Sequence[str]]] = []
-        token = _held.set(held)
-        try:
-            yield
-        finally:
-            _held.reset(token)
-        for message, queues in held:
-            self.send(message, queues)
-
     def _job_carried_on_by(self, message: Message) -> RunningJob | None:
-        """The running job, if it is a tick of beat, or if the message is its retry or its replacement."""
+        """The running job, if it is a tick of beat, or if the message is its retry or its replacement's next task."""
         try:
             job = current_job()
         except TreadleError:  # no handler is running
             return None
-        return job if job.correlation_id == message.id or job.task == tick_task_name(self._celery_app) else None
+        is_replacement = message.headers.get("replaced_task_nesting") and not message.headers.get("group")
+        is_tick = job.task == tick_task_name(self._celery_app)
+        return job if job.correlation_id == message.id or is_replacement or is_tick else None
 
     def _prepare(self, message: Message, options: EnqueueOptions) -> Call[Any]:
         name = message.headers["task"]
