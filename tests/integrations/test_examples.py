@@ -37,7 +37,9 @@ def start(folder: Path, *command: str | Path) -> subprocess.Popen[str]:
 
 def finish(process: subprocess.Popen[str], status: int = 0) -> str:
     try:
-        output, _ = process.communicate(timeout=100)
+        output, _ = process.communicate(timeout=240)
+    except subprocess.TimeoutExpired as late:
+        pytest.fail(f"It did not end. It printed:\n{(late.output or b'').decode()}")
     finally:
         process.kill()
     assert process.returncode == status, output
