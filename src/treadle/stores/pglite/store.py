@@ -80,6 +80,7 @@ class EngineServer(Server):
     """A `Server` that starts its engine for the first statement, and releases the engine when it is closed."""
 
     shared = False
+    bytes_per_second = 1 << 16  # WebAssembly is slower, and a second try would only queue behind the first
 
     def __init__(self, address: EngineAddress, prepare: Callable[[], None]) -> None:
         super().__init__(OwnPool(address))

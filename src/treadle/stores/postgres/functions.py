@@ -37,7 +37,6 @@ _WRITES = {"change", "change_in", "enqueue_in", "exchange", "heartbeat", "settle
 _PAUSES = (0.0, 0.1, 0.4)  # before each new try at a server that failed; in an outage, the last repeats
 _LAST_CONNECT = 1.5  # seconds before the deadline; a try at connecting may take two
 _MIGRATION_PATIENCE = 5  # seconds that one try of a migration waits for its locks
-_BYTES_PER_SECOND = 1 << 20  # a large batch gets more time, at this rate
 
 # No two servers start in the same microsecond, so this tells a database from its replicas and copies too.
 _IDENTITY = "SELECT extract(epoch FROM pg_postmaster_start_time())::text || ' ' || current_database()"
@@ -95,7 +94,7 @@ class StoredFunctions:
         """
         sql, params = self._statement(name), _params(request, now)
         request_text, _ = params
-        extra_seconds = len(request_text) / _BYTES_PER_SECOND
+        extra_seconds = len(request_text) / self._server.bytes_per_second
         deadline = self._start(extra_seconds)
 
         def rebuild_request() -> None:

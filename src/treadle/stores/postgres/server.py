@@ -37,6 +37,7 @@ class Server:
     """
 
     shared = True
+    bytes_per_second = 1 << 20  # a large request gets more time, at this rate
 
     def __init__(self, pool: OwnPool | UserPool, client: ConnectionPool[Any] | None = None) -> None:
         self.description = pool.address.description
