@@ -48,7 +48,7 @@ def remote(request, backend, proxy):
 def short_deadline(monkeypatch):
     """A call gets one second in all, whatever its size."""
     monkeypatch.setattr(functions, "DEADLINE", 1.0)
-    monkeypatch.setattr(Server, "bytes_per_second", 1 << 40)
+    monkeypatch.setattr(server.Server, "bytes_per_second", 1 << 40)
     monkeypatch.setattr(wire, "_SILENT_SECONDS", 1.0, raising=False)
 
 
