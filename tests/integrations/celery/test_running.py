@@ -397,6 +397,31 @@ def test_a_retry_or_replacement_outlives_the_transaction_that_its_exception_roll
         assert (result.state, result.result, app.jobs.filter(task="add").count()) == ("SUCCESS", expected, 0)
 
 
+def test_a_replacement_in_a_transaction_has_its_parents_id_and_priority(tmp_path):
+    app, celery, opened = App(f"sqlite:///{tmp_path}/jobs.db"), Celery(fixups=[]), []
+    celery.conf.task_inherit_parent_priority = True
+    adopt(celery, app, isolated=False)
+    provide_transactions(app, SimpleNamespace(current=lambda must_wait: OpenTransaction(*opened)))
+
+    @celery.task(bind=True)
+    def child(self):
+        return [self.request.parent_id, self.request.delivery_info["priority"]]
+
+    @celery.task(bind=True)
+    def parent(self):
+        with closing(sqlite3.connect(tmp_path / "jobs.db")) as connection:
+            opened.append(connection)
+            try:
+                return self.replace(group(child.s(), child.s()))
+            finally:
+                opened.pop()
+
+    with closing(app):
+        result = parent.apply_async(priority=5)
+        app.worker(concurrency=1).run(until_empty=True)
+        assert result.result == [[result.id, 5]] * 2
+
+
 def test_an_error_that_the_tracer_does_not_see_still_fails_the_task(celery, add, errors, memory_app, sandbox):
     @celery.task
     def cancelled():

@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
+from celery._state import pop_current_task, push_current_task
 from celery.exceptions import Ignore
 
 from treadle import App
@@ -48,9 +49,12 @@ def _on_replace(app: App, task: Any, replacement: Any) -> Any:
 
 
 def _replace(task: Any, request: Any, replacement: Any) -> None:
+    """Sends a replacement as the running task, from which Celery takes its parent's id and priority."""
+    push_current_task(task)
     task.request_stack.push(request)
     try:
         with suppress(Ignore):
             type(task).on_replace(task, replacement)
     finally:
         task.request_stack.pop()
+        pop_current_task()
