@@ -32,17 +32,18 @@ END $$;
 CREATE TYPE treadle.busy_lane AS (lane bigint, queue text COLLATE "C", task text COLLATE "C");
 
 -- Lists the lanes of these tasks that have a job to claim. It probes as `busy_queues` does, and leaps over the lanes of
--- other tasks. `names` comes from `task_names`.
+-- other tasks. `names` comes from `task_names`. Comparing a column with itself proves the IS NOT NULL that `live_ready`
+-- asks for. PostgreSQL 18 would drop a plain IS NOT NULL as always true, and then read the whole table.
 CREATE FUNCTION treadle.busy_lanes(names text[])
 RETURNS SETOF treadle.busy_lane LANGUAGE sql STABLE AS $$
     WITH RECURSIVE busy AS (
         (SELECT lane, queue, task FROM treadle.live
-        WHERE state = 'ready' AND parked_on IS NULL AND task <= names[cardinality(names)] AND lane IS NOT NULL
+        WHERE state = 'ready' AND parked_on IS NULL AND task <= names[cardinality(names)] AND lane <= lane
         ORDER BY task DESC, lane DESC LIMIT 1)
         UNION ALL
         SELECT lower.* FROM busy, LATERAL (SELECT names[width_bucket(busy.task, names)] AS task) AS wanted, LATERAL (
             SELECT lane, queue, task FROM treadle.live
-            WHERE state = 'ready' AND parked_on IS NULL AND task IS NOT NULL AND lane IS NOT NULL
+            WHERE state = 'ready' AND parked_on IS NULL AND task <= task AND lane <= lane
                 AND (task, lane)
                     < (wanted.task, CASE WHEN busy.task = wanted.task THEN busy.lane ELSE 9223372036854775807 END)
             ORDER BY task DESC, lane DESC LIMIT 1
