@@ -86,3 +86,6 @@ def _use_own_libraries(program: Path, root: Path) -> None:
     run(*patchelf, "--set-interpreter", loader, program.resolve())
     # Unlike the default RUNPATH, an RPATH also serves the libraries' own dependencies.
     run(*patchelf, "--force-rpath", "--set-rpath", libraries, program.resolve())
+    # A library's own RUNPATH would hide that RPATH, and LLVM, which PostgreSQL loads for a costly query, has one.
+    for library in {path.resolve() for folder in folders for path in folder.glob("libLLVM*.so*")}:
+        run(*patchelf, "--remove-rpath", library)

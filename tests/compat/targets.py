@@ -20,6 +20,8 @@ SUITES = {
         "faults/test_outages.py::test_restart_after_restart_disturbs_no_handler_and_loses_no_outcome",
     ],
     "migration": ["migrations/test_samples.py"],
+    # A server's planner, and so what a call costs, changes between versions.
+    "cost": ["stores/postgres/test_cost.py", "stores/redis/test_costs.py", "stores/sqlite/test_cost.py"],
     # These lean on the details of a server, or of its driver.
     "connections": [
         *(f"stores/postgres/test_{name}.py" for name in ("networks", "pipelining", "poolers", "setup", "urls")),
