@@ -9,7 +9,14 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 import pytest
-from support.backends import BACKENDS, Backend, discard_spare_schemas, fresh_backend, turn_off_fast_paths
+from support.backends import (
+    BACKENDS,
+    Backend,
+    discard_spare_schemas,
+    fresh_backend,
+    raise_floors_always,
+    turn_off_fast_paths,
+)
 from support.servers.programs import forbid_servers, put_on_path
 from support.servers.shared import shared as servers
 
@@ -52,6 +59,7 @@ TIDY = tuple(
         "integrations/transactions/test_send.py",
         "integrations/transactions/test_tx.py",
         "integrations/web",
+        "stores/postgres/test_floors.py",
         "stores/postgres/test_lines.py",
         "stores/postgres/test_locks.py",
         "stores/postgres/test_sql_interface.py",
@@ -224,6 +232,8 @@ def backend(request: pytest.FixtureRequest) -> Iterator[Backend]:
     with pytest.MonkeyPatch.context() as patch, fresh_backend(request.param, reuse=is_tidy(request)) as backend:
         if not BACKENDS[backend.name].fast_paths:
             turn_off_fast_paths(patch)
+        if backend.name == "postgres_general":
+            raise_floors_always(patch)
         yield backend
 
 

@@ -6,12 +6,13 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 
+from treadle.stores.postgres import migration
 from treadle.stores.protocol import Store
 from treadle.stores.types import JobTemplate, Outcome
 from treadle.stores.urls import open_store
@@ -96,6 +97,13 @@ def turn_off_fast_paths(monkeypatch: pytest.MonkeyPatch) -> None:
     """Sends every job and outcome of this process down a store's general path."""
     monkeypatch.setattr(JobTemplate, "is_plain", False)
     monkeypatch.setattr(Outcome, "is_plain", False)
+
+
+def raise_floors_always(monkeypatch: pytest.MonkeyPatch) -> None:
+    """Has PostgreSQL give every queue a floor, with no old snapshot, and raise it in every exchange."""
+    monkeypatch.setitem(migration._CONSTANTS, "FLOOR_EXCHANGES", 1)
+    monkeypatch.setitem(migration._CONSTANTS, "FLOOR_PAGES", 0)
+    monkeypatch.setattr(migration, "_definitions", cache(migration._definitions.__wrapped__))
 
 
 @contextmanager

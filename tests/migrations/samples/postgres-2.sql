@@ -10,11 +10,14 @@ CREATE TYPE sample_namespace.claim_result AS (
 	holder text,
 	token text,
 	now bigint,
+	follows_clock boolean,
 	jobs integer,
 	batches json[],
 	work_budget integer,
 	may_pass_over boolean,
-	passed_over boolean
+	passed_over boolean,
+	floored text[],
+	raises_floors boolean
 );
 CREATE TYPE sample_namespace.lead AS (
 	turn integer,
@@ -347,16 +350,18 @@ ORDER BY task DESC, lane DESC LIMIT 1
 )
 SELECT * FROM busy WHERE task = names[width_bucket(task, names)]
 $$;
-CREATE FUNCTION sample_namespace.busy_queues(names text[], tasks jsonb) RETURNS TABLE(queue text, has_work boolean)
+CREATE FUNCTION sample_namespace.busy_queues(names text[], tasks jsonb, lowest text, beyond text) RETURNS TABLE(queue text, has_work boolean)
 LANGUAGE sql STABLE
 AS $$
 WITH RECURSIVE busy AS (
 (SELECT queue, tasks ? task AS has_work, true AS goes_on FROM "sample_namespace".live
-WHERE state = 'ready' AND parked_on IS NULL AND queue >= '' ORDER BY queue DESC LIMIT 1)
+WHERE state = 'ready' AND parked_on IS NULL AND queue >= lowest
+AND queue < coalesce(beyond, repeat(E'\xf4\x8f\xbf\xbf', 200 + 1))  -- the last character
+ORDER BY queue DESC LIMIT 1)
 UNION ALL
 SELECT lower.queue, lower.has_work, names IS NOT NULL OR (busy.has_work AND lower.has_work) FROM busy, LATERAL (
 SELECT queue, tasks ? task AS has_work FROM "sample_namespace".live
-WHERE state = 'ready' AND parked_on IS NULL AND queue < busy.queue
+WHERE state = 'ready' AND parked_on IS NULL AND queue >= lowest AND queue < busy.queue
 AND queue <= CASE WHEN names IS NULL THEN busy.queue ELSE names[width_bucket(busy.queue, names)] END
 ORDER BY queue DESC LIMIT 1
 ) AS lower
@@ -364,6 +369,26 @@ WHERE busy.goes_on
 )
 SELECT queue, has_work FROM busy WHERE names IS NULL OR queue = names[width_bucket(queue, names)]
 $$;
+CREATE FUNCTION sample_namespace.busy_queues_by_floors(names text[], tasks jsonb, floored text[]) RETURNS TABLE(busy_queue text, has_work boolean)
+LANGUAGE plpgsql STABLE
+AS $$
+DECLARE
+lowest text := '';
+name text;
+start float8[];
+BEGIN
+FOREACH name IN ARRAY floored LOOP
+RETURN QUERY SELECT * FROM "sample_namespace".busy_queues(names, tasks, lowest, name);
+lowest := name || E'\x01';  -- the very next text
+CONTINUE WHEN name <> ALL (names);
+start := "sample_namespace".queue_start(name);
+RETURN QUERY SELECT name, tasks ? task FROM "sample_namespace".live
+WHERE queue = name AND state = 'ready' AND parked_on IS NULL
+AND (priority, rank, seq) > (start[1]::integer, 0, start[3]::bigint) AND seq > start[3]::bigint
+ORDER BY priority, rank, seq LIMIT 1;
+END LOOP;
+RETURN QUERY SELECT * FROM "sample_namespace".busy_queues(names, tasks, lowest, NULL);
+END $$;
 CREATE FUNCTION sample_namespace.cancel(id text) RETURNS boolean
 LANGUAGE plpgsql
 SET enable_seqscan TO 'off'
@@ -446,7 +471,7 @@ CREATE FUNCTION sample_namespace.check_unique(ids text[]) RETURNS void
 LANGUAGE plpgsql
 AS $$
 BEGIN
-IF current_setting('transaction_isolation') IN ('repeatable read', 'serializable') THEN
+IF "sample_namespace".has_one_snapshot() THEN
 INSERT INTO "sample_namespace".running SELECT * FROM "sample_namespace".live WHERE id = ANY (ids) ON CONFLICT DO NOTHING;
 INSERT INTO "sample_namespace".history SELECT * FROM "sample_namespace".live WHERE id = ANY (ids) ON CONFLICT DO NOTHING;
 DELETE FROM "sample_namespace".running WHERE id = ANY (ids);
@@ -597,7 +622,8 @@ reply := "sample_namespace".entry_exchange(jsonb_build_object(
 'owner', jsonb_build_array(holder_id, (extract(epoch FROM lease) * 1e6)::bigint), 'number', round,
 'tokens', '{}'::jsonb, 'results', '{}'::jsonb, 'outcomes', '[]'::jsonb,
 'claim_requests', jsonb_build_array(
-jsonb_build_array(jsonb_build_object(wanted, NULL), NULL, jobs - taken, (random() * 1e6)::integer))));
+jsonb_build_array(
+jsonb_build_object(wanted, NULL), NULL, jobs - taken, (random() * 1e6)::integer, NULL))));
 SELECT count(*) INTO taken FROM "sample_namespace".running WHERE holder = holder_id;
 replied_at := reply ->> 0;
 next_at := reply ->> 3;
@@ -609,12 +635,12 @@ SELECT id::text COLLATE "default", token::text COLLATE "default",
 "sample_namespace".jsonb_or_string(coalesce(args, "sample_namespace".large_args(id))), attempt
 FROM "sample_namespace".running WHERE holder = holder_id ORDER BY priority, rank, seq;
 END $$;
-CREATE FUNCTION sample_namespace.claim_ahead(claimed sample_namespace.claim_result, in_queue text, tasks jsonb, wanted integer) RETURNS sample_namespace.claim_result
+CREATE FUNCTION sample_namespace.claim_ahead(claimed sample_namespace.claim_result, in_queue text, tasks jsonb, unfit_tasks jsonb, wanted integer) RETURNS sample_namespace.claim_result
 LANGUAGE plpgsql
 AS $_$
 DECLARE
 goal integer := claimed.jobs + wanted;
-after float8[] := '{-2147483648, 0, 0}';
+after float8[] := "sample_namespace".queue_start(in_queue);
 candidates record;
 rules jsonb;
 chosen tid[];
@@ -628,7 +654,7 @@ rules := "sample_namespace".rules_of(in_queue, candidates.tasks);
 chosen := '{}';
 FOR job IN SELECT * FROM (  -- locked as in `claim_slow`
 SELECT ctid, id, priority, rank, seq, attempt, spec, args IS NULL AS large,
-num_nonnulls(expires_at, keys, ordered_gates, woken_from, rules -> task) > 0
+num_nonnulls(expires_at, keys, ordered_gates, woken_from, rules -> task, unfit_tasks -> task) > 0
 OR (dedupe IS NOT NULL AND dedupe_frees = 'started') AS is_constrained
 FROM "sample_namespace".live WHERE ctid = ANY (candidates.seen) OFFSET 0 FOR UPDATE SKIP LOCKED
 ) AS locked WHERE ctid = ANY (candidates.seen) ORDER BY priority, rank, seq
@@ -655,11 +681,16 @@ CREATE FUNCTION sample_namespace.claim_from_queue(claimed sample_namespace.claim
 LANGUAGE plpgsql
 AS $$
 DECLARE
+start float8[];
 front tid[];  -- in order of address, as a scan by ctid returns them
 before_front float8[];
 is_plain boolean;
 is_limited boolean;
 BEGIN
+IF claimed.raises_floors THEN
+PERFORM "sample_namespace".raise_floor(in_queue, claimed.now);
+END IF;
+start := "sample_namespace".queue_start(in_queue);
 SELECT addresses, place, all_can_start, limit_names IS NOT NULL AND EXISTS (
 SELECT FROM "sample_namespace".records
 WHERE scope = 'limits' AND name = ANY (limit_names || ('queue:' || in_queue)) OFFSET 0
@@ -673,6 +704,7 @@ SELECT ctid, task, priority, rank, seq, tasks ? task AS is_wanted,
 args IS NOT NULL AND ordered_gates IS NULL AND woken_from IS NULL
 AND coalesce(expires_at > claimed.now, true) AS can_start
 FROM "sample_namespace".live WHERE queue = in_queue AND state = 'ready' AND parked_on IS NULL
+AND (priority, rank, seq) > (start[1]::integer, 0, start[3]::bigint) AND seq > start[3]::bigint
 ORDER BY priority, rank, seq LIMIT greatest(wanted, 0)
 ) AS next
 ) AS found;
@@ -718,6 +750,12 @@ BEGIN
 WHILE claimed.jobs < goal AND claimed.work_budget > 0 LOOP
 candidates := "sample_namespace".next_jobs(in_queue, tasks, after, size + 2 * passed);
 EXIT WHEN candidates.seen IS NULL;
+IF holds_rules AND "sample_namespace".has_one_snapshot() THEN
+RAISE invalid_transaction_state USING
+MESSAGE = format('Task %L has a limit, so its jobs can be claimed only under READ COMMITTED.',
+candidates.tasks[1]),
+HINT = 'Start the transaction with BEGIN ISOLATION LEVEL READ COMMITTED.';
+END IF;
 IF NOT candidates.tasks <@ ruled_tasks THEN
 rules := "sample_namespace".rules_of(in_queue, candidates.tasks);
 IF holds_rules THEN
@@ -750,6 +788,9 @@ after := coalesce(reached.last, after);
 passed := passed + reached.passed;
 claimed.work_budget := claimed.work_budget - reached.passed;
 CONTINUE WHEN candidates.seen IS NULL;
+IF claimed.follows_clock THEN  -- starts that were dated before a wait would leave a rate's window early
+claimed.now := "sample_namespace".clock();
+END IF;
 END IF;
 SELECT array_agg(ctid), bool_and(coalesce(expires_at > claimed.now, true)),
 bool_or(ordered_gates IS NOT NULL), bool_or(woken_from IS NOT NULL),
@@ -792,9 +833,7 @@ chosen := '{}';
 permits_taken := '{}';
 first_woken := NULL;
 decided := 0;
-IF cardinality(candidates.seen) > 1 AND goal - claimed.jobs > 1 AND cost = 0 AND none_expired
-AND current_setting('transaction_isolation') = 'read committed'
-THEN
+IF cardinality(candidates.seen) > 1 AND goal - claimed.jobs > 1 AND cost = 0 AND none_expired THEN
 verdict := "sample_namespace".pass_together(
 candidates.seen[:goal - claimed.jobs], rules, has_ordered, has_woken, claimed.now);
 chosen := verdict.chosen;
@@ -961,7 +1000,7 @@ BEGIN
 FOREACH gate_name IN ARRAY coalesce(job.woken_from, '{}') LOOP
 CONTINUE WHEN "sample_namespace".is_line(gate_name);
 job.woken_from := nullif(array_remove(job.woken_from, gate_name), '{}');
-earliest := least(earliest, "sample_namespace".wake_next_in_lane(gate_name, job.lane, now));
+earliest := least(earliest, "sample_namespace".wake_next_in_lane(gate_name, job.lane, job.queue, now));
 END LOOP;
 job.rank := key_rank;
 job := "sample_namespace".join_lines(job, true);
@@ -1340,8 +1379,8 @@ SET plan_cache_mode TO 'force_generic_plan'
 SET lock_timeout TO '2000'
 AS $$
 BEGIN
-RETURN to_json(
-("sample_namespace".repeat_claims(ROW(request ->> 0, request ->> 1, now, 0, '{}'::json[], 0, false, false))).batches);
+RETURN to_json(("sample_namespace".repeat_claims(
+ROW(request ->> 0, request ->> 1, now, false, 0, '{}'::json[], 0, false, false, '{}', false))).batches);
 END $$;
 CREATE FUNCTION sample_namespace.entry_dump_jobs(request jsonb, now bigint DEFAULT NULL::bigint) RETURNS json
 LANGUAGE plpgsql STABLE
@@ -1496,24 +1535,27 @@ goal integer;
 unfinished jsonb := '[]';  -- what is left of the requests that passed over a lane
 next_at bigint;
 BEGIN
-now := coalesce(now, "sample_namespace".clock());
-claimed := ROW(holder_id, holder_id || ':' || this_number, now, 0, '{}'::json[], work_budget, true, false);
+claimed := ROW(holder_id, holder_id || ':' || this_number, coalesce(now, "sample_namespace".clock()), now IS NULL,
+0, '{}'::json[], work_budget, true, false, "sample_namespace".use_floors(), this_number % 31 = 0);
+now := claimed.now;
 overruled := "sample_namespace".settle(request -> 'tokens', request -> 'results', request -> 'outcomes',
 request ? 'worker', now);
-SELECT (SELECT number >= this_number FROM "sample_namespace".lease_owners WHERE id = holder_id) AS repeated,
+SELECT known.number >= this_number AS repeated, known.ctid AS owner_address,
 (SELECT run_at FROM "sample_namespace".live WHERE state IN ('scheduled', 'retrying') ORDER BY run_at LIMIT 1) <= now
 AS due,
-(SELECT number FROM "sample_namespace".wakeups ORDER BY number LIMIT 1) IS NOT NULL
+(SELECT number FROM "sample_namespace".wakeups ORDER BY number DESC LIMIT 1) IS NOT NULL
 OR (SELECT at FROM "sample_namespace".openings ORDER BY at LIMIT 1) <= now
 AS gates_opened,
-(SELECT number FROM "sample_namespace".rechecks ORDER BY number LIMIT 1) IS NOT NULL AS has_rechecks,
+(SELECT number FROM "sample_namespace".rechecks ORDER BY number DESC LIMIT 1) IS NOT NULL AS has_rechecks,
 (SELECT until FROM "sample_namespace".awaited ORDER BY until DESC LIMIT 1) AS awaited_until,
 (SELECT at FROM "sample_namespace".oldest_followup) IS NOT NULL AS needs_followup,
 request ? 'declared' AND NOT EXISTS (  -- without that record, claim nothing, as under a seal
 SELECT FROM "sample_namespace".records WHERE scope = 'declared' AND name = request ->> 'declared') AS undeclared,
 (SELECT seal IS NOT NULL FROM "sample_namespace".meta  -- NULL in the usual case
 WHERE treadle_format > 0 AND (seal IS NOT NULL OR oldest_release <> request ->> 'expected_oldest')) AS sealed
-INTO pending;
+INTO pending FROM (SELECT) AS one LEFT JOIN (  -- the newest version first, as in `gate_row`
+SELECT ctid, number FROM "sample_namespace".lease_owners WHERE id >= holder_id AND id <= holder_id ORDER BY id DESC LIMIT 1
+) AS known ON true;
 IF pending.sealed IS NOT NULL THEN
 refusal := "sample_namespace".write_refusal((request ->> 'release')::integer[], false, true);
 IF refusal IS NOT NULL THEN  -- the error undoes the settling
@@ -1533,6 +1575,10 @@ IF pending.gates_opened THEN
 IF "sample_namespace".open_gates(now) THEN  -- changed limits take two rounds: to list the gates, and to wake them
 hit_bound := "sample_namespace".open_gates(now) OR hit_bound;
 END IF;
+END IF;
+IF claimed.raises_floors AND claimed.floored <> '{}' THEN  -- each in turn, since no claim reaches an empty queue
+PERFORM "sample_namespace".raise_floor(
+claimed.floored[(this_number / 31) % cardinality(claimed.floored) + 1], now);
 END IF;
 IF pending.repeated THEN
 claimed := "sample_namespace".repeat_claims(claimed);
@@ -1558,12 +1604,17 @@ IF claimed.work_budget < work_budget THEN  -- a job may have parked for want of 
 pending.needs_followup := (SELECT at FROM "sample_namespace".oldest_followup) IS NOT NULL;
 END IF;
 IF claimed.jobs < wanted THEN
-next_at := CASE WHEN hit_bound OR claimed.work_budget <= 0 THEN now ELSE "sample_namespace".next_work_at(now) END;
+next_at := CASE WHEN hit_bound OR claimed.work_budget <= 0 THEN claimed.now
+ELSE least("sample_namespace".next_work_at(now), "sample_namespace".after_busy_gate(claimed.now)) END;
 END IF;
+now := claimed.now;
 IF claimed.jobs > 0 THEN
-INSERT INTO "sample_namespace".lease_owners AS known
-VALUES (holder_id, this_number, now, now + lease)
-ON CONFLICT (id) DO UPDATE SET number = greatest(known.number, this_number), expires_at = excluded.expires_at;
+UPDATE "sample_namespace".lease_owners SET number = greatest(number, this_number), expires_at = now + lease
+WHERE ctid = pending.owner_address AND id IS NOT DISTINCT FROM holder_id;  -- = could choose the index
+IF NOT FOUND THEN  -- the owner is new, or a heartbeat has moved its row
+INSERT INTO "sample_namespace".lease_owners AS known VALUES (holder_id, this_number, now, now + lease)
+ON CONFLICT (id) DO UPDATE SET number = greatest(known.number, this_number), expires_at = now + lease;
+END IF;
 ELSIF request ? 'resent' THEN  -- the earlier copy must claim nothing, since nobody would read its reply
 INSERT INTO "sample_namespace".lease_owners AS known VALUES (holder_id, this_number, now, now)
 ON CONFLICT (id) DO UPDATE SET number = greatest(known.number, this_number);
@@ -2114,10 +2165,11 @@ wanted_tasks jsonb := request -> 0;  -- {task: null, ...}
 wanted_queues text[];  -- NULL is all
 job_limit integer := (request ->> 2)::integer;
 turn bigint := (request ->> 3)::bigint;  -- chooses the queue that goes first
-is_ahead boolean := request -> 4 = 'true';
+unfit_tasks jsonb := request -> 4;  -- as `wanted_tasks`, or null if the request is not `ahead`
+is_ahead boolean := unfit_tasks <> 'null';
 goal integer := claimed.jobs + job_limit;
 queues text[];
-all_have_work boolean;  -- true if the last job of each queue is of a wanted task
+all_have_work boolean;  -- true if the job that was read of each queue is of a wanted task
 task_names text[];
 nonempty text[];  -- the queues that filled their share in this round
 total integer;
@@ -2133,7 +2185,12 @@ END IF;
 SELECT array_agg(queue ORDER BY queue COLLATE "C") FILTER (
 WHERE (SELECT name FROM "sample_namespace".records WHERE scope = 'paused' AND name = queue) IS NULL),
 count(*), bool_and(has_work)
-INTO queues, total, all_have_work FROM "sample_namespace".busy_queues(wanted_queues, wanted_tasks);
+INTO queues, total, all_have_work FROM (
+SELECT * FROM "sample_namespace".busy_queues(wanted_queues, wanted_tasks, '', NULL) WHERE claimed.floored = '{}'
+UNION ALL
+SELECT * FROM "sample_namespace".busy_queues_by_floors(wanted_queues, wanted_tasks, claimed.floored)
+WHERE claimed.floored <> '{}'
+) AS busy;
 IF NOT all_have_work THEN
 IF total > 1 THEN  -- a queue with no work must not count in the turns
 queues := ARRAY(
@@ -2168,7 +2225,7 @@ wanted := share + (n <= extra)::integer;
 EXIT WHEN wanted = 0;
 jobs_before := claimed.jobs;
 IF is_ahead THEN
-claimed := "sample_namespace".claim_ahead(claimed, queues[n], wanted_tasks, wanted);
+claimed := "sample_namespace".claim_ahead(claimed, queues[n], wanted_tasks, unfit_tasks, wanted);
 ELSE
 claimed := "sample_namespace".claim_from_queue(claimed, queues[n], wanted_tasks, wanted);
 END IF;
@@ -2203,6 +2260,26 @@ RETURN "sample_namespace".refilled_at(rate, (rule ->> 'burst')::float8 - amount,
 END IF;
 RETURN "sample_namespace".leaves_window_at(
 rate.name, rate.starts - (rule ->> 'max')::bigint + amount, (rule ->> 'period')::bigint);
+END $$;
+CREATE FUNCTION sample_namespace.floor_of(in_queue text) RETURNS bigint
+LANGUAGE plpgsql STABLE
+AS $$
+DECLARE
+stored_seq bigint;
+first_note bigint;
+BEGIN
+IF current_setting('treadle_floors.used', true) IS DISTINCT FROM 'yes' THEN
+RETURN 0;
+END IF;
+SELECT seq, notes_from INTO stored_seq, first_note FROM "sample_namespace".floors
+WHERE queue >= in_queue AND queue <= in_queue ORDER BY queue DESC LIMIT 1;
+IF NOT FOUND THEN
+RETURN 0;
+END IF;
+RETURN least(stored_seq, (
+SELECT seq FROM "sample_namespace".floor_notes WHERE queue = in_queue AND seq < stored_seq AND number >= first_note
+ORDER BY seq LIMIT 1
+));
 END $$;
 CREATE FUNCTION sample_namespace.fold_moves() RETURNS boolean
 LANGUAGE plpgsql
@@ -2245,8 +2322,8 @@ AS $$
 DECLARE
 found_at tid := (SELECT address FROM "sample_namespace".gate_row(gate_name));
 BEGIN
-IF found_at IS NULL THEN  -- a conflict with a row that the snapshot hides is a serialization failure
-INSERT INTO "sample_namespace".gates (name) VALUES (gate_name) ON CONFLICT DO NOTHING RETURNING ctid INTO found_at;
+IF found_at IS NULL THEN
+INSERT INTO "sample_namespace".gates (name) VALUES (gate_name) RETURNING ctid INTO found_at;
 END IF;
 RETURN found_at;
 END $$;
@@ -2271,6 +2348,20 @@ LANGUAGE sql STABLE
 AS $$
 SELECT ctid, gates FROM "sample_namespace".gates WHERE name >= gate_name AND name <= gate_name ORDER BY name DESC LIMIT 1
 $$;
+CREATE FUNCTION sample_namespace.gate_start(gate_name text, in_lane bigint, in_queue text) RETURNS double precision[]
+LANGUAGE plpgsql STABLE
+AS $$
+DECLARE
+lowest bigint := "sample_namespace".floor_of(in_queue);
+BEGIN
+IF lowest = 0 THEN
+RETURN '{-2147483648, 0, 0}';
+END IF;
+RETURN ARRAY[coalesce((
+SELECT priority FROM "sample_namespace".live
+WHERE parked_on = gate_name AND lane = in_lane AND priority < 0 AND seq >= lowest ORDER BY priority LIMIT 1
+), 0), 0, lowest - 1];
+END $$;
 CREATE FUNCTION sample_namespace.gates_of(keys jsonb, ordered_gates jsonb, woken_from text[]) RETURNS text[]
 LANGUAGE plpgsql IMMUTABLE
 AS $$
@@ -2288,6 +2379,27 @@ CREATE FUNCTION sample_namespace.has_cost(manifest jsonb, rule jsonb) RETURNS bo
 LANGUAGE sql IMMUTABLE
 AS $$
 SELECT rule ? 'cost' AND "sample_namespace".applies(manifest, (rule -> 'per') || (rule -> 'cost'))
+$$;
+CREATE FUNCTION sample_namespace.has_dead_front(in_queue text) RETURNS boolean
+LANGUAGE plpgsql
+AS $$
+DECLARE
+pages bigint;
+BEGIN
+FOR look IN 1 .. 2 LOOP
+pages := pg_stat_get_xact_blocks_fetched('"sample_namespace".live'::regclass);
+PERFORM FROM "sample_namespace".live WHERE queue = in_queue AND state = 'ready' AND parked_on IS NULL
+ORDER BY priority, rank, seq LIMIT 1;
+IF pg_stat_get_xact_blocks_fetched('"sample_namespace".live'::regclass) - pages < 10 THEN
+RETURN false;
+END IF;
+END LOOP;
+RETURN true;
+END $$;
+CREATE FUNCTION sample_namespace.has_one_snapshot() RETURNS boolean
+LANGUAGE sql STABLE
+AS $$
+SELECT current_setting('transaction_isolation') IN ('repeatable read', 'serializable')
 $$;
 CREATE FUNCTION sample_namespace.has_totals(state text) RETURNS boolean
 LANGUAGE sql IMMUTABLE
@@ -2338,6 +2450,9 @@ ELSIF job.state = 'running' THEN
 INSERT INTO "sample_namespace".running SELECT job.*;
 ELSE
 INSERT INTO "sample_namespace".live SELECT job.*;
+IF job.state = 'ready' THEN
+PERFORM "sample_namespace".lower_floor(job.queue, job.seq);
+END IF;
 END IF;
 END $$;
 CREATE FUNCTION sample_namespace.is_finished(state text) RETURNS boolean
@@ -2780,7 +2895,7 @@ AS $$
 DECLARE
 first tid[] := ARRAY(
 SELECT ctid FROM "sample_namespace".live WHERE parked_on = gate_name AND lane = in_lane
-AND (priority, rank, seq) > (after_priority, 0, after_seq)
+AND (priority, rank, seq) > (after_priority, 0, after_seq) AND seq > after_seq
 ORDER BY priority, rank, seq LIMIT size
 );
 locked tid[];
@@ -2793,12 +2908,12 @@ RETURN first;
 END IF;
 locked := ARRAY(
 SELECT ctid FROM "sample_namespace".live WHERE parked_on = gate_name AND lane = in_lane
-AND (priority, rank, seq) > (after_priority, 0, after_seq)
+AND (priority, rank, seq) > (after_priority, 0, after_seq) AND seq > after_seq
 ORDER BY priority, rank, seq LIMIT size FOR UPDATE SKIP LOCKED
 );
 FOR passed IN
 SELECT ctid, woken_from FROM "sample_namespace".live WHERE parked_on = gate_name AND lane = in_lane
-AND (priority, rank, seq) > (after_priority, 0, after_seq)
+AND (priority, rank, seq) > (after_priority, 0, after_seq) AND seq > after_seq
 ORDER BY priority, rank, seq
 LOOP
 EXIT WHEN passed.ctid = locked[size];
@@ -2820,7 +2935,9 @@ unkeyed text[];
 gate_name text;
 done text;  -- an assignment skips the executor, which PERFORM would start
 BEGIN
-IF may_wait THEN
+IF "sample_namespace".has_one_snapshot() THEN
+RETURN names;
+ELSIF may_wait THEN
 done := "sample_namespace".hold_rules();
 ELSIF NOT pg_try_advisory_xact_lock_shared("sample_namespace".lock_key('gates')) THEN
 RETURN names;
@@ -2953,6 +3070,45 @@ RETURN ARRAY(SELECT key FROM jsonb_each(rules) WHERE jsonb_path_query_array(valu
 END IF;
 RETURN '{}';
 END $_$;
+CREATE FUNCTION sample_namespace.lower_floor(in_queue text, job_seq bigint) RETURNS void
+LANGUAGE plpgsql
+AS $$
+BEGIN
+IF "sample_namespace".has_one_snapshot() OR EXISTS (SELECT FROM "sample_namespace".floors WHERE queue = in_queue) THEN
+INSERT INTO "sample_namespace".floor_notes VALUES (in_queue, job_seq);
+END IF;
+END $$;
+CREATE FUNCTION sample_namespace.lowest_ready_seq(in_queue text) RETURNS bigint
+LANGUAGE plpgsql STABLE
+AS $$
+DECLARE
+lowest bigint := "sample_namespace".floor_of(in_queue);
+BEGIN
+RETURN (
+WITH RECURSIVE lanes AS (
+(SELECT lane, queue FROM "sample_namespace".live
+WHERE holder IS NULL AND (state <> 'ready' OR parked_on IS NOT NULL OR priority <> 0 OR rank <> 0)
+ORDER BY lane DESC LIMIT 1)
+UNION ALL
+SELECT lower.* FROM lanes, LATERAL (
+SELECT lane, queue FROM "sample_namespace".live WHERE lane < lanes.lane
+AND holder IS NULL AND (state <> 'ready' OR parked_on IS NOT NULL OR priority <> 0 OR rank <> 0)
+ORDER BY lane DESC LIMIT 1
+) AS lower
+)
+SELECT least(min(first.seq), (
+SELECT seq FROM "sample_namespace".live WHERE queue = in_queue AND state = 'ready' AND parked_on IS NULL
+AND priority = 0 AND rank = 0 AND seq >= lowest
+ORDER BY seq LIMIT 1
+))
+FROM lanes, LATERAL (
+SELECT seq FROM "sample_namespace".live WHERE lane = lanes.lane AND state = 'ready' AND seq >= lowest
+AND holder IS NULL AND (parked_on IS NOT NULL OR priority <> 0 OR rank <> 0)
+ORDER BY seq LIMIT 1
+) AS first
+WHERE lanes.queue = in_queue
+);
+END $$;
 CREATE FUNCTION sample_namespace.manifest_of(task text) RETURNS jsonb
 LANGUAGE plpgsql
 AS $$
@@ -3028,7 +3184,7 @@ CREATE FUNCTION sample_namespace.meta_is_stale() RETURNS boolean
 LANGUAGE plpgsql
 AS $$
 BEGIN
-IF current_setting('transaction_isolation') IN ('repeatable read', 'serializable') THEN
+IF "sample_namespace".has_one_snapshot() THEN
 PERFORM FROM "sample_namespace".meta WHERE treadle_format > 0 FOR SHARE;
 END IF;
 RETURN false;
@@ -3109,8 +3265,7 @@ RETURN least(
 ORDER BY run_at LIMIT 1),
 (SELECT "sample_namespace".after_lock_wait(now) FROM "sample_namespace".live
 WHERE state IN ('scheduled', 'retrying') AND run_at <= now LIMIT 1),
-(SELECT at FROM "sample_namespace".openings WHERE at >= now ORDER BY at LIMIT 1),
-"sample_namespace".after_busy_gate(now)
+(SELECT at FROM "sample_namespace".openings WHERE at >= now ORDER BY at LIMIT 1)
 );
 END $$;
 CREATE FUNCTION sample_namespace.note_busy_gate() RETURNS text
@@ -3219,6 +3374,17 @@ END IF;
 END LOOP;
 RETURN (bound IN (cardinality(wakeup_rows), cardinality(opening_rows))) IS TRUE
 OR EXISTS (SELECT FROM "sample_namespace".openings WHERE at = now);
+END $$;
+CREATE FUNCTION sample_namespace.open_writers() RETURNS text[]
+LANGUAGE plpgsql
+AS $$
+BEGIN
+RETURN ARRAY(
+SELECT CASE WHEN pid IS NOT NULL THEN virtualtransaction END FROM pg_catalog.pg_locks
+WHERE locktype = 'advisory' AND objsubid = 1
+AND (classid::bigint << 32 | objid::bigint) = "sample_namespace".lock_key('write')
+AND database = (SELECT oid FROM pg_catalog.pg_database WHERE datname = current_database())
+);
 END $$;
 CREATE FUNCTION sample_namespace.ordered_gate_for(gates jsonb, rule_name text) RETURNS text
 LANGUAGE plpgsql IMMUTABLE
@@ -3392,9 +3558,6 @@ FOREACH line_name IN ARRAY coalesce(passed, '{}') LOOP
 next := "sample_namespace".wake_line(line_name, job.lane, job.priority, job.seq, size, job.rank, now);
 woken := woken + next.woken;
 first_woken := least(first_woken, next.first_woken);
-IF current_setting('transaction_isolation') <> 'read committed' THEN
-INSERT INTO "sample_namespace".rechecks (gate) VALUES (line_name);
-END IF;
 END LOOP;
 END $$;
 CREATE FUNCTION sample_namespace.pass_locked_leader(woken_from text[], now bigint) RETURNS void
@@ -3622,7 +3785,9 @@ ELSE (SELECT seq FROM "sample_namespace".leaders WHERE line = woken_by AND seq >
 END)::"sample_namespace".lead) FILTER (WHERE "sample_namespace".is_line(woken_by)),
 min(ARRAY[priority, key_rank, first_seq]) FILTER (WHERE first_seq IS NOT NULL),
 coalesce(min(turn) FILTER (WHERE CASE WHEN NOT "sample_namespace".is_line(woken_by) THEN lane = (
-SELECT lane FROM "sample_namespace".live WHERE parked_on = woken_by AND lane <= job.lane ORDER BY lane DESC LIMIT 1
+SELECT lane FROM "sample_namespace".live WHERE parked_on = woken_by AND lane <= job.lane
+AND seq >= (SELECT "sample_namespace".floor_of(queue) FROM "sample_namespace".live WHERE ctid = jobs[1])
+ORDER BY lane DESC LIMIT 1
 ) END) - 1, cardinality(jobs))
 INTO leads, earliest, admitted
 FROM (
@@ -3729,6 +3894,7 @@ BEGIN
 INSERT INTO "sample_namespace".moves
 SELECT now, count(*), queue, task, state, 'ready' FROM "sample_namespace".live WHERE ctid = ANY (due)
 GROUP BY queue, task, state;
+PERFORM "sample_namespace".lower_floor(queue, min(seq)) FROM "sample_namespace".live WHERE ctid = ANY (due) GROUP BY queue;
 WITH promoted AS (
 UPDATE "sample_namespace".live SET state = 'ready', version = version + 1, parked_on = coalesce(
 CASE WHEN ordered_gates IS NOT NULL THEN "sample_namespace".shut_ordered_gate(id, ordered_gates) END,
@@ -3771,6 +3937,7 @@ more := more OR cardinality(batch) = bound;
 END IF;
 more := "sample_namespace".prune_gates(now, bound) = bound OR more;
 more := "sample_namespace".prune_ranks(now, bound) = bound OR more;
+more := "sample_namespace".prune_floors(now, bound) = bound OR more;
 batch := ARRAY(
 SELECT ctid FROM "sample_namespace".lease_owners AS gone
 WHERE expires_at <= now - resend_keep
@@ -3779,6 +3946,23 @@ LIMIT bound FOR UPDATE SKIP LOCKED
 );
 DELETE FROM "sample_namespace".lease_owners WHERE ctid = ANY (batch);
 RETURN more OR cardinality(batch) = bound;
+END $$;
+CREATE FUNCTION sample_namespace.prune_floors(now bigint, most integer) RETURNS integer
+LANGUAGE plpgsql
+AS $$
+DECLARE
+batch tid[];
+BEGIN
+IF NOT pg_try_advisory_xact_lock("sample_namespace".lock_key('floors')) THEN
+RETURN 0;
+END IF;
+DELETE FROM "sample_namespace".floors WHERE queue >= '' AND needed_at < now - 600 * 1000000;
+batch := ARRAY(
+SELECT ctid FROM "sample_namespace".floor_notes
+WHERE queue >= '' AND queue <> ALL (ARRAY(SELECT queue FROM "sample_namespace".floors WHERE queue >= '')) LIMIT most
+);
+DELETE FROM "sample_namespace".floor_notes WHERE ctid = ANY (batch);
+RETURN cardinality(batch);
 END $$;
 CREATE FUNCTION sample_namespace.prune_freed_keys(freed text[]) RETURNS void
 LANGUAGE plpgsql
@@ -3932,6 +4116,57 @@ END LOOP;
 IF limits_changed THEN
 INSERT INTO "sample_namespace".wakeups (gate) VALUES (NULL);  -- any gate may have opened
 END IF;
+END $$;
+CREATE FUNCTION sample_namespace.queue_start(in_queue text) RETURNS double precision[]
+LANGUAGE plpgsql STABLE
+AS $$
+DECLARE
+lowest bigint := "sample_namespace".floor_of(in_queue);
+BEGIN
+IF lowest = 0 THEN
+RETURN '{-2147483648, 0, 0}';
+END IF;
+RETURN ARRAY[coalesce((
+SELECT priority FROM "sample_namespace".live
+WHERE queue = in_queue AND state = 'ready' AND parked_on IS NULL AND priority < 0 AND seq >= lowest
+ORDER BY priority LIMIT 1
+), 0), 0, lowest - 1];
+END $$;
+CREATE FUNCTION sample_namespace.raise_floor(in_queue text, now bigint) RETURNS void
+LANGUAGE plpgsql
+AS $$
+DECLARE
+known record;
+new_bound bigint;
+open_now text[];
+BEGIN
+IF "sample_namespace".has_one_snapshot() OR NOT pg_try_advisory_xact_lock("sample_namespace".lock_key('floors')) THEN
+RETURN;
+END IF;
+SELECT ctid, * INTO known FROM "sample_namespace".floors
+WHERE queue >= in_queue AND queue <= in_queue ORDER BY queue DESC LIMIT 1;
+IF known.ctid IS NULL OR known.needed_at < now - 30 * 1000000 THEN
+IF NOT ("sample_namespace".has_dead_front(in_queue) AND has_table_privilege('pg_catalog.pg_locks', 'SELECT')) THEN
+DELETE FROM "sample_namespace".floors WHERE ctid = known.ctid;
+RETURN;
+ELSIF known.ctid IS NULL THEN
+INSERT INTO "sample_namespace".floors (queue, writers, needed_at) VALUES (in_queue, "sample_namespace".open_writers(), now);
+RETURN;
+END IF;
+known.needed_at := now;
+END IF;
+new_bound := nextval('"sample_namespace".seq');
+open_now := "sample_namespace".open_writers();
+IF NOT (open_now && known.writers OR array_position(open_now, NULL) IS NOT NULL) THEN
+known.seq := least(known.bound, "sample_namespace".lowest_ready_seq(in_queue));
+DELETE FROM "sample_namespace".floor_notes WHERE queue = in_queue AND number >= known.notes_from AND number < known.bound;
+known.notes_from := known.bound;
+known.bound := new_bound;
+known.writers := open_now;
+END IF;
+UPDATE "sample_namespace".floors SET (seq, notes_from, bound, writers, needed_at)
+= (known.seq, known.notes_from, known.bound, known.writers, known.needed_at)
+WHERE ctid = known.ctid;
 END $$;
 CREATE FUNCTION sample_namespace.raise_invalid(message text, VARIADIC parts text[] DEFAULT '{}'::text[]) RETURNS void
 LANGUAGE plpgsql
@@ -4265,6 +4500,7 @@ RETURN false;
 END IF;
 job.lane := "sample_namespace".lane_of(job.queue, job.task);
 job.rank := 0;
+job.holder := CASE job.state WHEN 'running' THEN job.holder END;  -- or `live_listed` would leave the job out
 job.followup_since := CASE WHEN (whole -> 'needs_followup')::boolean THEN job.enqueued_at END;
 job.claimed_version := CASE WHEN job.started_at IS NOT NULL OR whole ? 'progress' THEN job.version END;
 job.outcome := CASE WHEN job.token IS NOT NULL AND job.state <> 'running' THEN job.state END;
@@ -4389,8 +4625,8 @@ AS $$
 BEGIN
 UPDATE "sample_namespace".ranks SET rank = new_rank, forget_at = forgotten_at
 WHERE ctid = (SELECT address FROM "sample_namespace".rank_row(rank_name));
-IF NOT FOUND THEN  -- a conflict with a row that the snapshot hides is a serialization failure
-INSERT INTO "sample_namespace".ranks VALUES (rank_name, new_rank, forgotten_at) ON CONFLICT DO NOTHING;
+IF NOT FOUND THEN
+INSERT INTO "sample_namespace".ranks VALUES (rank_name, new_rank, forgotten_at);
 END IF;
 END $$;
 CREATE FUNCTION sample_namespace.save_reservations(gate_name text, listed jsonb) RETURNS void
@@ -4844,7 +5080,7 @@ FOREACH gate_name IN ARRAY job.woken_from LOOP
 CONTINUE WHEN gate_name = shut_gate OR "sample_namespace".is_line(gate_name);
 rule := applied[array_position(names, gate_name)];
 CONTINUE WHEN rule IS NOT NULL AND "sample_namespace".is_shut(gate_name, rule, now);
-place := "sample_namespace".wake_next_in_lane(gate_name, job.lane, now);
+place := "sample_namespace".wake_next_in_lane(gate_name, job.lane, job.queue, now);
 CONTINUE WHEN place IS NULL;
 woken := woken + 1;
 first_woken := least(first_woken, place);
@@ -5029,6 +5265,17 @@ job.parked_on := NULL;
 job.woken_from := NULL;
 RETURN job;
 END $$;
+CREATE FUNCTION sample_namespace.use_floors() RETURNS text[]
+LANGUAGE plpgsql
+AS $$
+DECLARE
+floored text[] := ARRAY(SELECT queue FROM "sample_namespace".floors ORDER BY queue);
+BEGIN
+IF floored <> '{}' THEN
+PERFORM set_config('treadle_floors.used', 'yes', true);
+END IF;
+RETURN floored;
+END $$;
 CREATE FUNCTION sample_namespace.wait_for_gate(names text[]) RETURNS boolean
 LANGUAGE plpgsql
 AS $$
@@ -5082,6 +5329,7 @@ AS $$
 DECLARE
 front text;
 next_lane bigint;
+next_queue text;
 BEGIN
 IF "sample_namespace".is_line(gate_name) THEN
 PERFORM "sample_namespace".check_line(gate_name, now);
@@ -5093,10 +5341,11 @@ END IF;
 front := "sample_namespace".ordered_gate_front(gate_name);
 IF front IS NULL THEN
 PERFORM "sample_namespace".wake_reserving_job(gate_name, now);
-SELECT lane INTO next_lane FROM "sample_namespace".live WHERE parked_on = gate_name ORDER BY lane DESC LIMIT 1;
+SELECT lane, queue INTO next_lane, next_queue FROM "sample_namespace".live
+WHERE parked_on = gate_name ORDER BY lane DESC LIMIT 1;
 WHILE next_lane IS NOT NULL LOOP
-PERFORM "sample_namespace".wake_next_in_lane(gate_name, next_lane, now);
-SELECT lane INTO next_lane FROM "sample_namespace".live
+PERFORM "sample_namespace".wake_next_in_lane(gate_name, next_lane, next_queue, now);
+SELECT lane, queue INTO next_lane, next_queue FROM "sample_namespace".live
 WHERE parked_on = gate_name AND lane < next_lane ORDER BY lane DESC LIMIT 1;
 END LOOP;
 ELSIF (SELECT parked_on FROM "sample_namespace".live WHERE id = front) = gate_name THEN
@@ -5169,11 +5418,12 @@ END IF;
 UPDATE "sample_namespace".live SET (parked_on, woken_from, rank) = (job.parked_on, job.woken_from, job.rank)
 WHERE ctid = batch[woken];
 END $$;
-CREATE FUNCTION sample_namespace.wake_next_in_lane(gate_name text, in_lane bigint, now bigint) RETURNS double precision[]
+CREATE FUNCTION sample_namespace.wake_next_in_lane(gate_name text, in_lane bigint, in_queue text, now bigint) RETURNS double precision[]
 LANGUAGE plpgsql
 AS $$
 DECLARE
-first_parked tid := ("sample_namespace".lock_first_parked(gate_name, in_lane, -2147483648, 0, 1, now))[1];
+start float8[] := "sample_namespace".gate_start(gate_name, in_lane, in_queue);
+first_parked tid := ("sample_namespace".lock_first_parked(gate_name, in_lane, start[1]::integer, start[3]::bigint, 1, now))[1];
 place float8[];
 BEGIN
 IF first_parked IS NOT NULL THEN
@@ -5390,6 +5640,26 @@ CREATE TABLE sample_namespace.definitions (
 digest text NOT NULL,
 release text NOT NULL,
 objects jsonb NOT NULL
+);
+CREATE SEQUENCE sample_namespace.seq
+START WITH 1
+INCREMENT BY 1
+NO MINVALUE
+NO MAXVALUE
+CACHE 1;
+CREATE TABLE sample_namespace.floor_notes (
+queue text NOT NULL COLLATE pg_catalog."C",
+seq bigint NOT NULL,
+number bigint DEFAULT nextval('sample_namespace.seq'::regclass) NOT NULL
+)
+WITH (autovacuum_vacuum_scale_factor='0', autovacuum_vacuum_threshold='2000', autovacuum_vacuum_cost_delay='0', vacuum_index_cleanup='on', vacuum_truncate='false');
+CREATE TABLE sample_namespace.floors (
+queue text NOT NULL COLLATE pg_catalog."C",
+seq bigint DEFAULT 0 NOT NULL,
+notes_from bigint DEFAULT 0 NOT NULL,
+bound bigint DEFAULT 0 NOT NULL,
+writers text[] NOT NULL,
+needed_at bigint NOT NULL
 );
 CREATE VIEW sample_namespace.gates_with_parked_jobs AS
 WITH RECURSIVE parked(name) AS (
@@ -5710,12 +5980,6 @@ id uuid NOT NULL,
 at bigint NOT NULL,
 reply json NOT NULL
 );
-CREATE SEQUENCE sample_namespace.seq
-START WITH 1
-INCREMENT BY 1
-NO MINVALUE
-NO MAXVALUE
-CACHE 1;
 CREATE TABLE sample_namespace.rechecks (
 number bigint DEFAULT nextval('sample_namespace.seq'::regclass) NOT NULL,
 gate text NOT NULL COLLATE pg_catalog."C",
@@ -5734,16 +5998,13 @@ permits integer DEFAULT 0 NOT NULL
 )
 WITH (autovacuum_vacuum_scale_factor='0', autovacuum_vacuum_threshold='2000', autovacuum_vacuum_cost_delay='0', vacuum_index_cleanup='on', vacuum_truncate='false');
 INSERT INTO sample_namespace.counts VALUES ('default', 'ordered', 'scheduled', 1, 0, 0);
+INSERT INTO sample_namespace.counts VALUES ('default', 'steps', 'ready', 1, 0, 0);
 INSERT INTO sample_namespace.counts VALUES ('default', 'echo', 'waiting', 1, 0, 0);
 INSERT INTO sample_namespace.counts VALUES ('default', 'echo', 'scheduled', 1, 0, 0);
 INSERT INTO sample_namespace.counts VALUES ('default', 'ordered', 'ready', 1, 0, 0);
+INSERT INTO sample_namespace.counts VALUES ('default', 'early', 'ready', 2, 0, 0);
+INSERT INTO sample_namespace.counts VALUES ('default', 'echo', 'ready', 1, 0, 0);
 INSERT INTO sample_namespace.counts VALUES ('default', 'echo', 'cancelled', 1, 1, 0);
-INSERT INTO sample_namespace.counts VALUES ('default', 'early', 'running', 2, 2, 0);
-INSERT INTO sample_namespace.counts VALUES ('default', 'steps', 'running', 1, 1, 0);
-INSERT INTO sample_namespace.counts VALUES ('default', 'steps', 'ready', 0, 0, 0);
-INSERT INTO sample_namespace.counts VALUES ('default', 'echo', 'running', 1, 1, 0);
-INSERT INTO sample_namespace.counts VALUES ('default', 'early', 'ready', 0, 0, 0);
-INSERT INTO sample_namespace.counts VALUES ('default', 'echo', 'ready', 0, 0, 0);
 INSERT INTO sample_namespace.custom_ids VALUES ('completed');
 INSERT INTO sample_namespace.custom_ids VALUES ('failed');
 INSERT INTO sample_namespace.custom_ids VALUES ('retrying');
@@ -5758,24 +6019,27 @@ INSERT INTO sample_namespace.custom_ids VALUES ('parked');
 INSERT INTO sample_namespace.custom_ids VALUES ('ready');
 INSERT INTO sample_namespace.custom_ids VALUES ('keyed');
 INSERT INTO sample_namespace.dedupe_keys VALUES ('a51cc9e6678c025a7aeebaca875f7cfe', 'keyed', NULL);
-INSERT INTO sample_namespace.definitions VALUES ('834d4c241e7c637291b8b733d62fceba', '0.2.0', '{"type": ["busy_lane", "claim_result", "lead", "pass", "refusal", "task_rule"], "view": ["current_counts", "gates_with_parked_jobs", "oldest_followup", "stored", "unfolded"], "trigger": ["notify_workers ON moves", "notify_workers ON wakeups"], "function": ["absorb(live,jsonb,bigint)", "add_jobs(jsonb,bigint)", "add_missing_keys(text)", "add_plain_job(text,text,text,bigint,text,text,integer,text,bigint,bigint,bigint,bigint,bigint)", "after_busy_gate(bigint)", "after_key_expiry(bigint,text,text)", "after_lock_wait(bigint)", "any_locked(text[])", "applies(jsonb,jsonb)", "args_cost(text)", "as_pairs(jsonb)", "busy_lanes(text[])", "busy_queues(text[],jsonb)", "cancel(text)", "canonical(jsonb)", "check_line(text,bigint)", "check_room(text,bigint)", "check_send_name(text,text)", "check_unique(text[])", "check_values(jsonb,jsonb,jsonb)", "check_writable()", "checked_args(jsonb,text)", "checked_rules(text,text)", "claim(text,integer,interval)", "claim_ahead(claim_result,text,jsonb,integer)", "claim_from_queue(claim_result,text,jsonb,integer)", "claim_slow(claim_result,text,jsonb,integer,double precision[],boolean)", "clear_ranks(text,bigint)", "clock()", "complete(text,text,jsonb)", "complete_plain(jsonb,jsonb,bigint)", "correct_rank(live,double precision,bigint)", "cost_gates_of(jsonb)", "cost_refusal(live,text,jsonb,bigint)", "count_new(moves[])", "count_parked(text,text)", "datetime_key(text)", "decimal_key(text)", "delete_job(live,bigint)", "delete_job_data(text[],bigint[])", "digest(text)", "drawn_now(double precision,bigint,bigint,bigint,bigint)", "drop_key_later(live,bigint)", "drop_keys(text[],text[])", "drop_row(text)", "effective_rule(text,jsonb)", "end_attempt(live,text,text,boolean,bigint)", "end_reservation(text,jsonb,bigint)", "enqueue(text,json,jsonb)", "enqueue(text,jsonb,jsonb)", "enqueue(text,text,jsonb)", "enter_state(live,text,bigint)", "entry_args(jsonb,bigint)", "entry_change(jsonb,bigint)", "entry_change_in(jsonb,bigint)", "entry_claims(jsonb,bigint)", "entry_dump_jobs(jsonb,bigint)", "entry_dump_rates(jsonb,bigint)", "entry_dump_records(jsonb,bigint)", "entry_enqueue_in(jsonb,bigint)", "entry_exchange(jsonb,bigint)", "entry_fold()", "entry_fold_for_reader(jsonb,bigint)", "entry_gate_use(jsonb,bigint)", "entry_gates(jsonb,bigint)", "entry_get(jsonb,bigint)", "entry_heartbeat(jsonb,bigint)", "entry_lookup(jsonb,bigint)", "entry_mark(jsonb,bigint)", "entry_now(jsonb,bigint)", "entry_page(jsonb,bigint)", "entry_records(jsonb,bigint)", "entry_restore(jsonb,bigint)", "entry_sample_ready(jsonb,bigint)", "entry_scopes_with(jsonb,bigint)", "entry_seal(jsonb,bigint)", "entry_sealed(jsonb,bigint)", "entry_settle_in(jsonb,bigint)", "entry_stats(jsonb,bigint)", "entry_sweep(jsonb,bigint)", "entry_workers(jsonb,bigint)", "fail(text,text,text,boolean)", "fair_line(bigint,integer,jsonb)", "fair_rule(jsonb)", "fill_request(claim_result,jsonb)", "fits_at(gates,jsonb,bigint)", "fold_moves()", "gate_address(text)", "gate_counts(text)", "gate_key(jsonb,jsonb)", "gate_row(text)", "gates_of(jsonb,jsonb,text[])", "has_cost(jsonb,jsonb)", "has_totals(text)", "hold_rules()", "ids_between(bigint,bigint,bigint)", "insert_row(live)", "is_finished(text)", "is_idle(gates,bigint)", "is_large(text)", "is_led(text,bigint,bigint,boolean)", "is_line(text)", "is_oversized(jsonb,text)", "is_shut(text,jsonb,bigint)", "job_from_template(jsonb,bigint)", "job_group_of(text,text,jsonb)", "job_keys(jsonb,jsonb,jsonb)", "jobs_as_json(text[],boolean)", "join_line(live,text,boolean)", "join_lines(live,boolean)", "join_ordered_gates(live)", "jsonb_or_string(text)", "kept_until(bigint,bigint)", "key_for(jsonb,jsonb)", "key_line(bigint,integer,jsonb)", "keys_of(jsonb,jsonb,jsonb,jsonb,jsonb)", "lane_of(text,text)", "large_args(text)", "later_reservations(jsonb,text)", "leads_kept(live,jsonb,jsonb)", "leave_ordered_gates(text,jsonb,boolean)", "leave_state(live)", "leaves_window_at(text,bigint,bigint)", "line_name(bigint,integer,jsonb)", "line_up(live)", "linked_ids(text,text)", "lock_all_gates()", "lock_contested(jsonb)", "lock_first_parked(text,bigint,integer,bigint,integer,bigint)", "lock_gates(text[],boolean)", "lock_gates_of(jsonb,jsonb,text[])", "lock_gates_of_jobs(tid[],integer)", "lock_held(jsonb)", "lock_job(text)", "lock_key(text)", "lock_rows(tid[])", "lock_unkeyed_gates(jsonb)", "manifest_of(text)", "max_of(text,jsonb)", "may_replace(live,jsonb)", "merge_into(live,live,jsonb,bigint)", "meta_is_stale()", "meta_parts(jsonb,jsonb)", "move_job(live,text,bigint)", "needs_locked_job(text)", "next_jobs(text,jsonb,double precision[],integer)", "next_work_at(bigint)", "note_busy_gate()", "note_fair_rule(text,text,text)", "note_shared_lock()", "notify_at_commit()", "notify_waiter(text)", "notify_waiters(jsonb,jsonb)", "notify_workers()", "once_if_equal(anyarray)", "open_gates(bigint,boolean)", "ordered_gate_for(jsonb,text)", "ordered_gate_front(text)", "park_together(tid[],jsonb,bigint)", "pass_all_leads(lead[],bigint)", "pass_gate(text,jsonb,bigint)", "pass_leads(live,text[],integer,bigint)", "pass_locked_leader(text[],bigint)", "pass_together(tid[],jsonb,boolean,boolean,bigint)", "patch_job(live,jsonb,bigint)", "patch_jobs(jsonb,bigint)", "patch_ordered_gates(live,jsonb)", "paused_until(text,jsonb)", "pick(jsonb,text)", "pin_plans(regproc)", "plan_leads(tid[],jsonb,double precision[])", "plan_passes(tid[],jsonb,bigint)", "plan_turns(pass[])", "promote_due(bigint)", "prune(bigint)", "prune_freed_keys(text[])", "prune_gates(bigint,integer)", "prune_jobs(bigint,integer)", "prune_ranks(bigint,integer)", "prune_time(live)", "put_records(jsonb,bigint)", "raise_invalid(text,text[])", "rank_forgotten_at(bigint)", "rank_of(text)", "rank_row(text)", "read_absorber(text,bigint)", "read_arguments(jsonb,jsonb)", "read_cost(jsonb,text)", "ready_since(text,text)", "real_gate(text)", "recheck_gates(bigint)", "record_at(text,text)", "record_failure(live,text,text,boolean,bigint)", "record_number(text,text)", "record_passes(pass[],text[],boolean,double precision[],integer,bigint)", "refill_time(double precision,bigint,bigint)", "refilled_at(gates,double precision,jsonb)", "refuse(text,json)", "refuse_stale()", "release_gates(text[],text[],bigint)", "repeat_claims(claim_result)", "reservation(live,text,bigint)", "respelt(jsonb,jsonb,jsonb)", "restore_job(jsonb)", "restore_jobs(jsonb,bigint)", "restore_rate(jsonb)", "retime_buckets(text,text,bigint)", "rules_of(text,text[])", "save_job(live)", "save_rank(text,double precision,bigint)", "save_reservations(text,jsonb)", "send(text,text,jsonb,text)", "setting_of(text,jsonb)", "settle(jsonb,jsonb,jsonb,boolean,bigint)", "settle_job(jsonb,boolean,bigint)", "share_write_lock()", "shared_lock_key(text)", "shares_lock(text)", "shut_cost_gate(live,text[],jsonb[],text,bigint)", "shut_ordered_gate(text,jsonb)", "spec_field(text,text)", "spec_value(text,text)", "start_jobs(claim_result,text,tid[],jsonb)", "start_or_park(live,jsonb,bigint)", "store_job(live,jsonb,jsonb)", "store_needs(text,jsonb,jsonb)", "store_set(live,jsonb)", "stripped(text)", "take_turn(jsonb,text,double precision,bigint)", "task_names(jsonb)", "task_rules(jsonb)", "text_array(jsonb)", "to_time(bigint)", "try_change(jsonb,bigint)", "try_lock_job(text)", "unpark(live)", "wait_for_gate(text[])", "wait_for_turn(live,jsonb)", "wake_at(text,bigint)", "wake_gate(text,bigint)", "wake_gates(text[],bigint)", "wake_gates_of_rule(text,bigint)", "wake_line(text,bigint,integer,bigint,integer,double precision,bigint)", "wake_next_in_lane(text,bigint,bigint)", "wake_reserving_job(text,bigint)", "wake_size(jsonb)", "wanted_lanes(text[],jsonb)", "why_unfit(jsonb,jsonb,bigint)", "with_amount(jsonb,text,jsonb)", "with_args(live,text)", "with_defaults(jsonb,jsonb)", "with_error(live,text,text,bigint)", "with_meta(jsonb,jsonb)", "write_refusal(integer[],boolean,boolean)"]}');
+INSERT INTO sample_namespace.definitions VALUES ('bb219324425cb2943846a9b393ac66e0', '0.2.0', '{"type": ["busy_lane", "claim_result", "lead", "pass", "refusal", "task_rule"], "view": ["current_counts", "gates_with_parked_jobs", "oldest_followup", "stored", "unfolded"], "trigger": ["notify_workers ON moves", "notify_workers ON wakeups"], "function": ["absorb(live,jsonb,bigint)", "add_jobs(jsonb,bigint)", "add_missing_keys(text)", "add_plain_job(text,text,text,bigint,text,text,integer,text,bigint,bigint,bigint,bigint,bigint)", "after_busy_gate(bigint)", "after_key_expiry(bigint,text,text)", "after_lock_wait(bigint)", "any_locked(text[])", "applies(jsonb,jsonb)", "args_cost(text)", "as_pairs(jsonb)", "busy_lanes(text[])", "busy_queues(text[],jsonb,text,text)", "busy_queues_by_floors(text[],jsonb,text[])", "cancel(text)", "canonical(jsonb)", "check_line(text,bigint)", "check_room(text,bigint)", "check_send_name(text,text)", "check_unique(text[])", "check_values(jsonb,jsonb,jsonb)", "check_writable()", "checked_args(jsonb,text)", "checked_rules(text,text)", "claim(text,integer,interval)", "claim_ahead(claim_result,text,jsonb,jsonb,integer)", "claim_from_queue(claim_result,text,jsonb,integer)", "claim_slow(claim_result,text,jsonb,integer,double precision[],boolean)", "clear_ranks(text,bigint)", "clock()", "complete(text,text,jsonb)", "complete_plain(jsonb,jsonb,bigint)", "correct_rank(live,double precision,bigint)", "cost_gates_of(jsonb)", "cost_refusal(live,text,jsonb,bigint)", "count_new(moves[])", "count_parked(text,text)", "datetime_key(text)", "decimal_key(text)", "delete_job(live,bigint)", "delete_job_data(text[],bigint[])", "digest(text)", "drawn_now(double precision,bigint,bigint,bigint,bigint)", "drop_key_later(live,bigint)", "drop_keys(text[],text[])", "drop_row(text)", "effective_rule(text,jsonb)", "end_attempt(live,text,text,boolean,bigint)", "end_reservation(text,jsonb,bigint)", "enqueue(text,json,jsonb)", "enqueue(text,jsonb,jsonb)", "enqueue(text,text,jsonb)", "enter_state(live,text,bigint)", "entry_args(jsonb,bigint)", "entry_change(jsonb,bigint)", "entry_change_in(jsonb,bigint)", "entry_claims(jsonb,bigint)", "entry_dump_jobs(jsonb,bigint)", "entry_dump_rates(jsonb,bigint)", "entry_dump_records(jsonb,bigint)", "entry_enqueue_in(jsonb,bigint)", "entry_exchange(jsonb,bigint)", "entry_fold()", "entry_fold_for_reader(jsonb,bigint)", "entry_gate_use(jsonb,bigint)", "entry_gates(jsonb,bigint)", "entry_get(jsonb,bigint)", "entry_heartbeat(jsonb,bigint)", "entry_lookup(jsonb,bigint)", "entry_mark(jsonb,bigint)", "entry_now(jsonb,bigint)", "entry_page(jsonb,bigint)", "entry_records(jsonb,bigint)", "entry_restore(jsonb,bigint)", "entry_sample_ready(jsonb,bigint)", "entry_scopes_with(jsonb,bigint)", "entry_seal(jsonb,bigint)", "entry_sealed(jsonb,bigint)", "entry_settle_in(jsonb,bigint)", "entry_stats(jsonb,bigint)", "entry_sweep(jsonb,bigint)", "entry_workers(jsonb,bigint)", "fail(text,text,text,boolean)", "fair_line(bigint,integer,jsonb)", "fair_rule(jsonb)", "fill_request(claim_result,jsonb)", "fits_at(gates,jsonb,bigint)", "floor_of(text)", "fold_moves()", "gate_address(text)", "gate_counts(text)", "gate_key(jsonb,jsonb)", "gate_row(text)", "gate_start(text,bigint,text)", "gates_of(jsonb,jsonb,text[])", "has_cost(jsonb,jsonb)", "has_dead_front(text)", "has_one_snapshot()", "has_totals(text)", "hold_rules()", "ids_between(bigint,bigint,bigint)", "insert_row(live)", "is_finished(text)", "is_idle(gates,bigint)", "is_large(text)", "is_led(text,bigint,bigint,boolean)", "is_line(text)", "is_oversized(jsonb,text)", "is_shut(text,jsonb,bigint)", "job_from_template(jsonb,bigint)", "job_group_of(text,text,jsonb)", "job_keys(jsonb,jsonb,jsonb)", "jobs_as_json(text[],boolean)", "join_line(live,text,boolean)", "join_lines(live,boolean)", "join_ordered_gates(live)", "jsonb_or_string(text)", "kept_until(bigint,bigint)", "key_for(jsonb,jsonb)", "key_line(bigint,integer,jsonb)", "keys_of(jsonb,jsonb,jsonb,jsonb,jsonb)", "lane_of(text,text)", "large_args(text)", "later_reservations(jsonb,text)", "leads_kept(live,jsonb,jsonb)", "leave_ordered_gates(text,jsonb,boolean)", "leave_state(live)", "leaves_window_at(text,bigint,bigint)", "line_name(bigint,integer,jsonb)", "line_up(live)", "linked_ids(text,text)", "lock_all_gates()", "lock_contested(jsonb)", "lock_first_parked(text,bigint,integer,bigint,integer,bigint)", "lock_gates(text[],boolean)", "lock_gates_of(jsonb,jsonb,text[])", "lock_gates_of_jobs(tid[],integer)", "lock_held(jsonb)", "lock_job(text)", "lock_key(text)", "lock_rows(tid[])", "lock_unkeyed_gates(jsonb)", "lower_floor(text,bigint)", "lowest_ready_seq(text)", "manifest_of(text)", "max_of(text,jsonb)", "may_replace(live,jsonb)", "merge_into(live,live,jsonb,bigint)", "meta_is_stale()", "meta_parts(jsonb,jsonb)", "move_job(live,text,bigint)", "needs_locked_job(text)", "next_jobs(text,jsonb,double precision[],integer)", "next_work_at(bigint)", "note_busy_gate()", "note_fair_rule(text,text,text)", "note_shared_lock()", "notify_at_commit()", "notify_waiter(text)", "notify_waiters(jsonb,jsonb)", "notify_workers()", "once_if_equal(anyarray)", "open_gates(bigint,boolean)", "open_writers()", "ordered_gate_for(jsonb,text)", "ordered_gate_front(text)", "park_together(tid[],jsonb,bigint)", "pass_all_leads(lead[],bigint)", "pass_gate(text,jsonb,bigint)", "pass_leads(live,text[],integer,bigint)", "pass_locked_leader(text[],bigint)", "pass_together(tid[],jsonb,boolean,boolean,bigint)", "patch_job(live,jsonb,bigint)", "patch_jobs(jsonb,bigint)", "patch_ordered_gates(live,jsonb)", "paused_until(text,jsonb)", "pick(jsonb,text)", "pin_plans(regproc)", "plan_leads(tid[],jsonb,double precision[])", "plan_passes(tid[],jsonb,bigint)", "plan_turns(pass[])", "promote_due(bigint)", "prune(bigint)", "prune_floors(bigint,integer)", "prune_freed_keys(text[])", "prune_gates(bigint,integer)", "prune_jobs(bigint,integer)", "prune_ranks(bigint,integer)", "prune_time(live)", "put_records(jsonb,bigint)", "queue_start(text)", "raise_floor(text,bigint)", "raise_invalid(text,text[])", "rank_forgotten_at(bigint)", "rank_of(text)", "rank_row(text)", "read_absorber(text,bigint)", "read_arguments(jsonb,jsonb)", "read_cost(jsonb,text)", "ready_since(text,text)", "real_gate(text)", "recheck_gates(bigint)", "record_at(text,text)", "record_failure(live,text,text,boolean,bigint)", "record_number(text,text)", "record_passes(pass[],text[],boolean,double precision[],integer,bigint)", "refill_time(double precision,bigint,bigint)", "refilled_at(gates,double precision,jsonb)", "refuse(text,json)", "refuse_stale()", "release_gates(text[],text[],bigint)", "repeat_claims(claim_result)", "reservation(live,text,bigint)", "respelt(jsonb,jsonb,jsonb)", "restore_job(jsonb)", "restore_jobs(jsonb,bigint)", "restore_rate(jsonb)", "retime_buckets(text,text,bigint)", "rules_of(text,text[])", "save_job(live)", "save_rank(text,double precision,bigint)", "save_reservations(text,jsonb)", "send(text,text,jsonb,text)", "setting_of(text,jsonb)", "settle(jsonb,jsonb,jsonb,boolean,bigint)", "settle_job(jsonb,boolean,bigint)", "share_write_lock()", "shared_lock_key(text)", "shares_lock(text)", "shut_cost_gate(live,text[],jsonb[],text,bigint)", "shut_ordered_gate(text,jsonb)", "spec_field(text,text)", "spec_value(text,text)", "start_jobs(claim_result,text,tid[],jsonb)", "start_or_park(live,jsonb,bigint)", "store_job(live,jsonb,jsonb)", "store_needs(text,jsonb,jsonb)", "store_set(live,jsonb)", "stripped(text)", "take_turn(jsonb,text,double precision,bigint)", "task_names(jsonb)", "task_rules(jsonb)", "text_array(jsonb)", "to_time(bigint)", "try_change(jsonb,bigint)", "try_lock_job(text)", "unpark(live)", "use_floors()", "wait_for_gate(text[])", "wait_for_turn(live,jsonb)", "wake_at(text,bigint)", "wake_gate(text,bigint)", "wake_gates(text[],bigint)", "wake_gates_of_rule(text,bigint)", "wake_line(text,bigint,integer,bigint,integer,double precision,bigint)", "wake_next_in_lane(text,bigint,text,bigint)", "wake_reserving_job(text,bigint)", "wake_size(jsonb)", "wanted_lanes(text[],jsonb)", "why_unfit(jsonb,jsonb,bigint)", "with_amount(jsonb,text,jsonb)", "with_args(live,text)", "with_defaults(jsonb,jsonb)", "with_error(live,text,text,bigint)", "with_meta(jsonb,jsonb)", "write_refusal(integer[],boolean,boolean)"]}');
+INSERT INTO sample_namespace.gates VALUES ('Ordered:task:ordered:', 0, NULL, 0, 0, 0, 0, NULL, 0, DEFAULT);
 INSERT INTO sample_namespace.gates VALUES ('Concurrency:task:limited:', 1, NULL, 0, 0, 0, 0, NULL, 0, DEFAULT);
 INSERT INTO sample_namespace.history VALUES (6, -7405519966032058566, 2, 1800000000000000, 1800000000000000, NULL, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'cancelled', 'cancelled', 'default', 'echo', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"cancelled"}', NULL, NULL, 0);
-INSERT INTO sample_namespace.history VALUES (1, -7405519966032058566, 3, 1800000000000000, 1800000000000000, 1800000000000000, 1800000000000000, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 1, false, 'completed', 'completed', 'default', 'echo', NULL, '01a2cd12c25db0f8b2fe19962ba5:1', 'completed', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"meta":{"kept":"yes"}}', '{"word":"é \"雪\" \u0000"}', NULL, '"é \"雪\" \u0000"', 0);
-INSERT INTO sample_namespace.history VALUES (2, 7813855322414933651, 4, 1800000000000000, 1800000000000000, 1800000000000000, 1800000000000000, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 1, false, 'failed', 'failed', 'default', 'early', NULL, '01a2cd12c25db0f8b2fe19962ba5:1', 'failed', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"attempts":1}', '{"word":"failed"}', '[{"attempt":1,"at":1800000000000000,"type":"ValueError","message":"too early","traceback":"Traceback","started":1800000000000000}]', NULL, 0);
-INSERT INTO sample_namespace.lease_owners VALUES ('01a2cd12c25db0f8b2fe19962ba5', 1, 1800000000000000, 1800000000000000, '{"host": "vm", "pid": 23148, "queues": null, "tasks": ["echo", "unique", "limited", "ordered", "early", "steps"], "cursors": [], "slots": 10, "since": 1800000000000000, "lease": 15000000, "limits": "d0e21bb41565d768859ee1cb5b412efc"}');
+INSERT INTO sample_namespace.history VALUES (1, -7405519966032058566, 3, 1800000000000000, 1800000000000000, 1800000000000000, 1800000000000000, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 1, false, 'completed', 'completed', 'default', 'echo', NULL, '01a2cdba20a3b89e3e1dbd05ce4f:1', 'completed', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"meta":{"kept":"yes"}}', '{"word":"é \"雪\" \u0000"}', NULL, '"é \"雪\" \u0000"', 0);
+INSERT INTO sample_namespace.history VALUES (2, 7813855322414933651, 4, 1800000000000000, 1800000000000000, 1800000000000000, 1800000000000000, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 1, false, 'failed', 'failed', 'default', 'early', NULL, '01a2cdba20a3b89e3e1dbd05ce4f:1', 'failed', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"attempts":1}', '{"word":"failed"}', '[{"attempt":1,"at":1800000000000000,"type":"ValueError","message":"too early","traceback":"Traceback","started":1800000000000000}]', NULL, 0);
+INSERT INTO sample_namespace.lease_owners VALUES ('01a2cdba20a3b89e3e1dbd05ce4f', 1, 1800000000000000, 1800000000000000, '{"host": "vm", "pid": 28924, "queues": null, "tasks": ["echo", "unique", "limited", "ordered", "early", "steps"], "cursors": [], "slots": 10, "since": 1800000000000000, "lease": 15000000, "limits": "d0e21bb41565d768859ee1cb5b412efc"}');
 INSERT INTO sample_namespace.lease_owners VALUES ('fetch-gone', 1, 1800000000000000, 1800000060000000, NULL);
 INSERT INTO sample_namespace.live VALUES (5, -7405519966032058566, 1, 1800000000000000, 1800000600000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'scheduled', 'scheduled', 'default', 'echo', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"scheduled"}', NULL, NULL, 0);
 INSERT INTO sample_namespace.live VALUES (8, -2262180476507121169, 1, 1800000000000000, 1800000600000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'front', 'scheduled', 'default', 'ordered', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '[["Ordered:task:ordered:", false]]', '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"front"}', NULL, NULL, 0);
 INSERT INTO sample_namespace.live VALUES (10, -2262180476507121169, 1, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, -1, 0, false, 'behind', 'ready', 'default', 'ordered', NULL, NULL, NULL, NULL, 'Ordered:task:ordered:', NULL, NULL, NULL, NULL, NULL, '[["Ordered:task:ordered:", false]]', '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"behind"}', NULL, NULL, 0);
-INSERT INTO sample_namespace.live VALUES (4, -7405519966032058566, 2, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'waiting', 'waiting', 'default', 'echo', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"awaits":true,"tied":null,"holes":"75c3936d0a10"}', '{"word":"future_result:75c3936d0a10:0"}', NULL, NULL, 0);
-INSERT INTO sample_namespace.live VALUES (7, 821316758099547392, 4, 1800000000000000, 1800000600000000, 1800000000000000, NULL, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 0, false, 'sleeping', 'scheduled', 'default', 'steps', NULL, '01a2cd12c25db0f8b2fe19962ba5:1', 'scheduled', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"first_started_at":1800000000000000}', '{"word":"sleeping"}', NULL, NULL, 0);
-INSERT INTO sample_namespace.live VALUES (3, 7813855322414933651, 5, 1800000000000000, 1800000600000000, 1800000000000000, NULL, NULL, NULL, NULL, 3, NULL, NULL, NULL, 0, 1, true, 'retrying', 'retrying', 'default', 'early', NULL, '01a2cd12c25db0f8b2fe19962ba5:1', 'retrying', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"retrying"}', '[{"attempt":1,"at":1800000000000000,"type":"ValueError","message":"too early","traceback":"Traceback","started":1800000000000000}]', NULL, 0);
+INSERT INTO sample_namespace.live VALUES (4, -7405519966032058566, 2, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'waiting', 'waiting', 'default', 'echo', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"awaits":true,"tied":null,"holes":"7895264e48ce"}', '{"word":"future_result:7895264e48ce:0"}', NULL, NULL, 0);
+INSERT INTO sample_namespace.live VALUES (7, 821316758099547392, 4, 1800000000000000, 1800000600000000, 1800000000000000, NULL, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 0, false, 'sleeping', 'scheduled', 'default', 'steps', NULL, '01a2cdba20a3b89e3e1dbd05ce4f:1', 'scheduled', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null,"first_started_at":1800000000000000}', '{"word":"sleeping"}', NULL, NULL, 0);
+INSERT INTO sample_namespace.live VALUES (3, 7813855322414933651, 5, 1800000000000000, 1800000600000000, 1800000000000000, NULL, NULL, NULL, NULL, 3, NULL, NULL, NULL, 0, 1, true, 'retrying', 'retrying', 'default', 'early', NULL, '01a2cdba20a3b89e3e1dbd05ce4f:1', 'retrying', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"retrying"}', '[{"attempt":1,"at":1800000000000000,"type":"ValueError","message":"too early","traceback":"Traceback","started":1800000000000000}]', NULL, 0);
 INSERT INTO sample_namespace.live VALUES (15, -8805055736111364552, 1, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'parked', 'ready', 'default', 'limited', NULL, NULL, NULL, NULL, 'Concurrency:task:limited:', NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"parked"}', NULL, NULL, 0);
 INSERT INTO sample_namespace.live VALUES (16, 5432467961150424718, 1, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 5, 0, false, 'ready', 'ready', 'other', 'echo', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"ready"}', NULL, NULL, 0);
 INSERT INTO sample_namespace.live VALUES (17, 8223053024865652138, 1, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, false, 'keyed', 'ready', 'default', 'unique', NULL, NULL, NULL, NULL, NULL, NULL, NULL, 'a51cc9e6678c025a7aeebaca875f7cfe', 'started', NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"keyed"}', NULL, NULL, 0);
 INSERT INTO sample_namespace.meta VALUES (2, '0.2.0', NULL);
-INSERT INTO sample_namespace.metric_buckets VALUES (1800000000, 'default', 'running', 4, 0);
+INSERT INTO sample_namespace.moves VALUES (1800000000000000, 2, 'default', 'early', 'ready', 'running', 0);
+INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'default', 'echo', 'ready', 'running', 0);
+INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'default', 'steps', 'ready', 'running', 0);
 INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'default', 'echo', 'running', 'completed', 0);
 INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'default', 'early', 'running', 'failed', 0);
 INSERT INTO sample_namespace.moves VALUES (1800000000000000, 1, 'default', 'early', 'running', 'retrying', 0);
@@ -5789,32 +6053,32 @@ INSERT INTO sample_namespace.ordered_gate_jobs VALUES ('front', 'Ordered:task:or
 INSERT INTO sample_namespace.ordered_gate_jobs VALUES ('behind', 'Ordered:task:ordered:', 11);
 INSERT INTO sample_namespace.payloads VALUES ('waiting', NULL, '["retrying"]');
 INSERT INTO sample_namespace.progress VALUES (14, 2, '[40,"under way"]');
-INSERT INTO sample_namespace.receipts VALUES ('7181c505-a716-4beb-99d0-51679f3a9a5b', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('3a5cce3f-f6d0-5fd4-d904-2ab26b2e52ec', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('95c881ed-9910-089e-a9ec-e5ccfb22b987', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('f1baaa16-49b0-1750-7206-3b4b86f4715a', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('c1d45fd5-8f23-ef1d-4855-b1ed2ae0bf76', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('c1dba5a3-87e6-4516-be4e-6d99a553fef5', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('f78e245d-6539-ba78-262d-976bc049f0f4', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('a82e339e-9978-9d5e-a511-a83ae5f9dcf5', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('31c4771b-6ca8-a369-3c39-c058b4ac5109', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('65f36576-2891-c11a-6c60-752048671386', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('91e41b3f-b124-36ce-4b84-369231f96bbb', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('2e47d875-84e8-82db-9ef4-742f2441b869', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('fb01fdbe-3538-2717-831e-d0f710a6a7e5', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('3a1b0467-46a1-d84c-3e3b-9c1688d1c9b0', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('144de7f1-d292-0838-da1e-8867174d4958', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('2cbf105c-9ce8-964b-89e1-371e6c14c8e3', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('3c010f8b-ef77-ec2c-db66-6c0cf4fd17a4', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('82e65a17-77c9-7d66-9d90-cfea23e4c7c4', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('148d10dd-b8f8-6ea6-d864-fdb37ab38cfa', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('411ed342-144f-9196-6fda-1c5a13067d28', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('62aff271-482b-ca89-d86f-f473e11a543d', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('0cf896ec-24f3-d80a-b386-4b3cfcd4e26c', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('991e4101-f754-a3d7-a4bd-43e46f377309', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('6b897032-a73d-46d8-da19-5afdbf50c6b5', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('d539a1d1-952e-af36-c560-6d31252359d0', 1800000000000000, '{"absorbed" : []}');
-INSERT INTO sample_namespace.receipts VALUES ('2678df41-1efb-49a2-c11a-7957ed481a1d', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('2fe7b5cc-cd6b-fa4d-90b7-9513d4a5c57d', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('e18bae95-8154-8eb8-7d4d-707571bd7762', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('42886f34-ae2e-825e-e742-4f95119794ff', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('c1626f1f-da66-077b-b663-4aa301f9f659', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('53c6b7eb-0a23-6731-7b93-2314ccc56545', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('70c3f6b4-230a-d977-fd77-5f094463d668', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('6aa37899-e189-2a13-4ddf-d1277a28a7db', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('0275bb5a-3e27-a449-0d8f-41300e2a7837', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('7ffadb7f-4694-4ad5-4d0d-bbf223385306', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('b08d71c2-9ddb-824e-cf43-4ffdb43b1df2', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('711a4565-ef25-ee0d-cb38-428e23e2a566', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('114bb2b6-ac46-ea1d-2d51-7c28152be84c', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('e139104d-ec72-090d-13b3-23a1f8f53998', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('cb543257-698e-a3c3-b928-b2131cffb25c', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('eae8952b-9d88-c858-8399-3541e96a2126', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('c023477d-159c-63ff-3c77-ec8f374132e8', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('06c545a6-563f-8bc9-a1e5-028b446dcce6', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('b16ab702-28df-d0e5-a662-73db72522d83', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('12bbe745-baad-5b0e-fb04-880a53091398', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('b6035e99-95a6-1d01-7b0a-d767154c41d4', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('111daf4c-055e-a148-e99f-34b7107b2d70', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('132a29a6-4877-3f62-5295-18578cfafc12', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('3f4482e1-b10a-f26c-fe7a-564270e4d8b8', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('8e92a157-a75a-d893-4d43-f52e5a913c12', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('037322c4-e6bd-0cde-ee4b-8aa628b168dd', 1800000000000000, '{"absorbed" : []}');
+INSERT INTO sample_namespace.receipts VALUES ('a166ede0-fc87-216a-896f-3e4700a333c9', 1800000000000000, '{"absorbed" : []}');
 INSERT INTO sample_namespace.records VALUES ('agenda', '00001800003600000000 hourly', 'hourly');
 INSERT INTO sample_namespace.records VALUES ('schedules', 'hourly', '[{"cron":null,"tz":"UTC","every":3600000000,"start":null,"times":null,"missed":"run","overlap":"allow","settings":{}},{"task":"echo","settings":{"backoff":["fixed",600000000,null,0.0],"keep":null},"parameters":["word"],"required":["word"],"defaults":{},"max_payload":8388608,"limits":[],"schedules":{}},"{\"word\":\"tick\"}","{\"timing\":\"[null,\\\"UTC\\\",3600000000,null]\",\"began\":1800000000000000,\"passed\":1800000000000000,\"ticks\":0,\"last_job\":null,\"spent\":{\"616d268d9c226b44e803\":0},\"ended_by\":null,\"name\":\"\",\"withdrawn\":null,\"grace\":0}"]');
 INSERT INTO sample_namespace.records VALUES ('declared', 'd0e21bb41565d768859ee1cb5b412efc', '{"task:limited":{"max_size":null,"limits":[{"kind":"Concurrency","name":"Concurrency:task:limited:","per":[],"max":1,"period":null,"burst":null,"skip_failed":false}]},"task:ordered":{"max_size":null,"limits":[{"kind":"Ordered","name":"Ordered:task:ordered:","per":[],"max":1,"period":null,"burst":null,"skip_failed":false}]}}');
@@ -5826,12 +6090,12 @@ INSERT INTO sample_namespace.records VALUES ('tasks', 'limited', '{"task":"limit
 INSERT INTO sample_namespace.records VALUES ('tasks', 'ordered', '{"task":"ordered","settings":{"backoff":["fixed",600000000,null,0.0],"keep":null},"parameters":["word"],"required":["word"],"defaults":{},"max_payload":8388608,"limits":[{"kind":"Ordered","name":"Ordered:task:ordered:","per":[],"max":1,"period":null,"burst":null,"skip_failed":false}],"schedules":{}}');
 INSERT INTO sample_namespace.records VALUES ('tasks', 'steps', '{"task":"steps","settings":{"backoff":["fixed",600000000,null,0.0],"keep":null},"parameters":["word"],"required":["word"],"defaults":{},"max_payload":8388608,"limits":[],"schedules":{}}');
 INSERT INTO sample_namespace.records VALUES ('tasks', 'unique', '{"task":"unique","settings":{"backoff":["fixed",600000000,null,0.0],"keep":null,"dedupe":{"kind":"Unique","per":null,"key":null,"frees":"started","pause":null,"max_wait":null}},"parameters":["word"],"required":["word"],"defaults":{},"max_payload":8388608,"limits":[],"schedules":{}}');
-INSERT INTO sample_namespace.records VALUES ('declared', 'edition', '01a2cd12c26a4b9b37d079c4b7be 01a2cd12c27660212b0fd7869d07');
+INSERT INTO sample_namespace.records VALUES ('declared', 'edition', '01a2cdba20b85152536857e94c1a 01a2cdba20deac3bb376e42b1c66');
 INSERT INTO sample_namespace.records VALUES ('job:retrying', 'dependant:waiting', 'result');
 INSERT INTO sample_namespace.records VALUES ('job:waiting', 'need:retrying', 'result');
 INSERT INTO sample_namespace.records VALUES ('job:sleeping', 'step:0:first', '{"kind":"step","state":"completed","order":1,"started_at":1800000000000000,"finished_at":1800000000000000} "step"');
 INSERT INTO sample_namespace.records VALUES ('job:sleeping', 'step:0:nap', '{"kind":"sleep","state":"waiting","order":2,"started_at":1800000000000000} [1800000600000000,0]');
-INSERT INTO sample_namespace.records VALUES ('history:reports', '01800000000000000 01a2cd12c2a2290d481dcdbf29a5', '{"steps":[0,0,0,[0,0],[0,0,1]],"echo":[1,0,0,[0,0,1],[0,0,1]],"early":[0,1,1,[0,0],[0,0,2]]}');
+INSERT INTO sample_namespace.records VALUES ('history:reports', '01800000000000000 01a2cdba2138cf21f853f5a99f82', '{"early":[0,1,1,[0,0],[0,0,2]],"steps":[0,0,0,[0,0],[0,0,1]],"echo":[1,0,0,[0,0,1],[0,0,1]]}');
 INSERT INTO sample_namespace.running VALUES (14, -8805055736111364552, 2, 1800000000000000, 1800000000000000, 1800000000000000, NULL, NULL, NULL, NULL, 2, NULL, NULL, NULL, 0, 1, false, 'running', 'running', 'default', 'limited', 'fetch-gone', 'fetch-gone:1', NULL, NULL, NULL, NULL, '{Concurrency:task:limited:}', NULL, NULL, NULL, NULL, '{"backoff":["fixed",600000000,null,0.0],"keep":null}', '{"word":"running"}', NULL, NULL, 0);
 SELECT pg_catalog.setval('sample_namespace.seq', 17, true);
 ALTER TABLE ONLY sample_namespace.bounded_queues
@@ -5844,6 +6108,10 @@ ALTER TABLE ONLY sample_namespace.dedupe_keys
 ADD CONSTRAINT dedupe_keys_pkey PRIMARY KEY (key);
 ALTER TABLE ONLY sample_namespace.definitions
 ADD CONSTRAINT definitions_pkey PRIMARY KEY (digest);
+ALTER TABLE ONLY sample_namespace.floor_notes
+ADD CONSTRAINT floor_notes_pkey PRIMARY KEY (queue, seq, number);
+ALTER TABLE ONLY sample_namespace.floors
+ADD CONSTRAINT floors_pkey PRIMARY KEY (queue) WITH (deduplicate_items=off);
 ALTER TABLE ONLY sample_namespace.gates
 ADD CONSTRAINT gates_pkey PRIMARY KEY (name) WITH (deduplicate_items=off);
 ALTER TABLE ONLY sample_namespace.history
@@ -5851,7 +6119,7 @@ ADD CONSTRAINT history_pkey PRIMARY KEY (id);
 ALTER TABLE ONLY sample_namespace.leaders
 ADD CONSTRAINT leaders_pkey PRIMARY KEY (line, seq);
 ALTER TABLE ONLY sample_namespace.lease_owners
-ADD CONSTRAINT lease_owners_pkey PRIMARY KEY (id);
+ADD CONSTRAINT lease_owners_pkey PRIMARY KEY (id) WITH (deduplicate_items=off);
 ALTER TABLE ONLY sample_namespace.live
 ADD CONSTRAINT live_pkey PRIMARY KEY (id);
 ALTER TABLE ONLY sample_namespace.meta

@@ -91,7 +91,7 @@ def test_statistics_from_a_plain_backlog_do_not_make_other_backlogs_cost(backend
     jobs.claim(tasks=["u"])
     name = f"{backend.namespace}."
     sql("SET enable_seqscan = off; SET enable_bitmapscan = off; SET plan_cache_mode = force_generic_plan")
-    call = f"{name}wake_next_in_lane('gate', {name}lane_of('default', 'u'), 0)"
+    call = f"{name}wake_next_in_lane('gate', {name}lane_of('default', 'u'), 'default', 0)"
     wake = f"EXPLAIN (ANALYZE, BUFFERS, FORMAT JSON) SELECT {call}"
     assert min(sql(wake).fetchone()[0][0]["Plan"]["Shared Hit Blocks"] for _ in range(2)) < 50
 
@@ -148,36 +148,42 @@ def test_claims_work_beside_an_old_snapshot_and_recover_after_it(backend, jobs, 
 
 
 @pytest.mark.parametrize(
-    ("limit", "slots", "most_growth"),
+    ("limit", "slots"),
     [
-        (rule(5, keyed=True), 1, 0.13),
-        (FAIR_RULE, 1, 0.15),
-        (rule(1, keyed=True), 2, 0.5),
-        (rule(1, keyed=True, period=10), 2, 0.55),
+        (None, 1),
+        (rule(5, keyed=True), 1),
+        (FAIR_RULE, 1),
+        (rule(1), 2),
+        (rule(1, keyed=True), 2),
+        (rule(1, keyed=True, period=10), 2),
     ],
-    ids=["concurrency", "fair", "full concurrency", "spent rate"],
+    ids=["plain", "concurrency", "fair", "full concurrency", "full keyed concurrency", "spent rate"],
 )
-def test_an_old_snapshot_costs_a_limited_job_little(backend, jobs, sql, limit, slots, most_growth):
-    """`most_growth` is in pages for each earlier job. A plain job has 0.05. One that parks is written more often."""
-    count = 250
-    jobs.limit(limit, on="queue:default")
-    jobs.add(*numbered(count + 5), keys=((limit["name"], "x"),))
+def test_a_job_costs_no_more_as_an_old_snapshot_ages(backend, jobs, sql, limit, slots):
+    if limit:
+        jobs.limit(limit, on="queue:default")
+    keys = ((limit["name"], "x"),) if limit and limit["keyed"] else ()
+    count = 31 * 8  # whole cycles of the exchanges that raise floors
+    jobs.add(*numbered(count + 5), keys=keys, args=json.dumps("x" * 1000))  # so that few dead rows fill a page
     fetched = "SELECT relname, pg_stat_get_xact_blocks_fetched(oid) FROM pg_class WHERE relnamespace = %s::regnamespace"
+    call = f"SELECT {backend.namespace}.entry_exchange(%s, %s) WHERE {backend.namespace}.share_write_lock()"
 
-    def exchange(number):
+    def exchange(number, owner="measured"):
         """Completes a job, and claims the next. With two slots, it also parks one."""
         claims = [[{TASKS[0]: None}, None, slots, 0]]
-        request = {"owner": ["measured", SECOND], "number": number + 1, "claim_requests": claims, "outcomes": []}
-        request |= {"tokens": {f"j{number - 1}": f"measured:{number}"}, "results": {}}
-        jobs.clock.now += 10
-        sql(f"SELECT {backend.namespace}.entry_exchange(%s, %s)", [json.dumps(request), jobs.now])
+        request = {"owner": [owner, SECOND], "number": number + 1, "claim_requests": claims, "outcomes": []}
+        request |= {"tokens": {f"j{number - 1}": f"{owner}:{number}"} if owner == "measured" else {}, "results": {}}
+        sql(call, [json.dumps(request), jobs.now])
 
     def pages(numbers):
         """Returns the pages of each table and index that these exchanges read."""
         sql("BEGIN")
         before = Counter(dict(sql(fetched, [backend.namespace])))
         for number in numbers:
+            jobs.clock.now += 10
             exchange(number)
+        if slots > 1:  # another worker finds nothing to claim
+            exchange(0, "idle")
         after = Counter(dict(sql(fetched, [backend.namespace])))
         sql("COMMIT")
         return after - before
@@ -185,10 +191,29 @@ def test_an_old_snapshot_costs_a_limited_job_little(backend, jobs, sql, limit, s
     with closing(psycopg.connect(backend.url)) as old:
         old.isolation_level = psycopg.IsolationLevel.REPEATABLE_READ
         old.execute("SELECT 1")
-        first, *_, last = [pages(range(start, start + 10)) for start in range(0, count, 10)][1:]
+        *_, early, _, _, late = [pages(range(start, start + 31)) for start in range(0, count, 31)]
     assert jobs.counts() == {"completed": count - 1, "running": 1, "ready": 5}
-    assert all(last[table] - first[table] < 30 for table in ("gates", "ranks", "leaders", "rate_starts")), last - first
-    assert (last.total() - first.total()) / 10 < most_growth * count, last - first
+    growth = late - early
+    tables = ("live", "gates", "ranks", "leaders", "rate_starts", "lease_owners")
+    assert all(growth[table] < 2 * 31 for table in tables), growth
+    assert growth.total() < 25 * 31, growth  # the indexes may be a level deeper
+
+
+def test_a_queue_has_a_floor_only_beside_an_old_snapshot(backend, jobs, sql):
+    def floors_after_work(prefix):
+        jobs.add(*numbered(200, prefix), args=json.dumps("x" * 1000))
+        jobs.clock.now += 60 * SECOND
+        while jobs.claim(5):
+            pass
+        return sql(f"SELECT queue FROM {backend.namespace}.floors").fetchall()
+
+    assert floors_after_work("before") == []
+    with closing(psycopg.connect(backend.url)) as old:
+        old.isolation_level = psycopg.IsolationLevel.REPEATABLE_READ
+        old.execute("SELECT 1")
+        assert floors_after_work("beside") == [("default",)]
+        old.rollback()
+    assert floors_after_work("after") == []
 
 
 @pytest.mark.parametrize(("period", "burst"), [(None, None), (SECOND, None), (SECOND, 1)])

@@ -24,7 +24,8 @@ class Session:
 
     def __init__(self, connection, namespace, jobs):
         self.connection, self.commit = connection, connection.commit
-        self._call, self._jobs = f"SELECT {namespace}.entry_exchange(%s, %s)", jobs
+        self._call = f"SELECT {namespace}.entry_exchange(%s, %s) WHERE {namespace}.share_write_lock()"
+        self._jobs = jobs
         self._name, self._number = f"session{connection.info.backend_pid}", 0
 
     def exchange(self, completed=(), claim=0, tasks=TASKS):

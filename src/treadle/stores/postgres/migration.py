@@ -22,7 +22,7 @@ from treadle.stores.types import EXEMPT, FINISHED, JOB_SCOPE_PREFIX, NEEDS_KEYS,
 _FILES = (
     *("basics", "seal", "transitions", "counts", "enqueue", "gate_locks", "gates", "ready", "claim", "settle"),
     *("exchange", "changes", "reads", "sweep", "portable", "entry_points", "equal_values", "manifests", "missing_keys"),
-    *("interface", "signals", "overrides", "costs", "lines", "ranks", "passes", "parking", "awaited"),
+    *("interface", "signals", "overrides", "costs", "lines", "ranks", "passes", "parking", "awaited", "floors"),
 )
 
 # The functions that clients and users' objects refer to, as a pattern. They are replaced in place, so their arguments
@@ -40,6 +40,8 @@ _CONSTANTS: dict[str, object] = {
     "DEFAULT_BACKOFF": json.dumps(astuple(DEFAULT_BACKOFF)),
     "EXEMPT": EXEMPT,
     "FINISHED": tuple(sorted(FINISHED)),
+    "FLOOR_EXCHANGES": 31,  # one exchange in so many raises floors; a prime, to be out of step with any cycle
+    "FLOOR_PAGES": 10,  # of dead rows at the front of a queue, for it to get a floor
     "LARGE_ARGS_BYTES": LARGE_ARGS_BYTES,
     "LATEST_YEAR": LATEST_TIME.year,
     "LINE_PREFIX": " line ",

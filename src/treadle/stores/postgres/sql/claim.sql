@@ -26,7 +26,9 @@ CREATE TYPE treadle.claim_result AS (
     batches json[],
     work_budget integer,  -- bounds the exchange: parking or waking a job uses 1, and large arguments use `args_cost`
     may_pass_over boolean,  -- whether to leave unparked the rest of a lane that a gate with no key has stopped
-    passed_over boolean  -- whether a lane was left so
+    passed_over boolean,  -- whether a lane was left so
+    floored text[],  -- the queues that have a floor (floors.sql), in order
+    raises_floors boolean  -- whether this is one of the exchanges that do
 );
 
 -- Returns the rules that a claim applies for a LIMITS record. A damaged record gives one, whose gate never opens. This
@@ -144,7 +146,7 @@ CREATE FUNCTION treadle.claim_ahead(
 RETURNS treadle.claim_result LANGUAGE plpgsql AS $$
 DECLARE
     goal integer := claimed.jobs + wanted;
-    after float8[] := '{-2147483648, 0, 0}';
+    after float8[] := treadle.queue_start(in_queue);
     candidates record;
     rules jsonb;
     chosen tid[];
@@ -380,11 +382,16 @@ END $$;
 CREATE FUNCTION treadle.claim_from_queue(claimed treadle.claim_result, in_queue text, tasks jsonb, wanted integer)
 RETURNS treadle.claim_result LANGUAGE plpgsql AS $$
 DECLARE
+    start float8[];
     front tid[];  -- in order of address, as a scan by ctid returns them
     before_front float8[];
     is_plain boolean;
     is_limited boolean;
 BEGIN
+    IF claimed.raises_floors THEN
+        PERFORM treadle.raise_floor(in_queue, claimed.now);
+    END IF;
+    start := treadle.queue_start(in_queue);
     SELECT addresses, place, all_can_start, limit_names IS NOT NULL AND EXISTS (
         SELECT FROM treadle.records
         WHERE scope = '${LIMITS}' AND name = ANY (limit_names || ('queue:' || in_queue)) OFFSET 0
@@ -398,6 +405,7 @@ BEGIN
                 args IS NOT NULL AND ordered_gates IS NULL AND woken_from IS NULL
                     AND coalesce(expires_at > claimed.now, true) AS can_start
             FROM treadle.live WHERE queue = in_queue AND state = 'ready' AND parked_on IS NULL
+                AND (priority, rank, seq) > (start[1]::integer, 0, start[3]::bigint) AND seq > start[3]::bigint
             ORDER BY priority, rank, seq LIMIT greatest(wanted, 0)
         ) AS next
     ) AS found;
@@ -424,7 +432,7 @@ DECLARE
     is_ahead boolean := unfit_tasks <> 'null';
     goal integer := claimed.jobs + job_limit;
     queues text[];
-    all_have_work boolean;  -- true if the last job of each queue is of a wanted task
+    all_have_work boolean;  -- true if the job that was read of each queue is of a wanted task
     task_names text[];
     nonempty text[];  -- the queues that filled their share in this round
     total integer;
@@ -440,7 +448,12 @@ BEGIN
     SELECT array_agg(queue ORDER BY queue COLLATE "C") FILTER (
             WHERE (SELECT name FROM treadle.records WHERE scope = '${PAUSED}' AND name = queue) IS NULL),
         count(*), bool_and(has_work)
-    INTO queues, total, all_have_work FROM treadle.busy_queues(wanted_queues, wanted_tasks);
+    INTO queues, total, all_have_work FROM (
+        SELECT * FROM treadle.busy_queues(wanted_queues, wanted_tasks, '', NULL) WHERE claimed.floored = '{}'
+        UNION ALL
+        SELECT * FROM treadle.busy_queues_by_floors(wanted_queues, wanted_tasks, claimed.floored)
+        WHERE claimed.floored <> '{}'
+    ) AS busy;
     IF NOT all_have_work THEN
         IF total > 1 THEN  -- a queue with no work must not count in the turns
             queues := ARRAY(

@@ -14,6 +14,7 @@ BEGIN
     INSERT INTO treadle.moves
     SELECT now, count(*), queue, task, state, 'ready' FROM treadle.live WHERE ctid = ANY (due)
     GROUP BY queue, task, state;
+    PERFORM treadle.lower_floor(queue, min(seq)) FROM treadle.live WHERE ctid = ANY (due) GROUP BY queue;
     WITH promoted AS (
         UPDATE treadle.live SET state = 'ready', version = version + 1, parked_on = coalesce(
             CASE WHEN ordered_gates IS NOT NULL THEN treadle.shut_ordered_gate(id, ordered_gates) END,
@@ -104,26 +105,28 @@ DECLARE
     next_at bigint;
 BEGIN
     claimed := ROW(holder_id, holder_id || ':' || this_number, coalesce(now, treadle.clock()), now IS NULL,
-        0, '{}'::json[], work_budget, true, false);
+        0, '{}'::json[], work_budget, true, false, treadle.use_floors(), this_number % ${FLOOR_EXCHANGES} = 0);
     now := claimed.now;
     overruled := treadle.settle(request -> 'tokens', request -> 'results', request -> 'outcomes',
         request ? 'worker', now);
 
-    -- One query finds which of the rarer steps are needed.
-    SELECT (SELECT number >= this_number FROM treadle.lease_owners WHERE id = holder_id) AS repeated,
+    -- One query finds which of the rarer steps are needed. A backward probe finds a new row before the dead ones.
+    SELECT known.number >= this_number AS repeated, known.ctid AS owner_address,
         (SELECT run_at FROM treadle.live WHERE state IN ('scheduled', 'retrying') ORDER BY run_at LIMIT 1) <= now
             AS due,
-        (SELECT number FROM treadle.wakeups ORDER BY number LIMIT 1) IS NOT NULL
+        (SELECT number FROM treadle.wakeups ORDER BY number DESC LIMIT 1) IS NOT NULL
             OR (SELECT at FROM treadle.openings ORDER BY at LIMIT 1) <= now
             AS gates_opened,
-        (SELECT number FROM treadle.rechecks ORDER BY number LIMIT 1) IS NOT NULL AS has_rechecks,
+        (SELECT number FROM treadle.rechecks ORDER BY number DESC LIMIT 1) IS NOT NULL AS has_rechecks,
         (SELECT until FROM treadle.awaited ORDER BY until DESC LIMIT 1) AS awaited_until,
         (SELECT at FROM treadle.oldest_followup) IS NOT NULL AS needs_followup,
         request ? 'declared' AND NOT EXISTS (  -- without that record, claim nothing, as under a seal
             SELECT FROM treadle.records WHERE scope = '${DECLARED}' AND name = request ->> 'declared') AS undeclared,
         (SELECT seal IS NOT NULL FROM treadle.meta  -- NULL in the usual case
         WHERE treadle_format > 0 AND (seal IS NOT NULL OR oldest_release <> request ->> 'expected_oldest')) AS sealed
-    INTO pending;
+    INTO pending FROM (SELECT) AS one LEFT JOIN (  -- the newest version first, as in `gate_row`
+        SELECT ctid, number FROM treadle.lease_owners WHERE id >= holder_id AND id <= holder_id ORDER BY id DESC LIMIT 1
+    ) AS known ON true;
     IF pending.sealed IS NOT NULL THEN
         refusal := treadle.write_refusal((request ->> 'release')::integer[], false, true);
         IF refusal IS NOT NULL THEN  -- the error undoes the settling
@@ -145,6 +148,10 @@ BEGIN
         END IF;
     END IF;
 
+    IF claimed.raises_floors AND claimed.floored <> '{}' THEN  -- each in turn, since no claim reaches an empty queue
+        PERFORM treadle.raise_floor(
+            claimed.floored[(this_number / ${FLOOR_EXCHANGES}) % cardinality(claimed.floored) + 1], now);
+    END IF;
     IF pending.repeated THEN
         claimed := treadle.repeat_claims(claimed);
     END IF;
@@ -177,9 +184,12 @@ BEGIN
 
     -- Record the exchange's number, so that a copy of it claims nothing more. A claim also renews the lease.
     IF claimed.jobs > 0 THEN
-        INSERT INTO treadle.lease_owners AS known
-        VALUES (holder_id, this_number, now, now + lease)
-        ON CONFLICT (id) DO UPDATE SET number = greatest(known.number, this_number), expires_at = excluded.expires_at;
+        UPDATE treadle.lease_owners SET number = greatest(number, this_number), expires_at = now + lease
+        WHERE ctid = pending.owner_address AND id IS NOT DISTINCT FROM holder_id;  -- = could choose the index
+        IF NOT FOUND THEN  -- the owner is new, or a heartbeat has moved its row
+            INSERT INTO treadle.lease_owners AS known VALUES (holder_id, this_number, now, now + lease)
+            ON CONFLICT (id) DO UPDATE SET number = greatest(known.number, this_number), expires_at = now + lease;
+        END IF;
     ELSIF request ? 'resent' THEN  -- the earlier copy must claim nothing, since nobody would read its reply
         INSERT INTO treadle.lease_owners AS known VALUES (holder_id, this_number, now, now)
         ON CONFLICT (id) DO UPDATE SET number = greatest(known.number, this_number);
@@ -196,7 +206,7 @@ END $$;
 CREATE FUNCTION treadle.entry_claims(request jsonb, now bigint DEFAULT NULL) RETURNS json LANGUAGE plpgsql AS $$
 BEGIN
     RETURN to_json((treadle.repeat_claims(
-        ROW(request ->> 0, request ->> 1, now, false, 0, '{}'::json[], 0, false, false))).batches);
+        ROW(request ->> 0, request ->> 1, now, false, 0, '{}'::json[], 0, false, false, '{}', false))).batches);
 END $$;
 
 -- Writes progress and renews a lease. Takes {"owner": [id, lease, about], "progress": [[id, token, progress], ...]}.

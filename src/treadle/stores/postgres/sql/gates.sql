@@ -193,10 +193,11 @@ BEGIN
 END $$;
 
 -- Wakes the first of a lane's jobs that are parked on the gate, and returns its place, or NULL if there is none.
-CREATE FUNCTION treadle.wake_next_in_lane(gate_name text, in_lane bigint, now bigint)
+CREATE FUNCTION treadle.wake_next_in_lane(gate_name text, in_lane bigint, in_queue text, now bigint)
 RETURNS float8[] LANGUAGE plpgsql AS $$
 DECLARE
-    first_parked tid := (treadle.lock_first_parked(gate_name, in_lane, -2147483648, 0, 1, now))[1];
+    start float8[] := treadle.gate_start(gate_name, in_lane, in_queue);
+    first_parked tid := (treadle.lock_first_parked(gate_name, in_lane, start[1]::integer, start[3]::bigint, 1, now))[1];
     place float8[];
 BEGIN
     IF first_parked IS NOT NULL THEN
@@ -211,6 +212,7 @@ CREATE FUNCTION treadle.wake_gate(gate_name text, now bigint) RETURNS void LANGU
 DECLARE
     front text;
     next_lane bigint;
+    next_queue text;
 BEGIN
     IF treadle.is_line(gate_name) THEN
         PERFORM treadle.check_line(gate_name, now);
@@ -223,10 +225,11 @@ BEGIN
     IF front IS NULL THEN
         PERFORM treadle.wake_reserving_job(gate_name, now);
         -- The probes go backwards, since the front of a lane has dead entries for the jobs that were woken.
-        SELECT lane INTO next_lane FROM treadle.live WHERE parked_on = gate_name ORDER BY lane DESC LIMIT 1;
+        SELECT lane, queue INTO next_lane, next_queue FROM treadle.live
+        WHERE parked_on = gate_name ORDER BY lane DESC LIMIT 1;
         WHILE next_lane IS NOT NULL LOOP
-            PERFORM treadle.wake_next_in_lane(gate_name, next_lane, now);
-            SELECT lane INTO next_lane FROM treadle.live
+            PERFORM treadle.wake_next_in_lane(gate_name, next_lane, next_queue, now);
+            SELECT lane, queue INTO next_lane, next_queue FROM treadle.live
             WHERE parked_on = gate_name AND lane < next_lane ORDER BY lane DESC LIMIT 1;
         END LOOP;
     ELSIF (SELECT parked_on FROM treadle.live WHERE id = front) = gate_name THEN
@@ -494,7 +497,7 @@ BEGIN
         CONTINUE WHEN gate_name = shut_gate OR treadle.is_line(gate_name);
         rule := applied[array_position(names, gate_name)];
         CONTINUE WHEN rule IS NOT NULL AND treadle.is_shut(gate_name, rule, now);
-        place := treadle.wake_next_in_lane(gate_name, job.lane, now);
+        place := treadle.wake_next_in_lane(gate_name, job.lane, job.queue, now);
         CONTINUE WHEN place IS NULL;
         woken := woken + 1;
         first_woken := least(first_woken, place);

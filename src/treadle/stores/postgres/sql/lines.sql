@@ -133,15 +133,15 @@ BEGIN
 END $$;
 
 -- Locks and returns up to `size` of a lane's jobs that are parked on the gate, in order, from after the place
--- (after_priority, 0, after_seq). It passes over locked jobs, and sees that they hold up no line. The gate is woken
--- again shortly if nothing else would come back for them.
+-- (after_priority, 0, after_seq) and with a later seq. It passes over locked jobs, and sees that they hold up no line.
+-- The gate is woken again shortly if nothing else would come back for them.
 CREATE FUNCTION treadle.lock_first_parked(
     gate_name text, in_lane bigint, after_priority integer, after_seq bigint, size integer, now bigint
 ) RETURNS tid[] LANGUAGE plpgsql AS $$
 DECLARE
     first tid[] := ARRAY(
         SELECT ctid FROM treadle.live WHERE parked_on = gate_name AND lane = in_lane
-            AND (priority, rank, seq) > (after_priority, 0, after_seq)
+            AND (priority, rank, seq) > (after_priority, 0, after_seq) AND seq > after_seq
         ORDER BY priority, rank, seq LIMIT size
     );
     locked tid[];
@@ -154,12 +154,12 @@ BEGIN
     END IF;
     locked := ARRAY(
         SELECT ctid FROM treadle.live WHERE parked_on = gate_name AND lane = in_lane
-            AND (priority, rank, seq) > (after_priority, 0, after_seq)
+            AND (priority, rank, seq) > (after_priority, 0, after_seq) AND seq > after_seq
         ORDER BY priority, rank, seq LIMIT size FOR UPDATE SKIP LOCKED
     );
     FOR passed IN
         SELECT ctid, woken_from FROM treadle.live WHERE parked_on = gate_name AND lane = in_lane
-            AND (priority, rank, seq) > (after_priority, 0, after_seq)
+            AND (priority, rank, seq) > (after_priority, 0, after_seq) AND seq > after_seq
         ORDER BY priority, rank, seq
     LOOP
         EXIT WHEN passed.ctid = locked[size];

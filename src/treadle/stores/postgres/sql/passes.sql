@@ -167,7 +167,7 @@ END $$;
 
 -- Returns the leads of these jobs, with the jobs that are next in each line. `admitted` is how many of the jobs come
 -- before any that must wake another at a real gate, and before any job that the leads would wake. `ranks` is from
--- `plan_turns`.
+-- `plan_turns`. The jobs are of one queue.
 CREATE FUNCTION treadle.plan_leads(
     jobs tid[], rules jsonb, ranks float8[], OUT leads treadle.lead[], OUT admitted integer
 ) LANGUAGE plpgsql AS $$
@@ -181,7 +181,9 @@ BEGIN
         END)::treadle.lead) FILTER (WHERE treadle.is_line(woken_by)),
         min(ARRAY[priority, key_rank, first_seq]) FILTER (WHERE first_seq IS NOT NULL),
         coalesce(min(turn) FILTER (WHERE CASE WHEN NOT treadle.is_line(woken_by) THEN lane = (
-            SELECT lane FROM treadle.live WHERE parked_on = woken_by AND lane <= job.lane ORDER BY lane DESC LIMIT 1
+            SELECT lane FROM treadle.live WHERE parked_on = woken_by AND lane <= job.lane
+                AND seq >= (SELECT treadle.floor_of(queue) FROM treadle.live WHERE ctid = jobs[1])
+            ORDER BY lane DESC LIMIT 1
         ) END) - 1, cardinality(jobs))
     INTO leads, earliest, admitted
     FROM (

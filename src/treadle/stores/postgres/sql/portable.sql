@@ -135,6 +135,7 @@ BEGIN
     END IF;
     job.lane := treadle.lane_of(job.queue, job.task);
     job.rank := 0;
+    job.holder := CASE job.state WHEN 'running' THEN job.holder END;  -- or `live_listed` would leave the job out
     job.followup_since := CASE WHEN (whole -> 'needs_followup')::boolean THEN job.enqueued_at END;
     job.claimed_version := CASE WHEN job.started_at IS NOT NULL OR whole ? 'progress' THEN job.version END;
     job.outcome := CASE WHEN job.token IS NOT NULL AND job.state <> 'running' THEN job.state END;

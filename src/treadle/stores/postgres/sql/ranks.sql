@@ -68,7 +68,7 @@ BEGIN
     FOREACH gate_name IN ARRAY coalesce(job.woken_from, '{}') LOOP
         CONTINUE WHEN treadle.is_line(gate_name);
         job.woken_from := nullif(array_remove(job.woken_from, gate_name), '{}');
-        earliest := least(earliest, treadle.wake_next_in_lane(gate_name, job.lane, now));
+        earliest := least(earliest, treadle.wake_next_in_lane(gate_name, job.lane, job.queue, now));
     END LOOP;
     job.rank := key_rank;
     job := treadle.join_lines(job, true);

@@ -2,19 +2,21 @@
 
 -- Lists the queues that have a job to claim, and whether the last job of each is of a wanted task. It makes one index
 -- probe for each queue. The probes go backwards, since the front of a queue has dead entries for the jobs that were
--- claimed. `queue >= ''` is always true, and makes the planner use `live_queued`.
+-- claimed. It reads the queues from `lowest` to just before `beyond`, where NULL is the end.
 --
 -- Given `names`, in order, it leaps over all other queues. Given none, it stops once it has two queues and one of them
 -- may have no wanted job, since `busy_lanes` then finds the wanted ones without reading the rest.
-CREATE FUNCTION treadle.busy_queues(names text[], tasks jsonb)
+CREATE FUNCTION treadle.busy_queues(names text[], tasks jsonb, lowest text, beyond text)
 RETURNS TABLE (queue text, has_work boolean) LANGUAGE sql STABLE AS $$
     WITH RECURSIVE busy AS (
         (SELECT queue, tasks ? task AS has_work, true AS goes_on FROM treadle.live
-        WHERE state = 'ready' AND parked_on IS NULL AND queue >= '' ORDER BY queue DESC LIMIT 1)
+        WHERE state = 'ready' AND parked_on IS NULL AND queue >= lowest
+            AND queue < coalesce(beyond, repeat(E'\xf4\x8f\xbf\xbf', ${LONGEST_NAME} + 1))  -- the last character
+        ORDER BY queue DESC LIMIT 1)
         UNION ALL
         SELECT lower.queue, lower.has_work, names IS NOT NULL OR (busy.has_work AND lower.has_work) FROM busy, LATERAL (
             SELECT queue, tasks ? task AS has_work FROM treadle.live
-            WHERE state = 'ready' AND parked_on IS NULL AND queue < busy.queue
+            WHERE state = 'ready' AND parked_on IS NULL AND queue >= lowest AND queue < busy.queue
                 AND queue <= CASE WHEN names IS NULL THEN busy.queue ELSE names[width_bucket(busy.queue, names)] END
             ORDER BY queue DESC LIMIT 1
         ) AS lower
@@ -22,6 +24,28 @@ RETURNS TABLE (queue text, has_work boolean) LANGUAGE sql STABLE AS $$
     )
     SELECT queue, has_work FROM busy WHERE names IS NULL OR queue = names[width_bucket(queue, names)]
 $$;
+
+-- Does what `busy_queues` does, but reads each of the `floored` queues, which are in order, from its floor. With no job
+-- to claim, a backward probe would read all its dead rows.
+CREATE FUNCTION treadle.busy_queues_by_floors(names text[], tasks jsonb, floored text[])
+RETURNS TABLE (busy_queue text, has_work boolean) LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    lowest text := '';
+    name text;
+    start float8[];
+BEGIN
+    FOREACH name IN ARRAY floored LOOP
+        RETURN QUERY SELECT * FROM treadle.busy_queues(names, tasks, lowest, name);
+        lowest := name || E'\x01';  -- the very next text
+        CONTINUE WHEN name <> ALL (names);
+        start := treadle.queue_start(name);
+        RETURN QUERY SELECT name, tasks ? task FROM treadle.live
+        WHERE queue = name AND state = 'ready' AND parked_on IS NULL
+            AND (priority, rank, seq) > (start[1]::integer, 0, start[3]::bigint) AND seq > start[3]::bigint
+        ORDER BY priority, rank, seq LIMIT 1;
+    END LOOP;
+    RETURN QUERY SELECT * FROM treadle.busy_queues(names, tasks, lowest, NULL);
+END $$;
 
 -- Returns the tasks of a claim request in the order of `live_ready`.
 CREATE FUNCTION treadle.task_names(tasks jsonb) RETURNS text[] LANGUAGE plpgsql IMMUTABLE AS $$

@@ -101,6 +101,7 @@ BEGIN
 
     more := treadle.prune_gates(now, bound) = bound OR more;
     more := treadle.prune_ranks(now, bound) = bound OR more;
+    more := treadle.prune_floors(now, bound) = bound OR more;
 
     batch := ARRAY(
         SELECT ctid FROM treadle.lease_owners AS gone

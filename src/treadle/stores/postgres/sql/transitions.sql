@@ -48,6 +48,9 @@ BEGIN
         INSERT INTO treadle.running SELECT job.*;
     ELSE
         INSERT INTO treadle.live SELECT job.*;
+        IF job.state = 'ready' THEN
+            PERFORM treadle.lower_floor(job.queue, job.seq);
+        END IF;
     END IF;
 END $$;
 
