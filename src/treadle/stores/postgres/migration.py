@@ -20,9 +20,10 @@ from treadle.stores.types import EXEMPT, FINISHED, JOB_SCOPE_PREFIX, NEEDS_KEYS,
 # The files under sql/, in the order that they run. A type or view must exist before a function names it. No view but
 # `jobs` may call a function, since an upgrade drops the functions first.
 _FILES = (
-    *("basics", "seal", "transitions", "counts", "enqueue", "gate_locks", "gates", "ready", "claim", "settle"),
-    *("exchange", "changes", "reads", "sweep", "portable", "entry_points", "equal_values", "manifests", "missing_keys"),
-    *("interface", "signals", "overrides", "costs", "lines", "ranks", "passes", "parking", "awaited", "floors"),
+    *("basics", "seal", "transitions", "counts", "enqueue", "gate_locks", "gates", "waking", "start_or_park", "ready"),
+    *("rules", "starting", "claim_slow", "claim", "settle", "exchange", "changes", "reads", "sweep", "portable"),
+    *("entry_points", "equal_values", "manifests", "missing_keys", "interface", "signals", "overrides", "costs"),
+    *("lines", "ranks", "passes", "parking", "awaited", "floors"),
 )
 
 # The functions that clients and users' objects refer to, as a pattern. They are replaced in place, so their arguments

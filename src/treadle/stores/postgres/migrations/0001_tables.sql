@@ -37,7 +37,7 @@ CREATE TABLE treadle.live (
     outcome text COLLATE "C",  -- the state that it took under its token
     request text COLLATE "C",
     parked_on text COLLATE "C",  -- '' keeps an expired job from claims until the sweep finds it
-    scouting text[] COLLATE "C",  -- the gates that woke it, where the rest of its lane is still parked (gates.sql)
+    scouting text[] COLLATE "C",  -- the gates that woke it, where the rest of its lane is still parked (waking.sql)
     permits text[] COLLATE "C",
     dedupe text COLLATE "C",  -- its key, until it frees it
     dedupe_frees text COLLATE "C",  -- 'started' or 'finished', or NULL for a key that time frees
