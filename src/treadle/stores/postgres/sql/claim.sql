@@ -65,7 +65,8 @@ END $$;
 CREATE FUNCTION treadle.claim_from_queue(claimed treadle.claim_result, in_queue text, tasks jsonb, wanted integer)
 RETURNS treadle.claim_result LANGUAGE plpgsql AS $$
 DECLARE
-    start float8[];
+    after_priority integer := -2147483648;
+    after_seq bigint := 0;
     front tid[];  -- in order of address, as a scan by ctid returns them
     before_front float8[];
     is_plain boolean;
@@ -74,7 +75,9 @@ BEGIN
     IF claimed.raises_floors THEN
         PERFORM treadle.raise_floor(in_queue, claimed.now);
     END IF;
-    start := treadle.queue_start(in_queue);
+    IF in_queue = ANY (claimed.floored) THEN
+        SELECT start[1], start[3] INTO after_priority, after_seq FROM treadle.queue_start(in_queue) AS start;
+    END IF;
     SELECT addresses, place, all_can_start, limit_names IS NOT NULL AND EXISTS (
         SELECT FROM treadle.records
         WHERE scope = '${LIMITS}' AND name = ANY (limit_names || ('queue:' || in_queue)) OFFSET 0
@@ -88,7 +91,7 @@ BEGIN
                 args IS NOT NULL AND ordered_gates IS NULL AND woken_from IS NULL
                     AND coalesce(expires_at > claimed.now, true) AS can_start
             FROM treadle.live WHERE queue = in_queue AND state = 'ready' AND parked_on IS NULL
-                AND (priority, rank, seq) > (start[1]::integer, 0, start[3]::bigint) AND seq > start[3]::bigint
+                AND (priority, rank, seq) > (after_priority, 0, after_seq) AND seq > after_seq
             ORDER BY priority, rank, seq LIMIT greatest(wanted, 0)
         ) AS next
     ) AS found;
@@ -128,15 +131,18 @@ BEGIN
     IF request -> 1 <> 'null' THEN
         wanted_queues := ARRAY(SELECT jsonb_array_elements_text(request -> 1) COLLATE "C" ORDER BY 1);
     END IF;
-    SELECT array_agg(queue ORDER BY queue COLLATE "C") FILTER (
-            WHERE (SELECT name FROM treadle.records WHERE scope = '${PAUSED}' AND name = queue) IS NULL),
-        count(*), bool_and(has_work)
-    INTO queues, total, all_have_work FROM (
-        SELECT * FROM treadle.busy_queues(wanted_queues, wanted_tasks, '', NULL) WHERE claimed.floored = '{}'
-        UNION ALL
-        SELECT * FROM treadle.busy_queues_by_floors(wanted_queues, wanted_tasks, claimed.floored)
-        WHERE claimed.floored <> '{}'
-    ) AS busy;
+    IF claimed.floored = '{}' THEN  -- one query for both cases would slow this one down
+        SELECT array_agg(queue ORDER BY queue COLLATE "C") FILTER (
+                WHERE (SELECT name FROM treadle.records WHERE scope = '${PAUSED}' AND name = queue) IS NULL),
+            count(*), bool_and(has_work)
+        INTO queues, total, all_have_work FROM treadle.busy_queues(wanted_queues, wanted_tasks, '', NULL);
+    ELSE
+        SELECT array_agg(queue ORDER BY queue COLLATE "C") FILTER (
+                WHERE (SELECT name FROM treadle.records WHERE scope = '${PAUSED}' AND name = queue) IS NULL),
+            count(*), bool_and(has_work)
+        INTO queues, total, all_have_work
+        FROM treadle.busy_queues_by_floors(wanted_queues, wanted_tasks, claimed.floored) AS busy (queue, has_work);
+    END IF;
     IF NOT all_have_work THEN
         IF total > 1 THEN  -- a queue with no work must not count in the turns
             queues := ARRAY(

@@ -105,8 +105,12 @@ DECLARE
     next_at bigint;
 BEGIN
     claimed := ROW(holder_id, holder_id || ':' || this_number, coalesce(now, treadle.clock()), now IS NULL,
-        0, '{}'::json[], work_budget, true, false, treadle.use_floors(), this_number % ${FLOOR_EXCHANGES} = 0);
+        0, '{}'::json[], work_budget, true, false, '{}', this_number % ${FLOOR_EXCHANGES} = 0);
     now := claimed.now;
+    claimed.floored := ARRAY(SELECT queue FROM treadle.floors ORDER BY queue);
+    IF claimed.floored <> '{}' THEN
+        PERFORM treadle.use_floors();
+    END IF;
     overruled := treadle.settle(request -> 'tokens', request -> 'results', request -> 'outcomes',
         request ? 'worker', now);
 

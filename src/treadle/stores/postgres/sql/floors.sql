@@ -12,16 +12,10 @@
 --
 -- Floors hold nothing that cannot be found again, and a queue has one only while its claims meet many dead rows.
 
--- Returns the queues that have a floor, in order. If there is any, the rest of the transaction reads floors.
-CREATE FUNCTION treadle.use_floors() RETURNS text[] LANGUAGE plpgsql AS $$
-DECLARE
-    floored text[] := ARRAY(SELECT queue FROM treadle.floors ORDER BY queue);
-BEGIN
-    IF floored <> '{}' THEN
-        PERFORM set_config('treadle_floors.used', 'yes', true);
-    END IF;
-    RETURN floored;
-END $$;
+-- Has the rest of the transaction read floors. An exchange calls this only if there are any, to spare it the probes.
+CREATE FUNCTION treadle.use_floors() RETURNS text LANGUAGE sql AS $$
+    SELECT set_config('treadle_floors.used', 'yes', true)
+$$;
 
 -- Returns the queue's floor, or 0, which is always safe. It reads the newest version, as `gate_row` does.
 CREATE FUNCTION treadle.floor_of(in_queue text) RETURNS bigint LANGUAGE plpgsql STABLE AS $$
