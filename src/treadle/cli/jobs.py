@@ -45,6 +45,7 @@ _FILTERS = [
     click.option("--parent", metavar="ID"),
     click.option("--correlation-id"),
     click.option("--archived/--not-archived", default=None),
+    click.option("--dismissed/--not-dismissed", default=None, help="Archived, and not failed since."),
     click.option("--since", callback=parsing.moment_or_age, metavar="TIME", help="Or an age, such as 2h."),
     click.option("--until", callback=parsing.moment_or_age, metavar="TIME"),
 ]

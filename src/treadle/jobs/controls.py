@@ -39,9 +39,7 @@ def retry(job: StoredJob, now: Micros, queue: str | None = None) -> Patch | None
         fields["queue"] = queue
     spec = read_spec(job.spec)
     if job.state in FINISHED:
-        # A job that its `archive` option filed must stay archived too, however the new run ends.
-        text = with_options(job.spec, archived=is_archived(job))
-        text = with_workflow(text, ended_by=None, retried=spec.workflow.retried + 1)
+        text = with_workflow(reopened_spec(job), ended_by=None, retried=spec.workflow.retried + 1)
         if job.state == "completed" or spec.workflow.has_undo:
             text = with_workflow(text, run=spec.workflow.run + 1, has_undo=False, wait_token=None)
         if job.state == "completed":  # a failed job keeps the values that it was sent, even if it was undone
@@ -65,10 +63,10 @@ def move(job: StoredJob, queue: str) -> Patch | None:
 
 
 def archive(job: StoredJob) -> Patch | None:
-    """Keeps a finished job for ever."""
-    if job.state not in FINISHED or is_archived(job):
+    """Keeps a finished job for ever, and dismisses its failure."""
+    if job.state not in FINISHED or is_dismissed(job):
         return None
-    spec = with_options(job.spec, archived=True)
+    spec = with_options(job.spec, archived=True, reopened=False)
     return Patch(job.id, job.version, {"spec": spec, "keep": read_spec(spec).retention})
 
 
@@ -76,6 +74,16 @@ def is_archived(job: StoredJob) -> bool:
     """Whether a person archived the job, or it completed with the `archive` option."""
     spec = read_spec(job.spec)
     return spec.archived or (spec.archive and job.state == "completed")
+
+
+def is_dismissed(job: StoredJob) -> bool:
+    """Whether the job is archived, and has not failed since."""
+    return is_archived(job) and not (job.state in ("failed", "retrying") and read_spec(job.spec).reopened)
+
+
+def reopened_spec(job: StoredJob) -> str:
+    """The spec for a finished job's new run. One that its `archive` option filed stays archived, however that ends."""
+    return with_options(job.spec, archived=True, reopened=True) if is_archived(job) else job.spec
 
 
 def carry_out_stop(job: StoredJob, request: StopRequest) -> Fields:

@@ -5,7 +5,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from treadle.jobs.backlog import read_pages
-from treadle.jobs.controls import is_archived
+from treadle.jobs.controls import is_dismissed
 from treadle.jobs.error_groups import error_group
 from treadle.jobs.outcomes import ErrorInfo, read_errors
 from treadle.stores.protocol import Store
@@ -40,7 +40,7 @@ class Failures(NamedTuple):
 
 
 def read_failures(store: Store, state: State, most: int, before: int | None = None) -> Failures:
-    """Groups the newest `most` jobs in this state. It passes over archived jobs, which a person has dealt with."""
+    """Groups the newest `most` jobs in this state. It passes over dismissed jobs, which a person has dealt with."""
     alike: defaultdict[tuple[str, str], list[tuple[str, ErrorInfo | None]]] = defaultdict(list)
     scanned: list[StoredJob] = []
     next_before = None
@@ -49,7 +49,7 @@ def read_failures(store: Store, state: State, most: int, before: int | None = No
             next_before = scanned[-1].seq
             break
         scanned.append(job)
-        if not is_archived(job):
+        if not is_dismissed(job):
             errors = read_errors(job.errors)
             alike[job.task, error_group(errors)].append((job.id, errors[-1] if errors else None))
             most -= 1
@@ -60,8 +60,8 @@ def read_failures(store: Store, state: State, most: int, before: int | None = No
 class FailedJobReader:
     """Gets past any number of archived failures by bounded reads, each of which starts where the last one stopped.
 
-    An archived job stays archived. So the jobs that were passed need nothing until the store's total of failures
-    changes, and the reads then start again from the newest. Any thread may use a reader.
+    A dismissed job stays so until it fails again. So the jobs that were passed need nothing until the store's
+    total of failures changes, and the reads then start again from the newest. Any thread may use a reader.
     """
 
     def __init__(self, *, is_bounded: bool = True) -> None:
@@ -70,7 +70,7 @@ class FailedJobReader:
         self._place: tuple[tuple[Store, int] | None, int | None, int] = None, None, 0
 
     def read(self, store: Store, total_failed: int, most: int) -> Failures:
-        """Groups the newest `most` failed jobs that are not archived. Read `total_failed` before the call."""
+        """Groups the newest `most` failed jobs that are not dismissed. Read `total_failed` before the call."""
         as_of, before, passed = self._place
         if as_of != (store, total_failed):
             before, passed = None, 0

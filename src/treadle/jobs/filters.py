@@ -12,14 +12,14 @@ from typing import Any, Self, TypedDict
 from treadle.context import AppContext
 from treadle.jobs.arguments import readable_arguments
 from treadle.jobs.backlog import read_pages
-from treadle.jobs.controls import is_archived
+from treadle.jobs.controls import is_archived, is_dismissed
 from treadle.jobs.error_groups import error_group
 from treadle.jobs.outcomes import read_errors
 from treadle.jobs.spec import read_spec
 from treadle.jobs.terms import Terms
 from treadle.jobs.time_range import back_to, position_at
 from treadle.model.errors import InvalidOption, TreadleError
-from treadle.model.names import check_choice, check_name
+from treadle.model.names import check_choice, check_flag, check_name
 from treadle.model.times import to_datetime, to_moment
 from treadle.stores.protocol import Store
 from treadle.stores.types import STATES, Micros, Selection, State, StoredJob
@@ -41,6 +41,7 @@ class Filters(TypedDict, total=False):
     parent: str
     correlation_id: str
     archived: bool | date
+    dismissed: bool  # archived, and not failed since
     since: datetime  # enqueued at this time or later
     until: datetime  # enqueued before this time
 
@@ -78,7 +79,7 @@ class Conditions:
             tests=(*self.tests, *tests.values()),
             tests_of_state=(
                 *self.tests_of_state,
-                *(tests[name] for name in ("error", "error_group", "archived") if name in tests),
+                *(tests[name] for name in ("error", "error_group", "archived", "dismissed") if name in tests),
             ),
             reads_args=self.reads_args or "args" in given,
             since=given.get("since", self.since),
@@ -155,6 +156,7 @@ _CHECKS: dict[str, Check] = {
     "parent": check_name,
     "correlation_id": check_name,
     "archived": _archived,
+    "dismissed": check_flag,
     "since": to_moment,
     "until": to_moment,
 }
@@ -174,6 +176,8 @@ def _test(context: AppContext, name: str, wanted: Any) -> Callable[[StoredJob], 
             return lambda job: is_archived(job) is wanted
         case "archived":
             return lambda job: is_archived(job) and to_datetime(job.finished_at or 0).date() == wanted
+        case "dismissed":
+            return lambda job: is_dismissed(job) is wanted
         case "error":
             return lambda job: any(last.type.casefold() == wanted.casefold() for last in read_errors(job.errors)[-1:])
         case "error_group":

@@ -37,6 +37,7 @@ class JobSpec:
     keep_failed: Micros | None = _DEFAULT_KEEP.failed
     archive: bool = False  # archive the job once it completes
     archived: bool = False  # the job stays archived, in whichever state it finishes
+    reopened: bool = False  # it was retried or revived since it was last archived
     tick: Micros | None = None  # of the schedule that made the job
     schedule_name: str | None = None  # of the schedule whose run this job is
     positional: int | None = None  # how many arguments its enqueue gave by position, if its function is wrapped
@@ -63,6 +64,7 @@ class OptionChanges(TypedDict, total=False):
     app: str | None
     archived: bool
     meta: dict[str, str]
+    reopened: bool
     schedule_name: str
     trace_id: str | None
 
@@ -70,7 +72,7 @@ class OptionChanges(TypedDict, total=False):
 _OPTIONS = {
     "attempts": int,
     **dict.fromkeys(("timeout", "keep", "keep_failed", "tick", "positional"), int | None),
-    **dict.fromkeys(("archive", "archived"), bool),
+    **dict.fromkeys(("archive", "archived", "reopened"), bool),
     **dict.fromkeys(("app", "parent", "correlation_id", "trace_id", "schedule_name"), str | None),
     "backoff": list,
     "meta": dict,

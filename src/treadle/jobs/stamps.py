@@ -15,6 +15,16 @@ def stamp(job: StoredJob) -> str:
     """
     state = "ready" if job.state in ("scheduled", "retrying") else job.state
     times = job.run_at, job.started_at, job.finished_at
-    retried = read_spec(job.spec).workflow.retried
-    seen = job.seq, state, job.queue, job.attempt, job.request, times, retried, is_archived(job)
+    spec = read_spec(job.spec)
+    seen = (
+        job.seq,
+        state,
+        job.queue,
+        job.attempt,
+        job.request,
+        times,
+        spec.workflow.retried,
+        is_archived(job),
+        spec.reopened,
+    )
     return blake2b(ascii(seen).encode(), digest_size=6).hexdigest()

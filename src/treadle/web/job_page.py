@@ -8,6 +8,7 @@ from starlette.responses import Response
 
 from treadle import App, InboxFull, InvalidArguments
 from treadle.jobs.celery_call import celery_call
+from treadle.jobs.controls import is_dismissed
 from treadle.jobs.info import stored_job_of
 from treadle.jobs.job import send_json, snapshot_of
 from treadle.web.graph_layout import lay_out
@@ -65,6 +66,7 @@ def _page(request: Request, id: str, mistake: str | None = None, typed: str = ""
         "job",
         400 if mistake else 200,
         job=info,
+        is_dismissed=is_dismissed(stored),
         layout=lay_out(graph, info.id) if graph.edges else None,
         is_celery=celery_call(info) is not None,  # so its result is in Celery's backend, and not in the job
         meta={name: text for name, text in info.meta.items() if name not in _HIDDEN_META},

@@ -8,7 +8,8 @@ from treadle import App, InvalidOption, Jobs
 from treadle.jobs.terms import Terms
 
 _INDEXED = "state", "task", "queue"
-_FIELDS = *_INDEXED, "error", "error_group", "args", "meta", "parent", "correlation_id", "archived", "since", "until"
+_FLAGS = "archived", "dismissed"
+_FIELDS = *_INDEXED, "error", "error_group", "args", "meta", "parent", "correlation_id", *_FLAGS, "since", "until"
 
 
 class Search:
@@ -36,7 +37,7 @@ def _value(name: str, text: str) -> Any:
         return Terms.parse(text, f"The filter {name!r}")
     try:
         match name:
-            case "archived":
+            case "archived" | "dismissed":
                 expected = "yes or no"
                 return {"yes": True, "no": False}[text]
             case "since" | "until":

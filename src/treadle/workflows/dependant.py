@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from treadle.context import AppContext
+from treadle.jobs.controls import reopened_spec
 from treadle.jobs.outcomes import DEPENDENCY_CANCELLED, DEPENDENCY_FAILED, add_error, raised_by_gather, read_errors
 from treadle.jobs.spec import read_spec, with_workflow
 from treadle.jobs.unstored import why_unstored
@@ -295,7 +296,7 @@ def keep_waiting(job: StoredJob) -> Patch:
 
 def revive(job: StoredJob) -> Patch:
     """The patch that returns an ended job to "waiting", with fresh attempts, for another review."""
-    spec = with_workflow(job.spec, ended_by=None)
+    spec = with_workflow(reopened_spec(job), ended_by=None)
     return Patch(job.id, job.version, {"state": "waiting", "attempt": 0, "needs_followup": True, "spec": spec})
 
 

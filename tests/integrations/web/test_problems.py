@@ -176,6 +176,28 @@ def test_the_overview_reads_past_archived_failures_and_starts_again_at_a_new_one
     assert updates(3) == ["Only the newest 2", "Only the newest 4", GREEN]
 
 
+@on_each_store
+def test_an_archived_job_that_fails_again_is_a_problem_until_it_is_archived_again(app):
+    @app.task(attempts=1)
+    def broken() -> None:
+        raise ValueError("still")
+
+    cause, left, client = broken.enqueue(), broken.enqueue(), mounted(app)
+    dependant = broken.using(after=[cause]).enqueue()
+    app.worker().drain()
+    assert app.jobs.archive() == 3 and GREEN in client.get("/").text
+
+    cause.retry()
+    app.worker().drain()
+    text = client.get("/").text
+    assert "1 job failed with ValueError" in text and "1 job failed with DependencyFailed" in text
+    redrive = html.unescape(re.search(r'href="/ops/queue([^"]*)">Redrive<', text)[1])
+    assert "Retry 1 job?" in client.get(redrive).text
+    assert [">Archive<" in client.get(f"/jobs/{job.id}").text for job in (cause, left)] == [True, False]
+    assert {job.id for job in app.jobs.filter(archived=True, dismissed=False)} == {cause.id, dependant.id}
+    assert app.jobs.archive() == 2 and GREEN in client.get("/").text
+
+
 @on_sqlite
 def test_the_overview_never_reads_past_an_archived_job_that_blocks_a_key(app, monkeypatch):
     monkeypatch.setattr(failures, "MAX_SCANNED", 2)
