@@ -8,11 +8,13 @@ from pathlib import Path
 import psycopg
 import pytest
 from psycopg.conninfo import make_conninfo
+from support.backends import raise_floors_always
 from support.servers import PostgresServer
 
 from treadle import App, Concurrency, IncompatibleStore, Ordered, Rate, Unique
 from treadle.stores import Contents, Seal
 from treadle.stores.postgres import PostgresStore
+from treadle.testing.conformance.driver import WORKER, Driver
 
 from .format_1 import install_format_1
 
@@ -151,3 +153,17 @@ def test_an_upgrade_hides_no_table_and_leaves_an_app_that_lives_in_the_schema_al
     db.run("shop", "DROP TABLE definitions")
     db.migrate("shop", "shop")
     db.run("shop", "CREATE TABLE IF NOT EXISTS orders (n int); INSERT INTO orders VALUES (1)")
+
+
+@pytest.mark.parametrize("right", ["SELECT ON pg_locks", "EXECUTE ON FUNCTION pg_lock_status"])
+def test_a_role_that_may_not_read_the_locks_claims_beside_one_that_raises_floors(db, monkeypatch, right):
+    raise_floors_always(monkeypatch)
+    db.migrate("treadle", "jobs")
+    db.grant("jobs")
+    db.run("postgres", f"REVOKE {right} FROM PUBLIC; GRANT {right} TO treadle")
+    for role, floors in ("app", []), ("treadle", [("default",)]), ("app", [("default",)]):
+        with db.open(role, "jobs", migrate=False) as store:
+            jobs = Driver(store)
+            jobs.add(id := secrets.token_hex(4))
+            assert jobs.claim(holder=WORKER._replace(id=id)) == [id]
+        assert db.run(role, "SELECT queue FROM jobs.floors") == floors

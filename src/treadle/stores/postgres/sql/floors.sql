@@ -135,6 +135,12 @@ BEGIN
     );
 END $$;
 
+-- Returns whether this role may call `open_writers`. A view gives no right to the function that it calls.
+CREATE FUNCTION treadle.may_list_writers() RETURNS boolean LANGUAGE sql STABLE AS $$
+    SELECT has_table_privilege('pg_catalog.pg_locks', 'SELECT')
+        AND has_function_privilege('pg_catalog.pg_lock_status()', 'EXECUTE')
+$$;
+
 -- Raises the queue's floor. It first makes one if that is needed, and now and then deletes one that no longer is.
 CREATE FUNCTION treadle.raise_floor(in_queue text, now bigint) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
@@ -142,13 +148,15 @@ DECLARE
     new_bound bigint;
     open_now text[];
 BEGIN
-    IF treadle.has_one_snapshot() OR NOT pg_try_advisory_xact_lock(treadle.lock_key('floors')) THEN
+    IF treadle.has_one_snapshot() OR NOT treadle.may_list_writers() THEN
+        RETURN;
+    ELSIF NOT pg_try_advisory_xact_lock(treadle.lock_key('floors')) THEN
         RETURN;
     END IF;
     SELECT ctid, * INTO known FROM treadle.floors
     WHERE queue >= in_queue AND queue <= in_queue ORDER BY queue DESC LIMIT 1;
     IF known.ctid IS NULL OR known.needed_at < now - 30 * ${SECOND} THEN
-        IF NOT (treadle.has_dead_front(in_queue) AND has_table_privilege('pg_catalog.pg_locks', 'SELECT')) THEN
+        IF NOT treadle.has_dead_front(in_queue) THEN
             DELETE FROM treadle.floors WHERE ctid = known.ctid;
             RETURN;
         ELSIF known.ctid IS NULL THEN
