@@ -96,6 +96,8 @@ def test_a_queue_with_no_worker_is_found_and_mended(app, send, treadle):
         assert [each["pid"] for each in treadle("workers", "--json")] == [os.getpid()]
         assert "every 3600 s" in treadle("schedules")
     assert treadle("stats", "--json")[0]["total_completed"] == 1
+    assert "Archived 1 job" in treadle("jobs", "archive", id)
+    assert "which is archived already" in treadle("jobs", "archive", id, code=1)
 
 
 @on_one_store

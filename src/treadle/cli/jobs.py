@@ -18,13 +18,14 @@ from treadle.cli.output import console, json_option, print_json, print_table, pr
 from treadle.jobs.arguments import readable_arguments
 from treadle.jobs.bulk import describe_done
 from treadle.jobs.celery_call import celery_call
+from treadle.jobs.controls import is_dismissed
 from treadle.jobs.info import stored_job_of
 from treadle.jobs.job import send_json
 from treadle.jobs.query import bulk_action
 from treadle.jobs.stamps import stamp
 from treadle.model.errors import suggest
 from treadle.model.words import counted
-from treadle.stores.types import STATES
+from treadle.stores.types import FINISHED, STATES
 
 _FIELDS = [name for name in JobInfo.__annotations__ if not name.startswith("_")] + [
     "first_started_at",
@@ -249,6 +250,8 @@ def _act_on_each(app: App, ids: tuple[str, ...], name: str, arguments: dict[str,
             now = "is running, and has already been asked to stop"
         elif name == "move" and job.queue == arguments["queue"]:
             now = "is in that queue"
+        elif name == "archive" and job.state in FINISHED and is_dismissed(job):
+            now = "is archived already"
         elif stamp(job) != stamp(stored_job_of(info)):
             now = f"has changed meanwhile, and is now {job.state}"
         else:
