@@ -21,14 +21,15 @@ CREATE FUNCTION treadle.claim_ahead(
 RETURNS treadle.claim_result LANGUAGE plpgsql AS $$
 DECLARE
     goal integer := claimed.jobs + wanted;
-    after float8[] := treadle.queue_start(in_queue);
+    after float8[];
     candidates record;
     rules jsonb;
     chosen tid[];
     job record;
 BEGIN
     WHILE claimed.jobs < goal AND claimed.work_budget > 0 LOOP
-        candidates := treadle.next_jobs(in_queue, tasks, after, least(goal - claimed.jobs, 1000));
+        candidates := treadle.next_jobs(
+            in_queue, tasks, coalesce(after, treadle.queue_start(in_queue)), least(goal - claimed.jobs, 1000));
         EXIT WHEN candidates.seen IS NULL;
         after := candidates.last;
         rules := treadle.rules_of(in_queue, candidates.tasks);
@@ -65,8 +66,7 @@ END $$;
 CREATE FUNCTION treadle.claim_from_queue(claimed treadle.claim_result, in_queue text, tasks jsonb, wanted integer)
 RETURNS treadle.claim_result LANGUAGE plpgsql AS $$
 DECLARE
-    after_priority integer := -2147483648;
-    after_seq bigint := 0;
+    has_floor boolean := in_queue = ANY (claimed.floored);
     front tid[];  -- in order of address, as a scan by ctid returns them
     before_front float8[];
     is_plain boolean;
@@ -74,9 +74,6 @@ DECLARE
 BEGIN
     IF claimed.raises_floors THEN
         PERFORM treadle.raise_floor(in_queue, claimed.now);
-    END IF;
-    IF in_queue = ANY (claimed.floored) THEN
-        SELECT start[1], start[3] INTO after_priority, after_seq FROM treadle.queue_start(in_queue) AS start;
     END IF;
     SELECT addresses, place, all_can_start, limit_names IS NOT NULL AND EXISTS (
         SELECT FROM treadle.records
@@ -87,11 +84,13 @@ BEGIN
             array_agg('task:' || task) FILTER (WHERE is_wanted) AS limit_names,
             ARRAY[min(priority), min(rank), min(seq) - 1] AS place
         FROM (
+            SELECT CASE WHEN has_floor THEN treadle.queue_start(in_queue) ELSE '{-2147483648, 0, 0}' END OFFSET 0
+        ) AS queue_front (start), LATERAL (
             SELECT ctid, task, priority, rank, seq, tasks ? task AS is_wanted,
                 args IS NOT NULL AND ordered_gates IS NULL AND woken_from IS NULL
                     AND coalesce(expires_at > claimed.now, true) AS can_start
             FROM treadle.live WHERE queue = in_queue AND state = 'ready' AND parked_on IS NULL
-                AND (priority, rank, seq) > (after_priority, 0, after_seq) AND seq > after_seq
+                AND (priority, rank, seq) > (start[1]::integer, 0, start[3]::bigint) AND seq > start[3]::bigint
             ORDER BY priority, rank, seq LIMIT greatest(wanted, 0)
         ) AS next
     ) AS found;

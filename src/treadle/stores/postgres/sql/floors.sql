@@ -38,6 +38,7 @@ BEGIN
 END $$;
 
 -- Returns a place before every job that a claim could take from the queue. Its seq is below those of all of them.
+-- Call it in the statement that reads the jobs: a later snapshot may have new jobs on both sides of the place.
 CREATE FUNCTION treadle.queue_start(in_queue text) RETURNS float8[] LANGUAGE plpgsql STABLE AS $$
 DECLARE
     lowest bigint := treadle.floor_of(in_queue);
