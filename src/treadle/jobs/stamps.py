@@ -16,15 +16,6 @@ def stamp(job: StoredJob) -> str:
     state = "ready" if job.state in ("scheduled", "retrying") else job.state
     times = job.run_at, job.started_at, job.finished_at
     spec = read_spec(job.spec)
-    seen = (
-        job.seq,
-        state,
-        job.queue,
-        job.attempt,
-        job.request,
-        times,
-        spec.workflow.retried,
-        is_archived(job),
-        spec.reopened,
-    )
+    reruns_and_archive = spec.workflow.retried, is_archived(job), spec.reopened
+    seen = job.seq, state, job.queue, job.attempt, job.request, times, *reruns_and_archive
     return blake2b(ascii(seen).encode(), digest_size=6).hexdigest()

@@ -63,7 +63,7 @@ def run_now(context: AppContext, name: str, after: str | EllipsisType | None = .
     else:
         while store.apply(Change(puts=RecentJobs(store, schedule.names).replacing({id: job.id}))) is None:
             pass
-        follow(context, schedule.name, [job.id])
+        follow(context, {job.id: schedule.name})
     return job
 
 

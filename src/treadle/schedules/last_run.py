@@ -58,13 +58,11 @@ def noting_outcomes(store: Store, jobs: Sequence[StoredJob]) -> list[Put]:
     return puts
 
 
-def follow(context: AppContext, name: str, ids: Sequence[str]) -> None:
-    """Has follow-up note the outcomes of jobs that stand for a schedule's run, though no tick of it made them."""
-    follow_all(context, dict.fromkeys(ids, name))
+def follow(context: AppContext, names: Mapping[str, str]) -> None:
+    """Has follow-up note the outcomes of jobs that stand for a schedule's run, though no tick of it made them.
 
-
-def follow_all(context: AppContext, names: Mapping[str, str]) -> None:
-    """As `follow`, for the jobs of several schedules. `names` has each job's schedule, by id."""
+    `names` has each job's schedule, by the job's id.
+    """
     update_with_retry(context, list(context.store.get(list(names), payloads=False).values()), partial(_followed, names))
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from treadle.context import AppContext
 from treadle.model.names import new_id
-from treadle.schedules.last_run import follow_all
+from treadle.schedules.last_run import follow
 from treadle.schedules.lateness import Lateness
 from treadle.schedules.overlap import JOBS, RecentJobs, TickMade, in_use
 from treadle.schedules.pauses import PAUSES
@@ -110,4 +110,4 @@ def _note_absorbed(
         if context.store.apply(Change(puts=puts)) is None:
             groups += filter(None, (group[len(group) // 2 :], group[: len(group) // 2]))
         elif others:
-            follow_all(context, others)
+            follow(context, others)
